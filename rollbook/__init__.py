@@ -1,0 +1,8 @@
+"""RL fine-tuning with the experience buffer at its centre. What this module exports is the public Python API."""
+
+from rollbook.buffer import Buffer, Lease, open_buffer
+from rollbook.errors import LeaseLost, RollbookError
+from rollbook.experience import Experience, Group
+from rollbook.task import Task
+
+__all__ = ["Buffer", "Experience", "Group", "Lease", "LeaseLost", "RollbookError", "Task", "open_buffer"]

@@ -1,0 +1,114 @@
+"""The explorer's transactions: reserve room and tasks, then store what came of them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+import sqlalchemy as sa
+
+from rollbook.buffer import writing
+from rollbook.buffer.control import roster, state, stepping
+from rollbook.buffer.control.plan import Plan
+from rollbook.buffer.expressions import NOW
+from rollbook.buffer.schema import OPEN, claims, groups, task_failures
+from rollbook.buffer.storages.database import Database
+from rollbook.buffer.text import storable
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A task that one explorer is to run. `attempt` counts the times that its group has gone stale."""
+
+    task_number: int
+    attempt: int
+
+
+@dataclass(frozen=True)
+class Reservation:
+    held: list[Claim]  # all of this explorer's claims, old and new, in task order
+    filled: bool  # every task is stored, and no trainer is there to want more
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An episode whose workflow or reward failed on every try."""
+
+    episode_id: str
+    group_id: str
+    task_id: str
+    stage: str
+    attempts: int
+    error: str
+    traceback: str
+
+
+def begin(db: Database, plan: Plan, task_count: int) -> object:
+    """Record the number of tasks. Return the run's `finished` mark if this plan goes beyond it, else None."""
+    db.serialize()
+    state.put(db, state.TASK_COUNT, task_count)
+    finished = state.get(db, state.FINISHED)
+    return finished if finished and finished["step"] < plan.steps and stepping.more_can_come(db, plan) else None
+
+
+def reserve(db: Database, worker_id: str, plan: Plan, version: int, slots: int) -> Reservation:
+    """Hand an explorer up to `slots` more tasks, as far as there is room for what `version` would generate."""
+    db.serialize()
+    living = {row.id: row.role for row in roster.reap(db)}
+    asked, handed_out, task_count = state.get_many(db, state.PLAN, state.NEXT_TASK, state.TASK_COUNT)
+    handed_out = handed_out or 0
+    tasks_left = plan.tasks_left(handed_out, task_count)
+    if asked and asked["trainer"] in living:  # a running trainer knows best what it needs
+        plan = Plan(**asked["plan"])
+        tasks_left = plan.tasks_left(handed_out, task_count)
+    out = db.execute(sa.select(claims).order_by(claims.c.task_number)).all()
+    held = [Claim(row.task_number, row.attempt) for row in out if row.worker == worker_id]
+
+    done = state.last_step(db)
+    replays = (groups.c.state == OPEN, groups.c.use_count.between(1, plan.max_uses - 1))
+    demand = plan.demand(version, done, writing.count_groups(db, plan.groups_per_step, *replays))
+    if demand is not None:
+        # A rollout that is already too old to train holds no room.
+        in_time = [row for row in out if row.worker and row.policy_version >= plan.oldest_version(done + 1)]
+        share = math.ceil(demand / max(1, list(living.values()).count("explorer")))
+        own = sum(row.worker == worker_id for row in in_time)
+        slots = min(slots, demand - len(in_time) - writing.count_waiting(db, demand), share - own)
+    if worker_id not in living or slots < 0:
+        slots = 0
+
+    again = [Claim(row.task_number, row.attempt) for row in out if row.worker is None][:slots]
+    count = slots - len(again) if tasks_left is None else min(slots - len(again), tasks_left)
+    taken = again + [Claim(number, 0) for number in range(handed_out, handed_out + count)]
+    db.upsert(claims, [{**asdict(claim), "worker": worker_id, "policy_version": version} for claim in taken])
+    if count:
+        state.put(db, state.NEXT_TASK, handed_out + count)
+    filled = tasks_left == 0 and not out and "trainer" not in living.values() and plan.max_staleness is None
+    return Reservation(sorted(held + taken, key=lambda claim: claim.task_number), filled)
+
+
+def store(db: Database, claim: Claim, entry: writing.Entry | None, failures: Sequence[Failure], plan: Plan) -> bool:
+    """Store a task's group and end its claim, together. Return whether the group is outside `buffer.where`."""
+    outside = stepping.park(db, plan.where, writing.put(db, [entry])) if entry else 0
+    db.serialize()
+    db.execute(claims.delete().where(claims.c.task_number == claim.task_number, claims.c.attempt == claim.attempt))
+    put_failures(db, failures)
+    return bool(outside)
+
+
+def store_evaluation(
+    db: Database, version: int, entries: Sequence[writing.Entry], failures: Sequence[Failure], metrics: dict[str, float]
+) -> None:
+    db.serialize()
+    evaluated = state.get(db, state.EVALUATED)
+    if writing.put(db, entries):  # else another explorer was quicker
+        put_failures(db, failures)
+        state.put_metrics(db, version, metrics)
+    state.put(db, state.EVALUATED, max(version, evaluated or 0))
+
+
+def put_failures(db: Database, failures: Sequence[Failure]) -> None:
+    if failures:
+        now = db.execute(sa.select(NOW)).scalar()
+        texts = [
+            {**asdict(each), "error": storable(each.error), "traceback": storable(each.traceback)} for each in failures
+        ]
+        db.upsert(task_failures, [{**row, "created_at": now} for row in texts])

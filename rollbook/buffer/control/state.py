@@ -1,0 +1,43 @@
+"""Small named values that both sides read."""
+
+import json
+from typing import Any
+
+import sqlalchemy as sa
+
+from rollbook.buffer.schema import acks, measurements, run_state
+from rollbook.buffer.storages.database import Database
+from rollbook.buffer.text import storable
+
+EVALUATED = "evaluated"  # the newest version that has been evaluated
+FINISHED = "finished"  # {step, trainer}, once a trainer has ended the run
+HALTED = "halted"  # why the run cannot go on; the next worker to join clears it
+NEXT_TASK = "next_task"  # how many task numbers have been handed out
+OLDEST_CHECKPOINT = "oldest_checkpoint"  # its step; 0 stands for the base model
+PLAN = "plan"  # {trainer, plan}: what the last trainer to join asked for
+PUBLISHED = "published"  # {version, checksum} of the newest weights
+TASK_COUNT = "task_count"  # rows in the task file
+
+_SOME = sa.select(run_state).where(run_state.c.key.in_(sa.bindparam("keys", expanding=True)))
+_LAST_STEP = sa.select(sa.func.max(acks.c.step))
+
+
+def get(db: Database, key: str) -> Any:
+    return get_many(db, key)[0]
+
+
+def get_many(db: Database, *keys: str) -> list[Any]:
+    found = {key: json.loads(value) for key, value in db.execute(_SOME, {"keys": keys})}
+    return [found.get(key) for key in keys]
+
+
+def put(db: Database, key: str, value: Any) -> None:
+    db.upsert(run_state, [{"key": key, "value": json.dumps(value)}])
+
+
+def last_step(db: Database) -> int:
+    return db.execute(_LAST_STEP).scalar() or 0
+
+
+def put_metrics(db: Database, step: int, metrics: dict[str, float]) -> None:
+    db.upsert(measurements, [{"step": step, "name": storable(name), "value": value} for name, value in metrics.items()])

@@ -1,0 +1,185 @@
+"""The trainer's transactions: take a batch, commit its step, and read the log back."""
+
+import json
+import math
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import sqlalchemy as sa
+
+from rollbook.buffer import leasing, picking, writing
+from rollbook.buffer.control import roster, state
+from rollbook.buffer.control.plan import Plan
+from rollbook.buffer.expressions import CLOCK, UNLEASED, among, matches
+from rollbook.buffer.schema import DROPPED, NEW, OPEN, PARKED, PRUNED, acks, claims, groups, uses, workers
+from rollbook.buffer.storages.database import Database
+from rollbook.buffer.verdict import Verdict
+from rollbook.errors import RollbookError
+from rollbook.experience import MAX_GROUP_RECORDS, Group
+
+STALE = "stale"
+SCREENING_PAGE = 64
+
+_UNUSED = (groups.c.state == OPEN, groups.c.use_count == 0)
+_NEWEST = sa.select(sa.func.max(groups.c.seq))
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What the buffer has for a step. With nothing set, no more can come."""
+
+    batch: list[int] = field(default_factory=list)  # leased to the trainer
+    unscreened: list[int] = field(default_factory=list)  # to be given verdicts first
+    waiting_for: str = ""
+
+
+def begin(db: Database, trainer_id: str, plan: Plan, signature: str) -> int:
+    """Bring the waiting groups in line with this trainer's settings, and return the last committed step."""
+    db.serialize()
+    done = state.last_step(db)
+    state.put(db, state.PLAN, {"trainer": trainer_id, "plan": asdict(plan)})
+    state.put(db, state.FINISHED, None)
+    if state.get(db, state.OLDEST_CHECKPOINT) is None:
+        state.put(db, state.OLDEST_CHECKPOINT, 0)
+    leasing.reopen_set_aside(db)
+    leasing.reopen_spent(db, plan.max_uses)
+    _readmit_stale(db, plan.oldest_version(done + 1))
+    db.execute(groups.update().where(*_UNUSED, groups.c.screened_by != signature).values(state=NEW))
+    park(db, plan.where, None)
+    return done
+
+
+def newest(db: Database) -> int | None:
+    """A cheap sign that groups have arrived."""
+    return db.execute(_NEWEST).scalar()
+
+
+def take(db: Database, trainer_id: str, plan: Plan, selection: picking.Selection, step: int) -> Offer:
+    db.serialize()
+    if halted := state.get(db, state.HALTED):
+        raise RollbookError(halted)
+    if db.retrying:
+        roster.release_all(db, trainer_id)
+    more = more_can_come(db, plan)  # first: a claim becomes a group in one commit, so none slips between the reads
+    unscreened = sa.select(groups.c.seq).where(groups.c.state == NEW).order_by(groups.c.use_count, groups.c.last_used)
+    if seqs := list(db.execute(unscreened.limit(SCREENING_PAGE)).scalars()):
+        return Offer(unscreened=sorted(seqs))
+
+    batch: list[int] = []
+    size = plan.groups_per_step
+    if plan.max_staleness is not None:
+        oldest = plan.oldest_version(step)
+        if _drop_stale(db, oldest):
+            more = more_can_come(db, plan)
+        # A task that went stale once would do so for ever if it is merely slow. Its last chance is waited for.
+        if db.execute(sa.select(claims).where(claims.c.attempt > 0, claims.c.policy_version == oldest)).first():
+            return Offer(waiting_for="a slow task that went stale before")
+        due = sa.select(groups.c.seq).where(
+            *_UNUSED, UNLEASED, groups.c.policy_version == oldest, groups.c.attempt >= 0
+        )
+        order: tuple[Any, ...] = (groups.c.attempt.desc(), sa.literal_column(selection.order.sql))
+        batch += db.execute(due.order_by(*order).limit(size).with_for_update(skip_locked=True)).scalars()
+    if more:
+        batch += picking.pick(db, selection.first_use(), plan.new_per_step - len(batch), step, batch)
+        if len(batch) < plan.new_per_step:
+            return Offer(waiting_for=f"{plan.new_per_step - len(batch)} more group(s)")
+    batch += picking.pick(db, selection, size - len(batch), (step, "rest"), batch)
+    if more and len(batch) < size:
+        return Offer(waiting_for=f"{size - len(batch)} more group(s)")
+    leasing.hold(db, batch, trainer_id, math.inf)  # it ends with its holder, not with time
+    return Offer(batch=batch)
+
+
+def judge(db: Database, seq: int, generated: Group, verdict: Verdict, where: str | None) -> None:
+    writing.put_verdict(db, seq, generated.experiences, verdict)
+    park(db, where, [seq])
+
+
+def commit(db: Database, plan: Plan, use: leasing.Ack, metrics: dict[str, float]) -> dict[str, float]:
+    """Write a step's ack, log rows, priorities and metrics, and return all its metrics."""
+    assert use.step is not None
+    db.serialize()
+    if not db.execute(sa.select(workers.c.id).where(workers.c.id == use.token)).first():
+        raise RuntimeError("This trainer was silent for so long that the run gave it up for dead.")
+    metrics = _rollout_metrics(db, use.seqs) | metrics
+    if leasing.ack(db, use) is not None:
+        state.put_metrics(db, use.step, metrics)
+        park(db, plan.where, use.seqs)
+    return metrics
+
+
+def logged(db: Database, step: int) -> list[int]:
+    """The groups that a step trained on, in its order."""
+    query = sa.select(uses.c.record_id).join(acks, acks.c.id == uses.c.ack).where(acks.c.step == step)
+    record_ids = db.execute(query.order_by(uses.c.ack, uses.c.position)).scalars()
+    return list(dict.fromkeys(record_id // MAX_GROUP_RECORDS for record_id in record_ids))
+
+
+def park(db: Database, where: str | None, seqs: list[int] | None) -> int:
+    """Set aside those of `seqs` (None: of all groups) that are outside `where`, and count them."""
+    if not where:
+        return 0
+    outside = groups.update().where(groups.c.state == OPEN, sa.not_(matches(where))).values(state=PARKED)
+    if seqs is None:
+        return db.execute(outside).rowcount
+    return db.execute(outside.where(among(groups.c.seq)), {"seqs": seqs}).rowcount
+
+
+def more_can_come(db: Database, plan: Plan) -> bool:
+    if plan.epochs == 0:
+        return False
+    handed_out, task_count = state.get_many(db, state.NEXT_TASK, state.TASK_COUNT)
+    return plan.tasks_left(handed_out or 0, task_count) != 0 or bool(db.execute(sa.select(claims).limit(1)).first())
+
+
+def untrained(db: Database) -> dict[str, int]:
+    """How many groups were kept from training, by reason."""
+    reason = sa.func.coalesce(groups.c.dropped_by, sa.literal_column("'buffer.where'"))
+    kept_out = sa.or_(groups.c.state == PARKED, groups.c.dropped_by.is_not(None))
+    query = sa.select(reason, sa.func.count()).where(groups.c.state.in_((PARKED, DROPPED, PRUNED)), kept_out)
+    return {name: count for name, count in db.execute(query.group_by(reason))}  # noqa: C416
+
+
+def _drop_stale(db: Database, oldest: int) -> bool:
+    """Drop groups that are too old for their first use, and queue their tasks to be run again."""
+    query = sa.select(groups.c.seq, groups.c.task_number, groups.c.attempt)
+    stale = db.execute(query.where(*_UNUSED, UNLEASED, groups.c.policy_version < oldest)).all()
+    if stale:
+        leasing.drop(db, [row.seq for row in stale], STALE)
+        again = {row.task_number: row.attempt + 1 for row in stale if row.task_number is not None}
+        db.upsert(claims, [{"task_number": number, "attempt": attempt} for number, attempt in again.items()])
+    return bool(stale)
+
+
+def _readmit_stale(db: Database, oldest: int) -> None:
+    """Undo drops that a looser bound would not have made, unless their tasks have been taken up again."""
+    same_task = (claims.c.task_number == groups.c.task_number, claims.c.attempt == groups.c.attempt + 1)
+    not_taken = sa.exists().where(*same_task, claims.c.worker.is_(None))
+    in_time = (groups.c.state == DROPPED, groups.c.dropped_by == STALE, groups.c.policy_version >= oldest)
+    numbers = list(db.execute(sa.select(groups.c.task_number).where(*in_time, not_taken)).scalars())
+    leasing.reopen(db, *in_time, sa.or_(not_taken, groups.c.task_number.is_(None)))
+    db.execute(claims.delete().where(among(claims.c.task_number)), {"seqs": numbers})
+
+
+def _rollout_metrics(db: Database, seqs: list[int]) -> dict[str, float]:
+    """Over the groups that this step uses for the first time, and those dropped since the step before."""
+    columns = sa.select(groups.c.tally, groups.c.dropped_by).where(groups.c.use_count == 0)
+    rows = [
+        *db.execute(columns.where(among(groups.c.seq)), {"seqs": seqs}),
+        *db.execute(columns.where(groups.c.state == DROPPED, groups.c.last_used > CLOCK)),
+    ]
+    total: Counter[str] = Counter()
+    for tally, dropped_by in rows:
+        total.update(json.loads(tally or "{}"))
+        if dropped_by:
+            total[f"dropped/{dropped_by}"] += 1
+    metrics: dict[str, float] = {name: value for name, value in total.items() if "/" in name}
+    for name, part, whole in (
+        ("reward", "reward", "judged"),
+        ("truncated", "truncated", "episodes"),
+        ("response_tokens", "response_tokens", "episodes"),
+    ):
+        if total[whole]:
+            metrics[f"rollout/{name}"] = total[part] / total[whole]
+    return metrics | {"buffer/waiting": writing.count_waiting(db, 10_000)}

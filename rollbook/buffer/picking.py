@@ -1,0 +1,105 @@
+"""Choose which groups to read next, in time that does not grow with the number stored."""
+
+import functools
+import hashlib
+import random
+from dataclasses import dataclass, replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from rollbook.buffer.expressions import UNLEASED, among, matches
+from rollbook.buffer.schema import OPEN, READABLE, groups
+from rollbook.buffer.storages.database import Database
+from rollbook.buffer.strategies import Order
+
+_READABLE: sa.ColumnElement[bool] = sa.literal_column(READABLE)
+_ENDS = sa.select(
+    *(
+        sa.select(groups.c.seq).where(_READABLE).order_by(direction).limit(1).scalar_subquery()
+        for direction in (groups.c.seq.asc(), groups.c.seq.desc())
+    )
+)
+_DARTS_PER_GROUP = (4, 16, 64)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which groups a reader accepts, and in what order."""
+
+    order: Order
+    max_uses: int = 1
+    where: str | None = None
+    screened_only: bool = False
+
+    def first_use(self) -> "Selection":
+        return replace(self, max_uses=1)
+
+
+def create_index(db: Database, order: Order) -> None:
+    """Index the readable groups in a strategy's order. It is made on first use, so puts pay only for those in use."""
+    db.serialize()
+    name = f"groups_in_order_{hashlib.sha256(order.sql.encode()).hexdigest()[:12]}"
+    if db.dialect == "postgresql" and db.execute(sa.select(sa.func.to_regclass(name))).scalar():
+        return  # IF NOT EXISTS would first wait for every writer
+    statement = f"CREATE INDEX IF NOT EXISTS {name} ON groups ({order.sql}) WHERE {READABLE}"
+    db.connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
+
+
+def pick(db: Database, selection: Selection, count: int, draw: object, taken: list[int]) -> list[int]:
+    """Up to `count` seqs that are not in `taken`, locked until the transaction ends.
+
+    `draw` tells one uniform sample from another.
+    """
+    if count <= 0:
+        return []
+    if selection.order.seed is not None:
+        return _sample(db, selection, count, random.Random(f"{selection.order.seed}:{draw}"), taken)
+    found = db.execute(_first(selection), {"count": count + len(taken)}).scalars().all()
+    return [seq for seq in found if seq not in taken][:count]
+
+
+def _sample(db: Database, selection: Selection, count: int, rng: random.Random, taken: list[int]) -> list[int]:
+    """Throw darts at the range of seqs and keep those that hit, which is uniform without counting anything."""
+    low, high = db.execute(_ENDS).one()
+    chosen = dict.fromkeys(taken)
+    wanted = len(chosen) + count
+
+    def take(candidates: list[int]) -> None:
+        candidates = [seq for seq in candidates if seq not in chosen]
+        while candidates and (missing := wanted - len(chosen)):
+            tried, candidates = candidates[:missing], candidates[missing:]
+            locked = set(db.execute(_listed(selection, lock=True), {"seqs": tried}).scalars())
+            chosen.update((seq, None) for seq in tried if seq in locked)
+
+    for darts_per_group in _DARTS_PER_GROUP:
+        if low is None or len(chosen) == wanted:
+            break
+        darts = rng.sample(range(low, high + 1), min(count * darts_per_group, high + 1 - low))
+        hits = set(db.execute(_listed(selection, lock=False), {"seqs": darts}).scalars())
+        take([seq for seq in darts if seq in hits])
+    if len(chosen) < wanted:  # darts miss when few groups are readable, and then listing them all is cheap
+        rest = list(db.execute(_accepted(selection).order_by(groups.c.seq)).scalars())
+        rng.shuffle(rest)
+        take(rest)
+    return list(chosen)[len(taken) :]
+
+
+@functools.lru_cache(256)
+def _accepted(selection: Selection) -> sa.Select[Any]:
+    statement = sa.select(groups.c.seq).where(_READABLE, UNLEASED, groups.c.use_count + 0 < selection.max_uses)
+    if selection.screened_only:
+        statement = statement.where(groups.c.state + 0 == OPEN)
+    return statement.where(matches(selection.where)) if selection.where else statement
+
+
+@functools.lru_cache(256)
+def _first(selection: Selection) -> sa.Select[Any]:
+    ordered = _accepted(selection).order_by(sa.literal_column(selection.order.sql))
+    return ordered.limit(sa.bindparam("count", type_=sa.Integer)).with_for_update(skip_locked=True)
+
+
+@functools.lru_cache(256)
+def _listed(selection: Selection, lock: bool) -> sa.Select[Any]:
+    statement = _accepted(selection).where(among(groups.c.seq))
+    return statement.with_for_update(skip_locked=True) if lock else statement

@@ -1,0 +1,117 @@
+"""A storage that is an SQL database. Transactions receive it, with a transaction open."""
+
+import threading
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from rollbook.buffer import migrations, packing
+from rollbook.buffer.schema import FORMAT
+from rollbook.buffer.storages.base import Storage, T
+from rollbook.errors import StorageError
+from rollbook.experience import Experience, Group
+from rollbook.waiting import Wait
+
+RETRY_SECONDS = 120.0
+
+
+class Database(Storage):
+    connection: sa.Connection
+    retrying = False  # whether an earlier try of the running transaction may have committed unseen
+
+    def __init__(self, engine: sa.Engine, name: str, read_only: bool) -> None:
+        self.name, self.dialect = name, engine.dialect.name
+        self._engine, self._lock = engine, threading.RLock()
+        try:
+            self.connection = engine.connect()
+        except sa.exc.DBAPIError as error:
+            raise self._failure(error) from error
+        try:
+            if self.read(lambda db: migrations.stored_format(db.connection)) != FORMAT:
+                if read_only:
+                    raise StorageError(f"{name} holds no Rollbook buffer.")
+                self.write(_upgrade)
+        except BaseException:
+            self.close()
+            raise
+
+    def write(self, transaction: Callable[..., T], *arguments: Any, durable: bool = True) -> T:
+        return self._run(transaction, arguments, writes=True, durable=durable)
+
+    def read(self, transaction: Callable[..., T], *arguments: Any) -> T:
+        return self._run(transaction, arguments, writes=False, durable=True)
+
+    def close(self) -> None:
+        with self._lock:
+            self.connection.close()
+            self._engine.dispose()
+
+    def execute(self, statement: sa.Executable, parameters: Any = None) -> "sa.CursorResult[*tuple[Any, ...]]":
+        return self.connection.execute(statement, parameters)
+
+    def upsert(self, table: sa.Table, rows: Sequence[dict[str, Any]]) -> None:
+        """Insert rows, replacing those with the same primary key."""
+        if rows:
+            insert = (sqlite if self.dialect == "sqlite" else postgresql).insert(table)
+            rest = {column.name: insert.excluded[column.name] for column in table.c if not column.primary_key}
+            self.execute(insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=rest), rows)
+
+    def pack(self, groups: Sequence[tuple[int, Group]]) -> list[bytes]:
+        """For each new group and its seq, the bytes from which `unpack` will rebuild its records."""
+        return [packing.pack(group.experiences) for _, group in groups]
+
+    def unpack(self, data: bytes, texts: Sequence[tuple[str, str]]) -> list[Experience]:
+        return packing.unpack(data, texts)
+
+    def reclaim(self) -> None:
+        """Free what `pack` put outside the database for groups that no longer have a payload."""
+
+    @abstractmethod
+    def serialize(self) -> None:
+        """From here to its end, this transaction runs alone among those that call this."""
+
+    @abstractmethod
+    def insert_rows(self, table: sa.Table, rows: Sequence[tuple[Any, ...]]) -> None:
+        """Insert tuples that follow the table's columns, by the quickest way that the database has."""
+
+    @abstractmethod
+    def insert_groups(self, rows: Sequence[dict[str, Any]]) -> dict[str, int]:
+        """Insert rows of `groups` in order, and return the seq of each id that no other writer has just taken."""
+
+    @abstractmethod
+    def _begin(self, writes: bool, durable: bool) -> None: ...
+
+    @abstractmethod
+    def _passing(self, error: sa.exc.DBAPIError) -> bool:
+        """Whether the same transaction may succeed in a moment."""
+
+    def _run(self, transaction: Callable[..., T], arguments: tuple[Any, ...], writes: bool, durable: bool) -> T:
+        with self._lock:
+            if self.connection.closed:
+                raise StorageError(f"The buffer {self.name} is closed.")
+            wait, self.retrying = Wait(RETRY_SECONDS), False
+            while True:
+                try:
+                    with self.connection.begin():
+                        self._begin(writes, durable)
+                        return transaction(self, *arguments)
+                except sa.exc.DBAPIError as error:
+                    if wait.over or not self._passing(error):
+                        raise self._failure(error) from error
+                    self.retrying |= error.connection_invalidated
+                    wait.sleep(f"{self.name}: {first_line(error.orig)}")
+
+    def _failure(self, error: sa.exc.DBAPIError) -> StorageError:
+        return StorageError(f"Cannot use the buffer {self.name}: {first_line(error.orig)}")
+
+
+def first_line(error: BaseException | None) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def _upgrade(db: Database) -> None:
+    db.serialize()
+    migrations.upgrade(db.connection)

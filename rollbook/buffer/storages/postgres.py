@@ -1,0 +1,89 @@
+"""PostgreSQL through psycopg, for several machines."""
+
+import functools
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+import psycopg
+import sqlalchemy as sa
+from psycopg.types.string import TextLoader
+
+from rollbook.buffer.schema import groups
+from rollbook.buffer.storages.base import Rows
+from rollbook.buffer.storages.database import Database, first_line
+from rollbook.errors import ConfigError, StorageError
+
+_LOCK = sa.text("SELECT pg_advisory_xact_lock(hashtext('rollbook'), hashtext(current_schema()))")
+_TYPES = {sa.SmallInteger: "int2", sa.BigInteger: "int8", sa.Integer: "int4", sa.Double: "float8", sa.Text: "text"}
+_COLUMNS = ", ".join(groups.c.keys()[1:])
+_INSERT_GROUPS = sa.text(
+    f"INSERT INTO groups ({_COLUMNS}) SELECT {_COLUMNS} FROM json_populate_recordset(NULL::groups, :rows) "
+    "ON CONFLICT (id) DO NOTHING RETURNING id, seq"
+)
+# A peer that vanishes is noticed within a minute, and does not keep its locks.
+_DEFAULTS = {"connect_timeout": "10", "keepalives_idle": "20", "keepalives_interval": "10", "keepalives_count": "3"}
+_SESSION = "SET idle_in_transaction_session_timeout = '60s'; SET jit = off"
+
+
+class PostgresStorage(Database):
+    def __init__(self, url: str, read_only: bool = False) -> None:
+        try:
+            given = sa.make_url(url)
+        except (ValueError, sa.exc.ArgumentError) as error:
+            raise ConfigError("Write the buffer's URL as postgresql://user:password@host:port/database.") from error
+        address = given.set(drivername="postgresql+psycopg", query={**_DEFAULTS, **given.query})
+        engine = sa.create_engine(address, poolclass=sa.NullPool, client_encoding="utf8")
+        sa.event.listen(engine, "connect", _set_up_session)
+        super().__init__(engine, given.set(query={}).render_as_string(), read_only)
+
+    @contextmanager
+    def query(self, sql: str) -> Iterator[Rows]:
+        arguments = self._engine.dialect.create_connect_args(self._engine.url)[1]
+        try:
+            with closing(psycopg.connect(**arguments, client_encoding="utf8")) as connection:
+                connection.read_only = True
+                connection.adapters.register_loader("jsonb", TextLoader)  # `info` is text on every storage
+                with connection.cursor("rollbook") as cursor:  # a named cursor streams, and takes one SELECT only
+                    cursor.execute(sql.encode())
+                    yield [column.name for column in cursor.description or ()], cursor
+        except psycopg.Error as error:
+            raise StorageError(f"SQL: {first_line(error)}. Queries are read-only: one SELECT.") from error
+
+    def serialize(self) -> None:
+        self.execute(_LOCK)
+
+    def insert_rows(self, table: sa.Table, rows: Sequence[tuple[Any, ...]]) -> None:
+        driver: Any = self.connection.connection.driver_connection
+        try:
+            with driver.cursor() as cursor, cursor.copy(f"COPY {table.name} FROM STDIN (FORMAT binary)") as copy:
+                copy.set_types(_copy_types(table))
+                for row in rows:
+                    copy.write_row(row)
+        except psycopg.Error as error:  # COPY goes past SQLAlchemy, so its errors need the same wrapping
+            if broken := driver.closed:
+                self.connection.invalidate()
+            raise sa.exc.DBAPIError("COPY", None, error, connection_invalidated=broken) from error
+
+    def insert_groups(self, rows: Sequence[dict[str, Any]]) -> dict[str, int]:
+        return {group_id: seq for group_id, seq in self.execute(_INSERT_GROUPS, {"rows": json.dumps(rows)})}  # noqa: C416
+
+    def _begin(self, writes: bool, durable: bool) -> None:
+        if not durable:
+            self.connection.exec_driver_sql("SET LOCAL synchronous_commit = off")
+
+    def _passing(self, error: sa.exc.DBAPIError) -> bool:
+        code = getattr(error.orig, "sqlstate", None) or ""
+        unreachable = isinstance(error.orig, psycopg.OperationalError) and not code
+        return error.connection_invalidated or unreachable or code.startswith(("08", "40", "57P"))
+
+
+def _set_up_session(connection: psycopg.Connection[Any], _: object) -> None:
+    connection.execute(_SESSION)
+    connection.commit()
+
+
+@functools.cache
+def _copy_types(table: sa.Table) -> list[str]:
+    return [next((name for kind, name in _TYPES.items() if isinstance(c.type, kind)), "bytea") for c in table.c]

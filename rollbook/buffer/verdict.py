@@ -1,0 +1,48 @@
+"""What operators made of a group. It is stored beside the records, which stay as generated."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rollbook.buffer.packing import seal, unseal
+from rollbook.experience import Experience, same
+
+CHANGEABLE = ("reward", "priority", "info", "action_mask")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    records: Sequence[Experience]  # every record of the group, as operators left it
+    dropped_by: Sequence[str | None]  # for each record
+    group_dropped_by: str | None  # set when no record is left
+    priority: float
+    tally: Mapping[str, float]
+    signature: str  # names the operators and settings behind this verdict
+
+    def pack(self, generated: Sequence[Experience]) -> bytes:
+        """For each record, null if it is dropped, or else the fields that changed."""
+        pairs = zip(generated, self.records, self.dropped_by, strict=True)
+        return seal([None if reason else _changes(before, after) for before, after, reason in pairs])
+
+
+def apply(packed: bytes, generated: Sequence[Experience]) -> dict[int, Experience]:
+    """The records that a packed verdict keeps, changed as it says, by their position in the group."""
+    kept = {}
+    for position, (record, changes) in enumerate(zip(generated, unseal(packed)[0], strict=True)):
+        if changes is None:
+            continue
+        if "action_mask" in changes:
+            flips = np.zeros(len(record.tokens), np.bool_)
+            flips[changes["action_mask"]] = True
+            changes["action_mask"] = np.logical_xor.accumulate(flips)
+        kept[position] = record.replace(**changes) if changes else record
+    return kept
+
+
+def _changes(before: Experience, after: Experience) -> dict[str, Any]:
+    changes = {n: getattr(after, n) for n in CHANGEABLE if not same(getattr(before, n), getattr(after, n))}
+    if "action_mask" in changes:  # stored as the positions where it flips
+        changes["action_mask"] = np.flatnonzero(np.diff(after.action_mask, prepend=False)).tolist()
+    return changes

@@ -1,0 +1,164 @@
+"""Transactions that store groups and verdicts."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import sqlalchemy as sa
+
+from rollbook.buffer.expressions import CLOCK, NOW, among
+from rollbook.buffer.schema import DROPPED, EVAL, NEW, OPEN, groups, payloads, records
+from rollbook.buffer.storages.database import Database
+from rollbook.buffer.text import storable, storable_json, storable_or_none
+from rollbook.buffer.verdict import Verdict
+from rollbook.errors import BufferFull, StorageError
+from rollbook.experience import MAX_GROUP_RECORDS, Experience, Group
+
+MAX_GROUP_BYTES = 256 * 2**20
+
+_KNOWN = sa.select(groups.c.id).where(among(groups.c.id, "ids"))
+_TIME = sa.select(NOW, CLOCK)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A group on its way into the buffer, with what is known about it."""
+
+    group: Group
+    verdict: Verdict | None = None
+    evaluation: bool = False
+    task_number: int | None = None
+    attempt: int | None = None
+
+
+def put(db: Database, entries: Sequence[Entry], capacity: int | None = None) -> list[int] | None:
+    """Store the groups whose ids are new, and return their seqs. None means that they do not fit yet."""
+    by_id: dict[str, Entry] = {}
+    for entry in entries:
+        by_id.setdefault(entry.group.id, entry)
+    if capacity is not None:
+        db.serialize()
+    for known in db.execute(_KNOWN, {"ids": list(by_id)}).scalars():
+        del by_id[known]
+    if not by_id:
+        return []
+    if capacity is not None:
+        if len(by_id) > capacity:
+            raise BufferFull(f"{len(by_id)} groups can never fit in a capacity of {capacity}. Put fewer at a time.")
+        if count_waiting(db, capacity) + len(by_id) > capacity:
+            return None
+
+    now, clock = db.execute(_TIME).one()
+    seqs = db.insert_groups([_group_row(entry, now, clock) for entry in by_id.values()])
+    stored = sorted((seq, by_id[group_id]) for group_id, seq in seqs.items())
+    packed = db.pack([(seq, entry.group) for seq, entry in stored])
+    rows = [
+        (seq, entry.verdict and entry.verdict.pack(entry.group.experiences), data)
+        for (seq, entry), data in zip(stored, packed, strict=True)
+    ]
+    db.insert_rows(payloads, rows)
+    db.insert_rows(records, [row for seq, entry in stored for row in _record_rows(seq, entry)])
+    return [seq for seq, _ in stored]
+
+
+def put_verdict(db: Database, seq: int, generated: Sequence[Experience], verdict: Verdict) -> None:
+    """Give a stored group its verdict, unless it has got one since it was read."""
+    columns = _verdict_columns(verdict, db.execute(sa.select(CLOCK)).scalar_one())
+    if not db.execute(groups.update().where(groups.c.seq == seq, groups.c.state == NEW).values(columns)).rowcount:
+        return
+    db.execute(payloads.update().where(payloads.c.group_seq == seq).values(verdict=verdict.pack(generated)))
+    names = ("record", "reward", "trainable_tokens", "dropped_by", "info")
+    rows = [
+        dict(zip(names, (seq * MAX_GROUP_RECORDS + position, *_judged_columns(*judged)), strict=True))
+        for position, judged in enumerate(zip(verdict.records, verdict.dropped_by, strict=True))
+    ]
+    db.execute(records.update().where(records.c.id == sa.bindparam("record")), rows)
+
+
+def count_groups(db: Database, limit: int, *conditions: sa.ColumnElement[bool]) -> int:
+    """How many groups meet the conditions. Counting stops at `limit`, so a backlog costs nothing."""
+    found = sa.select(groups.c.state).where(*conditions).limit(limit).subquery()
+    return int(db.execute(sa.select(sa.func.count()).select_from(found)).scalar_one())
+
+
+def count_waiting(db: Database, limit: int) -> int:
+    """How many groups wait for their first use, leased ones included. These are what fills the capacity."""
+    return count_groups(db, limit, groups.c.state.in_((NEW, OPEN)), groups.c.use_count == 0)
+
+
+def check_size(group: Group) -> None:
+    """Refuse a group that is too large for one database row, before any work is spent on it."""
+    size = sum({id(array): array.nbytes for each in group.experiences for array in each.inputs.values()}.values())
+    size += sum(9 * len(each.tokens) + len(each.prompt) + len(each.response) for each in group.experiences)
+    size += sum(len(repr(each.info)) for each in group.experiences if each.info)
+    if size > MAX_GROUP_BYTES:
+        raise StorageError(
+            f"Group {group.id} holds {size / 2**20:,.0f} MiB, and the limit is {MAX_GROUP_BYTES // 2**20} MiB. "
+            "Nothing was stored. Use smaller groups, records or inputs."
+        )
+
+
+def _group_row(entry: Entry, now: float, clock: int) -> dict[str, Any]:
+    check_size(entry.group)
+    versions = [each.policy_version for each in entry.group.experiences if each.policy_version is not None]
+    row = {
+        "id": entry.group.id,
+        "state": EVAL if entry.evaluation else NEW,
+        "priority": entry.group.priority,
+        "use_count": 0,
+        "born": clock,
+        "last_used": clock if entry.evaluation else 0,
+        "policy_version": min(versions, default=None),
+        "dropped_by": None,
+        "screened_by": None,
+        "tally": None,
+        "task_number": entry.task_number,
+        "attempt": entry.attempt,
+        "created_at": now,
+    }
+    return row | _verdict_columns(entry.verdict, clock) if entry.verdict else row
+
+
+def _verdict_columns(verdict: Verdict, clock: int) -> dict[str, Any]:
+    return {
+        "state": DROPPED if verdict.group_dropped_by else OPEN,
+        "priority": verdict.priority,
+        "last_used": clock + 1 if verdict.group_dropped_by else 0,
+        "dropped_by": verdict.group_dropped_by,
+        "screened_by": verdict.signature,
+        "tally": json.dumps(verdict.tally),
+    }
+
+
+def _judged_columns(record: Experience, dropped_by: str | None, trains: bool = True) -> tuple[Any, ...]:
+    trainable = int(np.count_nonzero(record.action_mask)) if trains and not dropped_by else 0
+    return record.reward, trainable, dropped_by, storable_json(record.info)
+
+
+def _record_rows(seq: int, entry: Entry) -> Iterator[tuple[Any, ...]]:
+    holders: dict[str, int] = {}
+    verdict = entry.verdict
+    for position, record in enumerate(entry.group.experiences):
+        record_id = seq * MAX_GROUP_RECORDS + position
+        holder = holders.setdefault(record.prompt, record_id)
+        sampled = int(np.count_nonzero(record.action_mask))
+        judged = (verdict.records[position], verdict.dropped_by[position]) if verdict else (record, None)
+        yield (
+            record_id,
+            seq,
+            storable_or_none(record.task_id),
+            storable_or_none(record.episode_id),
+            record.turn,
+            record.policy_version,
+            len(record.tokens) - sampled,
+            sampled,
+            record.finish_reason,
+            storable_or_none(record.stop_reason),
+            record.truncate_status,
+            record.reward,
+            *_judged_columns(*judged, trains=not entry.evaluation),
+            *((None, storable(record.prompt)) if holder == record_id else (holder, None)),
+            storable(record.response),
+        )

@@ -1,0 +1,44 @@
+"""Errors whose message is written for the user: the command line prints them without a traceback."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class RollbookError(Exception):
+    """Something the user can put right. Restarting the worker would not help."""
+
+
+class ConfigError(RollbookError, ValueError):
+    """A setting, a component or an input file is wrong."""
+
+
+class StorageError(RollbookError):
+    """The buffer could not be read or written. The operation changed nothing."""
+
+
+class BufferFull(StorageError):
+    """`put` ran out of time while it waited for room."""
+
+
+class LeaseLost(RollbookError):
+    """The lease lapsed or has already ended, so its groups may be in other hands."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or all of them when none is near."""
+    choices = sorted(choices)
+    if nearest := difflib.get_close_matches(word.lower(), choices, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"The choices are: {', '.join(choices)}." if choices else "There are none."
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"This needs {error.name}, which is not installed. In Rollbook's folder, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,180 @@
+"""The one plugin mechanism: a built-in name, `module:object` or `file.py:object`, with or without options."""
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from rollbook.errors import ConfigError, suggest
+
+BUILT_IN = {
+    "algorithm": {"grpo": "trainer.algorithms.grpo:GRPO"},
+    "engine": {"torch": "explorer.engines:Torch"},
+    "operator": {
+        "drop_duplicates": "operators.library:DropDuplicates",
+        "drop_equal_rewards": "operators.library:DropEqualRewards",
+        "drop_truncated": "operators.library:DropTruncated",
+        "length_penalty": "operators.library:LengthPenalty",
+        "mask_response_truncated": "operators.library:MaskResponseTruncated",
+        "normalize_rewards": "operators.library:NormalizeRewards",
+        "overlong_penalty": "operators.library:OverlongPenalty",
+        "priority_from_spread": "operators.library:PriorityFromSpread",
+        "reward_range": "operators.library:RewardRange",
+    },
+    "policy": {"language": "policy:Language"},
+    "reward": {"math": "explorer.rewards:math"},
+    "storage": {
+        "file": "buffer.storages:File",
+        "queue": "buffer.storages:Queue",
+        "sql": "buffer.storages:Sql",
+    },
+    "strategy": {
+        "fifo": "buffer.strategies:Fifo",
+        "lfu": "buffer.strategies:Lfu",
+        "lru": "buffer.strategies:Lru",
+        "priority": "buffer.strategies:Priority",
+        "random": "buffer.strategies:Random",
+    },
+    "workflow": {"single_turn": "explorer.workflows:single_turn"},
+}
+_ARGUMENTS = {"operator": 1, "reward": 2, "workflow": 2}  # how many Rollbook passes to a function of this kind
+
+Spec = str | Mapping[str, Any]
+
+
+class Options(BaseModel):
+    """Base of config sections and built-in components: frozen, and strict about unknown keys."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+def split(kind: str, spec: Spec) -> tuple[str, dict[str, Any]]:
+    """A component's name, in its usual spelling if it is built in, and its options."""
+    options = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
+    name = options.pop("name", None)
+    if not isinstance(name, str):
+        raise ConfigError(f"Write the {kind} as a name, or as {{name: ..., option: value}}, not as {spec!r}.")
+    if ":" in name:
+        return name, options
+    for known in BUILT_IN[kind]:
+        if known.replace("_", "") == name.lower().replace("_", ""):
+            return known, options
+    raise ConfigError(
+        f"There is no {kind} named '{name}'. {suggest(name, BUILT_IN[kind])} Name your own as file.py:object."
+    )
+
+
+def build(kind: str, spec: Spec) -> Any:
+    """Make a component: a class is called with the options, and a function has them bound."""
+    target, options = check(kind, spec)
+    if not inspect.isclass(target):
+        return functools.partial(target, **options) if options else target
+    try:
+        return target(**options)
+    except Exception as error:
+        raise ConfigError(f"The {kind} {label(kind, spec)} failed to start: {describe_failure(error)}") from error
+
+
+def check(kind: str, spec: Spec) -> tuple[Any, dict[str, Any]]:
+    """Find a component and check its options, without running a constructor that may be costly."""
+    name, options = split(kind, spec)
+    target = _find(name if ":" in name else f"rollbook.{BUILT_IN[kind][name]}")
+    try:
+        if inspect.isclass(target) and issubclass(target, BaseModel):
+            target(**options)
+        elif callable(target):
+            _check_call(target, options, 0 if inspect.isclass(target) else _ARGUMENTS.get(kind, 0))
+        elif options or kind in _ARGUMENTS:
+            raise TypeError("it is neither a function nor a class.")
+    except ValidationError as error:
+        raise ConfigError(f"The {kind} {label(kind, spec)}: {explain(error, target)}") from error
+    except TypeError as error:
+        raise ConfigError(f"The {kind} {label(kind, spec)}: {error}") from error
+    return target, options
+
+
+def label(kind: str, spec: Spec) -> str:
+    """The short name under which a component appears in SQL, metrics and messages."""
+    return split(kind, spec)[0].rpartition(":")[2]
+
+
+def explain(error: ValidationError, model: type[BaseModel]) -> str:
+    """A line for each mistake, naming its key."""
+    lines = []
+    for problem in error.errors():
+        path = [str(part) for part in problem["loc"]]
+        key, message = ".".join(path), problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "extra_forbidden":
+            keys = _keys(model)
+            elsewhere = [other for other in keys if other.rpartition(".")[2] == path[-1]]
+            beside = [other for other in keys if other.split(".")[:-1] == path[:-1]]
+            lines.append(f"Unknown key '{key}'. {suggest(key, elsewhere or beside)}")
+        elif problem["type"] == "missing":
+            lines.append(f"'{key}' is required.")
+        elif problem["type"] == "value_error":
+            lines.append(f"{key}: {message}" if key else message)
+        else:
+            lines.append(f"{key}: {message}, not {problem['input']!r:.80}.")
+    return "\n".join(lines)
+
+
+def describe_failure(error: BaseException) -> str:
+    """An exception from a user's code in one line, with the last place outside Rollbook and its libraries."""
+    ours = (str(Path(__file__).parent), sys.prefix, sys.base_prefix, "<")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+def _keys(model: type[BaseModel]) -> list[str]:
+    keys = []
+    for name, field in model.model_fields.items():
+        keys.append(name)
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if inspect.isclass(kind) and issubclass(kind, BaseModel):
+                keys += [f"{name}.{key}" for key in _keys(kind)]
+    return keys
+
+
+def _check_call(target: Any, options: dict[str, Any], arguments: int) -> None:
+    signature = inspect.signature(target)
+    if not any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values()):
+        known = list(signature.parameters)[arguments:]
+        for option in options.keys() - known:
+            raise TypeError(f"Unknown key '{option}'. {suggest(option, known)}")
+    try:
+        signature.bind(*[None] * arguments, **options)
+    except TypeError as error:
+        raise TypeError(f"{error}; Rollbook passes {arguments} argument(s) and then the options.") from error
+
+
+def _find(name: str) -> Any:
+    source, _, attribute = name.rpartition(":")
+    try:
+        module = _load_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
+    except Exception as error:
+        raise ConfigError(f"Cannot load {source}: {describe_failure(error)}") from error
+    if not hasattr(module, attribute):
+        public = [each for each in vars(module) if not each.startswith("_")]
+        raise ConfigError(f"{source} has no '{attribute}'. {suggest(attribute, public)}")
+    return getattr(module, attribute)
+
+
+@functools.cache
+def _load_file(path: Path) -> ModuleType:
+    name = f"rollbook_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # so that the file can import its neighbours
+    spec.loader.exec_module(module)
+    return module

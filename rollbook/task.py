@@ -1,0 +1,15 @@
+"""What a workflow is asked to do."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """One row of a task file. `prompt` and `answer` are as read, and `row` is the whole row."""
+
+    id: str = ""
+    prompt: Any = None
+    answer: Any = None
+    row: Mapping[str, Any] = field(default_factory=dict)
