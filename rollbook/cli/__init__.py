@@ -1,0 +1,1 @@
+"""The `rollbook` command: wiring only."""

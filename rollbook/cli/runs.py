@@ -1,0 +1,111 @@
+"""From a config, or from the RUN that a command names, to the run's folder and its open buffer."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock
+
+from rollbook import files, plugins
+from rollbook.buffer.storages import Queue, SqliteStorage, connect, queue
+from rollbook.buffer.storages.base import Storage
+from rollbook.config import Config
+from rollbook.config.loading import read_settings
+from rollbook.errors import ConfigError, RollbookError
+
+CONFIG = "config.yaml"
+BOOK = "book.db"  # the SQLite buffer, or a queue's last saved image
+QUEUE_LINK = ".queue"
+_HEADER = "# Written by Rollbook: the settings that this run last started with.\n"
+
+
+@contextmanager
+def open_to_work(config: Config) -> Iterator[Storage]:
+    """The buffer of a run, for one of its sides."""
+    component, url = _locate(config.buffer.storage, config.buffer.url, config.run_dir)
+    storage: Storage | None
+    if not _needs_host(component):
+        storage = component.open(url, False)
+    elif not (storage := queue.hosted(url.removeprefix("queue://"), config.run_dir / QUEUE_LINK)):
+        raise ConfigError(
+            "A queue lives in memory, so separate processes need something to hold it. Use `rollbook run`, "
+            "or set buffer.storage to {name: queue, ray_address: auto} with Ray running."
+        )
+    assert storage
+    with closing(storage):
+        storage.restore(config.run_dir / BOOK)
+        try:
+            yield storage
+        finally:
+            storage.save(config.run_dir / BOOK)
+
+
+@contextmanager
+def hold_queue(config: Config) -> Iterator[None]:
+    """Hold the run's queue in this process, if it has one that is not on Ray."""
+    component, url = _locate(config.buffer.storage, config.buffer.url, config.run_dir)
+    name, link = url.removeprefix("queue://"), config.run_dir / QUEUE_LINK
+    if not _needs_host(component):
+        yield
+        return
+    if queue.hosted(name, link):
+        raise RollbookError(f"The run in {config.run_dir} already has a trainer, under another `rollbook run`.")
+    with queue.host(name, link) as storage:
+        storage.restore(config.run_dir / BOOK)
+        yield
+
+
+def open_to_read(run: str) -> closing[Storage]:
+    """The buffer behind a URL, an SQLite file or a run's folder, read-only."""
+    folder = Path(run).resolve()
+    if "://" in run:
+        return closing(connect(run, read_only=True))
+    if folder.is_file():
+        return closing(SqliteStorage(folder, read_only=True))
+    settings = read_settings(folder / CONFIG) if _is_ours(folder / CONFIG) else None
+    if settings is None and not (folder / BOOK).exists():
+        raise ConfigError(f"{run} holds no run. Name a run's folder (its run_dir), or a buffer's URL.")
+    buffer = (settings or {}).get("buffer", {})
+    component, url = _locate(buffer.get("storage", "sql"), buffer.get("url"), folder)
+    if not isinstance(component, Queue):
+        return closing(component.open(url, True))
+    live: Storage | None
+    try:
+        live = queue.hosted(url, folder / QUEUE_LINK) if _needs_host(component) else component.open(url, True)
+    except RollbookError:
+        live = None
+    return closing(live or SqliteStorage(folder / BOOK, read_only=True))
+
+
+def make_folder(config: Config) -> None:
+    """Make `run_dir`, unless the run would overwrite files there that are not its own."""
+    for name in (CONFIG, "model", "weights"):
+        if (config.run_dir / name).exists() and not _is_ours(config.run_dir / CONFIG):
+            raise ConfigError(f"{config.run_dir} holds a '{name}' that is not from a run. Use another run_dir.")
+    try:
+        (config.run_dir / "logs").mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"Cannot make run_dir {config.run_dir}: {error.strerror}.") from error
+
+
+def write_config(config: Config) -> None:
+    text = _HEADER + yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    with FileLock(config.run_dir / f".{CONFIG}.lock"), files.atomic(config.run_dir / CONFIG) as partial:
+        partial.touch(0o600 if "@" in (config.buffer.url or "") else 0o666)  # the URL may hold a password
+        partial.write_text(text, encoding="utf-8")
+
+
+def _is_ours(path: Path) -> bool:
+    return os.path.isfile(path) and path.read_bytes().startswith(_HEADER.encode())
+
+
+def _locate(storage: plugins.Spec, url: str | None, run_dir: Path) -> tuple[Any, str]:
+    component = plugins.build("storage", storage)
+    return component, url or component.default_url(run_dir)
+
+
+def _needs_host(component: Any) -> bool:
+    return isinstance(component, Queue) and component.ray_address is None

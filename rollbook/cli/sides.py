@@ -1,0 +1,112 @@
+"""Run the explorer or the trainer in this process: logs, signals and joining the run."""
+
+import asyncio
+import logging
+import os
+import signal
+import threading
+from collections.abc import Coroutine, Sequence
+from pathlib import Path
+from typing import Any
+
+from rollbook.buffer.control.plan import Plan
+from rollbook.buffer.control.worker import Worker
+from rollbook.buffer.storages.base import Storage
+from rollbook.cli import runs, summary
+from rollbook.cli.output import printable
+from rollbook.config import Config, load_config
+from rollbook.config.pinning import pinned_settings
+from rollbook.data.tasks import RunTasks
+from rollbook.errors import RollbookError
+
+log = logging.getLogger("rollbook")
+
+
+def run_side(role: str, path: Path, overrides: Sequence[str], launched: bool) -> int:
+    """Return the exit code: 0, or 128 plus the signal that stopped it."""
+    if launched:
+        threading.Thread(target=_die_with_launcher, daemon=True).start()
+    config = load_config(path, overrides)
+    tasks = RunTasks.read(config.tasks) if role == "explorer" else None
+    runs.make_folder(config)
+    start_logging(config, role)
+    settings = pinned_settings(config, role) | (tasks.pinned() if tasks else {})
+    try:
+        with runs.open_to_work(config) as storage:
+            with Worker(storage, role, plan_of(config, storage), settings) as worker:
+                runs.write_config(config)
+                received = stop_on_signals(worker.stopping)
+                if tasks:
+                    from rollbook.explorer.loop import explore
+
+                    asyncio.run(_until_stopped(explore(config, worker, tasks, expect_trainer=launched), worker))
+                else:
+                    from rollbook.trainer.loop import train
+
+                    train(config, worker)
+            if not launched and not received:
+                summary.show(config, storage)
+    except Exception as error:
+        log.debug("%s", error, exc_info=not isinstance(error, RollbookError) or error.__cause__)
+        raise
+    return 128 + received[0] if received else 0
+
+
+def plan_of(config: Config, storage: Storage) -> Plan:
+    return Plan(
+        steps=config.trainer.steps,
+        groups_per_step=config.trainer.groups_per_step,
+        max_staleness=config.sync.max_staleness,
+        max_uses=config.buffer.max_uses,
+        capacity=storage.limits(config.buffer.capacity, None)[0],
+        where=config.buffer.where,
+        epochs=config.tasks.epochs if config.tasks.path else 0,
+    )
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def start_logging(config: Config, name: str) -> None:
+    """Progress goes to the terminal. `logs/<name>.log` has it too, and the tracebacks."""
+    log.setLevel(logging.DEBUG)
+    log.propagate = False
+    terminal, file = logging.StreamHandler(), logging.FileHandler(config.run_dir / "logs" / f"{name}.log", "a", "utf-8")
+    terminal.setLevel(logging.INFO)
+    terminal.setFormatter(_Formatter(f"%(asctime)s {name:8} %(message)s", "%H:%M:%S"))
+    file.setFormatter(_Formatter("%(asctime)s %(process)d %(levelname)s %(message)s"))
+    log.handlers = [terminal, file]
+
+
+def stop_on_signals(stopping: threading.Event) -> list[int]:
+    """SIGTERM or Ctrl-C sets `stopping`, and a second Ctrl-C ends the process. The list gains each signal."""
+    received: list[int] = []
+
+    def handle(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in received:
+            os._exit(128 + number)
+        received.append(number)
+        stopping.set()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handle)
+    return received
+
+
+async def _until_stopped(work: Coroutine[Any, Any, None], worker: Worker) -> None:
+    task = asyncio.create_task(work)
+    while not task.done() and not worker.stopping.is_set():
+        await asyncio.wait([task], timeout=0.2)
+    if not task.cancel():
+        task.result()
+
+
+def _die_with_launcher() -> None:
+    """The launcher holds the other end of standard input, so it closes however the launcher ends."""
+    while os.read(0, 1):
+        pass
+    if os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)  # this worker, and whatever the user's code has started
+    os._exit(1)

@@ -1,0 +1,141 @@
+"""From a YAML file and `key=value` overrides to a checked Config whose paths are all absolute."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from rollbook import plugins
+from rollbook.config.sections import COMPONENTS, Config
+from rollbook.errors import ConfigError
+
+MAX_BYTES = 2**20
+MAX_VALUES = 100_000
+MAX_DEPTH = 32
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which YAML would keep the last in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' appears twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)  # run_dir: 2026-01-31
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    """Read a config, and check every key and component before any model loads."""
+    settings = _anchor("", read_settings(path), path.resolve().parent)
+    for override in overrides:
+        _override(settings, override)
+    try:
+        config = Config.model_validate(settings)
+    except ValidationError as error:
+        raise ConfigError(f"In {path}: {plugins.explain(error, Config)}") from error
+    for kind, spec in config.components():
+        plugins.check(kind, spec)
+    return config
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot read the config {path}: {error.strerror}. `rollbook init DIR` writes one."
+        ) from error
+    if len(content) > MAX_BYTES:
+        raise ConfigError(f"{path} is larger than {MAX_BYTES // 2**20} MiB, the limit for a config.")
+    settings = _parse(content, str(path))
+    if not isinstance(settings, dict):
+        raise ConfigError(f"{path} must hold keys such as run_dir, model and tasks. `rollbook init DIR` shows how.")
+    return settings
+
+
+def _parse(text: bytes | str, source: str) -> Any:
+    budget = MAX_VALUES
+
+    def copy(value: Any, depth: int) -> Any:  # which also parts what YAML's aliases share
+        nonlocal budget
+        if (budget := budget - 1) < 0 or depth > MAX_DEPTH:
+            raise RecursionError
+        if isinstance(value, dict):
+            return {str(key): copy(item, depth + 1) for key, item in value.items()}
+        return [copy(item, depth + 1) for item in value] if isinstance(value, list) else value
+
+    try:
+        return copy(yaml.load(text, _Loader), 0)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{source}{line} is not valid YAML: {error.problem}.") from error
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{source} is not text that YAML reads. Save it as UTF-8.") from error
+    except RecursionError:
+        raise ConfigError(f"{source} is nested over {MAX_DEPTH} deep or holds over {MAX_VALUES:,} values.") from None
+
+
+def _override(settings: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise ConfigError(f"'{override}' is no override. Write key=value, such as trainer.steps=10.")
+    verbatim = key in _VERBATIM and text not in ("", "null")
+    value = _anchor(key, text if verbatim else _parse(text, f"The value of {key}"), Path.cwd())
+    *parents, last = key.split(".")
+    place = settings
+    for depth, name in enumerate(parents, 1):
+        parent = ".".join(parents[:depth])
+        if parent in COMPONENTS and parent != "operators" and not isinstance(place.get(name), dict):
+            default = Config.model_fields[parents[0]].annotation.model_fields[name].default  # type: ignore[union-attr]
+            place[name] = {"name": place.get(name, default)}
+        if place.get(name) is None:
+            place[name] = {}
+        if not isinstance(place := place[name], dict):
+            raise ConfigError(f"Cannot set {key}: {parent} has no keys. Set it whole, as {parent}=...")
+    place[last] = value
+
+
+def _anchor(key: str, value: Any, base: Path) -> Any:
+    """`value` with each path in it made absolute, so that it means the same in every process and on resume."""
+    if isinstance(value, dict):
+        return {name: _anchor(f"{key}.{name}".lstrip("."), item, base) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_anchor(key, item, base) for item in value]
+    if not isinstance(value, str) or not value or "\0" in value:
+        return value
+    if key == "run_dir":
+        return _absolute(value, Path.cwd())
+    if key == "buffer.url":
+        prefix = next((each for each in ("sqlite:///", "file://") if value.startswith(each)), None)
+        return (
+            prefix + _absolute(value.removeprefix(prefix), Path.cwd()) if prefix and ":memory:" not in value else value
+        )
+    if key in ("tasks.path", "tasks.eval_path") or (key == "model.chat_template" and "{" not in value):
+        return _absolute(value, base)
+    if key == "model.path" and (value[0] in "./~" or os.path.isdir(base / value)):
+        return _absolute(value, base)
+    source, _, name = value.rpartition(":")
+    if key.removesuffix(".name") in COMPONENTS and source.endswith(".py"):
+        return f"{_absolute(source, base)}:{name}"
+    return value
+
+
+def _absolute(path: str, base: Path) -> str:
+    return os.path.abspath(base / os.path.expanduser(path))
+
+
+# Overrides that are text whatever they look like, so that quotes and colons in them need no YAML escapes.
+_VERBATIM = {
+    *("run_dir", "model.path", "model.chat_template", "buffer.url", "buffer.where"),
+    *("tasks.path", "tasks.eval_path", "tasks.prompt_key", "tasks.answer_key"),
+}

@@ -1,0 +1,34 @@
+"""Which settings a run is tied to. All are, except those listed here as free to change on resume."""
+
+from typing import Any
+
+from rollbook import plugins
+from rollbook.config.sections import COMPONENTS, Config
+
+SECTIONS = {"explorer": ("model", "tasks", "explorer", "evaluation"), "trainer": ("model", "trainer")}
+FREE = {
+    *("tasks.path", "tasks.eval_path", "tasks.epochs", "evaluation.every"),  # task files are pinned by their content
+    *("explorer.engine", "explorer.device", "explorer.concurrency", "explorer.max_failed_tasks"),
+    *("explorer.timeout", "explorer.reward_timeout", "explorer.retries"),
+    *("trainer.steps", "trainer.device", "trainer.micro_batch_tokens"),
+    *("trainer.save_every", "trainer.keep_checkpoints"),
+}
+
+
+def pinned_settings(config: Config, role: str) -> dict[str, Any]:
+    """The settings that one side's stored work depends on, by key."""
+    pinned: dict[str, Any] = {"seed": config.seed}
+    for section in SECTIONS[role]:
+        for name, value in getattr(config, section).model_dump(mode="json").items():
+            key = f"{section}.{name}"
+            if key in COMPONENTS and key not in FREE:
+                pinned[key] = identify(COMPONENTS[key], value)
+            elif key not in FREE:
+                pinned[key] = value
+    return pinned
+
+
+def identify(kind: str, spec: plugins.Spec) -> Any:
+    """A component by its name and options, wherever its file lies."""
+    name, options = plugins.label(kind, spec), plugins.split(kind, spec)[1]
+    return {"name": name, **options} if options else name

@@ -1,0 +1,1 @@
+"""The side that generates. `loop` is the place to start reading."""

@@ -1,0 +1,107 @@
+"""Keep the run supplied: claim tasks as far as there is room, roll them out, screen them and store them."""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import Awaitable, Sequence
+
+from rollbook.buffer.control import reserving
+from rollbook.buffer.control.reserving import Claim
+from rollbook.buffer.control.worker import Worker
+from rollbook.buffer.writing import Entry
+from rollbook.config import Config
+from rollbook.explorer.rollout import Rollout, Rollouts
+from rollbook.operators.pipeline import OperatorError, Pipeline
+from rollbook.task import Task
+from rollbook.waiting import Wait
+
+
+class Producer:
+    def __init__(self, config: Config, worker: Worker, rollouts: Rollouts, tasks: Sequence[Task]) -> None:
+        self._config, self._worker, self._rollouts, self._tasks = config, worker, rollouts, tasks
+        self._pipeline = Pipeline.of(config)
+        self._screening = asyncio.Lock()  # an operator sees one group at a time
+        self._useless: Counter[str] = Counter()  # since the last group that can train, by reason
+        self._failed = 0  # tasks in a row
+        self._last: asyncio.Task[None] | None = None
+        self.running: dict[Claim, asyncio.Task[None]] = {}
+
+    @property
+    def free_slots(self) -> int:
+        explorer = self._config.explorer
+        return math.ceil((explorer.concurrency - self._rollouts.unfinished) / explorer.group_size)
+
+    async def refill(self, version: int) -> bool:
+        """Start as many tasks as there is room for. Return True if an explorer on its own has stored them all."""
+        worker = self._worker
+        arguments = (worker.id, worker.plan, version, self.free_slots)
+        reservation = await worker.write(reserving.reserve, *arguments)
+        for claim in reservation.held:
+            if claim not in self.running:
+                self._start(claim)
+        return reservation.filled
+
+    def collect(self) -> bool:
+        """Forget finished tasks, raise what they raised, and say whether there were any."""
+        finished = [claim for claim, task in self.running.items() if task.done()]
+        for claim in finished:
+            self.running.pop(claim).result()
+        return bool(finished)
+
+    async def pause(self, wait: Wait) -> None:
+        """Sleep until the next poll, or until a task finishes."""
+        if self.running:
+            pause = wait.pause(f"the episodes of {len(self.running)} task(s), each bound by explorer.timeout")
+            await asyncio.wait(self.running.values(), timeout=pause, return_when=asyncio.FIRST_COMPLETED)
+        else:
+            await asyncio.sleep(wait.pause(lambda: f"room or new weights; {self._worker.report_on('trainer')}"))
+
+    def cancel(self) -> None:
+        """Give up what is in flight. Its tasks are run again if the run goes on."""
+        while self.running:
+            task = self.running.popitem()[1]
+            if not task.cancel() and not task.cancelled():
+                task.exception()  # others often fail as the first did, which has been reported
+
+    def _start(self, claim: Claim) -> None:
+        epoch, row = divmod(claim.task_number, len(self._tasks))
+        task, explorer = self._tasks[row], self._config.explorer
+        group_id = f"{task.id}:{epoch}" + (f"~{claim.attempt}" if claim.attempt else "")
+        rolling = self._rollouts.start(task, group_id, explorer.group_size, explorer.temperature)
+        after = self._last if self._config.sync.lockstep else None
+        self._last = self.running[claim] = asyncio.create_task(self._produce(claim, rolling, after))
+
+    async def _produce(self, claim: Claim, rolling: Awaitable[Rollout], after: asyncio.Task[None] | None) -> None:
+        rollout = await rolling
+        if after:  # lockstep stores in task order, however the rollouts finish
+            await asyncio.wait([after])
+        verdict, broken = None, None
+        async with self._screening:
+            try:
+                verdict = await self._pipeline.screen(rollout.group) if rollout.group else None
+            except OperatorError as error:
+                broken = error  # the group is stored without a verdict, and gets one from the trainer later
+            entry = Entry(rollout.group, verdict, False, claim.task_number, claim.attempt) if rollout.group else None
+            arguments = (claim, entry, rollout.failures, self._worker.plan)
+            outside = await self._worker.write(reserving.store, *arguments)
+        if broken:
+            raise broken
+        self._count(rollout, "buffer.where" if outside else verdict.group_dropped_by if verdict else "error")
+
+    def _count(self, rollout: Rollout, useless: str | None) -> None:
+        """End the run, rather than generate for ever, when nothing that is generated can train."""
+        self._failed = 0 if rollout.succeeded else self._failed + bool(rollout.failures)
+        self._useless = self._useless + Counter([useless]) if useless else Counter()
+        if rollout.failures and self._failed >= self._config.explorer.max_failed_tasks:
+            failure = rollout.failures[0]
+            raise self._worker.halt(
+                f"{self._failed} tasks in a row failed (explorer.max_failed_tasks), the last in its {failure.stage}: "
+                f"{failure.error}. The `failures` view has the tracebacks."
+            )
+        if self._useless.total() >= self._config.buffer.max_dropped_groups:
+            reasons = ", ".join(f"{count} by {reason}" for reason, count in self._useless.most_common())
+            hint = " Raise the model's token limits." if "truncated" in self._useless.most_common(1)[0][0] else ""
+            raise self._worker.halt(
+                f"The last {self._useless.total()} groups were all kept from training: {reasons}.{hint} "
+                "buffer.max_dropped_groups sets how many in a row end a run."
+            )

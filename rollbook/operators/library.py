@@ -1,0 +1,136 @@
+"""The built-in operators. All but the mask decide by whole episodes."""
+
+from collections.abc import Callable
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from rollbook.experience import Experience, episode_reward, episodes
+from rollbook.operators.marks import sampled_tokens
+from rollbook.plugins import Options
+
+Records = list[Experience]
+
+
+class MaskResponseTruncated(Options):
+    """Keep a cut-off reply, and its reward in the baseline, but train on none of its tokens."""
+
+    scope: Literal["episode", "response"] = "episode"
+
+    def __call__(self, experiences: Records) -> Records:
+        units = _episodes(experiences) if self.scope == "episode" else [[e] for e in experiences]
+        cut = {id(e) for unit in units if any(e.truncate_status for e in unit) for e in unit}
+        return [e.replace(action_mask=np.zeros_like(e.action_mask)) if id(e) in cut else e for e in experiences]
+
+
+class DropTruncated(Options):
+    """Drop cut-off episodes, so that they leave the baseline too."""
+
+    def __call__(self, experiences: Records) -> Records:
+        return _keep(experiences, lambda episode: not any(e.truncate_status for e in episode))
+
+
+class RewardRange(Options):
+    """Drop judged episodes whose reward is below `min` or above `max`."""
+
+    min: float = -np.inf
+    max: float = np.inf
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min > self.max:
+            raise ValueError("min must not be above max.")
+        return self
+
+    def __call__(self, experiences: Records) -> Records:
+        return _keep(experiences, lambda episode: (r := episode_reward(episode)) is None or self.min <= r <= self.max)
+
+
+class DropEqualRewards(Options):
+    """Drop a group whose judged episodes all have one reward: every advantage in it would be zero."""
+
+    tolerance: float = Field(0.0, ge=0)
+
+    def __call__(self, experiences: Records) -> Records:
+        rewards = _rewards(experiences)
+        return [] if len(rewards) and np.ptp(rewards) <= self.tolerance else experiences
+
+
+class DropDuplicates(Options):
+    """Keep the first of the episodes in a group that have the same tokens."""
+
+    def __call__(self, experiences: Records) -> Records:
+        first: dict[tuple[bytes, ...], Records] = {}
+        return _keep(experiences, lambda episode: first.setdefault(_content(episode), episode) is episode)
+
+
+class LengthPenalty(Options):
+    """Take `per_token` off the reward for each token that the episode sampled."""
+
+    per_token: float = Field(0.001, ge=0)
+
+    def __call__(self, experiences: Records) -> Records:
+        return _rescore(experiences, lambda reward, episode: reward - self.per_token * _length(episode))
+
+
+class OverlongPenalty(Options):
+    """DAPO's soft limit: the penalty rises from 0 to `penalty` over the last `buffer_tokens` before `max_tokens`."""
+
+    max_tokens: int = Field(ge=1)
+    buffer_tokens: int = Field(ge=1)
+    penalty: float = Field(1.0, ge=0)
+
+    def __call__(self, experiences: Records) -> Records:
+        ramp = [self.max_tokens - self.buffer_tokens, self.max_tokens], [0, self.penalty]
+        return _rescore(experiences, lambda reward, episode: reward - float(np.interp(_length(episode), *ramp)))
+
+
+class NormalizeRewards(Options):
+    """Give the group's rewards mean 0 and, with `scale`, standard deviation 1."""
+
+    scale: bool = True
+
+    def __call__(self, experiences: Records) -> Records:
+        rewards = _rewards(experiences)
+        if not len(rewards) or not np.ptp(rewards):
+            return _rescore(experiences, lambda *_: 0.0)
+        spread = rewards.std() if self.scale else 1.0
+        return _rescore(experiences, lambda reward, _: (reward - rewards.mean()) / spread)
+
+
+class PriorityFromSpread(Options):
+    """Set the group's priority to the standard deviation of its rewards: mixed outcomes teach most."""
+
+    def __call__(self, experiences: Records) -> Records:
+        rewards = _rewards(experiences)
+        return [e.replace(priority=rewards.std() if len(rewards) else 0.0) for e in experiences]
+
+
+def _episodes(records: Records) -> list[Records]:
+    return [[records[position] for position in positions] for positions in episodes(records)]
+
+
+def _rewards(records: Records) -> np.ndarray:
+    return np.array([reward for episode in _episodes(records) if (reward := episode_reward(episode)) is not None])
+
+
+def _length(episode: Records) -> int:
+    return sum(sampled_tokens(e) for e in episode)
+
+
+def _content(episode: Records) -> tuple[bytes, ...]:
+    return tuple(array.tobytes() for e in episode for array in (e.tokens, *e.inputs.values()))
+
+
+def _keep(records: Records, wanted: Callable[[Records], bool]) -> Records:
+    return [e for episode in _episodes(records) if wanted(episode) for e in episode]
+
+
+def _rescore(records: Records, score: Callable[[float, Records], float]) -> Records:
+    rescored = []
+    for episode in _episodes(records):
+        if (reward := episode_reward(episode)) is not None:
+            reward = score(reward, episode)
+        rescored += [e.replace(reward=reward) for e in episode]
+    return rescored

@@ -1,0 +1,157 @@
+"""Run the configured operators on a group, between the two rules that no operator can lift."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rollbook import plugins
+from rollbook.buffer.verdict import CHANGEABLE, Verdict
+from rollbook.calling import call
+from rollbook.config import Config
+from rollbook.config.pinning import identify
+from rollbook.errors import RollbookError
+from rollbook.experience import FIELDS, Experience, Group, episode_reward, episodes, same
+from rollbook.operators import marks
+
+
+class OperatorError(RollbookError):
+    """An operator raised, or returned what it may not."""
+
+
+class Pipeline:
+    """Before the operators, unfinished episodes lose their reward. After them, whatever cannot train is dropped."""
+
+    def __init__(
+        self, specs: Sequence[plugins.Spec], truncated_reward: float | None, needs_reward: bool, timeout: float
+    ) -> None:
+        self._operators = [(plugins.label("operator", spec), plugins.build("operator", spec)) for spec in specs]
+        self._truncated_reward, self._needs_reward, self._timeout = truncated_reward, needs_reward, timeout
+        described = json.dumps([[identify("operator", spec) for spec in specs], truncated_reward, needs_reward])
+        self.signature = hashlib.sha256(described.encode()).hexdigest()[:12]
+
+    @classmethod
+    def of(cls, config: Config) -> "Pipeline":
+        needs_reward = plugins.build("algorithm", config.trainer.algorithm).needs_reward
+        return cls(config.operators, config.explorer.truncated_reward, needs_reward, config.explorer.timeout)
+
+    async def screen(self, group: Group) -> Verdict:
+        generated = group.experiences
+        records = [marks.marked(record, position) for position, record in enumerate(generated)]
+        endings = {tuple(positions): ending([generated[p] for p in positions]) for positions in episodes(generated)}
+        barred = {}
+        for positions, cause in endings.items():
+            if cause:
+                reward = self._truncated_reward if cause.endswith("truncated") else None
+                for position in positions:
+                    records[position] = records[position].replace(reward=reward)
+                    if reward is None:
+                        barred[position] = cause
+        tally = tally_of([[records[position] for position in positions] for positions in endings])
+        dropped: dict[int, str] = {}  # in the order of dropping
+
+        for name, operator in self._operators:
+            given = {position: record for position, record in enumerate(records) if position not in dropped}
+            kept = await self._run(name, operator, given, group) if given else {}
+            tally.update(_counts(name, given, kept))
+            dropped.update(dict.fromkeys(given.keys() - kept.keys(), name))
+            records = [kept.get(position, record) for position, record in enumerate(records)]
+
+        last_operator = next(reversed(dropped.values())) if len(dropped) == len(records) else None
+        unfit = self._unfit(records, list(endings), dropped, barred)
+        dropped |= unfit
+        whole = len(dropped) == len(records)
+        priorities = [r.priority for p, r in enumerate(records) if r.priority is not None and p not in dropped]
+        return Verdict(
+            records=records,
+            dropped_by=[dropped.get(position) for position in range(len(records))],
+            group_dropped_by=(last_operator or Counter(dropped.values()).most_common(1)[0][0]) if whole else None,
+            priority=max(priorities, default=group.priority),
+            tally=tally,
+            signature=self.signature,
+        )
+
+    def _unfit(
+        self, records: list[Experience], members: list[tuple[int, ...]], dropped: dict[int, str], barred: dict[int, str]
+    ) -> dict[int, str]:
+        """The reason for each remaining record that cannot be part of a batch."""
+        unfit = {position: cause for position, cause in barred.items() if position not in dropped}
+        for positions in members:
+            left = [position for position in positions if position not in dropped and position not in unfit]
+            if self._needs_reward and episode_reward(records[position] for position in left) is None:
+                unfit.update(dict.fromkeys(left, "no_reward"))
+        left = [position for position in range(len(records)) if position not in dropped and position not in unfit]
+        if not any(records[position].action_mask.any() for position in left):
+            unfit.update({position: _why_empty(records[position]) for position in left})
+        return unfit
+
+    async def _run(self, name: str, operator: Any, given: dict[int, Experience], group: Group) -> dict[int, Experience]:
+        try:
+            returned = await call(operator, [record.replace() for record in given.values()], timeout=self._timeout)
+            if not hasattr(returned, "__iter__"):
+                raise TypeError(f"it must return the records to keep, not {returned!r:.80}")
+            kept: dict[int, Experience] = {}
+            for record in returned:
+                position, generated = marks.origin(record) or (-1, None)
+                if position not in given or generated is not group.experiences[position] or position in kept:
+                    raise TypeError("it may return only the records that it was given, or their `replace` copies, once")
+                kept[position] = _checked(record, generated, name)
+            return kept
+        except Exception as error:
+            raise OperatorError(
+                f"The operator {name} failed on group {group.id}: {plugins.describe_failure(error)}. "
+                "The group is stored. Mend the operator and run the same command again."
+            ) from error
+
+
+def ending(episode: Sequence[Experience]) -> str | None:
+    """Why an episode did not finish: `error`, `abort` or its truncate status. None if it did."""
+    for broken in ("error", "abort"):
+        if any(record.finish_reason == broken for record in episode):
+            return broken
+    return next((record.truncate_status for record in episode if record.truncate_status), None)
+
+
+def tally_of(all_episodes: Sequence[Sequence[Experience]]) -> Counter[str]:
+    """Sums from which the mean reward, cut-off rate and length of any set of groups follow."""
+    rewards = [reward for episode in all_episodes if (reward := episode_reward(episode)) is not None]
+    sums: Any = {
+        "episodes": len(all_episodes),
+        "judged": len(rewards),
+        "reward": sum(rewards),
+        "truncated": sum(any(record.truncate_status for record in episode) for episode in all_episodes),
+        "response_tokens": sum(marks.sampled_tokens(record) for episode in all_episodes for record in episode),
+    }
+    return Counter(sums)
+
+
+def _checked(record: Experience, generated: Experience, name: str) -> Experience:
+    for field in FIELDS:
+        if field not in CHANGEABLE and not same(getattr(record, field), getattr(generated, field)):
+            raise ValueError(f"it changed {field}, but may change only {', '.join(CHANGEABLE)}")
+    if np.any(record.action_mask & ~generated.action_mask):
+        raise ValueError("it unmasked tokens that the policy did not choose")
+    checked = record.replace()  # which validates an `info` that was changed in place
+    if not record.action_mask.any():
+        vars(checked).setdefault("_emptied_by", name)
+    return checked
+
+
+def _why_empty(record: Experience) -> str:
+    if marks.sampled_tokens(record):
+        return str(vars(record)["_emptied_by"])
+    return record.truncate_status or "no_trainable_tokens"
+
+
+def _counts(name: str, given: dict[int, Experience], kept: dict[int, Experience]) -> dict[str, int]:
+    def changed(*fields: str) -> int:
+        return sum(any(not same(getattr(given[p], f), getattr(kept[p], f)) for f in fields) for p in kept)
+
+    return {
+        f"operator/{name}/dropped": len(given) - len(kept),
+        f"operator/{name}/masked": changed("action_mask"),
+        f"operator/{name}/changed": changed("reward", "priority", "info"),
+    }

@@ -1,0 +1,1 @@
+"""The side that learns. `loop` is the place to start reading."""

@@ -1,0 +1,130 @@
+"""The trainer's side of the buffer: wait for batches, commit steps, and read logged steps back."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+
+from rollbook import plugins
+from rollbook.buffer import leasing, picking, reading, retention, strategies
+from rollbook.buffer.control import roster, stepping
+from rollbook.buffer.control.worker import Worker
+from rollbook.buffer.reading import Loaded
+from rollbook.config import Config
+from rollbook.errors import StorageError
+from rollbook.experience import Group, finite
+from rollbook.operators.pipeline import Pipeline
+from rollbook.policy import Policy
+from rollbook.trainer.learner import Update
+from rollbook.waiting import Wait
+
+log = logging.getLogger(__name__)
+
+RECHECK = 0.5  # seconds between looks at the buffer while no group arrives
+MAX_REJECTED_BATCHES = 8  # in a row
+
+
+class Feed:
+    def __init__(self, config: Config, worker: Worker) -> None:
+        self._config, self._worker, self._storage = config, worker, worker.storage
+        self._pipeline, self._async = Pipeline.of(config), asyncio.Runner()
+        self._strategy = plugins.build("strategy", config.buffer.strategy)
+        order = strategies.order_of(self._strategy, config.seed)
+        self._selection = picking.Selection(order, config.buffer.max_uses, screened_only=True)
+        self._rejected: Counter[str] = Counter()
+        self._storage.write(picking.create_index, order)
+        self.last_step = self._storage.write(stepping.begin, worker.id, worker.plan, self._pipeline.signature)
+
+    def next_batch(self, policy: Policy) -> Loaded | None:
+        """Block until the next step's groups are there. None: the run has ended, or was asked to stop."""
+        worker, step = self._worker, self.last_step + 1
+        wait, newest, recheck, cause = Wait(), None, 0.0, ""
+        while step <= worker.plan.steps and not worker.stopping.is_set():
+            before, newest = newest, self._storage.read(stepping.newest)
+            if newest != before or time.monotonic() >= recheck:
+                offer = self._storage.write(stepping.take, worker.id, worker.plan, self._selection, step, durable=False)
+                if offer.unscreened:
+                    self._screen(offer.unscreened)
+                    recheck = 0.0
+                    continue
+                if offer.batch:
+                    if batch := self._accept(self._storage.read(reading.load, offer.batch), policy):
+                        worker.doing = f"training step {step}"
+                        return batch
+                    recheck = 0.0
+                    continue
+                if not offer.waiting_for:
+                    log.info("the tasks and the buffer are used up after step %d", self.last_step)
+                    return None
+                cause, recheck = f"{offer.waiting_for} for step {step}", time.monotonic() + RECHECK
+                worker.doing = f"waiting for {cause}"
+            wait.sleep(lambda cause=cause: f"{cause}; {worker.report_on('explorer')}")  # type: ignore[misc]
+        return None
+
+    def commit(self, batch: Loaded, update: Update, seconds: float) -> dict[str, float]:
+        """Make the step part of the log, and return all its metrics."""
+        step, worker = self.last_step + 1, self._worker
+        versions = [r.policy_version for g in batch.groups for r in g.experiences if r.policy_version is not None]
+        metrics = update.metrics | {"time/step": seconds, "train/staleness": step - 1 - min(versions, default=step - 1)}
+        priorities = self._priorities(batch, update.advantages)
+        use = leasing.Ack(
+            worker.id, batch.seqs, batch.record_ids, worker.plan.max_uses, step, update.advantages, priorities
+        )
+        metrics = self._storage.write(stepping.commit, worker.plan, use, metrics)
+        self.last_step, self._rejected = step, Counter()
+        return metrics
+
+    def reject(self, seqs: list[int], reason: str, detail: str) -> None:
+        """Drop groups that turned out not to be trainable, and hand back the rest of the batch."""
+        log.warning("%d group(s) dropped as %s: %s", len(seqs), reason, detail)
+        self._storage.write(leasing.drop, seqs, reason)
+        self._storage.write(roster.release_all, self._worker.id)
+        self._rejected[reason] += 1
+        limit = MAX_REJECTED_BATCHES if reason == "non_finite" else self._config.buffer.max_dropped_groups
+        if self._rejected[reason] >= limit:
+            raise self._worker.halt(f"{limit} batches in a row were dropped as {reason}. In the last, {detail}.")
+
+    def logged(self, step: int) -> list[Group]:
+        """A committed step's groups in their logged order, whatever strategy, staleness and operators now say."""
+        loaded = self._storage.read(reading.load, self._storage.read(stepping.logged, step))
+        if loaded.damaged or not loaded.groups:
+            cause = "; ".join(loaded.damaged.values()) or "its records are no longer in the buffer"
+            raise StorageError(f"Step {step} cannot be redone: {cause}.")
+        return loaded.groups
+
+    def prune(self) -> None:
+        _, keep_steps = self._storage.limits(None, self._config.buffer.keep_steps)
+        if keep_steps is not None:
+            self._storage.write(retention.prune, keep_steps)
+            self._storage.write(retention.reclaim)
+
+    def _screen(self, seqs: list[int]) -> None:
+        """Give verdicts to groups that no explorer screened with these operators."""
+        self._worker.doing = "running operators"
+        loaded = self._storage.read(reading.load, seqs, True)
+        for seq, group in zip(loaded.seqs, loaded.groups, strict=True):
+            verdict = self._async.run(self._pipeline.screen(group))
+            self._storage.write(stepping.judge, seq, group, verdict, self._worker.plan.where, durable=False)
+        self._set_damaged_aside(loaded)
+
+    def _accept(self, batch: Loaded, policy: Policy) -> Loaded | None:
+        if self._set_damaged_aside(batch):
+            return None
+        for seq, group in zip(batch.seqs, batch.groups, strict=True):
+            if reason := next(filter(None, map(policy.refusal, group.experiences)), None):
+                self.reject([seq], reason, f"the model cannot score {group.id}")
+                return None
+        return batch
+
+    def _set_damaged_aside(self, loaded: Loaded) -> bool:
+        if loaded.damaged:
+            self.reject(list(loaded.damaged), leasing.CORRUPT, "; ".join(loaded.damaged.values()))
+        return bool(loaded.damaged)
+
+    def _priorities(self, batch: Loaded, advantages: list[float]) -> dict[int, float]:
+        priorities, start = {}, 0
+        for seq, group in zip(batch.seqs, batch.groups, strict=True):
+            own = advantages[start : (start := start + len(group.experiences))]
+            if (priority := getattr(self._strategy, "after_training", lambda *_: None)(group, own)) is not None:
+                priorities[seq] = finite("a strategy's priority", priority)
+        return priorities
