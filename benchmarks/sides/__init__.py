@@ -1,0 +1,1 @@
+"""The systems that the benchmarks compare. Each runs in a process of its own."""

@@ -1,0 +1,83 @@
+"""TRL's GRPOTrainer on the work that a Rollbook config describes. Arguments: the config, and a file for the figures."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from transformers import AutoTokenizer, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from rollbook import Task
+from rollbook.config import Config, load_config
+from rollbook.data.tasks import RunTasks
+from rollbook.explorer.rewards import math
+
+
+class Recorder(TrainerCallback):
+    """Times each step from the end of the one before, as Rollbook's `time/step` does."""
+
+    def __init__(self) -> None:
+        self.steps: list[dict[str, float]] = []
+        self.lengths: list[int] = []  # of this step's samples
+        self._clock = time.monotonic()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        now = time.monotonic()
+        self.steps.append({"seconds": now - self._clock, "samples": len(self.lengths), "tokens": sum(self.lengths)})
+        self._clock, self.lengths = now, []
+
+
+def arguments(config: Config) -> GRPOConfig:
+    return GRPOConfig(
+        output_dir=str(config.run_dir.with_name("trl")),
+        seed=config.seed,
+        max_steps=config.trainer.steps,
+        per_device_train_batch_size=config.trainer.groups_per_step * config.explorer.group_size,
+        num_generations=config.explorer.group_size,
+        max_completion_length=config.model.max_response_tokens,
+        temperature=config.explorer.temperature,
+        generation_kwargs={"use_cache": True},
+        shuffle_dataset=False,
+        learning_rate=config.trainer.learning_rate,
+        lr_scheduler_type="constant",
+        loss_type="grpo",
+        beta=0.0,
+        model_init_kwargs={"dtype": "float32"},
+        bf16=False,
+        use_cpu=True,
+        gradient_checkpointing=False,
+        save_strategy="no",
+        logging_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+
+
+def train(config: Config) -> list[dict[str, float]]:
+    tokenizer, recorder = AutoTokenizer.from_pretrained(config.model.path), Recorder()
+
+    def reward(completions: list[Any], completion_ids: list[list[int]], answer: list[str], **_: Any) -> list[Any]:
+        recorder.lengths += map(len, completion_ids)
+        cut_off = config.explorer.truncated_reward
+        return [
+            math(reply[0]["content"], Task(answer=gold)) if ids[-1] == tokenizer.eos_token_id else cut_off
+            for reply, ids, gold in zip(completions, completion_ids, answer, strict=True)
+        ]
+
+    tasks = RunTasks.read(config.tasks).train
+    rows = [{"prompt": [{"role": "user", "content": task.prompt}], "answer": task.answer} for task in tasks]
+    GRPOTrainer(
+        model=config.model.path,
+        reward_funcs=reward,
+        args=arguments(config),
+        train_dataset=Dataset.from_list(rows),
+        callbacks=[recorder],
+    ).train()
+    return recorder.steps
+
+
+if __name__ == "__main__":
+    Path(sys.argv[2]).write_text(json.dumps(train(load_config(Path(sys.argv[1]), []))))
