@@ -2,7 +2,6 @@
 
 import json
 import math
-import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self
@@ -127,9 +126,12 @@ def same(left: Any, right: Any) -> bool:
 
 def finite(name: str, value: Any) -> float:
     """`value` as a float. NaN, infinity and things that are no number are refused."""
-    if not isinstance(value, float | numbers.Real | np.bool_) or not math.isfinite(value):
-        raise ValueError(f"{name} must be a finite number, not {value!r:.80}")
-    return float(value)
+    try:
+        if not isinstance(value, str | bytes) and math.isfinite(value):  # which also takes NumPy's and torch's scalars
+            return float(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ValueError(f"{name} must be a finite number, not {value!r:.80}")
 
 
 def _count(name: str, value: Any) -> int:

@@ -10,6 +10,7 @@ import yaml
 from filelock import FileLock
 
 from rollbook import files, plugins
+from rollbook.buffer.control import state
 from rollbook.buffer.storages import Queue, SqliteStorage, connect, queue
 from rollbook.buffer.storages.base import Storage
 from rollbook.config import Config
@@ -37,6 +38,7 @@ def open_to_work(config: Config) -> Iterator[Storage]:
     assert storage
     with closing(storage):
         storage.restore(config.run_dir / BOOK)
+        _check_log_is_there(config, storage)
         try:
             yield storage
         finally:
@@ -96,6 +98,16 @@ def write_config(config: Config) -> None:
     with FileLock(config.run_dir / f".{CONFIG}.lock"), files.atomic(config.run_dir / CONFIG) as partial:
         partial.touch(0o600 if "@" in (config.buffer.url or "") else 0o666)  # the URL may hold a password
         partial.write_text(text, encoding="utf-8")
+
+
+def _check_log_is_there(config: Config, storage: Storage) -> None:
+    """A checkpoint is never ahead of its own log. If one is, this is another buffer than the run's."""
+    saved = sorted((config.run_dir / "checkpoints").glob("step-" + "[0-9]" * 6))
+    if saved and int(saved[-1].name.removeprefix("step-")) > (logged := storage.read(state.last_step)):
+        raise ConfigError(
+            f"{saved[-1]} is ahead of the log in {storage.name}, which ends at step {logged}. "
+            "Set buffer.storage and buffer.url to this run's buffer, or use a new run_dir."
+        )
 
 
 def _is_ours(path: Path) -> bool:

@@ -78,7 +78,10 @@ class Producer:
         verdict, broken = None, None
         async with self._screening:
             try:
-                verdict = await self._pipeline.screen(rollout.group) if rollout.group else None
+                if rollout.group and rollout.failures and not rollout.succeeded:
+                    verdict = self._pipeline.set_aside(rollout.group, "failed")
+                elif rollout.group:
+                    verdict = await self._pipeline.screen(rollout.group)
             except OperatorError as error:
                 broken = error  # the group is stored without a verdict, and gets one from the trainer later
             entry = Entry(rollout.group, verdict, False, claim.task_number, claim.attempt) if rollout.group else None
@@ -86,7 +89,7 @@ class Producer:
             outside = await self._worker.write(reserving.store, *arguments)
         if broken:
             raise broken
-        self._count(rollout, "buffer.where" if outside else verdict.group_dropped_by if verdict else "error")
+        self._count(rollout, "buffer.where" if outside else verdict.group_dropped_by if verdict else "failed")
 
     def _count(self, rollout: Rollout, useless: str | None) -> None:
         """End the run, rather than generate for ever, when nothing that is generated can train."""

@@ -74,6 +74,11 @@ class Pipeline:
             signature=self.signature,
         )
 
+    def set_aside(self, group: Group, reason: str) -> Verdict:
+        """The verdict on a group that is dropped before any operator sees it."""
+        records = group.experiences
+        return Verdict(records, [reason] * len(records), reason, group.priority, {}, self.signature)
+
     def _unfit(
         self, records: list[Experience], members: list[tuple[int, ...]], dropped: dict[int, str], barred: dict[int, str]
     ) -> dict[int, str]:

@@ -46,14 +46,9 @@ class Checkpoints:
             files.remove(self._path(old))
         self._worker.storage.write(state.put, state.OLDEST_CHECKPOINT, steps[-keep:][0])
 
-    def restore(self, last_step: int) -> int:
+    def restore(self) -> int:
         """Load the newest whole checkpoint and return its step, or 0 for the base model."""
         for step in reversed(self._steps()):
-            if step > last_step:
-                raise StorageError(
-                    f"{self._path(step)} is ahead of the buffer's log, which ends at step {last_step}. "
-                    "Point buffer.url and buffer.storage at this run's buffer, or use a new run_dir."
-                )
             try:
                 self._load(step)
             except (DamagedWeights, OSError, ValueError, KeyError) as error:

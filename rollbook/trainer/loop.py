@@ -60,7 +60,7 @@ def _recover(
     config: Config, worker: Worker, feed: Feed, learner: Learner, checkpoints: Checkpoints, publisher: Publisher
 ) -> bool:
     """Rebuild the weights of the last committed step, and publish what an unbroken run would have by now."""
-    saved = checkpoints.restore(feed.last_step)
+    saved = checkpoints.restore()
     due = feed.last_step - feed.last_step % config.sync.interval
     if feed.last_step:
         log.info("resuming after step %d, from the checkpoint of step %d", feed.last_step, saved)

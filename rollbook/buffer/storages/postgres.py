@@ -42,7 +42,7 @@ class PostgresStorage(Database):
     def query(self, sql: str) -> Iterator[Rows]:
         arguments = self._engine.dialect.create_connect_args(self._engine.url)[1]
         try:
-            with closing(psycopg.connect(**arguments, client_encoding="utf8")) as connection:
+            with closing(psycopg.connect(**arguments)) as connection:
                 connection.read_only = True
                 connection.adapters.register_loader("jsonb", TextLoader)  # `info` is text on every storage
                 with connection.cursor("rollbook") as cursor:  # a named cursor streams, and takes one SELECT only

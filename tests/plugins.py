@@ -1,0 +1,124 @@
+"""Components as a user would write them, for runs of the tiny model."""
+
+import asyncio
+import os
+import time
+from pathlib import Path
+
+from rollbook.buffer.storages import SqliteStorage
+from rollbook.trainer.algorithms.grpo import GRPO
+
+
+def ones(response, task):
+    return response.count("1") - 0.01 * len(response)
+
+
+def constant(response, task):
+    return 1.0
+
+
+def raises_on_bad_rows(response, task):
+    if task.row.get("bad"):
+        raise KeyError("no such verdict")
+    return ones(response, task)
+
+
+async def slow_on_some_rows(task, chat):
+    await chat.send(task.prompt)
+    await asyncio.sleep(task.row.get("seconds", 0))
+
+
+async def crashes(task, chat):
+    os._exit(7)
+
+
+async def blocks_the_event_loop(task, chat):
+    time.sleep(600)
+
+
+def drop_all(experiences):
+    return []
+
+
+def drop_odd_tasks(experiences):
+    return [e for e in experiences if int(e.task_id.partition(":")[2]) % 2 == 0]
+
+
+def drop_every_third_task(experiences):
+    return [e for e in experiences if int(e.task_id.partition(":")[2]) % 3]
+
+
+def raises_while_file_exists(experiences, path):
+    if Path(path).exists():
+        raise ZeroDivisionError("not mended yet")
+    return experiences
+
+
+class SlowGRPO(GRPO):
+    seconds: float = 0.2
+
+    def weights(self, groups):
+        time.sleep(self.seconds)
+        return super().weights(groups)
+
+
+class PoisonedGRPO(GRPO):
+    """Its loss is NaN for the groups named in `poisoned`, or for all."""
+
+    poisoned: list[str] | None = None
+
+    def advantages(self, group):
+        bad = self.poisoned is None or group.id in self.poisoned
+        return [float("nan") if bad else each for each in super().advantages(group)]
+
+
+class Newest:
+    order = "seq DESC"
+
+
+class Reversing(SqliteStorage):
+    def pack(self, groups):
+        return [data[::-1] for data in super().pack(groups)]
+
+    def unpack(self, data, texts):
+        return super().unpack(data[::-1], texts)
+
+
+class ReversedStorage:
+    def default_url(self, run_dir):
+        return f"reversed://{run_dir}/reversed.db"
+
+    def open(self, url, read_only):
+        return Reversing(Path(url.removeprefix("reversed://")), read_only)
+
+
+class Doors:
+    """A policy that is no language model: it sees a number, and picks one of three doors."""
+
+    def load(self, model, device):
+        import torch
+
+        self.module = torch.nn.Linear(3, 3)
+        return self
+
+    def refusal(self, record):
+        return None
+
+    def micro_batches(self, records, budget):
+        return [list(range(len(records)))]
+
+    def logprobs(self, records):
+        import torch
+
+        return torch.cat(
+            [
+                self.module(torch.tensor(r.inputs["seen"])).log_softmax(-1)[range(len(r.tokens)), r.tokens.tolist()]
+                for r in records
+            ]
+        )
+
+    def save(self, folder):
+        from safetensors.torch import save_model
+
+        folder.mkdir()
+        save_model(self.module, folder / "model.safetensors")

@@ -1,0 +1,80 @@
+"""Tiny random models of real architectures, and a tokenizer of 21 tokens so that replies often end by chance."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, processors
+
+from rollbook.policy.language import LanguagePolicy
+from rollbook.policy.vocabulary import Vocabulary
+
+SPECIAL = ["<unk>", "<s>", "<|end|>", "</s>", "<|user|>", "<|assistant|>"]
+TOKENS = [*SPECIAL, *"0123456789+ go", "go"]
+BOS, END, OTHER_END = 1, 2, 3
+TEMPLATE = (
+    "<s>{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
+SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+GROUPED = SIZES | {"num_key_value_heads": 2, "head_dim": 8}
+ON_THE_TREE = {
+    "llama": ("llama", GROUPED | {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", GROUPED),
+    "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4}),
+    "mistral_sliding": ("mistral", GROUPED | {"sliding_window": 5}),
+    "gemma3_mixed": (
+        "gemma3_text",
+        GROUPED | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
+}
+OFF_THE_TREE = {
+    "gemma2_softcap": ("gemma2", GROUPED),
+    "cohere_logit_scale": ("cohere", SIZES),
+    "bloom_alibi": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
+    "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
+    "lfm2_convolution": ("lfm2", GROUPED | {"layer_types": ["conv", "full_attention"]}),
+}
+ARCHITECTURES = ON_THE_TREE | OFF_THE_TREE
+
+
+def tokenizer(template=TEMPLATE):
+    inner = Tokenizer(models.BPE({token: id_ for id_, token in enumerate(TOKENS)}, [("g", "o")], unk_token="<unk>"))
+    inner.add_special_tokens(SPECIAL)
+    inner.decoder = decoders.Fuse()
+    inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    names = {"bos_token": "<s>", "eos_token": "<|end|>", "pad_token": "<|end|>", "unk_token": "<unk>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=template, **names)
+
+
+def config(architecture="llama"):
+    kind, options = ARCHITECTURES[architecture]
+    shared = {"vocab_size": len(TOKENS), "max_position_embeddings": 1024, "initializer_range": 0.1}
+    return transformers.AutoConfig.for_model(
+        kind, bos_token_id=BOS, eos_token_id=END, pad_token_id=None, **shared, **options
+    )
+
+
+def model(architecture="llama", seed=0):
+    torch.manual_seed(seed)
+    made = transformers.AutoModelForCausalLM.from_config(config(architecture)).eval()
+    made.generation_config.update(eos_token_id=[END, OTHER_END], do_sample=True, top_k=1, temperature=0.1)
+    return made
+
+
+def seeing_model():
+    """LLaVA, whose 8 x 8 picture takes four `<unk>` tokens."""
+    torch.manual_seed(0)
+    vision = transformers.CLIPVisionConfig(image_size=8, patch_size=4, **SIZES)
+    both = transformers.LlavaConfig(vision_config=vision, text_config=config(), image_token_index=0, image_seq_length=4)
+    return transformers.LlavaForConditionalGeneration(both).eval()
+
+
+def policy(architecture="llama", seed=0, template=TEMPLATE, **options):
+    made = seeing_model() if architecture == "llava" else model(architecture, seed)
+    return LanguagePolicy(made, Vocabulary(tokenizer(template), made.generation_config), **options)
+
+
+def save(folder):
+    model().save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
