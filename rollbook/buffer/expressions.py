@@ -45,7 +45,7 @@ def _among(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
 
 def among(column: sa.ColumnElement[Any], parameter: str = "seqs") -> sa.ColumnElement[bool]:
     """`column IN` a list that is bound as one parameter: the statement is prepared once, for lists of any length."""
-    return _Among(column, sa.bindparam(parameter, type_=_List()))
+    return _Among(column, sa.bindparam(parameter, None, type_=_List()))
 
 
 def matches(condition: str) -> sa.ColumnElement[bool]:

@@ -13,18 +13,22 @@ from rollbook.errors import LeaseLost
 
 CORRUPT = "corrupt"
 
-_HELD = sa.and_(among(groups.c.seq), groups.c.lease == sa.bindparam("token"), groups.c.lease_until > NOW)
+_HELD = sa.and_(among(groups.c.seq), groups.c.lease == sa.bindparam("token", ""), groups.c.lease_until > NOW)
 _HOLD = (
     groups.update()
     .where(among(groups.c.seq))
-    .values(lease=sa.bindparam("token"), lease_until=NOW + sa.bindparam("ttl", type_=sa.Double))
+    .values(lease=sa.bindparam("token", ""), lease_until=NOW + sa.bindparam("ttl", 0.0))
 )
-_RELEASE = groups.update().where(_HELD).values(NO_LEASE)
-_NEW_ACK = acks.insert().values(created_at=NOW).returning(acks.c.id)
+_RELEASE = groups.update().where(_HELD).values(NO_LEASE).returning(groups.c.seq)
+_NEW_ACK = (
+    acks.insert()
+    .values(step=sa.bindparam("at", None), lease=sa.bindparam("token", ""), created_at=NOW)
+    .returning(acks.c.id)
+)
 _USE = _RELEASE.values(
     use_count=groups.c.use_count + 1,
-    last_used=sa.bindparam("ack"),
-    state=sa.case((groups.c.use_count + 1 >= sa.bindparam("max_uses"), SPENT), else_=groups.c.state),
+    last_used=sa.bindparam("ack", 0, sa.BigInteger),
+    state=sa.case((groups.c.use_count + 1 >= sa.bindparam("max_uses", 1), SPENT), else_=groups.c.state),
 )
 _SET_PRIORITY = groups.update().where(groups.c.seq == sa.bindparam("group"))
 _REOPEN = groups.update().values(
@@ -62,11 +66,11 @@ def lease(
 
 
 def hold(db: Database, seqs: list[int], token: str, ttl: float) -> None:
-    db.execute(_HOLD, {"seqs": seqs, "token": token, "ttl": ttl})
+    db.fetch(_HOLD, seqs=seqs, token=token, ttl=ttl)
 
 
 def release(db: Database, seqs: list[int], token: str) -> None:
-    if db.execute(_RELEASE, {"seqs": seqs, "token": token}).rowcount != len(seqs) and not db.retrying:
+    if len(db.fetch(_RELEASE, seqs=seqs, token=token)) != len(seqs) and not db.retrying:
         raise LeaseLost("The lease lapsed before it was released. Its groups are available again.")
 
 
@@ -74,9 +78,8 @@ def ack(db: Database, use: Ack) -> int | None:
     """Record a use, and return the ack's id. None means that an earlier try of this call had got through."""
     if db.retrying and db.execute(sa.select(acks.c.id).where(acks.c.step == use.step, acks.c.lease == use.token)).all():
         return None
-    ack_id: int = db.execute(_NEW_ACK, {"step": use.step, "lease": use.token}).scalar_one()
-    used = db.execute(_USE, {"seqs": use.seqs, "token": use.token, "ack": ack_id, "max_uses": use.max_uses})
-    if used.rowcount != len(use.seqs):
+    ack_id: int = db.fetch(_NEW_ACK, at=use.step, token=use.token)[0][0]
+    if len(db.fetch(_USE, seqs=use.seqs, token=use.token, ack=ack_id, max_uses=use.max_uses)) != len(use.seqs):
         raise LeaseLost("The lease lapsed before its ack, so the ack was refused. Lease with a longer ttl.")
     advantages: Sequence[float | None] = use.advantages or [None] * len(use.record_ids)
     rows = enumerate(zip(use.record_ids, advantages, strict=True))

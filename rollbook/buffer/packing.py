@@ -1,11 +1,14 @@
 """A group's records as one checksummed little-endian blob.
 
-    crc32 of the rest (4 bytes) | length of the header (4) | JSON header | raw arrays, in the header's order
+    crc32 of the rest (4 bytes) | length of the header (4) | JSON header | raw arrays
 
-Tokens shared with an earlier record, the zeros that lead the other per-token arrays, and repeated inputs are left
-out. `prompt` and `response` are in the `records` table, and are repeated here only if SQL cannot hold them exactly.
+The arrays run over all records: the tokens that each does not share with an earlier one (16 bits
+each, if all fit), the positions where the mask
+flips, logprobs and versions (on the mask alone, if they are 0 off it), and each distinct input once.
+`prompt` and `response` are in the `records` table, and are repeated here only if SQL cannot hold them exactly.
 """
 
+import itertools
 import json
 import math
 import operator
@@ -23,7 +26,8 @@ SCALARS = (
     *("temperature", "top_p", "top_k", "task_id", "episode_id", "turn", "info"),
 )
 _scalars_of = operator.attrgetter(*SCALARS)
-_INT, _FLOAT, _BYTE = np.dtype("<i4"), np.dtype("<f4"), np.dtype("u1")
+_INT = np.dtype("<i4")
+_SPARSE = {"logprobs": np.dtype("<f4"), "token_versions": _INT}
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -49,40 +53,46 @@ def unseal(blob: bytes) -> tuple[Any, int]:
 def shared_prefix(left: np.ndarray, right: np.ndarray) -> int:
     """How many leading tokens two sequences have in common."""
     length = min(len(left), len(right))
-    if not length:
-        return 0
-    differs = left[:length] != right[:length]
-    first = int(differs.argmax())
-    return first if differs[first] else length
+    first = (left[:length] == right[:length]).tobytes().find(0)
+    return length if first < 0 else first
 
 
 def pack(records: Sequence[Experience]) -> bytes:
     entries: list[Any] = []
-    arrays: list[np.ndarray] = []
+    tokens: list[np.ndarray] = []
     inputs: dict[tuple[str, tuple[int, ...], bytes], int] = {}
     latest: dict[str | None, int] = {}
     for position, record in enumerate(records):
         parent = latest.get(record.episode_id, position - 1)
         latest[record.episode_id] = position
         shared = shared_prefix(records[parent].tokens, record.tokens) if position else 0
-        arrays.append(record.tokens[shared:].astype(_INT, copy=False))
-        mask_start = _leading_zeros(record.action_mask)
-        arrays.append(np.packbits(record.action_mask[mask_start:]))
-        starts: list[int | None] = [mask_start, None, None]
-        for slot, array, dtype in ((1, record.logprobs, _FLOAT), (2, record.token_versions, _INT)):
-            if array is not None:
-                starts[slot] = start = _leading_zeros(array)
-                arrays.append(array[start:].astype(dtype, copy=False))
+        tokens.append(record.tokens[shared:])
         named = {name: inputs.setdefault(_content(array), len(inputs)) for name, array in record.inputs.items()}
-        exact = [None if storable(text) == text else text for text in (record.prompt, record.response)]
-        entries.append([len(record.tokens), parent, shared, *starts, named, *exact, _scalars_of(record)])
+        prompt = None if storable(record.prompt) == record.prompt else record.prompt
+        response = None if storable(record.response) == record.response else record.response
+        entries.append((len(record.tokens), parent, shared, named, prompt, response, _scalars_of(record)))
+
+    mask = np.concatenate([record.action_mask for record in records])
+    ids = np.concatenate(tokens)
+    width = "<u2" if ids.max(initial=0) < 2**16 else "<i4"
+    arrays = [ids.astype(width, copy=False), flips_of(mask).astype(_INT)]
+    sparse = {}
+    for name, dtype in _SPARSE.items():
+        given = [getattr(record, name) for record in records]
+        if len(absent := [position for position, array in enumerate(given) if array is None]) < len(records):
+            for position in absent:
+                given[position] = np.zeros(len(records[position].tokens), dtype)
+            whole = np.concatenate(given, dtype=dtype)
+            on_mask_only = not (whole.astype(np.bool_) > mask).any()
+            arrays.append(whole[mask] if on_mask_only else whole)
+            sparse[name] = on_mask_only, absent
     layouts = [(dtype, shape) for dtype, shape, _ in inputs]
-    return seal([layouts, entries], [*(data for _, _, data in inputs), *arrays])
+    return seal([entries, width, len(arrays[1]), sparse, layouts], [*arrays, *(data for _, _, data in inputs)])
 
 
 def unpack(blob: bytes, texts: Sequence[tuple[str, str]]) -> list[Experience]:
     """The records of a blob, given each one's prompt and response from the `records` table."""
-    (layouts, entries), offset = unseal(blob)
+    (entries, width, flips, sparse, layouts), offset = unseal(blob)
     if len(entries) != len(texts):
         raise Damaged(f"{len(texts)} of its {len(entries)} records are in the table")
 
@@ -92,37 +102,50 @@ def unpack(blob: bytes, texts: Sequence[tuple[str, str]]) -> list[Experience]:
         offset += array.nbytes
         return array
 
-    def tail(dtype: np.dtype[Any], start: int | None, length: int) -> np.ndarray | None:
-        return None if start is None else _after_zeros(start, take(dtype, length - start))
-
+    # Each per-token array is rebuilt once for the whole group, and a record's is a slice of it.
+    starts = list(itertools.accumulate((entry[0] for entry in entries), initial=0))
+    tokens = np.empty(starts[-1], np.int32)
+    own, used = take(np.dtype(width), len(tokens) - sum(entry[2] for entry in entries)).astype(np.int32), 0
+    for entry, start in zip(entries, starts, strict=False):
+        length, parent, shared = entry[:3]
+        tokens[start : start + shared] = tokens[starts[parent] : starts[parent] + shared]
+        tokens[start + shared : start + length] = own[used : (used := used + length - shared)]
+    mask = mask_of(take(_INT, flips).tolist(), len(tokens))
+    wholes = {"tokens": _frozen(tokens), "action_mask": _frozen(mask)}
+    for name, (on_mask_only, _) in sparse.items():
+        whole = np.zeros(len(tokens), _SPARSE[name])
+        whole[mask if on_mask_only else ...] = take(
+            whole.dtype, int(np.count_nonzero(mask)) if on_mask_only else len(mask)
+        )
+        wholes[name] = _frozen(whole)
     inputs = [_frozen(take(np.dtype(dtype), math.prod(shape)).reshape(shape).copy()) for dtype, shape in layouts]
+
     records: list[Experience] = []
-    for entry, (prompt, response) in zip(entries, texts, strict=True):
-        length, parent, shared, mask_start, logprobs_start, versions_start, named, *exact, scalars = entry
-        values = dict(zip(SCALARS, scalars, strict=True))
-        own = take(_INT, length - shared)
-        values["tokens"] = _frozen(np.concatenate((records[parent].tokens[:shared], own)) if shared else own.copy())
-        bits = np.unpackbits(take(_BYTE, (length - mask_start + 7) // 8), count=length - mask_start)
-        values["action_mask"] = _after_zeros(mask_start, bits.view(np.bool_))
-        values["logprobs"] = tail(_FLOAT, logprobs_start, length)
-        values["token_versions"] = tail(_INT, versions_start, length)
-        values["inputs"] = {name: inputs[index] for name, index in named.items()}
-        values["prompt"], values["response"] = exact[0] or prompt, exact[1] or response
+    for entry, start, (prompt, response) in zip(entries, starts, texts, strict=False):
+        length, _, _, named, exact_prompt, exact_response, scalars = entry
+        values = dict(zip(SCALARS, scalars, strict=True), logprobs=None, token_versions=None)
+        for name, whole in wholes.items():
+            values[name] = whole[start : start + length]
+        values["inputs"] = {name: inputs[index] for name, index in named.items()} if named else named
+        values["prompt"], values["response"] = exact_prompt or prompt, exact_response or response
         records.append(trusted(Experience, values))
+    for name, (_, absent) in sparse.items():
+        for position in absent:
+            vars(records[position])[name] = None
     return records
 
 
-def _leading_zeros(array: np.ndarray) -> int:
-    if not len(array):
-        return 0
-    first = int(array.astype(np.bool_, copy=False).argmax())
-    return first if array[first] else len(array)
+def flips_of(mask: np.ndarray) -> np.ndarray:
+    """The positions where a mask, false before its start, changes."""
+    padded = np.concatenate(([False], mask))
+    return np.flatnonzero(padded[1:] != padded[:-1])
 
 
-def _after_zeros(count: int, tail: np.ndarray) -> np.ndarray:
-    array = np.zeros(count + len(tail), tail.dtype)
-    array[count:] = tail
-    return _frozen(array)
+def mask_of(flips: list[int], length: int) -> np.ndarray:
+    mask = np.zeros(length, np.bool_)
+    for start, end in zip(flips[::2], [*flips[1::2], length], strict=False):
+        mask[start:end] = True
+    return mask
 
 
 def _frozen(array: np.ndarray) -> np.ndarray:

@@ -43,7 +43,7 @@ def create_index(db: Database, order: Order) -> None:
     if db.dialect == "postgresql" and db.execute(sa.select(sa.func.to_regclass(name))).scalar():
         return  # IF NOT EXISTS would first wait for every writer
     statement = f"CREATE INDEX IF NOT EXISTS {name} ON groups ({order.sql}) WHERE {READABLE}"
-    db.connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
+    db.driver.execute(statement)
 
 
 def pick(db: Database, selection: Selection, count: int, draw: object, taken: list[int]) -> list[int]:
@@ -55,8 +55,7 @@ def pick(db: Database, selection: Selection, count: int, draw: object, taken: li
         return []
     if selection.order.seed is not None:
         return _sample(db, selection, count, random.Random(f"{selection.order.seed}:{draw}"), taken)
-    found = db.execute(_first(selection), {"count": count + len(taken)}).scalars().all()
-    return [seq for seq in found if seq not in taken][:count]
+    return [seq for (seq,) in db.fetch(_first(selection), count=count + len(taken)) if seq not in taken][:count]
 
 
 def _sample(db: Database, selection: Selection, count: int, rng: random.Random, taken: list[int]) -> list[int]:
@@ -96,7 +95,7 @@ def _accepted(selection: Selection) -> sa.Select[Any]:
 @functools.lru_cache(256)
 def _first(selection: Selection) -> sa.Select[Any]:
     ordered = _accepted(selection).order_by(sa.literal_column(selection.order.sql))
-    return ordered.limit(sa.bindparam("count", type_=sa.Integer)).with_for_update(skip_locked=True)
+    return ordered.limit(sa.bindparam("count", 0)).with_for_update(skip_locked=True)
 
 
 @functools.lru_cache(256)

@@ -1,7 +1,6 @@
 """Transactions that turn stored rows back into groups."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import sqlalchemy as sa
@@ -18,10 +17,8 @@ _PAYLOADS = (
     .outerjoin(payloads, payloads.c.group_seq == groups.c.seq)
     .where(among(groups.c.seq))
 )
-_TEXTS = (
-    sa.select(records.c.group_seq, records.c.id, records.c.prompt_of, records.c.prompt, records.c.response)
-    .where(among(records.c.group_seq))
-    .order_by(records.c.group_seq, records.c.id)
+_TEXTS = sa.select(records.c.group_seq, records.c.id, records.c.prompt_of, records.c.prompt, records.c.response).where(
+    among(records.c.group_seq)
 )
 
 
@@ -37,7 +34,7 @@ class Loaded:
 
 def load(db: Database, seqs: list[int], as_generated: bool = False) -> Loaded:
     """Read groups, with their verdicts applied unless `as_generated` is set."""
-    rows = {row[0]: row for row in db.execute(_PAYLOADS, {"seqs": seqs}).all()}
+    rows = {row[0]: row for row in db.fetch(_PAYLOADS, seqs=seqs)}
     texts = _texts(db, seqs)
     loaded = Loaded()
     for seq in seqs:
@@ -58,10 +55,10 @@ def load(db: Database, seqs: list[int], as_generated: bool = False) -> Loaded:
     return loaded
 
 
-def _texts(db: Database, seqs: Sequence[int]) -> dict[int, list[tuple[str, str]]]:
+def _texts(db: Database, seqs: list[int]) -> dict[int, list[tuple[str, str]]]:
     prompts: dict[int, str] = {}
     texts = defaultdict(list)
-    for seq, record_id, holder, prompt, response in db.execute(_TEXTS, {"seqs": seqs}).all():
+    for seq, record_id, holder, prompt, response in sorted(db.fetch(_TEXTS, seqs=seqs)):
         prompts[record_id] = prompts.get(holder, prompt)
         texts[seq].append((prompts[record_id], response))
     return texts

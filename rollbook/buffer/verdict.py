@@ -4,9 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from rollbook.buffer.packing import seal, unseal
+from rollbook.buffer.packing import flips_of, mask_of, seal, unseal
 from rollbook.experience import Experience, same
 
 CHANGEABLE = ("reward", "priority", "info", "action_mask")
@@ -34,15 +32,13 @@ def apply(packed: bytes, generated: Sequence[Experience]) -> dict[int, Experienc
         if changes is None:
             continue
         if "action_mask" in changes:
-            flips = np.zeros(len(record.tokens), np.bool_)
-            flips[changes["action_mask"]] = True
-            changes["action_mask"] = np.logical_xor.accumulate(flips)
+            changes["action_mask"] = mask_of(changes["action_mask"], len(record.tokens))
         kept[position] = record.replace(**changes) if changes else record
     return kept
 
 
 def _changes(before: Experience, after: Experience) -> dict[str, Any]:
     changes = {n: getattr(after, n) for n in CHANGEABLE if not same(getattr(before, n), getattr(after, n))}
-    if "action_mask" in changes:  # stored as the positions where it flips
-        changes["action_mask"] = np.flatnonzero(np.diff(after.action_mask, prepend=False)).tolist()
+    if "action_mask" in changes:
+        changes["action_mask"] = flips_of(after.action_mask).tolist()
     return changes

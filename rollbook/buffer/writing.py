@@ -40,7 +40,7 @@ def put(db: Database, entries: Sequence[Entry], capacity: int | None = None) -> 
         by_id.setdefault(entry.group.id, entry)
     if capacity is not None:
         db.serialize()
-    for known in db.execute(_KNOWN, {"ids": list(by_id)}).scalars():
+    for (known,) in db.fetch(_KNOWN, ids=list(by_id)):
         del by_id[known]
     if not by_id:
         return []
@@ -50,7 +50,7 @@ def put(db: Database, entries: Sequence[Entry], capacity: int | None = None) -> 
         if count_waiting(db, capacity) + len(by_id) > capacity:
             return None
 
-    now, clock = db.execute(_TIME).one()
+    [(now, clock)] = db.fetch(_TIME)
     seqs = db.insert_groups([_group_row(entry, now, clock) for entry in by_id.values()])
     stored = sorted((seq, by_id[group_id]) for group_id, seq in seqs.items())
     packed = db.pack([(seq, entry.group) for seq, entry in stored])
@@ -91,8 +91,8 @@ def count_waiting(db: Database, limit: int) -> int:
 def check_size(group: Group) -> None:
     """Refuse a group that is too large for one database row, before any work is spent on it."""
     size = sum({id(array): array.nbytes for each in group.experiences for array in each.inputs.values()}.values())
-    size += sum(9 * len(each.tokens) + len(each.prompt) + len(each.response) for each in group.experiences)
-    size += sum(len(repr(each.info)) for each in group.experiences if each.info)
+    for each in group.experiences:
+        size += 9 * len(each.tokens) + len(each.prompt) + len(each.response) + len(repr(each.info))
     if size > MAX_GROUP_BYTES:
         raise StorageError(
             f"Group {group.id} holds {size / 2**20:,.0f} MiB, and the limit is {MAX_GROUP_BYTES // 2**20} MiB. "

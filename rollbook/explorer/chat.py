@@ -35,7 +35,7 @@ class Chat:
         self.messages: list[Message] = []
         self.info: dict[str, Any] = {}
         self._records: list[Experience] = []
-        self._engine, self._settings, self._task_id, self._episode_id = engine, settings, task_id, episode_id
+        self._engine, self._settings, self._task_id, self.episode_id = engine, settings, task_id, episode_id
         self._rendered = ""  # the text of the last call's context and reply
         self._turn = asyncio.Lock()
 
@@ -79,7 +79,7 @@ class Chat:
 
     def _request(self, tokens: list[int]) -> Request:
         settings = self._settings
-        key = f"{settings.seed}:{self._episode_id}:{len(self._records)}"
+        key = f"{settings.seed}:{self.episode_id}:{len(self._records)}"
         return Request(
             tokens=tokens,
             max_tokens=settings.max_response_tokens,
@@ -117,7 +117,7 @@ class Chat:
                 prompt="\n\n".join(str(message["content"]) for message in new),
                 response=reply,
                 task_id=self._task_id,
-                episode_id=self._episode_id,
+                episode_id=self.episode_id,
                 turn=len(self._records),
                 inputs=request.inputs,
             )

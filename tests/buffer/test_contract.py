@@ -59,11 +59,28 @@ def test_the_views_have_their_public_columns(buffer):
     [row] = buffer.query("SELECT * FROM experiences")
     assert str(row.pop("created_at")).startswith("20")
     assert row == {
-        "id": 100_000, "group_id": "a", "task_id": None, "episode_id": "a/0", "turn": 0, "split": "train",
-        "policy_version": 1, "prompt": "p", "response": "r", "prompt_tokens": 3, "response_tokens": 2,
-        "finish_reason": "length", "stop_reason": None, "truncate_status": "response_truncated",
-        "raw_reward": 0.5, "reward": 0.5, "trainable_tokens": 2, "status": "trained", "dropped_by": None,
-        "use_count": 1, "priority": 0.0, "info": '{"n": 2}',
+        "id": 100_000,
+        "group_id": "a",
+        "task_id": None,
+        "episode_id": "a/0",
+        "turn": 0,
+        "split": "train",
+        "policy_version": 1,
+        "prompt": "p",
+        "response": "r",
+        "prompt_tokens": 3,
+        "response_tokens": 2,
+        "finish_reason": "length",
+        "stop_reason": None,
+        "truncate_status": "response_truncated",
+        "raw_reward": 0.5,
+        "reward": 0.5,
+        "trainable_tokens": 2,
+        "status": "trained",
+        "dropped_by": None,
+        "use_count": 1,
+        "priority": 0.0,
+        "info": '{"n": 2}',
     }
     logged = {"step": 7, "group_id": "a", "experience_id": 100_000, "advantage": None}
     assert buffer.query("SELECT * FROM training_log") == [logged]

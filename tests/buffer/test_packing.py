@@ -16,7 +16,7 @@ def records(draw):
         return st.lists(elements, min_size=length, max_size=length)
 
     return Experience(
-        tokens=draw(array(st.sampled_from([0, 0, 0, 1, 2**31 - 1]))),
+        tokens=draw(array(st.sampled_from([0, 0, 0, 1, 2**16 - 1, draw(st.sampled_from([2, 2**16, 2**31 - 1]))]))),
         action_mask=draw(array(st.booleans())),
         logprobs=draw(st.none() | array(st.sampled_from([0.0, -1e-30, -7.25]))),
         token_versions=draw(st.none() | array(st.integers(0, 2))),

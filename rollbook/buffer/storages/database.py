@@ -1,5 +1,6 @@
 """A storage that is an SQL database. Transactions receive it, with a transaction open."""
 
+import json
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -20,11 +21,13 @@ RETRY_SECONDS = 120.0
 
 class Database(Storage):
     connection: sa.Connection
+    driver: Any  # the same connection, as sqlite3 or psycopg has it
     retrying = False  # whether an earlier try of the running transaction may have committed unseen
 
     def __init__(self, engine: sa.Engine, name: str, read_only: bool) -> None:
         self.name, self.dialect = name, engine.dialect.name
         self._engine, self._lock = engine, threading.RLock()
+        self._prepared: dict[sa.ClauseElement, tuple[str, Any, list[str] | None]] = {}
         try:
             self.connection = engine.connect()
         except sa.exc.DBAPIError as error:
@@ -51,6 +54,21 @@ class Database(Storage):
 
     def execute(self, statement: sa.Executable, parameters: Any = None) -> "sa.CursorResult[*tuple[Any, ...]]":
         return self.connection.execute(statement, parameters)
+
+    def fetch(self, statement: sa.ClauseElement, **parameters: Any) -> list[tuple[Any, ...]]:
+        """Run a module-level statement straight on the driver, and return its rows as tuples.
+
+        Put, lease and ack use this: SQLAlchemy's work on each call would be a tenth of their time.
+        """
+        if (prepared := self._prepared.get(statement)) is None:
+            compiled: Any = statement.compile(self._engine)
+            prepared = self._prepared[statement] = compiled.string, compiled.params, compiled.positiontup
+        text, values, order = prepared
+        values = values | parameters
+        if order is not None:  # SQLite, which takes a list as JSON
+            values = [json.dumps(value) if isinstance(value := values[name], list) else value for name in order]
+        cursor = self.driver.execute(text, values)
+        return cursor.fetchall() if cursor.description else []
 
     def upsert(self, table: sa.Table, rows: Sequence[dict[str, Any]]) -> None:
         """Insert rows, replacing those with the same primary key."""
@@ -96,8 +114,14 @@ class Database(Storage):
             while True:
                 try:
                     with self.connection.begin():
-                        self._begin(writes, durable)
-                        return transaction(self, *arguments)
+                        self.driver = self.connection.connection.driver_connection
+                        try:
+                            self._begin(writes, durable)
+                            return transaction(self, *arguments)
+                        except self._engine.dialect.loaded_dbapi.Error as error:  # from `driver`, past SQLAlchemy
+                            if lost := getattr(self.driver, "closed", False):
+                                self.connection.invalidate()
+                            raise sa.exc.DBAPIError(None, None, error, connection_invalidated=lost) from error
                 except sa.exc.DBAPIError as error:
                     if wait.over or not self._passing(error):
                         raise self._failure(error) from error

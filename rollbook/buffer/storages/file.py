@@ -16,7 +16,7 @@ from rollbook.buffer.storages.sqlite import SqliteStorage
 from rollbook.errors import StorageError
 from rollbook.experience import Experience, Group
 
-SEGMENT_RECORDS = 1024  # a larger put is split, so that reading one group never loads much else
+SEGMENT_RECORDS = 128  # a larger put is split, so that reading one group never loads much else
 
 
 class FileStorage(SqliteStorage):

@@ -25,6 +25,8 @@ _INSERT_GROUPS = sa.text(
 # A peer that vanishes is noticed within a minute, and does not keep its locks.
 _DEFAULTS = {"connect_timeout": "10", "keepalives_idle": "20", "keepalives_interval": "10", "keepalives_count": "3"}
 _SESSION = "SET idle_in_transaction_session_timeout = '60s'; SET jit = off"
+# Every transaction is written to use an index. Plans made while the tables are new and small would scan them instead.
+_SESSION += "; SET enable_seqscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off"
 
 
 class PostgresStorage(Database):
@@ -55,23 +57,17 @@ class PostgresStorage(Database):
         self.execute(_LOCK)
 
     def insert_rows(self, table: sa.Table, rows: Sequence[tuple[Any, ...]]) -> None:
-        driver: Any = self.connection.connection.driver_connection
-        try:
-            with driver.cursor() as cursor, cursor.copy(f"COPY {table.name} FROM STDIN (FORMAT binary)") as copy:
-                copy.set_types(_copy_types(table))
-                for row in rows:
-                    copy.write_row(row)
-        except psycopg.Error as error:  # COPY goes past SQLAlchemy, so its errors need the same wrapping
-            if broken := driver.closed:
-                self.connection.invalidate()
-            raise sa.exc.DBAPIError("COPY", None, error, connection_invalidated=broken) from error
+        with self.driver.cursor() as cursor, cursor.copy(f"COPY {table.name} FROM STDIN (FORMAT binary)") as copy:
+            copy.set_types(_copy_types(table))
+            for row in rows:
+                copy.write_row(row)
 
     def insert_groups(self, rows: Sequence[dict[str, Any]]) -> dict[str, int]:
-        return {group_id: seq for group_id, seq in self.execute(_INSERT_GROUPS, {"rows": json.dumps(rows)})}  # noqa: C416
+        return dict(self.fetch(_INSERT_GROUPS, rows=json.dumps(rows)))
 
     def _begin(self, writes: bool, durable: bool) -> None:
         if not durable:
-            self.connection.exec_driver_sql("SET LOCAL synchronous_commit = off")
+            self.driver.execute("SET LOCAL synchronous_commit = off")
 
     def _passing(self, error: sa.exc.DBAPIError) -> bool:
         code = getattr(error.orig, "sqlstate", None) or ""
@@ -79,9 +75,18 @@ class PostgresStorage(Database):
         return error.connection_invalidated or unreachable or code.startswith(("08", "40", "57P"))
 
 
+class _BinaryCursor(psycopg.Cursor[Any]):
+    """As text, payloads would travel in hexadecimal."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.format = psycopg.pq.Format.BINARY
+
+
 def _set_up_session(connection: psycopg.Connection[Any], _: object) -> None:
     connection.execute(_SESSION)
     connection.commit()
+    connection.cursor_factory = _BinaryCursor
 
 
 @functools.cache

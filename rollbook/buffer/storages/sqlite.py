@@ -33,21 +33,19 @@ class SqliteStorage(Database):
         """SQLite has one writer at a time already."""
 
     def insert_rows(self, table: sa.Table, rows: Sequence[tuple[Any, ...]]) -> None:
-        if rows:
-            marks = ", ".join("?" * len(table.c))
-            self.connection.exec_driver_sql(f"INSERT INTO {table.name} VALUES ({marks})", rows)
+        self.driver.executemany(f"INSERT INTO {table.name} VALUES ({', '.join('?' * len(table.c))})", rows)
 
     def insert_groups(self, rows: Sequence[dict[str, Any]]) -> dict[str, int]:
-        first = (self.execute(_LAST_SEQ).scalar() or 0) + 1
+        first = (self.fetch(_LAST_SEQ)[0][0] or 0) + 1
         names = groups.c.keys()[1:]
         self.insert_rows(groups, [(seq, *map(row.get, names)) for seq, row in enumerate(rows, first)])
         return {row["id"]: seq for seq, row in enumerate(rows, first)}
 
     def _begin(self, writes: bool, durable: bool) -> None:
         if writes and durable != self._durable:
-            self.connection.exec_driver_sql(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            self.driver.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             self._durable = durable
-        self.connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+        self.driver.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
 
     def _passing(self, error: sa.exc.DBAPIError) -> bool:
         return _busy(error.orig)
