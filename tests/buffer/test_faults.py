@@ -75,7 +75,7 @@ def test_a_file_that_is_no_database_is_refused_and_left_alone(tmp_path):
 
 
 def test_a_flipped_bit_in_sqlite_never_reaches_the_reader(tmp_path):
-    path, tokens = tmp_path / "book.db", np.arange(1000, 1100, dtype="<i4")
+    path, tokens = tmp_path / "book.db", np.arange(1000, 1100, dtype="<u2")
     with open_buffer(f"sqlite:///{path}") as buffer:
         buffer.put([group("good"), group("bad", [1], response_tokens=tokens)])
     content = bytearray(path.read_bytes())

@@ -1,0 +1,71 @@
+"""A small run in each stored format, kept as a zip that every later release must open.
+
+`python -m tests.formats.archive` writes the current format's. A released format's zip is never written again.
+"""
+
+import shutil
+import sqlite3
+import subprocess
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from rollbook import Experience, Group, open_buffer
+from rollbook.buffer.schema import FORMAT
+from tests import postgres
+from tests.project import PLUGINS, Project
+
+SETTINGS = [
+    *("model.path=doors", f"model.policy={PLUGINS}:Doors", "tasks.path=null", "sync.max_staleness=null"),
+    *("operators=[mask_response_truncated, {name: reward_range, max: 1}]", "trainer.learning_rate=0.1"),
+    *("trainer.groups_per_step=1", "trainer.save_every=2"),
+]
+
+
+def games():
+    def game(number, door, **fields):
+        return Experience(
+            **{"tokens": [door], "action_mask": [1], "logprobs": [-1.25], "finish_reason": "stop", "reward": door % 2},
+            **{"token_versions": [0], "policy_version": 0, "prompt": f"game {number}", "response": "nul \0 \ud83d 🎲"},
+            inputs={"seen": np.eye(3, dtype=np.float32)[[number % 3]]},
+            info={"door": door},
+        ).replace(**fields)
+
+    return [
+        Group(id=f"game {n}", experiences=[game(n, 0), game(n, 1), game(n, 2, finish_reason="length"), game(n, 1, reward=9)])
+        for n in range(5)
+    ]
+
+
+def url_of(storage, run_dir):
+    return {"sqlite": f"sqlite:///{run_dir}/book.db", "file": f"file://{run_dir}/book"}[storage]
+
+
+def train(project, url, steps):
+    project.finish(project.start("train", *SETTINGS, f"buffer.url={url}", f"trainer.steps={steps}"))
+
+
+def main():
+    with tempfile.TemporaryDirectory() as scratch, postgres.server() as server:
+        kept = Path(scratch, "kept")
+        for storage in ("sqlite", "file", "postgresql"):
+            with Project(Path(scratch, storage), "doors") as project:
+                url = server.new_database() if storage == "postgresql" else url_of(storage, project.run_dir)
+                with open_buffer(url) as buffer:
+                    buffer.put(games())
+                train(project, url, 3)
+            for database in project.run_dir.rglob("*.db"):
+                with closing(sqlite3.connect(database)) as connection:
+                    connection.execute("VACUUM")
+            # The last checkpoint is left out, so that opening the run has to redo a step from the log.
+            left_out = shutil.ignore_patterns(".*", "config.yaml", "logs", "model", "weights", "step-000003")
+            shutil.copytree(project.run_dir, kept / storage, ignore=left_out)
+        dump = [postgres.programs() / "pg_dump", "--no-owner", "--file", kept / "postgresql/book.sql", url]
+        subprocess.run(dump, check=True)
+        shutil.make_archive(Path(__file__).with_name(f"format_{FORMAT}"), "zip", kept)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sa
+import torch
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from rollbook import open_buffer
+from rollbook.buffer import reading, schema
+from tests.conftest import DURABLE
+from tests.formats import archive
+from tests.project import Project
+
+pytestmark = pytest.mark.parametrize("storage", DURABLE)
+
+
+def test_the_migrations_make_the_tables_that_the_code_uses(buffer):
+    def differences(db):
+        options = {"version_table": schema.VERSION_TABLE}
+        order = {name: [c["name"] for c in sa.inspect(db.connection).get_columns(name)] for name in schema.metadata.tables}
+        assert order == {name: table.c.keys() for name, table in schema.metadata.tables.items()}
+        return compare_metadata(MigrationContext.configure(db.connection, opts=options), schema.metadata)
+
+    assert buffer._storage.read(differences) == []
+
+
+@pytest.mark.parametrize("number", range(1, int(schema.FORMAT) + 1))
+def test_a_run_stored_in_any_format_opens_whole_and_resumes(storage, url, number, tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name(f"format_{number}.zip"), tmp_path / "stored")
+    with Project(tmp_path / "old", "doors") as old, Project(tmp_path / "new", "doors") as new:
+        shutil.copytree(tmp_path / "stored" / storage, old.run_dir)
+        if storage == "postgresql":
+            subprocess.run(["psql", "-q", "-v", "ON_ERROR_STOP=1", "-f", old.run_dir / "book.sql", url], check=True)
+        else:
+            url = archive.url_of(storage, old.run_dir)
+        with open_buffer(url) as buffer:
+            assert buffer._storage.read(reading.load, [1, 2, 3, 4, 5], True).groups == archive.games()
+        archive.train(old, url, 5)
+
+        with open_buffer(fresh := archive.url_of("sqlite", new.run_dir)) as buffer:
+            buffer.put(archive.games())
+        archive.train(new, fresh, 5)
+        assert "redoing step 3" in old.output()
+        assert old.history() == new.history()
+        torch.testing.assert_close(old.weights(), new.weights())

@@ -1,0 +1,62 @@
+"""The examples in the docs run, and the generated parts are current."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import yaml
+
+from rollbook.config import load_config
+from tests.conftest import POSTGRESQL
+
+PAGES = [Path("README.md"), *Path("docs").glob("*.md")]
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", Path(page).read_text(), re.DOTALL)
+
+
+def test_the_config_reference_is_current():
+    assert Path("docs/config.md").read_text() == runpy.run_path("docs/config_reference.py")["page"]()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=str)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("path", Path("configs").glob("*.yaml"), ids=str)
+def test_a_config_is_valid(path):
+    assert load_config(path).tasks.path.exists()
+
+
+def test_the_buffer_example_runs(tmp_path, monkeypatch, capsys):
+    code = blocks("docs/buffer.md", "python")[0]
+    monkeypatch.chdir(tmp_path)
+    exec(code, {})
+    assert "'status': 'trained'" in capsys.readouterr().out
+
+
+def test_the_operator_example_runs(project):
+    assert blocks("docs/operators.md", "python") == [Path("examples/operators.py").read_text()]
+    operators = yaml.safe_load(blocks("docs/operators.md", "yaml")[0].replace(" operators.py", " examples/operators.py"))
+    project.run(f"operators={operators['operators']}", "trainer.steps=10")
+    assert sum(project.metric("operator/drop_short/dropped").values()) > 0
+    changed = project.query("SELECT raw_reward - reward AS taken FROM experiences WHERE info LIKE '%repeats%'")
+    assert {round(row["taken"], 6) for row in changed} == {0.25}
+
+
+def test_the_workflow_and_reward_examples_run(project):
+    (project.folder / "mine.py").write_text("\n".join(blocks("docs/explorer.md", "python")))
+    mine = project.folder / "mine.py"
+    project.run(f"explorer.workflow={mine}:think_again", f"explorer.reward={mine}:reward", "trainer.steps=2")
+    assert project.query("SELECT 1 FROM experiences WHERE turn = 1 AND status = 'trained' AND info LIKE '%brief%'")
+
+
+@pytest.mark.parametrize("storage", ["sqlite", POSTGRESQL])
+def test_the_sql_examples_run(project, url):
+    project.run(f"buffer.url={url}", "operators=[{name: reward_range, min: -0.5}]")
+    queries = [query for block in blocks("docs/sql.md", "sql") for query in block.split(";") if query.strip()]
+    assert all(project.query(query) for query in queries)
