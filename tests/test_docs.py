@@ -41,7 +41,9 @@ def test_the_buffer_example_runs(tmp_path, monkeypatch, capsys):
 
 def test_the_operator_example_runs(project):
     assert blocks("docs/operators.md", "python") == [Path("examples/operators.py").read_text()]
-    operators = yaml.safe_load(blocks("docs/operators.md", "yaml")[0].replace(" operators.py", " examples/operators.py"))
+    operators = yaml.safe_load(
+        blocks("docs/operators.md", "yaml")[0].replace(" operators.py", " examples/operators.py")
+    )
     project.run(f"operators={operators['operators']}", "trainer.steps=10")
     assert sum(project.metric("operator/drop_short/dropped").values()) > 0
     changed = project.query("SELECT raw_reward - reward AS taken FROM experiences WHERE info LIKE '%repeats%'")

@@ -27,14 +27,24 @@ SETTINGS = [
 def games():
     def game(number, door, **fields):
         return Experience(
-            **{"tokens": [door], "action_mask": [1], "logprobs": [-1.25], "finish_reason": "stop", "reward": door % 2},
-            **{"token_versions": [0], "policy_version": 0, "prompt": f"game {number}", "response": "nul \0 \ud83d 🎲"},
+            tokens=[door],
+            action_mask=[1],
+            logprobs=[-1.25],
+            finish_reason="stop",
+            reward=door % 2,
+            token_versions=[0],
+            policy_version=0,
+            prompt=f"game {number}",
+            response="nul \0 \ud83d 🎲",
             inputs={"seen": np.eye(3, dtype=np.float32)[[number % 3]]},
             info={"door": door},
         ).replace(**fields)
 
     return [
-        Group(id=f"game {n}", experiences=[game(n, 0), game(n, 1), game(n, 2, finish_reason="length"), game(n, 1, reward=9)])
+        Group(
+            id=f"game {n}",
+            experiences=[game(n, 0), game(n, 1), game(n, 2, finish_reason="length"), game(n, 1, reward=9)],
+        )
         for n in range(5)
     ]
 

@@ -20,7 +20,9 @@ pytestmark = pytest.mark.parametrize("storage", DURABLE)
 def test_the_migrations_make_the_tables_that_the_code_uses(buffer):
     def differences(db):
         options = {"version_table": schema.VERSION_TABLE}
-        order = {name: [c["name"] for c in sa.inspect(db.connection).get_columns(name)] for name in schema.metadata.tables}
+        order = {
+            name: [c["name"] for c in sa.inspect(db.connection).get_columns(name)] for name in schema.metadata.tables
+        }
         assert order == {name: table.c.keys() for name, table in schema.metadata.tables.items()}
         return compare_metadata(MigrationContext.configure(db.connection, opts=options), schema.metadata)
 
