@@ -8,10 +8,11 @@ demo: .venv/.installed
 	$(BIN)/rollbook run configs/quickstart.yaml
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -q -m "not slow and not gpu"
+	$(BIN)/pytest -q -m "not slow and not gpu and not torchvision"
 
-test-all: test
+test-all: test .venv-vision/.installed
 	$(BIN)/pytest -q -m "slow and not gpu"
+	.venv-vision/bin/pytest -q -m torchvision tests/agents/test_vision.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
@@ -28,5 +29,12 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev,postgres,ray]" --quiet
+	$(INSTALL) ".[dev,alfworld,postgres,ray,textworld,video]" --quiet
 	@touch $@ .venv/.installed
+
+# torchvision is built for one release of torch, so the tests that need it have an environment of their own.
+.venv-vision/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-vision
+	.venv-vision/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 num2words \
+		hypothesis pytest pytest-timeout --editable ".[postgres,video]"
+	@touch $@

@@ -6,7 +6,7 @@ def drop_short(experiences: list[Experience]) -> list[Experience]:
 
 
 class PenalizeRepeats:
-    """Take `amount` off the reward of a reply that uses one character for more than half of its length."""
+    """Take `amount` off the reward of a reply that uses one character for over a quarter of its length."""
 
     def __init__(self, amount: float = 0.5) -> None:
         self.amount = amount
@@ -16,6 +16,6 @@ class PenalizeRepeats:
 
     def rescore(self, e: Experience) -> Experience:
         most = max(map(e.response.count, e.response), default=0)
-        if e.reward is None or most <= len(e.response) / 2:
+        if e.reward is None or most <= len(e.response) / 4:
             return e
         return e.replace(reward=e.reward - self.amount, info=e.info | {"repeats": most})

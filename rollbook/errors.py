@@ -26,11 +26,11 @@ class LeaseLost(RollbookError):
     """The lease lapsed or has already ended, so its groups may be in other hands."""
 
 
-def suggest(word: str, choices: Iterable[str]) -> str:
+def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the nearest choice, or all of them when none is near."""
     choices = sorted(choices)
     if nearest := difflib.get_close_matches(word.lower(), choices, n=1):
-        return f"Did you mean '{nearest[0]}'?"
+        return f"Did you mean '{prefix}{nearest[0]}'?"
     return f"The choices are: {', '.join(choices)}." if choices else "There are none."
 
 

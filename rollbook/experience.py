@@ -13,7 +13,13 @@ TruncateStatus = Literal["prompt_truncated", "response_truncated"]
 
 MAX_GROUP_RECORDS = 100_000
 MAX_INFO_DEPTH = 64
-TOKEN_ARRAYS = {"tokens": np.int32, "action_mask": np.bool_, "logprobs": np.float32, "token_versions": np.int32}
+TOKEN_ARRAYS = {
+    "tokens": np.int32,
+    "action_mask": np.bool_,
+    "logprobs": np.float32,
+    "token_versions": np.int32,
+    "step_rewards": np.float32,
+}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -34,6 +40,7 @@ class Experience:
     priority: float | None = None
     policy_version: int | None = None
     token_versions: np.ndarray | None = None
+    step_rewards: np.ndarray | None = None
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
@@ -180,11 +187,12 @@ def _inputs(name: str, value: Any) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _json(name: str, value: Any, depth: int = 0) -> Any:
+def as_json(name: str, value: Any, depth: int = 0) -> Any:
+    """A copy of a dictionary in JSON's types. What JSON cannot hold is refused."""
     if depth == 0 and not isinstance(value, Mapping):
         raise ValueError(f"{name} must be a dictionary, not {value!r:.80}")
     if depth > MAX_INFO_DEPTH:
-        raise ValueError(f"info is nested more than {MAX_INFO_DEPTH} deep")
+        raise ValueError(f"{name.partition('.')[0]} is nested more than {MAX_INFO_DEPTH} deep")
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if value is None or isinstance(value, str | int):
@@ -192,10 +200,10 @@ def _json(name: str, value: Any, depth: int = 0) -> Any:
     if isinstance(value, float):
         return finite(name, value)
     if isinstance(value, list | tuple):
-        return [_json(name, item, depth + 1) for item in value]
+        return [as_json(name, item, depth + 1) for item in value]
     if isinstance(value, Mapping):
-        keys = (key if isinstance(key, str) else json.dumps(_json(name, key, depth + 1)) for key in value)
-        return {key: _json(f"{name}.{key}", item, depth + 1) for key, item in zip(keys, value.values(), strict=True)}
+        keys = (key if isinstance(key, str) else json.dumps(as_json(name, key, depth + 1)) for key in value)
+        return {key: as_json(f"{name}.{key}", item, depth + 1) for key, item in zip(keys, value.values(), strict=True)}
     raise ValueError(f"{name} must be JSON, but holds a {type(value).__name__}")
 
 
@@ -211,5 +219,5 @@ _CONVERTERS: dict[str, Any] = {
     **dict.fromkeys(("reward", "priority", "temperature", "top_p"), finite),
     **dict.fromkeys(("policy_version", "top_k", "turn"), _count),
     "inputs": _inputs,
-    "info": _json,
+    "info": as_json,
 }

@@ -16,9 +16,11 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from rollbook.errors import ConfigError, suggest
 
-BUILT_IN = {
+BUILT_IN: dict[str, dict[str, str]] = {
     "algorithm": {"grpo": "trainer.algorithms.grpo:GRPO"},
     "engine": {"torch": "explorer.engines:Torch"},
+    "env": {"alfworld": "envs.alfworld:AlfWorld", "textworld": "envs.textworld:TextWorld"},
+    "function": {},
     "operator": {
         "drop_duplicates": "operators.library:DropDuplicates",
         "drop_equal_rewards": "operators.library:DropEqualRewards",
@@ -31,7 +33,11 @@ BUILT_IN = {
         "reward_range": "operators.library:RewardRange",
     },
     "policy": {"language": "policy:Language"},
-    "reward": {"math": "explorer.rewards:math"},
+    "reward": {
+        "llm_judge": "explorer.rewards:LlmJudge",
+        "math": "explorer.rewards:math",
+        "trl": "explorer.rewards:Trl",
+    },
     "storage": {
         "file": "buffer.storages:File",
         "queue": "buffer.storages:Queue",
@@ -44,9 +50,16 @@ BUILT_IN = {
         "priority": "buffer.strategies:Priority",
         "random": "buffer.strategies:Random",
     },
-    "workflow": {"single_turn": "explorer.workflows:single_turn"},
+    "tasks": {"alfworld": "envs.alfworld:games", "seeds": "data.generated:seeds"},
+    "tool": {},
+    "workflow": {
+        "environment": "explorer.workflows:Environment",
+        "single_turn": "explorer.workflows:single_turn",
+        "tool_agent": "explorer.workflows:ToolAgent",
+    },
 }
 _ARGUMENTS = {"operator": 1, "reward": 2, "workflow": 2}  # how many Rollbook passes to a function of this kind
+SUPPLIED = {"reward": ("messages", "records"), "tool": ("task",)}  # passed by name, if the function declares them
 
 Spec = str | Mapping[str, Any]
 
@@ -68,9 +81,8 @@ def split(kind: str, spec: Spec) -> tuple[str, dict[str, Any]]:
     for known in BUILT_IN[kind]:
         if known.replace("_", "") == name.lower().replace("_", ""):
             return known, options
-    raise ConfigError(
-        f"There is no {kind} named '{name}'. {suggest(name, BUILT_IN[kind])} Name your own as file.py:object."
-    )
+    nearest = f"{suggest(name, BUILT_IN[kind])} " if BUILT_IN[kind] else ""
+    raise ConfigError(f"There is no {kind} named '{name}'. {nearest}Name your own as file.py:object.")
 
 
 def build(kind: str, spec: Spec) -> Any:
@@ -92,8 +104,8 @@ def check(kind: str, spec: Spec) -> tuple[Any, dict[str, Any]]:
         if inspect.isclass(target) and issubclass(target, BaseModel):
             target(**options)
         elif callable(target):
-            _check_call(target, options, 0 if inspect.isclass(target) else _ARGUMENTS.get(kind, 0))
-        elif options or kind in _ARGUMENTS:
+            _check_call(kind, target, options)
+        elif options or kind in (*_ARGUMENTS, "env", "function", "tasks", "tool"):
             raise TypeError("it is neither a function nor a class.")
     except ValidationError as error:
         raise ConfigError(f"The {kind} {label(kind, spec)}: {explain(error, target)}") from error
@@ -116,8 +128,9 @@ def explain(error: ValidationError, model: type[BaseModel]) -> str:
         if problem["type"] == "extra_forbidden":
             keys = _keys(model)
             elsewhere = [other for other in keys if other.rpartition(".")[2] == path[-1]]
-            beside = [other for other in keys if other.split(".")[:-1] == path[:-1]]
-            lines.append(f"Unknown key '{key}'. {suggest(key, elsewhere or beside)}")
+            beside = [other.rpartition(".")[2] for other in keys if other.split(".")[:-1] == path[:-1]]
+            hint = suggest(key, elsewhere) if elsewhere else suggest(path[-1], beside, key.removesuffix(path[-1]))
+            lines.append(f"Unknown key '{key}'. {hint}")
         elif problem["type"] == "missing":
             lines.append(f"'{key}' is required.")
         elif problem["type"] == "value_error":
@@ -145,14 +158,17 @@ def _keys(model: type[BaseModel]) -> list[str]:
     return keys
 
 
-def _check_call(target: Any, options: dict[str, Any], arguments: int) -> None:
-    signature = inspect.signature(target)
+def _check_call(kind: str, target: Any, options: dict[str, Any]) -> None:
+    signature, is_class = inspect.signature(target), inspect.isclass(target)
+    arguments = 0 if is_class else _ARGUMENTS.get(kind, 0)
     if not any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values()):
         known = list(signature.parameters)[arguments:]
         for option in options.keys() - known:
             raise TypeError(f"Unknown key '{option}'. {suggest(option, known)}")
+    supplied = {name: None for name in SUPPLIED.get(kind, ()) if name in signature.parameters}
+    bind = signature.bind_partial if kind in ("tool", "function") and not is_class else signature.bind
     try:
-        signature.bind(*[None] * arguments, **options)
+        bind(*[None] * arguments, **supplied | options)
     except TypeError as error:
         raise TypeError(f"{error}; Rollbook passes {arguments} argument(s) and then the options.") from error
 

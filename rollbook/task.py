@@ -7,9 +7,13 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """One row of a task file. `prompt` and `answer` are as read, and `row` is the whole row."""
+    """One row of a task file. `prompt` and `answer` are as read, and `row` is the whole row.
+
+    If the row names images or videos, `prompt` is a list of messages that holds them.
+    """
 
     id: str = ""
     prompt: Any = None
     answer: Any = None
     row: Mapping[str, Any] = field(default_factory=dict)
+    workflow: str | None = None  # in place of the config's

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import time
 from pathlib import Path
 
@@ -28,12 +29,17 @@ async def slow_on_some_rows(task, chat):
     await asyncio.sleep(task.row.get("seconds", 0))
 
 
+async def stuck_in_threads(task, chat):
+    await chat.send(task.prompt)
+    await asyncio.to_thread(time.sleep, task.row.get("seconds", 0))
+
+
 async def crashes(task, chat):
     os._exit(7)
 
 
-async def blocks_the_event_loop(task, chat):
-    time.sleep(600)
+async def holds_the_interpreters_lock(task, chat):
+    re.match("(a+)+b", "a" * 99)
 
 
 def drop_all(experiences):

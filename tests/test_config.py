@@ -92,3 +92,7 @@ def test_spelling_a_component_otherwise_is_no_change_of_settings(load):
 def test_a_mistake_is_named(load, text, message):
     with pytest.raises(RollbookError, match=message):
         load(text)
+
+
+def test_a_number_with_an_exponent_reaches_a_users_component_as_a_number(load):
+    assert load("operators: [{name: mine.py:keep, least: 1e-3}]").operators[0]["least"] == 0.001

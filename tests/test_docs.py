@@ -8,6 +8,9 @@ import pytest
 import yaml
 
 from rollbook.config import load_config
+from rollbook.data.tasks import RunTasks
+from tests.agents import stage
+from tests.agents.test_tools import call
 from tests.conftest import POSTGRESQL
 
 PAGES = [Path("README.md"), *Path("docs").glob("*.md")]
@@ -27,9 +30,10 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("path", Path("configs").glob("*.yaml"), ids=str)
+@pytest.mark.parametrize("path", sorted(Path("configs").glob("*.yaml")), ids=str)
 def test_a_config_is_valid(path):
-    assert load_config(path).tasks.path.exists()
+    config = load_config(path)
+    assert path.stem == "alfworld" or RunTasks.read(config).train  # ALFWorld's games are a separate download
 
 
 def test_the_buffer_example_runs(tmp_path, monkeypatch, capsys):
@@ -50,11 +54,20 @@ def test_the_operator_example_runs(project):
     assert {round(row["taken"], 6) for row in changed} == {0.25}
 
 
-def test_the_workflow_and_reward_examples_run(project):
-    (project.folder / "mine.py").write_text("\n".join(blocks("docs/explorer.md", "python")))
+def test_the_workflow_tool_and_reward_examples_run(project):
     mine = project.folder / "mine.py"
-    project.run(f"explorer.workflow={mine}:think_again", f"explorer.reward={mine}:reward", "trainer.steps=2")
-    assert project.query("SELECT 1 FROM experiences WHERE turn = 1 AND status = 'trained' AND info LIKE '%brief%'")
+    mine.write_text("\n".join(blocks("docs/workflows.md", "python") + blocks("docs/rewards.md", "python")))
+
+    def setting(page, number, key):
+        return yaml.safe_load(blocks(page, "yaml")[number].replace("mine.py", str(mine)))["explorer"][key]
+
+    rewards = setting("docs/rewards.md", 0, "reward")
+    project.run(f"explorer.workflow={mine}:think_again", f"explorer.reward={rewards}", "trainer.steps=2")
+    assert project.query("SELECT 1 FROM experiences WHERE turn = 1 AND status = 'trained' AND info LIKE '%/brief%'")
+    guessing, using_tools = (setting("docs/workflows.md", number, "workflow") for number in (0, 1))
+    assert stage.records(guessing, ["no", "0123456789"])[-1].info["env_rounds"] == 2
+    calls = call("reverse", text="ab") + call("write", line="c")
+    assert stage.records(using_tools, [calls, "so"])[-1].prompt == "ba\n\n1 lines"
 
 
 @pytest.mark.parametrize("storage", ["sqlite", POSTGRESQL])

@@ -61,16 +61,8 @@ def model(architecture="llama", seed=0):
     return made
 
 
-def seeing_model():
-    """LLaVA, whose 8 x 8 picture takes four `<unk>` tokens."""
-    torch.manual_seed(0)
-    vision = transformers.CLIPVisionConfig(image_size=8, patch_size=4, **SIZES)
-    both = transformers.LlavaConfig(vision_config=vision, text_config=config(), image_token_index=0, image_seq_length=4)
-    return transformers.LlavaForConditionalGeneration(both).eval()
-
-
 def policy(architecture="llama", seed=0, template=TEMPLATE, **options):
-    made = seeing_model() if architecture == "llava" else model(architecture, seed)
+    made = model(architecture, seed)
     return LanguagePolicy(made, Vocabulary(tokenizer(template), made.generation_config), **options)
 
 

@@ -67,7 +67,7 @@ def train(config: Config) -> list[dict[str, float]]:
             for reply, ids, gold in zip(completions, completion_ids, answer, strict=True)
         ]
 
-    tasks = RunTasks.read(config.tasks).train
+    tasks = RunTasks.read(config).train
     rows = [{"prompt": [{"role": "user", "content": task.prompt}], "answer": task.answer} for task in tasks]
     GRPOTrainer(
         model=config.model.path,

@@ -67,6 +67,7 @@ class Buffer:
         timeout: float | None = 0.0,
     ) -> "Lease":
         """Borrow `count` groups for `ttl` seconds, or those that there are when `timeout` comes (None: never)."""
+        count, max_uses = operator.index(count), operator.index(max_uses)
         if count < 1 or max_uses < 1 or not ttl > 0:
             raise ValueError(f"count, max_uses and ttl must be positive, not {count}, {max_uses} and {ttl}")
         order = strategies.order_of(strategies.resolve(strategy))

@@ -2,9 +2,9 @@
 
     crc32 of the rest (4 bytes) | length of the header (4) | JSON header | raw arrays
 
-The arrays run over all records: the tokens that each does not share with an earlier one (16 bits
-each, if all fit), the positions where the mask
-flips, logprobs and versions (on the mask alone, if they are 0 off it), and each distinct input once.
+A long header is compressed with zlib, and its length is then negative. The arrays run over all records: the tokens
+that each does not share with an earlier one (16 bits each, if all fit), the positions where the mask flips, the other
+per-token arrays (on the mask alone, if they are 0 off it), and each distinct input once.
 `prompt` and `response` are in the `records` table, and are repeated here only if SQL cannot hold them exactly.
 """
 
@@ -27,7 +27,8 @@ SCALARS = (
 )
 _scalars_of = operator.attrgetter(*SCALARS)
 _INT = np.dtype("<i4")
-_SPARSE = {"logprobs": np.dtype("<f4"), "token_versions": _INT}
+_SPARSE = {"logprobs": np.dtype("<f4"), "token_versions": _INT, "step_rewards": np.dtype("<f4")}
+_LONG_HEADER = 2048  # bytes; the turns of a long episode repeat each other
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -38,7 +39,8 @@ class Damaged(Exception):
 def seal(header: Any, arrays: Sequence[Any] = ()) -> bytes:
     """Frame a JSON header and raw arrays, under a checksum."""
     text = _to_json(header).encode()
-    body = b"".join([len(text).to_bytes(4, "little"), text, *arrays])
+    text, sign = (zlib.compress(text, 1), -1) if len(text) > _LONG_HEADER else (text, 1)
+    body = b"".join([(sign * len(text)).to_bytes(4, "little", signed=True), text, *arrays])
     return zlib.crc32(body).to_bytes(4, "little") + body
 
 
@@ -46,8 +48,9 @@ def unseal(blob: bytes) -> tuple[Any, int]:
     """The header of a sealed blob, and the offset of its arrays."""
     if len(blob) < 8 or zlib.crc32(memoryview(blob)[4:]) != int.from_bytes(blob[:4], "little"):
         raise Damaged("its checksum does not match")
-    end = 8 + int.from_bytes(blob[4:8], "little")
-    return json.loads(blob[8:end]), end
+    length = int.from_bytes(blob[4:8], "little", signed=True)
+    text = blob[8 : 8 + abs(length)]
+    return json.loads(zlib.decompress(text) if length < 0 else text), 8 + abs(length)
 
 
 def shared_prefix(left: np.ndarray, right: np.ndarray) -> int:
@@ -123,7 +126,7 @@ def unpack(blob: bytes, texts: Sequence[tuple[str, str]]) -> list[Experience]:
     records: list[Experience] = []
     for entry, start, (prompt, response) in zip(entries, starts, texts, strict=False):
         length, _, _, named, exact_prompt, exact_response, scalars = entry
-        values = dict(zip(SCALARS, scalars, strict=True), logprobs=None, token_versions=None)
+        values = dict(zip(SCALARS, scalars, strict=True), logprobs=None, token_versions=None, step_rewards=None)
         for name, whole in wholes.items():
             values[name] = whole[start : start + length]
         values["inputs"] = {name: inputs[index] for name, index in named.items()} if named else named

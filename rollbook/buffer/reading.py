@@ -3,9 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+import numpy as np
 import sqlalchemy as sa
 
-from rollbook.buffer import verdict
+from rollbook.buffer import media_store, verdict
 from rollbook.buffer.expressions import among
 from rollbook.buffer.packing import Damaged
 from rollbook.buffer.schema import groups, payloads, records
@@ -37,12 +38,13 @@ def load(db: Database, seqs: list[int], as_generated: bool = False) -> Loaded:
     rows = {row[0]: row for row in db.fetch(_PAYLOADS, seqs=seqs)}
     texts = _texts(db, seqs)
     loaded = Loaded()
+    media: dict[str, np.ndarray] = {}
     for seq in seqs:
         _, group_id, priority, packed_verdict, data = rows[seq]
         try:
             if data is None:
                 raise Damaged("its payload is missing")
-            generated = db.unpack(data, texts[seq])
+            generated = media_store.restore(db, db.unpack(data, texts[seq]), media)
             plain = as_generated or packed_verdict is None
             kept = dict(enumerate(generated)) if plain else verdict.apply(packed_verdict, generated)
         except Damaged as error:

@@ -2,6 +2,7 @@
 
 import sqlalchemy as sa
 
+from rollbook.buffer import media_store
 from rollbook.buffer.control import state
 from rollbook.buffer.expressions import CLOCK, among
 from rollbook.buffer.leasing import CORRUPT
@@ -26,6 +27,7 @@ def prune(db: Database, keep_steps: int) -> None:
         db.execute(groups.update().where(among(groups.c.seq)).values(state=PRUNED, tally=None, screened_by=None), seqs)
         db.execute(records.delete().where(among(records.c.group_seq)), seqs)
         db.execute(payloads.delete().where(among(payloads.c.group_seq)), seqs)
+        media_store.prune(db, seqs["seqs"])
         db.execute(uses.delete().where(uses.c.ack <= through))
 
 

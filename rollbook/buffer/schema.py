@@ -85,6 +85,22 @@ payloads = sa.Table(
     _required("data", sa.LargeBinary),
 )
 
+media = sa.Table(
+    "media",
+    metadata,
+    sa.Column("hash", sa.Text, primary_key=True),
+    _required("data", sa.LargeBinary),
+)
+
+media_uses = sa.Table(
+    "media_uses",
+    metadata,
+    sa.Column("group_seq", sa.BigInteger, primary_key=True),
+    sa.Column("hash", sa.Text, primary_key=True),
+    sa.Index("media_uses_by_hash", "hash"),
+    sqlite_with_rowid=False,
+)
+
 # An ack's id is the buffer's clock: it orders uses and measures age.
 acks = sa.Table(
     "acks",

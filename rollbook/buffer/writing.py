@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import sqlalchemy as sa
 
+from rollbook.buffer import media_store
 from rollbook.buffer.expressions import CLOCK, NOW, among
 from rollbook.buffer.schema import DROPPED, EVAL, NEW, OPEN, groups, payloads, records
 from rollbook.buffer.storages.database import Database
@@ -38,7 +39,7 @@ def put(db: Database, entries: Sequence[Entry], capacity: int | None = None) -> 
     by_id: dict[str, Entry] = {}
     for entry in entries:
         by_id.setdefault(entry.group.id, entry)
-    if capacity is not None:
+    if capacity is not None or any(media_store.holds_media(entry.group) for entry in entries):
         db.serialize()
     for (known,) in db.fetch(_KNOWN, ids=list(by_id)):
         del by_id[known]
@@ -53,7 +54,7 @@ def put(db: Database, entries: Sequence[Entry], capacity: int | None = None) -> 
     [(now, clock)] = db.fetch(_TIME)
     seqs = db.insert_groups([_group_row(entry, now, clock) for entry in by_id.values()])
     stored = sorted((seq, by_id[group_id]) for group_id, seq in seqs.items())
-    packed = db.pack([(seq, entry.group) for seq, entry in stored])
+    packed = db.pack([(seq, media_store.put(db, seq, entry.group)) for seq, entry in stored])
     rows = [
         (seq, entry.verdict and entry.verdict.pack(entry.group.experiences), data)
         for (seq, entry), data in zip(stored, packed, strict=True)

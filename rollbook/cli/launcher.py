@@ -11,7 +11,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from rollbook.cli import runs, summary
+from rollbook.cli import belonging, runs, summary
 from rollbook.cli.main import USER_ERROR
 from rollbook.cli.sides import start_logging, stop_on_signals
 from rollbook.config import Config, load_config
@@ -27,18 +27,18 @@ EXPLORER_GRACE = 10.0  # an explorer has nothing to save
 def launch(path: Path, overrides: Sequence[str]) -> int:
     """Return the exit code: 0, that of the side that failed, or 128 plus the signal that stopped the run."""
     config = load_config(path, overrides)
-    RunTasks.read(config.tasks)  # so that a bad file is reported once, before anything starts
+    RunTasks.read(config)  # so that a bad file is reported once, before anything starts
     runs.make_folder(config)
     start_logging(config, "launcher")
     stopping = threading.Event()
     received = stop_on_signals(stopping)
     with runs.hold_queue(config):
-        with runs.open_to_work(config):  # likewise a buffer that cannot be reached
-            pass
-        sides = {role: _start(role, path, overrides) for role in COMMANDS}
+        with runs.open_to_work(config) as storage:  # likewise a buffer that cannot be reached, or is another run's
+            belonging.check(config, storage)
+        sides = {role: _start(role, path, config) for role in COMMANDS}
         log.info("run folder %s; explorer is process %d, trainer %d", config.run_dir, *(p.pid for p in sides.values()))
         try:
-            code = _supervise(config, sides, stopping, path, overrides)
+            code = _supervise(config, sides, stopping, path)
         finally:
             _stop(sides)
         if received:
@@ -50,13 +50,7 @@ def launch(path: Path, overrides: Sequence[str]) -> int:
     return code
 
 
-def _supervise(
-    config: Config,
-    sides: dict[str, subprocess.Popen[bytes]],
-    stopping: threading.Event,
-    path: Path,
-    overrides: Sequence[str],
-) -> int:
+def _supervise(config: Config, sides: dict[str, subprocess.Popen[bytes]], stopping: threading.Event, path: Path) -> int:
     """Wait until both sides have finished, one has failed for good, or `stopping` is set."""
     restarts = dict.fromkeys(sides, 0)
     while sides and not stopping.is_set():
@@ -76,14 +70,18 @@ def _supervise(
                 return code if deliberate else 1
             restarts[role] += 1
             log.warning("the %s %s; restart %d of %d", role, how, restarts[role], config.max_restarts)
-            sides[role] = _start(role, path, overrides)
+            sides[role] = _start(role, path, config)
     return 0
 
 
-def _start(role: str, path: Path, overrides: Sequence[str]) -> subprocess.Popen[bytes]:
+def _start(role: str, path: Path, config: Config) -> subprocess.Popen[bytes]:
     """In a session of its own, so that Ctrl-C reaches the launcher alone and the side's children can be found."""
-    command = [sys.executable, "-m", "rollbook.cli", COMMANDS[role], "--launched", "--", str(path), *overrides]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+    command = [sys.executable, "-m", "rollbook.cli", COMMANDS[role], "--launched", "--", str(path)]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+    assert process.stdin
+    process.stdin.write(f"{config.model_dump_json()}\n".encode())
+    process.stdin.flush()
+    return process
 
 
 def _stop(sides: dict[str, subprocess.Popen[bytes]]) -> None:

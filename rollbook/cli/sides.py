@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import signal
+import sys
 import threading
 from collections.abc import Coroutine, Sequence
 from pathlib import Path
@@ -12,10 +13,10 @@ from typing import Any
 from rollbook.buffer.control.plan import Plan
 from rollbook.buffer.control.worker import Worker
 from rollbook.buffer.storages.base import Storage
-from rollbook.cli import runs, summary
+from rollbook.cli import belonging, runs, summary
 from rollbook.cli.output import printable
 from rollbook.config import Config, load_config
-from rollbook.config.pinning import pinned_settings
+from rollbook.config.pinning import SECTIONS, pinned_settings
 from rollbook.data.tasks import RunTasks
 from rollbook.errors import RollbookError
 
@@ -24,16 +25,21 @@ log = logging.getLogger("rollbook")
 
 def run_side(role: str, path: Path, overrides: Sequence[str], launched: bool) -> int:
     """Return the exit code: 0, or 128 plus the signal that stopped it."""
-    if launched:
+    if launched:  # the launcher hands over the config that it read, since the file may have been edited since
+        config = Config.model_validate_json(sys.stdin.buffer.readline())
         threading.Thread(target=_die_with_launcher, daemon=True).start()
-    config = load_config(path, overrides)
-    tasks = RunTasks.read(config.tasks) if role == "explorer" else None
+    else:
+        config = load_config(path, overrides)
+    tasks = RunTasks.read(config) if role == "explorer" else None
     runs.make_folder(config)
     start_logging(config, role)
-    settings = pinned_settings(config, role) | (tasks.pinned() if tasks else {})
+    settings = {each: pinned_settings(config, each) for each in (SECTIONS if config.tasks.path else [role])}
+    settings[role] |= tasks.pinned() if tasks else {}
     try:
         with runs.open_to_work(config) as storage:
+            belonging.check(config, storage)
             with Worker(storage, role, plan_of(config, storage), settings) as worker:
+                belonging.record(config, storage)
                 runs.write_config(config)
                 received = stop_on_signals(worker.stopping)
                 if tasks:
@@ -61,6 +67,7 @@ def plan_of(config: Config, storage: Storage) -> Plan:
         capacity=storage.limits(config.buffer.capacity, None)[0],
         where=config.buffer.where,
         epochs=config.tasks.epochs if config.tasks.path else 0,
+        lockstep=config.sync.lockstep,
     )
 
 

@@ -22,7 +22,8 @@ def show(config: Config, storage: Storage) -> None:
     for step in sorted({min(scores), max(scores)}) if scores else ():
         score, when = scores[step], f"after step {step}" if step else "before training"
         reward = f"{score['eval/reward']:.3f}" if "eval/reward" in score else "not judged"
-        lines.append(f"Held-out reward {when}: {reward} ({score['eval/truncated']:.0%} of replies cut off)")
+        basis = f"{score['eval/judged']:.0f} episodes judged, {score['eval/truncated']:.0%} of all cut off"
+        lines.append(f"Held-out reward {when}: {reward} ({basis})")
     if untrained := storage.read(stepping.untrained):
         lines.append("Groups kept from training: " + ", ".join(f"{n} by {why}" for why, n in untrained.items()))
     with storage.query("SELECT count(*) FROM failures") as (_, rows):

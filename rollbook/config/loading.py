@@ -1,6 +1,7 @@
 """From a YAML file and `key=value` overrides to a checked Config whose paths are all absolute."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,8 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)  # run_dir: 2026-01-31
+_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")  # YAML 1.1 takes 1e-3 for text
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"))
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
@@ -89,7 +92,7 @@ def _override(settings: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise ConfigError(f"'{override}' is no override. Write key=value, such as trainer.steps=10.")
-    verbatim = key in _VERBATIM and text not in ("", "null")
+    verbatim = key in _VERBATIM and text not in ("", "null") and not (key.startswith("tasks") and text[0] == "{")
     value = _anchor(key, text if verbatim else _parse(text, f"The value of {key}"), Path.cwd())
     *parents, last = key.split(".")
     place = settings
@@ -125,7 +128,8 @@ def _anchor(key: str, value: Any, base: Path) -> Any:
     if key == "model.path" and (value[0] in "./~" or os.path.isdir(base / value)):
         return _absolute(value, base)
     source, _, name = value.rpartition(":")
-    if key.removesuffix(".name") in COMPONENTS and source.endswith(".py"):
+    inside = any(f"{key}.".startswith(f"{each}.") for each in (*COMPONENTS, "tasks.path", "tasks.eval_path"))
+    if inside and source.endswith(".py") and name.isidentifier():  # a component, or one among its options
         return f"{_absolute(source, base)}:{name}"
     return value
 

@@ -1,5 +1,6 @@
 """Which settings a run is tied to. All are, except those listed here as free to change on resume."""
 
+import re
 from typing import Any
 
 from rollbook import plugins
@@ -9,10 +10,11 @@ SECTIONS = {"explorer": ("model", "tasks", "explorer", "evaluation"), "trainer":
 FREE = {
     *("tasks.path", "tasks.eval_path", "tasks.epochs", "evaluation.every"),  # task files are pinned by their content
     *("explorer.engine", "explorer.device", "explorer.concurrency", "explorer.max_failed_tasks"),
-    *("explorer.timeout", "explorer.reward_timeout", "explorer.retries"),
+    *("explorer.timeout", "explorer.reward_timeout", "explorer.retries", "explorer.shared_loop"),
     *("trainer.steps", "trainer.device", "trainer.micro_batch_tokens"),
     *("trainer.save_every", "trainer.keep_checkpoints"),
 }
+FREE_OPTIONS = {"reward": ("workers", "url", "api_key_env", "concurrency", "timeout")}
 
 
 def pinned_settings(config: Config, role: str) -> dict[str, Any]:
@@ -29,6 +31,17 @@ def pinned_settings(config: Config, role: str) -> dict[str, Any]:
 
 
 def identify(kind: str, spec: plugins.Spec) -> Any:
-    """A component by its name and options, wherever its file lies."""
-    name, options = plugins.label(kind, spec), plugins.split(kind, spec)[1]
+    """A component by its name and options, whichever folder its file is in."""
+    if isinstance(spec, list):
+        return [identify(kind, each) for each in spec]
+    name, options = map(_without_folders, plugins.split(kind, spec))
+    options = {key: value for key, value in options.items() if key not in FREE_OPTIONS.get(kind, ())}
     return {"name": name, **options} if options else name
+
+
+def _without_folders(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_folders(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_folders(item) for item in value]
+    return re.sub(r"^/.*/(?=[^/]*\.py:\w+$)", "", value) if isinstance(value, str) else value

@@ -1,14 +1,14 @@
 """Every config key, with its default and its limits. docs/config.md is generated from these models."""
 
-import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from rollbook import plugins
 from rollbook.buffer.storages import SCHEMES, scheme_of
+from rollbook.errors import ConfigError
 from rollbook.plugins import Options
 
 
@@ -18,12 +18,20 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
+def _file_or_function(value: Any) -> Any:
+    if not isinstance(value, str | Path | dict | None):
+        raise ValueError(f"expected a file's path or {{name: ..., option: value}}, not {value!r:.60}.")
+    return value
+
+
 Component = Any  # a name or {name: ..., option: value}; `plugins` checks it and words the errors
 Whole = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0, lt=2**31)]
 Count = Annotated[Whole, Field(ge=1)]
 Real = Annotated[float, BeforeValidator(_not_boolean)]
 Seconds = Annotated[Real, Field(gt=0, le=1e7)]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+
+Source = Annotated[Path | dict[str, Any] | None, BeforeValidator(_file_or_function)]
 
 # Where components are named, and of what kind.
 COMPONENTS = {
@@ -48,29 +56,56 @@ class Model(Options):
 
 
 class Tasks(Options):
-    path: Path | None = Field(None, description="JSON Lines. Without it, a trainer ends when the buffer is used up.")
-    eval_path: Path | None = Field(None, description="Held-out tasks, scored before and after training.")
+    path: Source = Field(None, description="A file, or `{name: ...}`. Null: a trainer uses up the buffer and ends.")
+    eval_path: Source = Field(None, description="Held-out tasks, scored before and after training.")
     prompt_key: str | None = Field(None, description="The prompt's column, if it has none of the usual names.")
     answer_key: str | None = Field(None, description="The answer's column, likewise.")
+    workflow_key: str | None = Field("workflow", description="The column in which a row may name its workflow.")
     epochs: Count | None = Field(None, description="Passes over the tasks. Null: as many as the steps need.")
+
+
+class Judging(Options):
+    """The options that any reward takes beside its own."""
+
+    weight: Real = 1.0
+    part: str | None = None  # its name under `rewards` in `info`; by default the reward's own
+    batch: bool | None = None  # whether it takes a group's replies at once; by default, as its class says
+    workers: Whole = Field(0, le=256)  # processes of its own
 
 
 class Explorer(Options):
     engine: Component = Field("torch", description="What generates.")
     workflow: Component = Field("single_turn", description="What an episode is.")
-    reward: Component = Field("math", description="What judges a finished episode.")
+    reward: Component = Field("math", description="What judges a finished episode, or a list of such.")
     group_size: Count = Field(8, le=4096, description="Episodes a task.")
     temperature: Real = Field(1.0, ge=0, description="0 takes the likeliest token.")
     top_p: Real = Field(1.0, gt=0, le=1, description="1 turns it off.")
     top_k: Whole = Field(0, description="0 turns it off.")
     stop: list[Annotated[str, Field(min_length=1)]] = Field([], description="Strings that end a reply.")
     truncated_reward: Real | None = Field(None, description="A cut-off episode's reward. Null: it is not judged.")
+    drop_old_turns: bool = Field(False, description="Make room in a full context, rather than end the episode.")
+    shared_loop: bool = Field(False, description="Run your workflow's episodes on one event loop, not one each.")
     concurrency: Count = Field(256, description="Episodes that one explorer runs at once.")
     timeout: Seconds = Field(3600.0, description="Seconds for one try of a workflow, or for an operator.")
     reward_timeout: Seconds = Field(60.0, description="Seconds for one try of a reward.")
     retries: Whole = Field(2, description="Further tries of a workflow or a reward that fails.")
     max_failed_tasks: Count = Field(10, description="The run ends when this many tasks in a row fail.")
     device: Device = Field("auto", description="auto, cpu, cuda or cuda:N.")
+
+    def judges(self) -> list[tuple[Component, Judging]]:
+        """Each reward's own spec, and how it is to be run and weighed."""
+        judges = []
+        for spec in self.reward if isinstance(self.reward, list) else [self.reward]:
+            name, options = plugins.split("reward", spec)
+            common = {key: options.pop(key) for key in Judging.model_fields if key in options}
+            inner = ("function", options["function"]) if name == "trl" and "function" in options else ("reward", name)
+            try:
+                judges.append(({"name": name, **options}, Judging(**{"part": plugins.label(*inner)} | common)))
+            except ValidationError as error:
+                raise ConfigError(f"The reward {plugins.label(*inner)}: {plugins.explain(error, Judging)}") from error
+        if len({judging.part for _, judging in judges}) < len(judges):
+            raise ConfigError("Two entries of explorer.reward have one name. Tell them apart with `part: some_name`.")
+        return judges
 
 
 class Evaluation(Options):
@@ -117,7 +152,7 @@ class Trainer(Options):
 
 
 class Sync(Options):
-    method: str = Field("checkpoint", pattern="^checkpoint$", description="Weights travel as files in `run_dir`.")
+    method: Literal["checkpoint"] = Field("checkpoint", description="Weights travel as files in `run_dir`.")
     interval: Count = Field(1, description="Publish weights every this many steps.")
     max_staleness: Whole | None = Field(
         0, description="Bound on `step - 1 - policy_version`. By default `interval - 1`. Null: no bound."
@@ -168,6 +203,6 @@ class Config(Options):
         """The kind and the spec of every component that this config names."""
         for key, kind in COMPONENTS.items():
             section, _, name = key.rpartition(".")
-            yield from zip(
-                itertools.repeat(kind), [getattr(getattr(self, section), name)] if section else self.operators
-            )
+            specs = [getattr(getattr(self, section), name)] if section else self.operators
+            for spec in [spec for spec, _ in self.explorer.judges()] if kind == "reward" else specs:
+                yield kind, spec

@@ -19,6 +19,8 @@ def read_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                 number += 1
                 if len(line) > MAX_LINE_CHARACTERS:
                     raise ValueError(f"it is longer than {MAX_LINE_CHARACTERS:,} characters")
+                if line.lstrip().startswith("["):
+                    raise ValueError("it opens a list")
                 if line.strip():
                     row = json.loads(line)
                     if not isinstance(row, dict):

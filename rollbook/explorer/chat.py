@@ -1,89 +1,105 @@
 """The object through which a workflow talks to the model. It records every call, and lets no cut-off pass."""
 
 import asyncio
-import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rollbook.experience import Experience
+from rollbook import media
+from rollbook.calling import in_thread
+from rollbook.experience import Experience, finite
+from rollbook.explorer import content, prompts
 from rollbook.explorer.engines import Engine, Generation, Request
-from rollbook.policy.vocabulary import Message
+from rollbook.explorer.session import CutOff, Session, Settings
+from rollbook.policy.vocabulary import Message, text_of
 
 
-class CutOff(BaseException):
-    """Ends an episode whose prompt or reply was cut. It is no Exception, so `except Exception` cannot swallow it."""
+class Chat(Session):
+    """One episode's conversation. The model sees `messages`, which a workflow may edit, and the schemas in `tools`."""
 
-
-@dataclass(frozen=True)
-class ChatSettings:
-    seed: int
-    max_prompt_tokens: int | None
-    max_response_tokens: int
-    temperature: float
-    top_p: float
-    top_k: int
-    stop: Sequence[str]
-
-
-class Chat:
-    """One episode's conversation. `info` is stored with its records."""
-
-    def __init__(self, engine: Engine, settings: ChatSettings, task_id: str, episode_id: str) -> None:
+    def __init__(self, engine: Engine, settings: Settings, task_id: str, episode_id: str) -> None:
+        super().__init__(settings, task_id, episode_id)
         self.messages: list[Message] = []
-        self.info: dict[str, Any] = {}
-        self._records: list[Experience] = []
-        self._engine, self._settings, self._task_id, self.episode_id = engine, settings, task_id, episode_id
-        self._rendered = ""  # the text of the last call's context and reply
-        self._turn = asyncio.Lock()
+        self.tools: list[Mapping[str, Any]] = []
+        self._engine = engine
+        self._last: prompts.Exchange | None = None
+        self._opening = 0  # messages of the first prompt, which are never dropped
+        self._dropped = 0  # turns
 
-    async def send(self, prompt: str | Sequence[Message]) -> str:
-        """Add a user's message, or a list of messages, and return the model's reply.
+    async def send(self, prompt: str | Sequence[Any]) -> str:
+        """Add a user's message, as text or as a list of parts, or else a list of messages. Return the model's reply.
 
         If the prompt does not fit or the reply is cut off, this does not return: the episode ends, marked.
         """
-        new = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        async with self._turn:
-            if self._records and self._records[-1].finish_reason != "stop":
-                raise CutOff
-            text = self._engine.vocabulary.render([*self.messages, *new])
-            request = self._request(self._continuation(text) or self._engine.vocabulary.encode_prompt(text))
-            if limit := self._exceeded_limit(len(request.tokens)):
-                self._record(request, Generation([], [], [], "length", limit), new)
-                raise CutOff
-            generating = asyncio.ensure_future(self._engine.generate(request))
-            try:
-                reply = self._record(request, await asyncio.shield(generating), new)
-            except asyncio.CancelledError:
-                self._engine.abort(request)
-                self._record(request, await generating, new)
-                raise
-            if self._records[-1].finish_reason != "stop":
-                raise CutOff
-            self.messages += [*new, {"role": "assistant", "content": reply}]
-            self._rendered = text + reply
-            return reply
+        reply: str = await self._take_turn(self._send, _as_messages(prompt))
+        return reply
 
-    def _continuation(self, text: str) -> list[int] | None:
-        """The last call's ids, as sampled, and then what is new. None if the template has rewritten the past."""
-        if not self._records or self._records[-1].stop_reason != "eos" or not text.startswith(self._rendered):
-            return None
-        vocabulary, ids, rest = self._engine.vocabulary, self._records[-1].tokens.tolist(), text[len(self._rendered) :]
-        # Encoded after the EOS, the rest gets the ids that it has inside a text, not those of a text's start.
-        eos = vocabulary.decode(ids[-1:])
-        closed = rest.startswith(eos)
-        first, *following = vocabulary.encode(rest if closed else eos + rest)
-        return [*(ids if closed else ids[:-1]), *following] if first == ids[-1] else None
+    def reward_step(self, reward: float) -> None:
+        """Give the last reply a reward of its own, which adds to the episode's."""
+        record = self._latest()
+        rewards = np.zeros(len(record.tokens)) if record.step_rewards is None else record.step_rewards.copy()
+        rewards[-1] += finite("a step's reward", reward)
+        total = record.info.get("step_reward", 0.0) + float(reward)
+        self._records[-1] = record.replace(step_rewards=rewards, info=record.info | {"step_reward": total})
 
-    def _request(self, tokens: list[int]) -> Request:
+    def note(self, **facts: Any) -> None:
+        """Add to the `info` of the last reply's record alone."""
+        self._records[-1] = self._latest().replace(info=self._latest().info | facts)
+
+    def _latest(self) -> Experience:
+        if self._ended():
+            raise CutOff
+        if not self._records:
+            raise RuntimeError("there is no reply yet: call `await chat.send(...)` first")
+        return self._records[-1]
+
+    async def _send(self, new: list[Message]) -> str:
+        if self.tools and not self._records:
+            self._engine.vocabulary.check_tools(self.tools)
+        if not self.messages or not self._records:
+            self._opening, self._dropped = len(self.messages) + len(new), 0
+        given = [*self.messages, *new]
+        messages, prompt = self._fit(given) if content.is_text(given) else await in_thread(lambda: self._fit(given))
+        request = self._request(prompt)
+        asked = "\n\n".join(text_of(message, content.MARKERS) for message in messages[len(messages) - len(new) :])
+        if limit := self._exceeded_limit(len(prompt.tokens)):
+            self._record(request, Generation([], [], [], "length", limit), asked)
+            raise CutOff
+        generating = asyncio.ensure_future(self._engine.generate(request))
+        try:
+            generation = await asyncio.shield(generating)
+        except asyncio.CancelledError:
+            await asyncio.sleep(0)  # the engine must have the request before it can abort it
+            self._engine.abort(request)
+            self._record(request, await generating, asked)
+            raise
+        reply = self._record(request, generation, asked)
+        if generation.finish_reason != "stop":
+            raise CutOff
+        self.messages[:] = [*messages, {"role": "assistant", "content": reply}]
+        self._last = prompts.Exchange(prompt, generation.tokens, reply)
+        return reply
+
+    def _fit(self, given: list[Message]) -> tuple[list[Message], prompts.Prompt]:
+        """With `drop_old_turns`, turns go, oldest first, until a whole reply has room. The newest always stays."""
+        messages, settings = list(map(content.load, given)), self._settings
+        room = min(settings.max_prompt_tokens or 2**31, self._engine.max_model_len - settings.max_response_tokens)
+        while True:
+            prompt = prompts.build(self._engine.vocabulary, messages, self.tools, self._last)
+            turns = [at for at, each in enumerate(messages) if at >= self._opening and each["role"] == "assistant"]
+            if not settings.drop_old_turns or len(prompt.tokens) <= room or len(turns) < 2:
+                return messages, prompt
+            del messages[turns[0] : turns[1]]
+            self._dropped += 1
+
+    def _request(self, prompt: prompts.Prompt) -> Request:
         settings = self._settings
-        key = f"{settings.seed}:{self.episode_id}:{len(self._records)}"
         return Request(
-            tokens=tokens,
+            tokens=prompt.tokens,
+            inputs=media.to_inputs(prompt.media),
             max_tokens=settings.max_response_tokens,
-            seed=int.from_bytes(hashlib.sha256(key.encode()).digest()[:8]),
+            seed=self._seed(len(self._records)),
             temperature=settings.temperature,
             top_p=settings.top_p,
             top_k=settings.top_k,
@@ -95,18 +111,18 @@ class Chat:
             return "max_prompt_tokens"
         return "max_model_len" if length >= self._engine.max_model_len else None
 
-    def _record(self, request: Request, generation: Generation, new: Sequence[Message]) -> str:
+    def _record(self, request: Request, generation: Generation, asked: str) -> str:
         sampled, stop_reason = generation.tokens, generation.stop_reason
         reply = self._engine.vocabulary.decode(sampled[:-1] if stop_reason == "eos" else sampled)
         if generation.finish_reason == "stop" and stop_reason in request.stop:
             reply = reply.partition(stop_reason)[0]
-        before = [0] * len(request.tokens)
+        before = (len(request.tokens), 0)
         self._records.append(
             Experience(
                 tokens=np.array([*request.tokens, *sampled]),
-                action_mask=np.array(before + [1] * len(sampled)),
-                logprobs=np.array(before + generation.logprobs),
-                token_versions=np.array(before + generation.versions),
+                action_mask=np.pad(np.ones(len(sampled), np.bool_), before),
+                logprobs=np.pad(np.array(generation.logprobs, np.float32), before),
+                token_versions=np.pad(np.array(generation.versions, np.int32), before),
                 finish_reason=generation.finish_reason,
                 truncate_status="prompt_truncated" if generation.finish_reason == "length" and not sampled else None,
                 stop_reason=stop_reason,
@@ -114,12 +130,22 @@ class Chat:
                 temperature=request.temperature,
                 top_p=request.top_p,
                 top_k=request.top_k,
-                prompt="\n\n".join(str(message["content"]) for message in new),
+                prompt=asked,
                 response=reply,
                 task_id=self._task_id,
                 episode_id=self.episode_id,
                 turn=len(self._records),
                 inputs=request.inputs,
+                info={"dropped_turns": self._dropped} if self._dropped else {},
             )
         )
         return reply
+
+
+def _as_messages(prompt: Any) -> list[Message]:
+    if isinstance(prompt, list | tuple) and all(isinstance(each, Mapping) and "role" in each for each in prompt):
+        return [{"content": "", **message} for message in prompt]
+    if not isinstance(prompt, str | list | tuple):
+        hint = " Set tasks.prompt_key if this is a task's prompt." if prompt is None else ""
+        raise TypeError(f"chat.send takes text, a list of parts or a list of messages, not {prompt!r:.60}.{hint}")
+    return [{"role": "user", "content": prompt if isinstance(prompt, str) else list(prompt)}]

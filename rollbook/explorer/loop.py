@@ -3,6 +3,7 @@
 import asyncio
 import faulthandler
 import logging
+import resource
 import sys
 import time
 
@@ -26,6 +27,7 @@ RECHECK = 0.25  # seconds between looks for room that another process has freed
 async def explore(config: Config, worker: Worker, tasks: RunTasks, expect_trainer: bool) -> None:
     """Run until the trainer has finished and its last weights are evaluated. Cancel it to stop early."""
     outdated = worker.storage.write(reserving.begin, worker.plan, len(tasks.train))
+    _allow_open_files(4 * config.explorer.concurrency + 1024)  # an episode's own event loop takes three
     worker.doing = "loading the model"
     engine = plugins.build("engine", config.explorer.engine).start(config)
     rollouts = Rollouts(config, engine)
@@ -61,8 +63,13 @@ async def explore(config: Config, worker: Worker, tasks: RunTasks, expect_traine
         watchdog.cancel()
 
 
+def _allow_open_files(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, count), hard), hard))
+
+
 async def _watch(limit: float) -> None:
-    """Code that blocks the event loop escapes every time-out. Then the process shows where it is stuck, and ends."""
+    """Code that holds the interpreter's lock escapes all time-outs. The process then shows where it is, and ends."""
     try:
         while True:
             faulthandler.dump_traceback_later(limit, exit=True, file=sys.__stderr__ or 2)

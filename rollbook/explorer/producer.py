@@ -99,11 +99,16 @@ class Producer:
             failure = rollout.failures[0]
             raise self._worker.halt(
                 f"{self._failed} tasks in a row failed (explorer.max_failed_tasks), the last in its {failure.stage}: "
-                f"{failure.error}. The `failures` view has the tracebacks."
+                f"{failure.error}. The `failures` view has the tracebacks. If the cure is another setting, use a "
+                "new run_dir."
             )
         if self._useless.total() >= self._config.buffer.max_dropped_groups:
             reasons = ", ".join(f"{count} by {reason}" for reason, count in self._useless.most_common())
-            hint = " Raise the model's token limits." if "truncated" in self._useless.most_common(1)[0][0] else ""
+            hint = (
+                " Raise the model's token limits, in a new run_dir."
+                if "truncated" in self._useless.most_common(1)[0][0]
+                else ""
+            )
             raise self._worker.halt(
                 f"The last {self._useless.total()} groups were all kept from training: {reasons}.{hint} "
                 "buffer.max_dropped_groups sets how many in a row end a run."

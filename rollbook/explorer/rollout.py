@@ -1,24 +1,25 @@
 """From a task to its group: run the workflow's episodes, and judge those that finish."""
 
 import asyncio
+import functools
+import inspect
 import logging
-import traceback
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rollbook import plugins
+from rollbook import calling, plugins
 from rollbook.buffer.control.reserving import Failure
-from rollbook.calling import call
 from rollbook.config import Config
-from rollbook.experience import Experience, Group, finite
-from rollbook.explorer.chat import Chat, ChatSettings, CutOff
+from rollbook.experience import Group
+from rollbook.explorer.chat import Chat
 from rollbook.explorer.engines import Engine
+from rollbook.explorer.episode import Episode, parts_of, retried
+from rollbook.explorer.judging import Judge
+from rollbook.explorer.session import CutOff, Settings
 from rollbook.task import Task
 
 log = logging.getLogger(__name__)
-
-Score = tuple[float | None, dict[str, Any]]  # a reward, and what it adds to `info`
 
 
 @dataclass(frozen=True)
@@ -30,94 +31,78 @@ class Rollout:
 
 class Rollouts:
     def __init__(self, config: Config, engine: Engine) -> None:
-        self._config, self._engine = config, engine
-        self._workflow = plugins.build("workflow", config.explorer.workflow)
-        self._reward = plugins.build("reward", config.explorer.reward)
+        self._config, self._explorer, self._engine = config, config.explorer, engine
+        self._workflow = functools.cache(self._build_workflow)
+        self._workflow(None)
+        self._judges = [Judge(spec, options, config.explorer) for spec, options in config.explorer.judges()]
         self._slots = asyncio.Semaphore(config.explorer.concurrency)
-        self.unfinished = 0  # episodes that run or wait for a slot
+        self.unfinished = 0  # episodes that run, wait for a slot, or wait for their group's judges
 
     def start(self, task: Task, group_id: str, size: int, temperature: float) -> Awaitable[Rollout]:
-        model, explorer = self._config.model, self._config.explorer
-        limits = (model.max_prompt_tokens, model.max_response_tokens)
-        settings = ChatSettings(self._config.seed, *limits, temperature, explorer.top_p, explorer.top_k, explorer.stop)
+        model, explorer = self._config.model, self._explorer
+        limits = (model.max_prompt_tokens, model.max_response_tokens, explorer.drop_old_turns)
+        settings = Settings(self._config.seed, *limits, temperature, explorer.top_p, explorer.top_k, explorer.stop)
         self.unfinished += size  # at once, so that the caller's next reckoning counts them
         return self._run(task, group_id, size, settings)
 
-    async def _run(self, task: Task, group_id: str, size: int, settings: ChatSettings) -> Rollout:
-        results = await asyncio.gather(*(self._episode(task, group_id, member, settings) for member in range(size)))
-        records = [record for own, _ in results for record in own]
-        failures = [failure for _, failure in results if failure]
-        if failures:
-            log.warning(
-                "%s: the %s failed in %d of %d episodes: %s",
-                group_id,
-                failures[0].stage,
-                len(failures),
-                size,
-                failures[0].error,
-            )
-        succeeded = any(not failure and own[-1].finish_reason == "stop" for own, failure in results)
-        group = Group(id=group_id, experiences=records) if records else None
-        return Rollout(group, failures, succeeded)
-
-    async def _episode(
-        self, task: Task, group_id: str, member: int, settings: ChatSettings
-    ) -> tuple[list[Experience], Failure | None]:
-        episode_id, explorer = f"{group_id}/{member}", self._config.explorer
-        chats: list[Chat] = []
-
-        async def play() -> Score:
-            chats.append(chat := Chat(self._engine, settings, task.id, episode_id))
+    async def _run(self, task: Task, group_id: str, size: int, settings: Settings) -> Rollout:
+        episodes = [Episode(f"{group_id}/{member}") for member in range(size)]
+        await asyncio.gather(*(self._play_and_judge(task, episode, settings) for episode in episodes))
+        if judged := [episode for episode in episodes if episode.wants_judging]:
+            self.unfinished += len(judged)
             try:
-                result = await call(self._workflow, task, chat, timeout=explorer.timeout)
-            except* CutOff:
-                result = None
-            if not chat._records:
-                raise RuntimeError("the workflow never called `await chat.send(...)`")
-            chat._records[-1].replace(info=chat.info)  # an `info` that is not JSON is the workflow's failure
-            return _score(result)
+                await asyncio.gather(*(judge.score(task, judged) for judge in self._judges if judge.batch))
+            finally:
+                self.unfinished -= len(judged)
+        records = [record for episode in episodes for record in episode.final_records(self._explorer.truncated_reward)]
+        failures = [failure for e in episodes if (failure := e.failure(group_id, task.id, self._explorer.retries + 1))]
+        if failures:
+            stage, error = failures[0].stage, failures[0].error
+            log.warning("%s: the %s failed in %d of %d episodes: %s", group_id, stage, len(failures), size, error)
+        group = Group(id=group_id, experiences=records) if records else None
+        return Rollout(group, failures, any(episode.finished for episode in episodes))
 
-        async def judge() -> Score:
-            response = chats[-1]._records[-1].response
-            return _score(await call(self._reward, response, task, timeout=explorer.reward_timeout))
-
+    async def _play_and_judge(self, task: Task, episode: Episode, settings: Settings) -> None:
         try:
             async with self._slots:
-                stage, score = "workflow", await self._try(play)
-                records = chats[-1]._records
-                if not isinstance(score, Exception):
-                    if records[-1].finish_reason != "stop":
-                        score = explorer.truncated_reward if records[-1].truncate_status else None, {}
-                    elif score[0] is None and not score[1]:
-                        stage, score = "reward", await self._try(judge)
+                if error := await retried(lambda: self._play(task, episode, settings), self._explorer.retries):
+                    episode.error = "workflow", error
+                if episode.wants_judging:
+                    await asyncio.gather(*(judge.score(task, [episode]) for judge in self._judges if not judge.batch))
         finally:
             self.unfinished -= 1
 
-        if not isinstance(score, Exception):
-            return [record.replace(reward=score[0], info=chats[-1].info | score[1]) for record in records], None
-        error, trace = plugins.describe_failure(score), "".join(traceback.format_exception(score))
-        records = [record.replace(info={"error": error}) for record in records]
-        if records and stage == "workflow" and records[-1].finish_reason != "abort":
-            records[-1] = records[-1].replace(finish_reason="error", stop_reason=type(score).__name__)
-        return records, Failure(episode_id, group_id, task.id, stage, explorer.retries + 1, error, trace)
+    async def _play(self, task: Task, episode: Episode, settings: Settings) -> None:
+        chat, result = Chat(self._engine, settings, task.id, episode.id), None
+        try:
+            result = await calling.within(self._explorer.timeout, self._workflow(task.workflow)(task, chat))
+        except* CutOff:
+            pass
+        except* Exception as group:
+            if not chat._records or not chat._records[-1].truncate_status:  # else it stumbled over a swallowed cut-off
+                raise (group.exceptions[0] if len(group.exceptions) == 1 else group) from None
+        finally:
+            episode.records, episode.messages = await chat._close(), chat.messages
+        if not episode.records:
+            raise RuntimeError("the workflow never called `await chat.send(...)`")
+        last = episode.records[-1]
+        episode.info = last.replace(info=chat.info).info  # an `info` that is not JSON is the workflow's failure
+        if episode.finished:
+            episode.records[-1] = last.replace(stop_reason=chat.stop_reason or last.stop_reason)
+            episode.scores = {} if result is None else {"workflow": (1.0, parts_of(result))}
 
-    async def _try(self, attempt: Callable[[], Awaitable[Score]]) -> Score | Exception:
-        tries = 0
-        while True:
-            try:
-                return await attempt()
-            except Exception as error:
-                if (tries := tries + 1) > self._config.explorer.retries:
-                    return error
-            await asyncio.sleep(0.05 * 2 ** min(tries, 8))
+    def _build_workflow(self, name: str | None) -> Callable[[Task, Chat], Awaitable[Any]]:
+        """The config's workflow, or the one that a row names. A user's own is kept off the explorer's loop."""
+        configured = self._explorer.workflow
+        spec = configured if name in (None, plugins.split("workflow", configured)[0]) else name or ""
+        workflow = plugins.build("workflow", spec)
+        if ":" not in plugins.split("workflow", spec)[0]:
+            return workflow
 
+        async def run(task: Task, chat: Chat) -> Any:
+            if not inspect.isawaitable(playing := workflow(task, chat)):
+                raise TypeError("a workflow must be an `async def` function")
+            return await playing
 
-def _score(result: Any) -> Score:
-    """A number, None, or named parts whose sum is the reward."""
-    if not isinstance(result, Mapping):
-        return None if result is None else finite("the reward", result), {}
-    parts = {
-        str(name): None if part is None else finite(f"the reward's part {name}", part) for name, part in result.items()
-    }
-    judged = [part for part in parts.values() if part is not None]
-    return finite("the reward", sum(judged)) if judged else None, {"rewards": parts}
+        place = calling.on_shared_loop if self._explorer.shared_loop else calling.on_own_loop
+        return lambda task, chat: place(run(task, chat))

@@ -121,14 +121,17 @@ def ending(episode: Sequence[Experience]) -> str | None:
 
 
 def tally_of(all_episodes: Sequence[Sequence[Experience]]) -> Counter[str]:
-    """Sums from which the mean reward, cut-off rate and length of any set of groups follow."""
+    """Sums from which the mean reward, cut-off rate, length and entropy of any set of groups follow."""
     rewards = [reward for episode in all_episodes if (reward := episode_reward(episode)) is not None]
+    scored = [r.logprobs[r.action_mask] for episode in all_episodes for r in episode if r.logprobs is not None]
     sums: Any = {
         "episodes": len(all_episodes),
         "judged": len(rewards),
         "reward": sum(rewards),
         "truncated": sum(any(record.truncate_status for record in episode) for episode in all_episodes),
         "response_tokens": sum(marks.sampled_tokens(record) for episode in all_episodes for record in episode),
+        "scored_tokens": sum(map(len, scored)),
+        "surprise": -sum(float(logprobs.sum()) for logprobs in scored),
     }
     return Counter(sums)
 

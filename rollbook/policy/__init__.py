@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from rollbook.experience import Experience
 from rollbook.plugins import Options
@@ -35,8 +35,10 @@ class Language(Options):
     """A transformers model that predicts the next token."""
 
     share_prefixes: bool = True  # false takes the plain padded path
+    freeze_vision: bool = False  # train the text decoder and the output head alone
+    processor: dict[str, Any] = {}  # noqa: RUF012  # settings for a vision-language model's processor
 
     def load(self, model: "Model", device: "torch.device") -> Policy:
-        from rollbook.policy.language import LanguagePolicy
+        from rollbook.policy.pretrained import load_language
 
-        return LanguagePolicy.load(model, device, self.share_prefixes)
+        return load_language(model, self, device)

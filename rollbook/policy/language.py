@@ -4,19 +4,18 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch.utils.checkpoint import checkpoint
 
-from rollbook.buffer.packing import shared_prefix
-from rollbook.config.sections import Model
+from rollbook import media
 from rollbook.errors import ConfigError
 from rollbook.experience import Experience
-from rollbook.policy import distribution, probe, tree
+from rollbook.policy import batching, distribution, probe, tree
 from rollbook.policy.distribution import Sampling
+from rollbook.policy.sight import Places, Sight
 from rollbook.policy.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -34,30 +33,42 @@ class LanguagePolicy:
         if max_model_len and max_model_len > own_limit:
             raise ConfigError(f"model.max_model_len is {max_model_len}, but the model's context is {own_limit} tokens.")
         self.max_model_len: int = max_model_len or own_limit
-        obstacle = probe.enable_tree(model) if share_prefixes else "share_prefixes is off"
+        self.sight = Sight(model, vocabulary.processor) if vocabulary.processor else None
+        obstacle = probe.enable_tree(model, self.sight) if share_prefixes else "share_prefixes is off"
         self.shares_prefixes = obstacle is None
         if obstacle:
             log.info("this model takes the plain path, without shared prefixes: %s", obstacle)
-
-    @classmethod
-    def load(cls, settings: Model, device: torch.device, share_prefixes: bool = True) -> Self:
-        transformers.logging.disable_progress_bar()
-        try:
-            config = transformers.AutoConfig.from_pretrained(settings.path)
-            sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-            kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-            model = kind.from_pretrained(settings.path, dtype=torch.float32)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(settings.path)
-        except (OSError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise ConfigError(f"Cannot load model.path '{settings.path}': {cause}") from error
-        sources = (config.get_text_config(), model.generation_config)
-        vocabulary = Vocabulary(tokenizer, *sources, chat_template=settings.chat_template)
-        return cls(model.to(device), vocabulary, settings.max_model_len, share_prefixes)
+        if self.sight:  # a sampled placeholder would stand for a picture that is not there
+            never = torch.tensor(self.sight.processor.placeholders, device=model.device)
+            model.get_output_embeddings().register_forward_hook(lambda _, __, out: out.index_fill(-1, never, -1e9))
 
     def save(self, folder: Path) -> None:
         self.module.save_pretrained(folder)
-        self.vocabulary.tokenizer.save_pretrained(folder)
+        self.vocabulary.save(folder)
+
+    def places(self, tokens: np.ndarray, inputs: Mapping[str, np.ndarray]) -> Places:
+        """Where a sequence's images and videos are. Raises ValueError if the two do not belong together."""
+        if self.sight:
+            return self.sight.processor.locate(tokens, media.from_inputs(inputs))
+        if inputs:
+            raise ValueError("this model takes text only")
+        return []
+
+    def keys(self, tokens: np.ndarray, places: Places) -> np.ndarray:
+        """What tells one prefix from another."""
+        return self.sight.keys(tokens, places) if self.sight else tokens
+
+    def hidden_states(
+        self, branches: Sequence[tree.Branch], places: Sequence[Places], keep: tree.Keep | None = None
+    ) -> torch.Tensor:
+        inputs = self.sight.decoder_inputs(branches, places) if self.sight and any(places) else None
+        return tree.hidden_states(self.module, branches, keep, inputs)
+
+    def arguments(self, tokens: np.ndarray, places: Places) -> dict[str, Any]:
+        """One sequence, for the model's own forward pass."""
+        if self.sight and places:
+            return self.sight.tensors(tokens, [medium for _, medium in places])
+        return {"input_ids": torch.tensor(tokens[None], device=self.module.device).long()}
 
     def refusal(self, record: Experience) -> str | None:
         if not record.action_mask.any():
@@ -66,56 +77,50 @@ class LanguagePolicy:
             return "max_model_len"
         if record.tokens.max() >= self.size:
             return "token_outside_vocabulary"
+        try:
+            self.places(record.tokens, record.inputs)
+        except ValueError:
+            return "inputs_do_not_match"
         return "first_token_on_mask" if record.action_mask[0] else None
 
     def micro_batches(self, records: Sequence[Experience], budget: int) -> list[list[int]]:
-        contexts = [_context(record) for record in records]
-        batches = [[position] for position, record in enumerate(records) if record.inputs]
-        texts = [position for position, record in enumerate(records) if not record.inputs]
-        texts.sort(key=lambda p: _sort_key(contexts[p]) if self.shares_prefixes else len(contexts[p]))
-        batch: list[int] = []
-        cost = 0
-        for position in texts:
-            length = len(contexts[position])
-            if not self.shares_prefixes:
-                cost = length * (len(batch) + 1)
-            else:
-                cost += length - (shared_prefix(contexts[batch[-1]], contexts[position]) if batch else 0)
-            if batch and cost > budget:
-                batches.append(batch)
-                batch, cost = [], length
-            batch.append(position)
-        return [*batches, batch] if batch else batches
+        contexts = [self._context(record) for record in records]
+        return (
+            batching.on_tree(contexts, budget) if self.shares_prefixes else batching.padded(records, contexts, budget)
+        )
 
     def logprobs(self, records: Sequence[Experience]) -> torch.Tensor:
-        if len(records) > 1 and any(record.inputs for record in records):
-            return torch.cat([self.logprobs([record]) for record in records])
         before = [np.flatnonzero(record.action_mask) - 1 for record in records]  # the positions that predict them
-        if self.shares_prefixes and not records[0].inputs:
-            order = sorted(range(len(records)), key=lambda position: _sort_key(_context(records[position])))
-            branches = tree.merge([_context(records[position]) for position in order])
+        if self.shares_prefixes:
+            contexts = [self._context(record) for record in records]
+            order = batching.tree_order(contexts)
+            branches = tree.merge([contexts[position] for position in order])
             paths = dict(zip(order, branches, strict=True))
             rows = [paths[position].path[predicting] for position, predicting in enumerate(before)]
-            states = tree.hidden_states(self.module, branches)
+            states = self.hidden_states(branches, [self.places(records[p].tokens, records[p].inputs) for p in order])
             return self._score(states, self.module.get_output_embeddings(), rows, records)
+        if len(records) > 1 and any(record.inputs for record in records):
+            return torch.cat([self.logprobs([record]) for record in records])
         logits, rows = self._padded(records, before)
         return self._score(logits, lambda chunk: chunk, rows, records)
 
-    def tensors(self, inputs: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:
-        """A record's inputs as keyword arguments for the model."""
-        return {name: torch.tensor(array, device=self.module.device) for name, array in inputs.items()}
+    def _context(self, record: Experience) -> np.ndarray:
+        """The keys of the tokens that must be computed: those before the last one on the mask."""
+        keys = self.keys(record.tokens, self.places(record.tokens, record.inputs))
+        return keys[: np.flatnonzero(record.action_mask)[-1]]
 
     def _padded(self, records: Sequence[Experience], before: list[np.ndarray]) -> tuple[torch.Tensor, list[np.ndarray]]:
         """The model's own logits, and the rows of them that each record needs."""
-        contexts = [record.tokens if record.inputs else _context(record) for record in records]
-        tokens = torch.nn.utils.rnn.pad_sequence([torch.tensor(each).long() for each in contexts], batch_first=True)
-        arguments = self.tensors(records[0].inputs)
-        columns = np.arange(tokens.shape[1])
+        if records[0].inputs:
+            arguments = self.arguments(records[0].tokens, self.places(records[0].tokens, records[0].inputs))
+        else:  # padding is on the right, where a causal model's real tokens cannot see it
+            contexts = [torch.tensor(self._context(record), device=self.module.device).long() for record in records]
+            arguments = {"input_ids": torch.nn.utils.rnn.pad_sequence(contexts, batch_first=True)}
+        columns = np.arange(arguments["input_ids"].shape[1])
         if self.module._supports_logits_to_keep():
             columns = np.unique(np.concatenate(before))
             arguments["logits_to_keep"] = torch.from_numpy(columns).to(self.module.device)
-        # Padding is on the right, where a causal model's real tokens cannot see it.
-        logits = self.module(input_ids=tokens.to(self.module.device), use_cache=False, **arguments).logits
+        logits = self.module(**arguments, use_cache=False).logits
         return logits.flatten(0, 1), [row * len(columns) + np.searchsorted(columns, p) for row, p in enumerate(before)]
 
     def _score(
@@ -147,13 +152,3 @@ class LanguagePolicy:
                 scores.append(run(*arguments) if whole else checkpoint(run, *arguments, use_reentrant=False))
                 places.append(targets[inside])
         return torch.cat(scores)[tensor(np.argsort(np.concatenate(places)))]
-
-
-def _context(record: Experience) -> np.ndarray:
-    """The tokens that must be computed: those before the last one on the mask."""
-    return record.tokens[: np.flatnonzero(record.action_mask)[-1]]
-
-
-def _sort_key(tokens: np.ndarray) -> bytes:
-    """Any order of the bytes puts sequences with a common prefix side by side."""
-    return tokens.tobytes()

@@ -5,39 +5,59 @@ from typing import Any
 import numpy as np
 import torch
 
+from rollbook.media import Medium
 from rollbook.policy import tree
+from rollbook.policy.sight import Sight
 
 
-def enable_tree(model: Any) -> str | None:
+def enable_tree(model: Any, sight: Sight | None) -> str | None:
     """Switch a model to tree attention, or leave it as it was and return the reason."""
-    if obstacle := _obstacle_in_config(model):
+    decoder = tree.decoder_of(model)
+    if obstacle := _obstacle_in_config(decoder):
         return obstacle
-    vocabulary = model.get_input_embeddings().num_embeddings
-    tokens = np.random.default_rng(0).integers(vocabulary, size=(2, 8))
-    tokens[1, :3] = tokens[0, :3]
     with torch.no_grad():
-        expected = model(input_ids=torch.from_numpy(tokens).to(model.device), use_cache=False).logits.flatten(0, 1)
-        model.set_attn_implementation(tree.IMPLEMENTATION)
+        branches, expected, places = _pictured(model, sight) if sight else _worded(model)
+        decoder.set_attn_implementation(tree.IMPLEMENTATION)
         try:
-            branches = tree.merge(list(tokens))
-            logits = model.get_output_embeddings()(tree.hidden_states(model, branches))
+            inputs = sight.decoder_inputs(branches, places) if sight else None
+            logits = model.get_output_embeddings()(tree.hidden_states(model, branches, inputs=inputs))
             gap = (logits[np.concatenate([branch.path for branch in branches])] - expected).abs().max()
             obstacle = None if gap <= 1e-4 * expected.abs().max() else "its logits on a prefix tree differ"
         except Exception as error:  # any architecture may come here, and none is bound to accept the tree's arguments
             obstacle = str(error) if isinstance(error, tree.Unsupported) else f"it fails on a prefix tree ({error!r})"
     if obstacle:
-        model.set_attn_implementation("sdpa")
+        decoder.set_attn_implementation("sdpa")
     return obstacle
 
 
-def _obstacle_in_config(model: Any) -> str | None:
+def _worded(model: Any) -> tuple[list[tree.Branch], torch.Tensor, list[Any]]:
+    """Two sequences that begin alike, and the model's own logits for them."""
+    tokens = np.random.default_rng(0).integers(model.get_input_embeddings().num_embeddings, size=(2, 8))
+    tokens[1, :3] = tokens[0, :3]
+    logits = model(input_ids=torch.from_numpy(tokens).to(model.device), use_cache=False).logits
+    return tree.merge(list(tokens)), logits.flatten(0, 1), []
+
+
+def _pictured(model: Any, sight: Sight) -> tuple[list[tree.Branch], torch.Tensor, list[Any]]:
+    """A picture between words, then other words that it must not see, and the model's own logits for both."""
+    rng, processor = np.random.default_rng(0), sight.processor
+    picture = Medium(rng.integers(256, size=(64, 256, 3), dtype=np.uint8))
+    words = np.array([word for word in range(5, 16) if word not in processor.placeholders])
+    tokens = np.concatenate((words[:5], processor.ids(picture), words[5:]))
+    places = processor.locate(tokens, [picture])
+    logits = [
+        model(**sight.tensors(tokens, [picture]), use_cache=False).logits[0],
+        model(input_ids=torch.from_numpy(words[None]).to(model.device), use_cache=False).logits[0],
+    ]
+    return tree.merge([sight.keys(tokens, places), words]), torch.cat(logits), [places, []]
+
+
+def _obstacle_in_config(decoder: Any) -> str | None:
     """What would go wrong only on sequences that are longer, or logits that are larger, than the probe's."""
-    config = model.config
-    if config.get_text_config() is not config:
-        return "it is a multimodal model"
+    config = decoder.config
     if kinds := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"it has layers of type {', '.join(sorted(kinds))}"
-    if config._attn_implementation != "sdpa" or not model._supports_attention_backend:
+    if config._attn_implementation != "sdpa" or not decoder._supports_attention_backend:
         return "its attention cannot be replaced"
     if getattr(config, "final_logit_softcapping", None):
         return "it caps its logits"

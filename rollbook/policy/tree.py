@@ -49,15 +49,25 @@ def merge(sequences: Sequence[np.ndarray]) -> list[Branch]:
     return branches
 
 
-def hidden_states(model: Any, branches: Sequence[Branch], keep: Keep | None = None) -> torch.Tensor:
-    """The last hidden state of each node to be computed, one branch after another: [nodes, hidden]."""
+def decoder_of(model: Any) -> Any:
+    """The part of a model between its embeddings and its output head."""
+    return model.base_model if model.config.get_text_config() is model.config else model.get_decoder()
+
+
+def hidden_states(
+    model: Any, branches: Sequence[Branch], keep: Keep | None = None, inputs: dict[str, torch.Tensor] | None = None
+) -> torch.Tensor:
+    """The last hidden state of each node to be computed, one branch after another: [nodes, hidden].
+
+    `inputs` are the decoder's arguments in place of the branches' tokens and positions.
+    """
     device = model.device
-    tokens = np.concatenate([branch.tokens for branch in branches]).astype(np.int64)
-    positions = np.concatenate([_positions(branch) for branch in branches])
+    if inputs is None:
+        arrays = {"input_ids": [each.tokens for each in branches], "position_ids": list(map(_positions, branches))}
+        inputs = {name: torch.tensor(np.concatenate(own), device=device).long()[None] for name, own in arrays.items()}
     blocks = [_Block(block, device) for block in _blocks(branches)]
-    output = model.base_model(
-        input_ids=torch.from_numpy(tokens).to(device)[None],
-        position_ids=torch.from_numpy(positions).to(device)[None],
+    output = decoder_of(model)(
+        **inputs,
         attention_mask=torch.ones(1, 1, 1, 1, device=device),  # with four axes, the model builds no mask of its own
         use_cache=False,
         tree=(blocks, keep),

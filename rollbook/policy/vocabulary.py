@@ -1,4 +1,4 @@
-"""Between text and token ids: the tokenizer, its chat template, and what ends a reply."""
+"""Between messages and token ids: the tokenizer, its chat template, and what ends a reply."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,32 +7,63 @@ from typing import Any
 import jinja2
 
 from rollbook.errors import ConfigError
+from rollbook.media import Medium
+from rollbook.policy.processing import Processor
 
-Message = Mapping[str, Any]
+Message = Mapping[str, Any]  # its content is text, or a list of parts that each have a `type`
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any, *configs: Any, chat_template: str | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, *configs: Any, chat_template: str | None = None, processor: Processor | None = None
+    ) -> None:
         """`configs` are the model's config and generation config, each of which may name more EOS ids."""
-        self.tokenizer = tokenizer
-        if chat_template is not None:
-            tokenizer.chat_template = chat_template if "{" in chat_template else _read_template(Path(chat_template))
+        self.tokenizer, self.processor = tokenizer, processor
+        self._writer = processor.inner if processor else tokenizer  # whichever owns the chat template
+        self._template = chat_template if not chat_template or "{" in chat_template else _read_template(chat_template)
+        self._writer.chat_template = self._template or self._writer.chat_template or tokenizer.chat_template
         named = [getattr(source, "eos_token_id", None) for source in (tokenizer, *configs)]
         self.eos_ids = {id_ for ids in named if ids is not None for id_ in (ids if isinstance(ids, list) else [ids])}
+        if processor:
+            processor.markers = {kind: self._as_written(kind, token) for kind, token in processor.markers.items()}
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def save(self, folder: Path) -> None:
+        self._writer.save_pretrained(folder)
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = ()) -> str:
         """The text after which the model replies. Without a chat template, that is the contents run together."""
-        if not self.tokenizer.chat_template:
-            return "".join(message["content"] for message in messages)
+        if not self._writer.chat_template:
+            return "".join(text_of(message, self.processor.markers if self.processor else {}) for message in messages)
+        shaped = [{**each, "content": parts_of(each) if self.processor else text_of(each, {})} for each in messages]
+        options = {"tools": list(tools) or None, "chat_template": self._template, "add_generation_prompt": True}
         try:
-            return str(self.tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False))
+            return str(self._writer.apply_chat_template(shaped, tokenize=False, **options))
         except jinja2.TemplateSyntaxError as error:
             raise ConfigError(f"model.chat_template is not valid Jinja: {error.message}") from error
+
+    def check_tools(self, tools: Sequence[Mapping[str, Any]]) -> None:
+        """Refuse a template that would keep the tools, or what they return, from the model."""
+        turns = [("user", "1"), ("assistant", "2"), ("tool", result := "the tool's result")]
+        try:
+            text = self.render([{"role": role, "content": content} for role, content in turns], tools)
+        except jinja2.TemplateError:
+            text = ""
+        if result not in text or not all(tool["function"]["name"] in text for tool in tools):
+            raise ConfigError(
+                "The model's chat template ignores tools or their results, so the model would never see them. "
+                "Set model.chat_template to one that shows both, such as configs/tools.jinja."
+            )
+
+    def expand(self, text: str, media: Sequence[Medium]) -> str:
+        """Rendered text, with what stands for each of its images and videos."""
+        if media and not self.processor:
+            raise ConfigError("A message holds an image or a video, but model.path names a model of text alone.")
+        return self.processor.expand(text, media) if self.processor else text
 
     def encode_prompt(self, text: str) -> list[int]:
         """Ids for rendered text, with one BOS if the model wants one. A chat template writes its own."""
         bos = self.tokenizer.bos_token
-        bare = not self.tokenizer.chat_template and not (bos and text.startswith(bos))
+        bare = not self._writer.chat_template and not (bos and text.startswith(bos))
         return list(self.tokenizer.encode(text, add_special_tokens=bare, verbose=False))
 
     def encode(self, text: str) -> list[int]:
@@ -41,9 +72,34 @@ class Vocabulary:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
+    def _as_written(self, kind: str, token: str) -> str:
+        """A medium's token with the special ones that the template puts around it, which a processor may replace too."""
+        parts = [{"type": "text", "text": "before"}, {"type": kind}, {"type": "text", "text": "after"}]
+        try:
+            text = self.render([{"role": "user", "content": parts}])
+        except jinja2.TemplateError:  # it takes no such medium
+            return token
+        written = text.rpartition("before")[2].partition("after")[0].strip()
+        return (
+            written
+            if token in written and set(self.encode(written)) <= set(self.tokenizer.added_tokens_decoder)
+            else token
+        )
 
-def _read_template(path: Path) -> str:
+
+def parts_of(message: Message) -> list[Mapping[str, Any]]:
+    content = message["content"]
+    return content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
+
+
+def text_of(message: Message, markers: Mapping[str, str]) -> str:
+    """A message's content as text, with a marker for each image and video."""
+    parts = parts_of(message)
+    return "".join(part["text"] if part["type"] == "text" else markers.get(part["type"], "") for part in parts)
+
+
+def _read_template(path: str) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return Path(path).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"Cannot read model.chat_template: {error}") from error

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from rollbook import Experience, Group, open_buffer
+from rollbook.buffer.control import state
 from rollbook.buffer.schema import FORMAT
 from tests import postgres
 from tests.project import PLUGINS, Project
@@ -36,7 +37,8 @@ def games():
             policy_version=0,
             prompt=f"game {number}",
             response="nul \0 \ud83d 🎲",
-            inputs={"seen": np.eye(3, dtype=np.float32)[[number % 3]]},
+            inputs={"seen": np.eye(3, dtype=np.float32)[[number % 3]], "image/0": np.full((2, 2, 3), door, np.uint8)},
+            step_rewards=[0.5],
             info={"door": door},
         ).replace(**fields)
 
@@ -66,6 +68,8 @@ def main():
                 with open_buffer(url) as buffer:
                     buffer.put(games())
                 train(project, url, 3)
+                with open_buffer(url) as buffer:  # so that the zip names no folder of this machine
+                    buffer._storage.write(state.put, state.RUN_DIR, None)
             for database in project.run_dir.rglob("*.db"):
                 with closing(sqlite3.connect(database)) as connection:
                     connection.execute("VACUUM")

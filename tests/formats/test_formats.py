@@ -2,6 +2,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import psycopg
 import pytest
 import sqlalchemy as sa
 import torch
@@ -17,9 +18,11 @@ from tests.project import Project
 pytestmark = pytest.mark.parametrize("storage", DURABLE)
 
 
-def test_the_migrations_make_the_tables_that_the_code_uses(buffer):
+def test_the_migrations_make_the_tables_that_the_code_uses(storage, buffer):
     def differences(db):
-        options = {"version_table": schema.VERSION_TABLE}
+        options = {"version_table": schema.VERSION_TABLE, "compare_type": storage == "postgresql"}
+        if storage == "postgresql":  # SQLAlchemy reads the catalogue as text
+            db.driver.cursor_factory = psycopg.Cursor
         order = {
             name: [c["name"] for c in sa.inspect(db.connection).get_columns(name)] for name in schema.metadata.tables
         }

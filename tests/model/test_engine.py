@@ -1,6 +1,5 @@
 import asyncio
 
-import numpy as np
 import pytest
 import torch
 
@@ -60,20 +59,6 @@ def test_logprobs_equal_the_plain_models_whatever_its_generation_config_says(arc
 def test_the_importance_ratio_is_one_with_unchanged_weights(options):
     policy, requests = tiny.policy(), many(**options)
     generations = generate(TorchEngine(policy), requests)
-    torch.testing.assert_close(sampled(generations), policy.logprobs(as_records(requests, generations)))
-
-
-def test_images_reach_both_sides_and_share_a_batch_with_text():
-    policy, rng = tiny.policy("llava"), np.random.default_rng(0)
-    policy.vocabulary.eos_ids = {tiny.END}
-    with torch.no_grad():  # the image's placeholder is never sampled
-        policy.module.get_output_embeddings().register_forward_hook(
-            lambda *call: call[2].index_fill(-1, torch.tensor(0), -50)
-        )
-    pictures = [{"pixel_values": rng.normal(size=(1, 3, 8, 8)).astype(np.float32)} for _ in range(2)]
-    requests = [Request(tokens=[1, 0, 0, 0, 0, 5], max_tokens=5, seed=0, inputs=each) for each in pictures] + many(2)
-    generations = generate(TorchEngine(policy), requests)
-    assert generations[0].logprobs != generations[1].logprobs
     torch.testing.assert_close(sampled(generations), policy.logprobs(as_records(requests, generations)))
 
 

@@ -3,7 +3,9 @@
 import asyncio
 import itertools
 import math
+import sys
 import time
+import types
 
 import pytest
 
@@ -12,20 +14,24 @@ from rollbook.config import Config
 from rollbook.experience import episodes
 from rollbook.explorer.engines.torch_engine import TorchEngine
 from rollbook.explorer.rollout import Rollouts
+from rollbook.explorer.workflows import single_turn
 from rollbook.policy.vocabulary import Vocabulary
 from tests import tiny
 from tests.model.test_engine import endless
+
+given = sys.modules["given"] = types.ModuleType("given")  # lends a name to a test's own workflow and reward
 
 
 def roll(
     workflow=None, reward=lambda response, task: 1.0, prompt="1+2", size=24, policy=None, model=None, seed=0, **explorer
 ):
     model = {"path": "tiny", "max_response_tokens": 10} | (model or {})
-    config = Config(run_dir="unused", seed=seed, model=model, explorer={"retries": 0} | explorer)
+    given.workflow, given.reward = workflow or single_turn, reward
+    explorer = {"retries": 0, "workflow": "given:workflow", "reward": "given:reward"} | explorer
+    config = Config(run_dir="unused", seed=seed, model=model, explorer=explorer)
 
     async def run():
         rollouts = Rollouts(config, TorchEngine(policy or tiny.policy()))
-        rollouts._workflow, rollouts._reward = workflow or rollouts._workflow, reward
         return await rollouts.start(Task(id="t", prompt=prompt), "g", size, 1.0)
 
     return asyncio.run(run())

@@ -46,7 +46,7 @@ def reference(model, records):
 
 def gradients(module, logprobs):
     (logprobs * torch.linspace(-1, 2, len(logprobs), device=logprobs.device)).sum().backward()
-    return {name: parameter.grad.cpu() for name, parameter in module.named_parameters()}
+    return {name: each.grad.cpu() for name, each in module.named_parameters() if each.grad is not None}
 
 
 @pytest.mark.parametrize("small_blocks", [False, True])

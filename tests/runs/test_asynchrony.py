@@ -39,7 +39,10 @@ def test_a_slow_task_goes_stale_is_counted_and_is_run_again(project):
     project.write_tasks([{"seconds": 1.5}] + [{}] * 29)
     project.run(SLOW_ROWS, SLOW_TRAINER, "sync.max_staleness=1", "tasks.epochs=1", "trainer.steps=99")
     fates = project.query("SELECT DISTINCT group_id, status, dropped_by FROM experiences WHERE task_id = 'train:0'")
-    assert {tuple(row.values()) for row in fates} == {("train:0:0", "dropped", "stale"), ("train:0:0~1", "trained", None)}
+    assert {tuple(row.values()) for row in fates} == {
+        ("train:0:0", "dropped", "stale"),
+        ("train:0:0~1", "trained", None),
+    }
     assert sum(project.metric("dropped/stale").values()) >= 1
     assert column(project, "SELECT count(DISTINCT task_id) FROM experiences WHERE status = 'trained'") == [30]
     project.check_accounts(1)
@@ -47,17 +50,17 @@ def test_a_slow_task_goes_stale_is_counted_and_is_run_again(project):
 
 @pytest.mark.parametrize("storage", DURABLE)
 def test_explorers_join_and_leave_and_share_the_tasks(project, url):
-    settings = (f"buffer.url={url}", SLOW_TRAINER, SLOW_ROWS, "sync.max_staleness=2", "trainer.steps=12")
-    project.write_tasks([{"seconds": 0.1}] * 40)
+    settings = (f"buffer.url={url}", SLOW_ROWS, "sync.max_staleness=4", "trainer.steps=24")
+    project.write_tasks([{"seconds": 0.7}] * 40)
     trainer, first = project.start("train", *settings), project.start("explore", *settings)
     until(project.step)
     later = [project.start("explore", *settings) for _ in range(2)]
     until(lambda: len(project.query("SELECT DISTINCT worker FROM claims WHERE worker IS NOT NULL")) > 1)
     first.kill()
     project.finish(trainer, *later)
-    assert project.step() == 12
+    assert project.step() == 24
     assert column(project, "SELECT count(*) FROM experiences WHERE split = 'eval'") == [8]
-    project.check_accounts(2)
+    project.check_accounts(4)
 
 
 def test_an_explorer_alone_fills_a_buffer_that_a_trainer_alone_uses_up(project):

@@ -26,9 +26,15 @@ def test_tasks_that_all_fail_end_the_run(project):
     assert "3 tasks in a row failed" in project.output() and "no such verdict" in project.output()
 
 
-def test_a_stuck_episode_times_out_and_the_run_goes_on(project):
+@pytest.mark.parametrize(("workflow", "shared"), [("slow_on_some_rows", False), ("stuck_in_threads", True)])
+def test_a_stuck_episode_times_out_and_the_run_goes_on(project, workflow, shared):
     project.write_tasks([{"seconds": 600}] + [{}] * 19)
-    project.run(f"explorer.workflow={PLUGINS}:slow_on_some_rows", "explorer.timeout=2", "explorer.retries=0")
+    project.run(
+        f"explorer.workflow={PLUGINS}:{workflow}",
+        f"explorer.shared_loop={shared}",
+        "explorer.timeout=2",
+        "explorer.retries=1",
+    )
     assert set(column(project, "SELECT error FROM failures")) == {"TimeoutError: no result after 2 s"}
     assert "train:0:0" not in project.batches()[0]
 
@@ -65,7 +71,12 @@ def test_losses_that_stay_non_finite_end_the_run(project):
 
 
 def test_records_that_the_model_cannot_score_are_dropped_with_the_reason(project):
-    odd = {"fine": record(), "unknown id": record((5, 999)), "long": record([5] * 300), "cut": record(finish_reason="length")}
+    odd = {
+        "fine": record(),
+        "unknown id": record((5, 999)),
+        "long": record([5] * 300),
+        "cut": record(finish_reason="length"),
+    }
     with open_buffer(f"sqlite:///{project.run_dir}/book.db") as buffer:
         buffer.put(Group(id=name, experiences=[each]) for name, each in odd.items())
     project.finish(project.start("train", "tasks.path=null", "explorer.truncated_reward=null"))
@@ -89,7 +100,7 @@ def test_a_trainer_whose_explorer_died_says_what_it_waits_for(project):
 
 
 @pytest.mark.slow
-def test_a_workflow_that_blocks_the_event_loop_is_shown_and_ended(project):
-    settings = (f"explorer.workflow={PLUGINS}:blocks_the_event_loop", "explorer.timeout=0.1")
+def test_a_workflow_that_holds_the_interpreters_lock_is_shown_and_ended(project):
+    settings = (f"explorer.workflow={PLUGINS}:holds_the_interpreters_lock", "explorer.timeout=0.1")
     project.finish(project.start("explore", *settings), expect=1)
-    assert "in blocks_the_event_loop" in project.output()
+    assert "in holds_the_interpreters_lock" in project.output()

@@ -24,6 +24,7 @@ def all_ended(processes):
 def test_a_killed_side_is_restarted_and_ctrl_c_ends_both(project):
     launcher = project.launch(ENDLESS)
     until(project.step)
+    project.config.write_text("edited: for the next experiment")
     side(launcher, "train").kill()
     until(lambda: "resuming after step" in project.output())
     step, children = project.step(), psutil.Process(launcher.pid).children(recursive=True)

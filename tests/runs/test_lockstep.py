@@ -108,6 +108,13 @@ def test_replay_still_admits_new_groups_every_step(project, strategy):
     project.check_accounts(0, max_uses=2)
 
 
+def test_between_syncs_a_strategy_chooses_among_all_the_groups_however_slow_some_are(project):
+    project.write_tasks([{}] * 5 + [{"seconds": 1}])
+    settings = (f"buffer.strategy={PLUGINS}:Newest", f"explorer.workflow={PLUGINS}:slow_on_some_rows")
+    project.run(*settings, "sync.interval=3", "trainer.steps=3")
+    assert project.batches() == [[f"train:{n}:0", f"train:{n + 1}:0"] for n in (4, 2, 0)]
+
+
 def test_a_users_storage_and_strategy_plug_in(project):
     settings = [f"buffer.storage={PLUGINS}:ReversedStorage", f"buffer.strategy={PLUGINS}:Newest"]
     settings += ["sync.max_staleness=null", "tasks.epochs=1", "trainer.steps=1", "explorer.concurrency=6"]

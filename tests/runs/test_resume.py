@@ -104,14 +104,45 @@ def test_retention_keeps_what_a_resume_needs(project, unbroken):
 
 def test_a_change_that_would_make_a_resume_wrong_is_refused_by_name(project):
     project.run("trainer.steps=1")
-    project.finish(project.start("train", "trainer.learning_rate=0.5"), expect=2)
+    project.run("trainer.learning_rate=0.5", expect=2)
+    assert "learning_rate: 0.001" in (project.run_dir / "config.yaml").read_text()
+    shutil.copy(PLUGINS, project.folder / "other.py")
+    project.finish(project.start("explore", f"explorer.reward={project.folder}/other.py:ones"), expect=2)
     project.finish(project.start("explore", "explorer.temperature=0.5"), expect=2)
     project.finish(project.start("train", f"buffer.url=sqlite:///{project.folder}/other.db"), expect=2)
     project.write_tasks([{}] * 11)
     project.finish(project.start("explore"), expect=2)
-    for named in ("trainer.learning_rate was 0.001", "explorer.temperature was 1.0", "buffer.url", "tasks.path was"):
+    for named in (
+        "trainer.learning_rate was 0.001",
+        "explorer.temperature was 1.0",
+        "other.py:ones",
+        "buffer.url",
+        "tasks.path was",
+    ):
         assert named in project.output()
     assert "Traceback" not in project.output()
+
+
+def test_a_folder_and_a_buffer_stay_together(project):
+    url, elsewhere = f"buffer.url=sqlite:///{project.folder}/outside.db", f"run_dir={project.folder}/elsewhere"
+    project.run(url, "trainer.steps=1")
+    shutil.rmtree(project.run_dir / "checkpoints")
+    project.run(url, elsewhere, expect=2)
+    project.run("buffer.storage=file", expect=2)
+    assert "needs a buffer.url of its own" in project.output() and "began in another buffer" in project.output()
+    shutil.rmtree(project.folder / "elsewhere")
+    project.run_dir = project.run_dir.rename(project.folder / "elsewhere")
+    project.run(url, elsewhere, "trainer.steps=2")
+    assert project.step() == 2
+
+
+def test_an_explorer_that_starts_first_waits_for_a_run_that_will_continue(project):
+    project.finish(project.start("explore", "tasks.epochs=1", "sync.max_staleness=null"))
+    project.finish(project.start("train", "tasks.epochs=1", "sync.max_staleness=null", "trainer.steps=2"))
+    explorer = project.start("explore", "tasks.epochs=1")
+    until(lambda: project.query("SELECT 1 FROM workers WHERE doing = 'waiting for room'"))
+    project.finish(project.start("train", "tasks.epochs=1"), explorer)
+    assert list(project.metric("eval/reward")) == [0, 4]
 
 
 def test_a_second_trainer_is_refused(project):

@@ -12,6 +12,7 @@ class Plan:
     capacity: int | None = None
     where: str | None = None
     epochs: int | None = None  # 0 when there are no tasks
+    lockstep: bool = False
 
     @property
     def new_per_step(self) -> int:

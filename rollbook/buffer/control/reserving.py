@@ -10,7 +10,7 @@ from rollbook.buffer import writing
 from rollbook.buffer.control import roster, state, stepping
 from rollbook.buffer.control.plan import Plan
 from rollbook.buffer.expressions import NOW
-from rollbook.buffer.schema import OPEN, claims, groups, task_failures
+from rollbook.buffer.schema import NEW, OPEN, SPENT, claims, groups, task_failures
 from rollbook.buffer.storages.database import Database
 from rollbook.buffer.text import storable
 
@@ -47,7 +47,10 @@ def begin(db: Database, plan: Plan, task_count: int) -> object:
     db.serialize()
     state.put(db, state.TASK_COUNT, task_count)
     finished = state.get(db, state.FINISHED)
-    return finished if finished and finished["step"] < plan.steps and stepping.more_can_come(db, plan) else None
+    if not finished or finished["step"] >= plan.steps:
+        return None
+    usable = writing.count_groups(db, 1, groups.c.state.in_((NEW, OPEN, SPENT)), groups.c.use_count < plan.max_uses)
+    return finished if usable or stepping.more_can_come(db, plan) else None
 
 
 def reserve(db: Database, worker_id: str, plan: Plan, version: int, slots: int) -> Reservation:
@@ -63,9 +66,7 @@ def reserve(db: Database, worker_id: str, plan: Plan, version: int, slots: int) 
     out = db.execute(sa.select(claims).order_by(claims.c.task_number)).all()
     held = [Claim(row.task_number, row.attempt) for row in out if row.worker == worker_id]
 
-    done = state.last_step(db)
-    replays = (groups.c.state == OPEN, groups.c.use_count.between(1, plan.max_uses - 1))
-    demand = plan.demand(version, done, writing.count_groups(db, plan.groups_per_step, *replays))
+    done, demand = state.last_step(db), stepping.demand(db, plan, version)
     if demand is not None:
         # A rollout that is already too old to train holds no room.
         in_time = [row for row in out if row.worker and row.policy_version >= plan.oldest_version(done + 1)]

@@ -42,7 +42,8 @@ def process_start(pid: int) -> float | None:
         return None
 
 
-def join(db: Database, worker: Identity, settings: dict[str, Any]) -> None:
+def join(db: Database, worker: Identity, settings: dict[str, dict[str, Any]]) -> None:
+    """`settings` has the pinned ones by role: the worker's own, and the other side's if its config speaks for both."""
     db.serialize()
     others = [row for row in reap(db) if row.id != worker.id]
     for other in others:
@@ -52,10 +53,11 @@ def join(db: Database, worker: Identity, settings: dict[str, Any]) -> None:
                 f"If its machine is gone, try again in {SILENCE:.0f} s."
             )
     has_work = {"explorer": db.execute(sa.select(groups.c.seq).limit(1)).first(), "trainer": state.last_step(db)}
+    now = {key: value for own in settings.values() for key, value in own.items()}
     for role, work in has_work.items():
         if work or any(other.role == role for other in others):
-            _compare(state.get(db, f"{role}_settings") or {}, settings)
-    state.put(db, f"{worker.role}_settings", settings)
+            _compare(state.get(db, f"{role}_settings") or {}, now)
+    state.put(db, f"{worker.role}_settings", settings.get(worker.role, {}))
     state.put(db, state.HALTED, None)
     _enter(db, worker, "starting")
 
@@ -137,5 +139,6 @@ def _compare(before: dict[str, Any], now: dict[str, Any]) -> None:
     ]
     if changes:
         raise ConfigError(
-            f"This run began with other settings: {'; '.join(changes)}. Change them back, or use a new run_dir."
+            f"This run began with other settings: {'; '.join(changes)}. Change them back, or start a new run, "
+            "with another run_dir and, if you set one, another buffer.url."
         )

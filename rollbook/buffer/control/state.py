@@ -16,6 +16,7 @@ NEXT_TASK = "next_task"  # how many task numbers have been handed out
 OLDEST_CHECKPOINT = "oldest_checkpoint"  # its step; 0 stands for the base model
 PLAN = "plan"  # {trainer, plan}: what the last trainer to join asked for
 PUBLISHED = "published"  # {version, checksum} of the newest weights
+RUN_DIR = "run_dir"  # the folder that the run was last started in
 TASK_COUNT = "task_count"  # rows in the task file
 
 _SOME = sa.select(run_state).where(run_state.c.key.in_(sa.bindparam("keys", expanding=True)))

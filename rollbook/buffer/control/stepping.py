@@ -72,6 +72,10 @@ def take(db: Database, trainer_id: str, plan: Plan, selection: picking.Selection
         oldest = plan.oldest_version(step)
         if _drop_stale(db, oldest):
             more = more_can_come(db, plan)
+        if more and plan.lockstep and plan.max_staleness:  # else what a strategy picks would depend on timing
+            needed = demand(db, plan, (state.get(db, state.PUBLISHED) or {}).get("version", 0)) or 0
+            if missing := needed - writing.count_waiting(db, needed):
+                return Offer(waiting_for=f"{missing} more group(s)")
         # A task that went stale once would do so for ever if it is merely slow. Its last chance is waited for.
         if db.execute(sa.select(claims).where(claims.c.attempt > 0, claims.c.policy_version == oldest)).first():
             return Offer(waiting_for="a slow task that went stale before")
@@ -124,6 +128,12 @@ def park(db: Database, where: str | None, seqs: list[int] | None) -> int:
     if seqs is None:
         return db.execute(outside).rowcount
     return db.execute(outside.where(among(groups.c.seq)), {"seqs": seqs}).rowcount
+
+
+def demand(db: Database, plan: Plan, version: int) -> int | None:
+    """How many groups should wait for their first use while explorers have this version. None: any number."""
+    replays = (groups.c.state == OPEN, groups.c.use_count.between(1, plan.max_uses - 1))
+    return plan.demand(version, state.last_step(db), writing.count_groups(db, plan.groups_per_step, *replays))
 
 
 def more_can_come(db: Database, plan: Plan) -> bool:
@@ -179,6 +189,7 @@ def _rollout_metrics(db: Database, seqs: list[int]) -> dict[str, float]:
         ("reward", "reward", "judged"),
         ("truncated", "truncated", "episodes"),
         ("response_tokens", "response_tokens", "episodes"),
+        ("entropy", "surprise", "scored_tokens"),
     ):
         if total[whole]:
             metrics[f"rollout/{name}"] = total[part] / total[whole]

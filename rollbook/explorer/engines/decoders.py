@@ -1,6 +1,6 @@
 """Two ways to get the next token's logits for a set of growing sequences."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 
 from rollbook.policy import tree
 from rollbook.policy.language import LanguagePolicy
+from rollbook.policy.sight import Places
 
 ROOT = -1
 
@@ -17,10 +18,11 @@ ROOT = -1
 class Cursor:
     """A sequence, and what a decoder has computed of it."""
 
-    tokens: list[int]
-    inputs: Mapping[str, np.ndarray]
+    tokens: list[int]  # on the tree, the prompt's are its keys
+    places: Places
     path: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     cache: dict[str, Any] = field(default_factory=dict)
+    rope_deltas: Any = None
 
     def forget(self) -> None:
         self.path, self.cache = self.path[:0], {}
@@ -34,7 +36,7 @@ class TreeDecoder:
     """
 
     def __init__(self, policy: LanguagePolicy, cache_tokens: int) -> None:
-        self._model, self._limit = policy.module, cache_tokens
+        self._policy, self._model, self._limit = policy, policy.module, cache_tokens
         self.clear()
 
     def clear(self) -> None:
@@ -48,6 +50,7 @@ class TreeDecoder:
         if self._size >= self._limit and len(self._free) < sum(len(c.tokens) - len(c.path) for c in cursors):
             self._evict(cursors)
         branches: list[tree.Branch] = []
+        places: list[Places] = []
         rows: dict[int, int] = {}  # of the slots computed in this step
         for cursor in cursors:
             count = self._extend(cursor)
@@ -55,9 +58,10 @@ class TreeDecoder:
                 count = 1  # its keys are cached, but its logits are not
             if count:
                 branches.append(tree.Branch(cursor.path, np.array(cursor.tokens[-count:])))
+                places.append(cursor.places)
                 rows.update(zip(cursor.path[-count:].tolist(), range(len(rows), len(rows) + count), strict=True))
         written = torch.tensor(list(rows), device=self._model.device)
-        hidden = tree.hidden_states(self._model, branches, lambda layer, *new: self._keep(layer, written, *new))
+        hidden = self._policy.hidden_states(branches, places, lambda layer, *new: self._keep(layer, written, *new))
         distinct, row = np.unique([rows[cursor.path[-1]] for cursor in cursors], return_inverse=True)
         return self._model.get_output_embeddings()(hidden[distinct]), row.tolist()
 
@@ -104,11 +108,14 @@ class TreeDecoder:
 def plain_logits(policy: LanguagePolicy, cursor: Cursor) -> torch.Tensor:
     """One sequence through the model's own forward pass and its own cache: [vocabulary]."""
     model = policy.module
-    tokens = cursor.tokens[-1:] if cursor.cache else cursor.tokens
-    arguments: dict[str, Any] = cursor.cache or policy.tensors(cursor.inputs)
+    tokens, places = (cursor.tokens[-1:], ()) if cursor.cache else (cursor.tokens, cursor.places)
+    arguments = policy.arguments(np.array(tokens), places) | cursor.cache
     if model._supports_logits_to_keep():
-        arguments = {**arguments, "logits_to_keep": 1}
-    output = model(input_ids=torch.tensor([tokens], device=model.device), use_cache=True, **arguments)
+        arguments["logits_to_keep"] = 1
+    # Models with several rows of position ids keep the last sequence's shift on themselves, not in its cache.
+    model.base_model.rope_deltas = cursor.rope_deltas if cursor.cache else None
+    output = model(**arguments, use_cache=True)
+    cursor.rope_deltas = model.base_model.rope_deltas
     # The name depends on the architecture and on the release of transformers.
     cursor.cache = {
         name: value for name, value in output.items() if name in ("cache", "past_key_values", "cache_params")

@@ -16,11 +16,12 @@ from rollbook.sync.weights import Weights
 
 
 class _Job:
-    def __init__(self, request: Request, max_model_len: int) -> None:
+    def __init__(self, request: Request, policy: LanguagePolicy) -> None:
         self.request, self.prompt_length = request, len(request.tokens)
-        self.prompt_hash = hash(tuple(request.tokens))
-        self.room = min(request.max_tokens, max_model_len - self.prompt_length)
-        self.cursor = Cursor([int(token) for token in request.tokens], request.inputs)
+        self.room = min(request.max_tokens, policy.max_model_len - self.prompt_length)
+        places = policy.places(tokens := np.array(request.tokens), request.inputs)
+        self.cursor = Cursor((policy.keys(tokens, places) if policy.shares_prefixes else tokens).tolist(), places)
+        self.prompt_hash = hash(tuple(self.cursor.tokens))
         self.sampling = Sampling(request.temperature, request.top_p, request.top_k)
         self.rng = np.random.default_rng(request.seed)
         self.logprobs: list[float] = []
@@ -50,7 +51,7 @@ class TorchEngine:
             raise ValueError(f"a prompt of {len(request.tokens)} tokens cannot be answered in {self.max_model_len}")
         if not 0 <= min(request.tokens) <= max(request.tokens) < self._policy.size:
             raise ValueError("the prompt holds a token id that the model does not have")
-        job = self._jobs[request] = _Job(request, self.max_model_len)
+        job = self._jobs[request] = _Job(request, self._policy)
         self._waiting.append(job)
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
@@ -112,20 +113,16 @@ class TorchEngine:
 
     @torch.inference_mode()
     def _step(self, batch: list[_Job]) -> tuple[int, list[tuple[int, float]]]:
-        shared = [job for job in batch if self._policy.shares_prefixes and not job.request.inputs]
-        drawn: dict[_Job, tuple[int, float]] = {}
-        try:
-            parts = [(shared, *self._decoder.step([job.cursor for job in shared]))] if shared else []
-        except Exception:
-            self._decoder.clear()  # it holds slots that were never filled
-            raise
-        if plain := [job for job in batch if job not in shared]:
-            logits = torch.stack([plain_logits(self._policy, job.cursor) for job in plain])
-            parts.append((plain, logits, list(range(len(plain)))))
-        for jobs, logits, rows in parts:
-            tokens = sample(logits, rows, [job.sampling for job in jobs], [job.rng for job in jobs])
-            drawn.update(zip(jobs, tokens, strict=True))
-        return self.version, [drawn[job] for job in batch]
+        cursors = [job.cursor for job in batch]
+        if self._policy.shares_prefixes:
+            try:
+                logits, rows = self._decoder.step(cursors)
+            except Exception:
+                self._decoder.clear()  # it holds slots that were never filled
+                raise
+        else:
+            logits, rows = torch.stack([plain_logits(self._policy, each) for each in cursors]), list(range(len(batch)))
+        return self.version, sample(logits, rows, [job.sampling for job in batch], [job.rng for job in batch])
 
     def _load(self, weights: Weights) -> None:
         weights.copy_to(self._policy.module)

@@ -1,5 +1,7 @@
-"""The built-in rewards: plain functions of a response and a task."""
+"""The built-in rewards."""
 
+from rollbook.explorer.rewards.llm_judge import LlmJudge
 from rollbook.explorer.rewards.maths import math
+from rollbook.explorer.rewards.trl_style import Trl
 
-__all__ = ["math"]
+__all__ = ["LlmJudge", "Trl", "math"]

@@ -46,6 +46,10 @@ CREATE INDEX records_by_group ON records (group_seq);
 
 CREATE TABLE payloads (group_seq {key} NOT NULL PRIMARY KEY, verdict {bytes}, data {bytes} NOT NULL);
 
+CREATE TABLE media (hash TEXT NOT NULL PRIMARY KEY, data {bytes} NOT NULL);
+CREATE TABLE media_uses (group_seq BIGINT NOT NULL, hash TEXT NOT NULL, PRIMARY KEY (group_seq, hash)) {clustered};
+CREATE INDEX media_uses_by_hash ON media_uses (hash);
+
 CREATE TABLE acks (
     id {serial} NOT NULL PRIMARY KEY, step BIGINT, lease TEXT NOT NULL, created_at DOUBLE PRECISION NOT NULL
 );
@@ -126,5 +130,6 @@ def upgrade() -> None:
         op.execute(statement)
     if dialect == "postgresql":  # compressing costs more time than it saves space
         op.execute("ALTER TABLE payloads ALTER data SET STORAGE EXTERNAL")
+        op.execute("ALTER TABLE media ALTER data SET STORAGE EXTERNAL")
         op.execute("ALTER TABLE records ALTER prompt SET STORAGE EXTERNAL, ALTER response SET STORAGE EXTERNAL")
         op.execute("ALTER TABLE records SET (toast_tuple_target = 8160)")

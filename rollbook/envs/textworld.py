@@ -1,0 +1,58 @@
+"""TextWorld, on games that it makes from each task's seed."""
+
+import re
+from pathlib import Path
+from typing import Any, ClassVar
+
+from filelock import FileLock
+from pydantic import Field
+
+from rollbook import files
+from rollbook.envs.text_games import TextGame
+
+# Commands to the interpreter rather than the game: they write files, ask questions back, or turn its reports off.
+_META = re.compile(r"\b(save|restore|restart|quit|q|undo|script|transcript|unscript|replay|recording|tw-\S*)\b")
+
+
+class TextWorld(TextGame):
+    """A row with a `game` column names a file of your own. Any other gets a game of this size, made once and kept."""
+
+    package: ClassVar[str] = "textworld"
+
+    rooms: int = Field(2, ge=1)
+    objects: int = Field(4, ge=1)
+    quest_length: int = Field(2, ge=1)
+    folder: Path = Path("~/.cache/rollbook/textworld")
+
+    def start(self, idle: Any, seed: int, row: dict[str, Any]) -> Any:
+        import textworld
+
+        if idle is not None:
+            idle.close()
+        wanted = dict.fromkeys(("admissible_commands", "score", "max_score", "won", "lost"), True)
+        env = textworld.start(str(row.get("game") or self._made(seed)), textworld.EnvInfos(**wanted))
+        env.seed(seed + 1)
+        return env
+
+    def accepts(self, command: str) -> bool:
+        return bool(command) and not _META.search(command)
+
+    def describe(self, state: Any) -> str:
+        """Without the banner, the status line and runs of blank lines."""
+        text = re.sub(r"(?s)\A.*\$\$[^\n]*\n", "", str(state.feedback))
+        return re.sub(r"\n\s*\n\s*", "\n\n", re.sub(r"(?m)^>.*$", "", text)).strip()
+
+    def _made(self, seed: int) -> Path:
+        import textworld
+
+        name = f"{textworld.__version__}-{self.rooms}-{self.objects}-{self.quest_length}-{seed}"
+        folder = self.folder.expanduser().absolute() / name
+        with FileLock(folder.with_name(f".{name}.lock")):
+            if not folder.exists():
+                options = textworld.GameOptions()
+                options.seeds, options.nb_rooms, options.nb_objects = seed, self.rooms, self.objects
+                options.quest_length = self.quest_length
+                with files.atomic(folder) as partial:
+                    options.path = str(partial / "game.z8")
+                    textworld.make(options)
+        return folder / "game.z8"

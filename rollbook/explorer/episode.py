@@ -1,0 +1,92 @@
+"""An episode between its last turn and its records' final form: its scores so far, or what went wrong."""
+
+import asyncio
+import traceback
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from rollbook import plugins
+from rollbook.buffer.control.reserving import Failure
+from rollbook.errors import ConfigError
+from rollbook.experience import Experience, finite
+from rollbook.policy.vocabulary import Message
+
+T = TypeVar("T")
+Parts = dict[str | None, float | None]  # a plain number has the name None
+
+
+@dataclass
+class Episode:
+    id: str
+    records: list[Experience] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+    info: dict[str, Any] = field(default_factory=dict)
+    scores: dict[str, tuple[float, Parts]] = field(default_factory=dict)  # by who gave them, with the weight
+    error: tuple[str, Exception] | None = None  # with the stage
+
+    @property
+    def finished(self) -> bool:
+        return not self.error and self.records[-1].finish_reason == "stop"
+
+    @property
+    def wants_judging(self) -> bool:
+        return self.finished and "workflow" not in self.scores
+
+    def final_records(self, truncated_reward: float | None) -> list[Experience]:
+        records, info, reward = self.records.copy(), self.info.copy(), None
+        if self.error:
+            stage, error = self.error
+            info["error"] = plugins.describe_failure(error)
+            if records and stage == "workflow" and records[-1].finish_reason != "abort":
+                records[-1] = records[-1].replace(finish_reason="error", stop_reason=type(error).__name__)
+        elif not self.finished:
+            reward = truncated_reward if records[-1].truncate_status else None
+        else:
+            reward, parts = self._total()
+            info |= {"rewards": parts} if parts else {}
+        return [record.replace(reward=reward, info=record.info | info) for record in records]
+
+    def failure(self, group_id: str, task_id: str, attempts: int) -> Failure | None:
+        if not self.error:
+            return None
+        stage, error = self.error
+        trace = "".join(traceback.format_exception(error))
+        return Failure(self.id, group_id, task_id, stage, attempts, plugins.describe_failure(error), trace)
+
+    def _total(self) -> tuple[float | None, dict[str, float | None]]:
+        """The reward, and its unweighted parts by name unless it is one plain number."""
+        weighted = {}
+        for giver, (weight, parts) in sorted(self.scores.items()):
+            for name, value in parts.items():
+                weighted[giver if name is None else f"{giver}/{name}" if len(self.scores) > 1 else name] = weight, value
+        terms = [weight * value for weight, value in weighted.values() if value is not None]
+        named = any(weight != 1 or parts.keys() - {None} for weight, parts in self.scores.values())
+        if steps := [record.info["step_reward"] for record in self.records if record.step_rewards is not None]:
+            terms += steps if terms or not weighted else []  # they do not make up for a judge that declined
+            weighted["steps"] = 1.0, sum(steps)
+        shown = {name: value for name, (_, value) in weighted.items()} if named or len(weighted) > 1 else {}
+        return sum(terms) if terms else None, shown
+
+
+def parts_of(result: Any) -> Parts:
+    """From what a reward or a workflow returned: a number, None, or named parts."""
+    named = {str(name): part for name, part in result.items()} if isinstance(result, Mapping) else {None: result}
+    return {
+        name: None if part is None else finite(f"the reward's part {name}" if name else "the reward", part)
+        for name, part in named.items()
+    }
+
+
+async def retried(attempt: Callable[[], Awaitable[T]], retries: int) -> T | Exception:
+    """The result, or the last try's exception. A mistake in the config would fail every task, so it ends the run."""
+    tries = 0
+    while True:
+        try:
+            return await attempt()
+        except ConfigError:
+            raise
+        except Exception as error:
+            if (tries := tries + 1) > retries:
+                return error
+        await asyncio.sleep(0.05 * 2 ** min(tries, 8))

@@ -1,0 +1,59 @@
+"""From a conversation to the ids of its next call, which extend those of the call before as they were sampled."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rollbook.explorer.content import media_of
+from rollbook.media import Medium
+from rollbook.policy.vocabulary import Message, Vocabulary
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    media: list[Medium]
+    tokens: list[int]
+
+
+@dataclass(frozen=True)
+class Exchange:
+    prompt: Prompt
+    sampled: list[int]
+    reply: str
+
+
+def build(
+    vocabulary: Vocabulary, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], last: Exchange | None
+) -> Prompt:
+    text, media = vocabulary.render(messages, tools), media_of(messages)
+    continued = _continue(vocabulary, text, media, last) if last else None
+    return Prompt(text, media, continued or vocabulary.encode_prompt(vocabulary.expand(text, media)))
+
+
+def _continue(vocabulary: Vocabulary, text: str, media: list[Medium], last: Exchange) -> list[int] | None:
+    """None if the past has been rewritten, by the template or by the workflow."""
+    known = len(last.prompt.media)
+    if media[:known] != last.prompt.media or not (rest := _after_reply(text, last)) or not vocabulary.eos_ids:
+        return None
+    # Encoded after an EOS, the rest gets the ids that it has inside a text, not those of a text's start.
+    eos = min(vocabulary.eos_ids)
+    first, *following = vocabulary.encode(vocabulary.decode([eos]) + vocabulary.expand(rest, media[known:]))
+    # The template closes the turn in its own way, which is mostly with the EOS that was sampled.
+    sampled = last.sampled[:-1] if last.sampled[-1] in vocabulary.eos_ids else last.sampled
+    return [*last.prompt.tokens, *sampled, *following] if first == eos else None
+
+
+def _after_reply(text: str, last: Exchange) -> str | None:
+    """What follows the last reply. Many templates trim a reply, or put a space before it."""
+    if not text.startswith(last.prompt.text):
+        return None
+    rest = text[len(last.prompt.text) :]
+    for written, reply in (
+        (rest, last.reply),
+        (rest.lstrip(), last.reply.lstrip()),
+        (rest.lstrip(), last.reply.strip()),
+    ):
+        if written.startswith(reply):
+            return written[len(reply) :]
+    return None

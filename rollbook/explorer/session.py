@@ -1,0 +1,74 @@
+"""What a workflow holds beside its task: one attempt's link to the policy, and the records that come of it."""
+
+import asyncio
+import hashlib
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rollbook.experience import Experience
+
+
+class CutOff(BaseException):
+    """Ends an episode whose prompt or reply was cut. It is no Exception, so `except Exception` cannot swallow it."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int
+    max_prompt_tokens: int | None
+    max_response_tokens: int
+    drop_old_turns: bool
+    temperature: float
+    top_p: float
+    top_k: int
+    stop: Sequence[str]
+
+
+class Session:
+    """`info` is stored with every record. `stop_reason`, if set, replaces that of a last record that finished."""
+
+    def __init__(self, settings: Settings, task_id: str, episode_id: str) -> None:
+        self.info: dict[str, Any] = {}
+        self.stop_reason: str | None = None
+        self.episode_id = episode_id
+        self._settings, self._task_id = settings, task_id
+        self._records: list[Experience] = []
+        self._loop, self._lock = asyncio.get_running_loop(), asyncio.Lock()
+        self._turns: set[asyncio.Task[Any]] = set()
+        self._closed = False
+
+    def _seed(self, turn: int) -> int:
+        return int.from_bytes(hashlib.sha256(f"{self._settings.seed}:{self.episode_id}:{turn}".encode()).digest()[:8])
+
+    def _ended(self) -> bool:
+        return self._closed or (bool(self._records) and self._records[-1].finish_reason != "stop")
+
+    async def _take_turn(self, turn: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
+        """Run on the engine's loop, whichever the workflow is on, after any turn that came before."""
+
+        async def in_order() -> Any:
+            self._turns.add(task := asyncio.current_task())  # type: ignore[arg-type]
+            try:
+                async with self._lock:
+                    if self._ended():
+                        raise CutOff
+                    return await turn(*arguments)
+            finally:
+                self._turns.discard(task)
+
+        if asyncio.get_running_loop() is self._loop:
+            return await in_order()
+        if self._closed:  # its loop may be gone
+            raise CutOff
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(in_order(), self._loop))
+
+    async def _close(self) -> list[Experience]:
+        """Abort what a workflow that has ended or timed out left running, and return the records."""
+        self._closed = True
+        if running := set(self._turns):
+            for task in running:
+                if not task.cancelling():
+                    task.cancel()
+            await asyncio.wait(running)
+        return list(self._records)

@@ -1,0 +1,106 @@
+"""Tiny random models with a byte tokenizer, on the real engine, made to say what a test needs.
+
+Only the sampling noise is rigged, so the logprobs are still the model's own.
+"""
+
+import asyncio
+import math
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from rollbook import Task
+from rollbook.config import Config
+from rollbook.experience import episodes
+from rollbook.explorer.engines.torch_engine import TorchEngine
+from rollbook.explorer.rollout import Rollouts
+from rollbook.policy.language import LanguagePolicy
+from rollbook.policy.vocabulary import Vocabulary
+from tests import tiny
+
+END = "<|im_end|>"
+TEMPLATE = open("configs/tools.jinja").read()  # noqa: SIM115
+
+
+def tokenizer(*special, template=TEMPLATE, **names):
+    alphabet = ["<pad>", END, "<|im_start|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    inner = Tokenizer(models.BPE({token: id_ for id_, token in enumerate(alphabet)}, []))
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(False, use_regex=False), decoders.ByteLevel()
+    inner.add_special_tokens([*alphabet[:3], *special, *names.values()])
+    options = {"eos_token": END, "pad_token": "<pad>", "chat_template": template, "extra_special_tokens": names}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **options)
+
+
+def text_config(words):
+    ids = {"bos_token_id": None, "eos_token_id": 1, "pad_token_id": 0}
+    return tiny.GROUPED | ids | {"vocab_size": len(words), "max_position_embeddings": 8192, "initializer_range": 0.1}
+
+
+def policy(template=TEMPLATE, **options):
+    torch.manual_seed(0)
+    words = tokenizer(template=template)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**text_config(words)))
+    return LanguagePolicy(model, Vocabulary(words), **options)
+
+
+class _Noise:
+    def __init__(self, token):
+        self._token = token
+
+    def gumbel(self, size):
+        noise = np.zeros(size)
+        noise[[0, 1], divmod(self._token, size[1])] = 1e4
+        return noise
+
+
+class Prompted(TorchEngine):
+    """`script` is a list with a reply for each turn, or a function of the prompt's text."""
+
+    def __init__(self, policy, script):
+        super().__init__(policy)
+        self._script = script
+
+    def _step(self, batch):
+        for job in batch:
+            if not job.logprobs:
+                text = self.vocabulary.decode(job.request.tokens)
+                turn = text.count("<|im_start|>assistant") - 1
+                reply = self._script(text) if callable(self._script) else self._script[min(turn, len(self._script) - 1)]
+                job.lines = self.vocabulary.encode(reply + END)
+            job.rng = _Noise(job.lines[len(job.logprobs)])
+        return super()._step(batch)
+
+
+def play(workflow, script, task=None, size=1, on=None, model=None, **explorer):
+    """The rollout of one task. `on` is a policy."""
+    model = {"path": "tiny", "max_response_tokens": 400} | (model or {})
+    explorer = {"workflow": workflow, "reward": "tests.plugins:constant", "retries": 0} | explorer
+    config = Config(run_dir="unused", model=model, explorer=explorer)
+
+    async def run():
+        engine = Prompted(on or policy(), script) if script else TorchEngine(on or policy())
+        return await Rollouts(config, engine).start(task or Task(id="t", prompt="Well?"), "g", size, 1.0)
+
+    return asyncio.run(run())
+
+
+def records(*arguments, **options):
+    rollout = play(*arguments, **options)
+    assert rollout.failures == []
+    return rollout.group.experiences
+
+
+def by_episode(found):
+    return [[found[position] for position in positions] for positions in episodes(found)]
+
+
+def gap(on, found):
+    """The largest difference between the sampler's logprobs and the trainer's."""
+    found = [each for each in found if each.action_mask.any()]
+    assert [on.refusal(each) for each in found] == [None] * len(found)
+    sampled = np.concatenate([each.logprobs[each.action_mask] for each in found])
+    worst = float(np.abs(on.logprobs(found).detach().numpy() - sampled).max())
+    assert math.isfinite(worst)
+    return worst
