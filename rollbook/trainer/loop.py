@@ -10,6 +10,7 @@ from rollbook.config import Config
 from rollbook.errors import RollbookError
 from rollbook.policy.loading import load_policy
 from rollbook.sync.checkpoint import Publisher
+from rollbook.trainer import replay
 from rollbook.trainer.checkpoints import Checkpoints
 from rollbook.trainer.feed import Feed
 from rollbook.trainer.learner import Learner, NonFinite
@@ -71,7 +72,7 @@ def _recover(
             worker.doing = f"redoing step {step}"
             log.info("%s from the log", worker.doing)
             try:
-                learner.step(feed.logged(step), step)
+                replay.redo(worker.storage, feed, learner, step)
             except NonFinite as error:
                 raise RollbookError(f"Step {step} cannot be redone: {error}.") from error
         if step >= due and (publisher.version is None or publisher.version < due):

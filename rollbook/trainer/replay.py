@@ -1,0 +1,15 @@
+"""Redo a logged step. `rollbook replay` writes a changed log and resumes from it, so it needs no loop of its own."""
+
+from rollbook.buffer import history
+from rollbook.buffer.storages.base import Storage
+from rollbook.trainer.feed import Feed
+from rollbook.trainer.learner import Learner
+
+
+def redo(storage: Storage, feed: Feed, learner: Learner, step: int) -> None:
+    """A step that a replay has changed gets its advantages and metrics the first time that it is trained."""
+    if storage.read(history.is_skipped, step):
+        return
+    update = learner.step(feed.logged(step), step)
+    if storage.read(history.is_pending, step):
+        storage.write(history.complete, step, update.advantages, update.metrics)
