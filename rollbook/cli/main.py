@@ -21,6 +21,9 @@ app = typer.Typer(
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.", show_default=False)]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE...", help="Such as trainer.steps=10.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or a buffer's URL.", show_default=False)]
+File = Annotated[Path, typer.Argument(metavar="FILE", help="A .parquet, .jsonl or .csv file.", show_default=False)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Launched = Annotated[bool, typer.Option(hidden=True)]
 
 
@@ -28,6 +31,12 @@ class Format(enum.StrEnum):
     table = "table"
     csv = "csv"
     json = "json"
+
+
+class Layout(enum.StrEnum):
+    records = "records"
+    sft = "sft"
+    preference = "preference"
 
 
 @app.command()
@@ -64,7 +73,7 @@ def train(config: ConfigFile, overrides: Overrides = None, launched: Launched = 
 
 @app.command()
 def sql(
-    run: Annotated[str, typer.Argument(help="A run's folder, or a buffer's URL.")],
+    run: Run,
     query: Annotated[str, typer.Argument(help="One SELECT over experiences, training_log, metrics or failures.")],
     format: Annotated[Format, typer.Option(help="How to print the rows.")] = Format.table,
 ) -> None:
@@ -75,7 +84,100 @@ def sql(
         output.PRINTERS[format.value](columns, rows)
 
 
+@app.command()
+def status(
+    run: Run,
+    watch: Annotated[bool, typer.Option("--watch", help="Print it again every two seconds.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show where a run stands: its step, workers, groups, drops and speed."""
+    from rollbook.cli.looking import show_status
+
+    show_status(run, watch, as_json)
+
+
+@app.command()
+def show(run: Run, group: Annotated[str, typer.Argument(metavar="GROUP", help="Such as train:0:0.")]) -> None:
+    """Print a group's episodes turn by turn, with what became of each."""
+    from rollbook.cli.looking import show_group
+
+    show_group(run, group)
+
+
+@app.command()
+def doctor(run: Run, as_json: AsJson = False) -> None:
+    """Look for the faults that spoil a run. The exit code is 1 if one is serious."""
+    from rollbook.cli.looking import show_findings
+
+    raise typer.Exit(int(show_findings(run, as_json)))
+
+
+@app.command()
+def view(run: Run, port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8765) -> None:
+    """Serve a web page of the run, to this machine only."""
+    from rollbook.cli.looking import serve_viewer
+
+    serve_viewer(run, port)
+
+
+@app.command()
+def apply(
+    run: Run,
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="KEY=VALUE...", help="Such as explorer.reward=mine.py:reward.")
+    ] = None,
+    into: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the result there, as a new buffer.")] = None,
+) -> None:
+    """Show what other operators or another reward would make of the stored rollouts."""
+    from rollbook.cli import changing
+
+    changing.apply(run, overrides or [], into)
+
+
+@app.command()
+def replay(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder.", show_default=False)],
+    into: Annotated[Path, typer.Option(metavar="DIR", help="The new run's folder.", show_default=False)],
+    overrides: Overrides = None,
+    exclude: Annotated[
+        str | None, typer.Option(metavar="CONDITION", help="SQL on experiences: the records to train without.")
+    ] = None,
+) -> None:
+    """Train again from the log, with no explorer, as a new run."""
+    from rollbook.cli import changing
+
+    raise typer.Exit(changing.replay(run, into, exclude, overrides or []))
+
+
+@app.command()
+def export(
+    run: Run,
+    file: File,
+    where: Annotated[str | None, typer.Option(metavar="CONDITION", help="SQL on experiences.")] = None,
+    layout: Annotated[Layout, typer.Option("--as", help="Whole records, or data that TRL loads.")] = Layout.records,
+) -> None:
+    """Write stored records to a file."""
+    from rollbook.cli import reports, runs
+    from rollbook.data import exporting
+
+    with runs.open_to_read(run) as storage:
+        reports.emit(reports.exported(exporting.export(storage, file, layout.value, where), file))
+
+
+@app.command("import")
+def import_(file: File, run: Run) -> None:
+    """Store the whole records that `export` wrote. RUN is made if there is none."""
+    from rollbook.cli import runs
+    from rollbook.data import importing
+
+    count = importing.check(file)
+    with runs.open_to_fill(run) as storage:
+        new = importing.store(file, storage)
+    print(f"Stored {new:,} groups." + (f" {count - new:,} were there already, and are unchanged." * (new < count)))
+
+
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # a reply may hold any character
     try:
         app()
     except (RollbookError, OSError) as error:

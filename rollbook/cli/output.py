@@ -9,10 +9,6 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
 MAX_TABLE_ROWS = 1000
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -24,6 +20,10 @@ def printable(text: str) -> str:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=None, pad_edge=False)
     for column in columns:
         table.add_column(Text(printable(column)), overflow="fold")
@@ -31,26 +31,26 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         if number == MAX_TABLE_ROWS:
             print(f"The table stops at {MAX_TABLE_ROWS:,} rows. --format csv or json gives all.", file=sys.stderr)
             break
-        table.add_row(*(Text(printable(_cell(_plain(value)))) for value in row))
+        table.add_row(*(Text(printable(cell(plain(value)))) for value in row))
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
 
 
 def print_csv(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     writer = csv.writer(sys.stdout)
     writer.writerow(map(_no_formula, columns))
-    writer.writerows([_no_formula(_plain(value)) for value in row] for row in rows)
+    writer.writerows([_no_formula(plain(value)) for value in row] for row in rows)
 
 
 def print_json(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     names = [name if name not in columns[:at] else f"{name}_{at + 1}" for at, name in enumerate(columns)]
     opening = "["
     for row in rows:
-        print(opening, json.dumps(dict(zip(names, map(_plain, row), strict=True))), sep="\n", end="")
+        print(opening, json.dumps(dict(zip(names, map(plain, row), strict=True))), sep="\n", end="")
         opening = ","
     print("[]" if opening == "[" else "\n]")
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """A database's value as one that JSON has."""
     if isinstance(value, decimal.Decimal):
         value = int(value) if value.as_tuple().exponent == 0 else float(value)
@@ -61,7 +61,7 @@ def _plain(value: Any) -> Any:
     return value if value is None or isinstance(value, int | str) else str(value)
 
 
-def _cell(value: Any) -> str:
+def cell(value: Any) -> str:
     return "NULL" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
 
 

@@ -1,17 +1,17 @@
 """From a config, or from the RUN that a command names, to the run's folder and its open buffer."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock
 
 from rollbook import files, plugins
-from rollbook.buffer.control import state
-from rollbook.buffer.storages import Queue, SqliteStorage, connect, queue
+from rollbook.buffer.control import state, stepping
+from rollbook.buffer.storages import Queue, SqliteStorage, connect
 from rollbook.buffer.storages.base import Storage
 from rollbook.config import Config
 from rollbook.config.loading import read_settings
@@ -26,6 +26,8 @@ _HEADER = "# Written by Rollbook: the settings that this run last started with.\
 @contextmanager
 def open_to_work(config: Config) -> Iterator[Storage]:
     """The buffer of a run, for one of its sides."""
+    from rollbook.buffer.storages import queue  # here and below: `status` starts sooner without it
+
     component, url = _locate(config.buffer.storage, config.buffer.url, config.run_dir)
     storage: Storage | None
     if not _needs_host(component):
@@ -48,6 +50,8 @@ def open_to_work(config: Config) -> Iterator[Storage]:
 @contextmanager
 def hold_queue(config: Config) -> Iterator[None]:
     """Hold the run's queue in this process, if it has one that is not on Ray."""
+    from rollbook.buffer.storages import queue
+
     component, url = _locate(config.buffer.storage, config.buffer.url, config.run_dir)
     name, link = url.removeprefix("queue://"), config.run_dir / QUEUE_LINK
     if not _needs_host(component):
@@ -67,19 +71,58 @@ def open_to_read(run: str) -> closing[Storage]:
         return closing(connect(run, read_only=True))
     if folder.is_file():
         return closing(SqliteStorage(folder, read_only=True))
-    settings = read_settings(folder / CONFIG) if _is_ours(folder / CONFIG) else None
+    settings = settings_of(run)
     if settings is None and not (folder / BOOK).exists():
         raise ConfigError(f"{run} holds no run. Name a run's folder (its run_dir), or a buffer's URL.")
     buffer = (settings or {}).get("buffer", {})
     component, url = _locate(buffer.get("storage", "sql"), buffer.get("url"), folder)
     if not isinstance(component, Queue):
         return closing(component.open(url, True))
+    from rollbook.buffer.storages import queue
+
     live: Storage | None
     try:
         live = queue.hosted(url, folder / QUEUE_LINK) if _needs_host(component) else component.open(url, True)
     except RollbookError:
         live = None
     return closing(live or SqliteStorage(folder / BOOK, read_only=True))
+
+
+def open_to_fill(run: str) -> closing[Storage]:
+    """The buffer behind a URL, an SQLite file or a folder, for writing. It is made if there is none."""
+    path, buffer = Path(run).resolve(), (settings_of(run) or {}).get("buffer", {})
+    if run.startswith("queue://"):
+        raise _not_in_a_queue()
+    if "://" in run:
+        return closing(connect(run))
+    if path.is_file():
+        return closing(SqliteStorage(path))
+    return closing(_open_on_disk(buffer.get("storage", "sql"), buffer.get("url"), path))
+
+
+@contextmanager
+def open_empty(config: Config) -> Iterator[Storage]:
+    """The buffer of a run that does not exist yet."""
+    with closing(_open_on_disk(config.buffer.storage, config.buffer.url, config.run_dir)) as storage:
+        if storage.read(stepping.newest) or storage.read(state.last_step):
+            raise ConfigError(f"{storage.name} is in use already. Set buffer.url to an empty buffer.")
+        yield storage
+
+
+def settings_of(run: str) -> dict[str, Any] | None:
+    """What a run's folder says of its settings. None if RUN is a buffer alone."""
+    path = Path(run, CONFIG)
+    return read_settings(path) if "://" not in run and _is_ours(path) else None
+
+
+def checkpoints(run_dir: Path) -> dict[int, Path]:
+    found = (run_dir / "checkpoints").glob("step-" + "[0-9]" * 6)
+    return {int(path.name.removeprefix("step-")): path for path in found}
+
+
+def without_password(run: str) -> str:
+    """RUN as it may be shown."""
+    return re.sub(r"(?<=://)([^:/@]*):[^@]*@", r"\1@", run.partition("?")[0]) if run.startswith("postgres") else run
 
 
 def make_folder(config: Config) -> None:
@@ -94,6 +137,8 @@ def make_folder(config: Config) -> None:
 
 
 def write_config(config: Config) -> None:
+    from filelock import FileLock
+
     text = _HEADER + yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
     with FileLock(config.run_dir / f".{CONFIG}.lock"), files.atomic(config.run_dir / CONFIG) as partial:
         partial.touch(0o600 if "@" in (config.buffer.url or "") else 0o666)  # the URL may hold a password
@@ -102,10 +147,10 @@ def write_config(config: Config) -> None:
 
 def _check_log_is_there(config: Config, storage: Storage) -> None:
     """A checkpoint is never ahead of its own log. If one is, this is another buffer than the run's."""
-    saved = sorted((config.run_dir / "checkpoints").glob("step-" + "[0-9]" * 6))
-    if saved and int(saved[-1].name.removeprefix("step-")) > (logged := storage.read(state.last_step)):
+    saved = checkpoints(config.run_dir)
+    if saved and max(saved) > (logged := storage.read(state.last_step)):
         raise ConfigError(
-            f"{saved[-1]} is ahead of the log in {storage.name}, which ends at step {logged}. "
+            f"{saved[max(saved)]} is ahead of the log in {storage.name}, which ends at step {logged}. "
             "Set buffer.storage and buffer.url to this run's buffer, or use a new run_dir."
         )
 
@@ -117,6 +162,18 @@ def _is_ours(path: Path) -> bool:
 def _locate(storage: plugins.Spec, url: str | None, run_dir: Path) -> tuple[Any, str]:
     component = plugins.build("storage", storage)
     return component, url or component.default_url(run_dir)
+
+
+def _open_on_disk(storage: plugins.Spec, url: str | None, run_dir: Path) -> Storage:
+    component, url = _locate(storage, url, run_dir)
+    if isinstance(component, Queue):
+        raise _not_in_a_queue()
+    opened: Storage = component.open(url, False)
+    return opened
+
+
+def _not_in_a_queue() -> ConfigError:
+    return ConfigError("A queue lives in memory, and would lose what this command writes. Use sql or file storage.")
 
 
 def _needs_host(component: Any) -> bool:

@@ -1,0 +1,157 @@
+"""`apply` and `replay`: other settings on a run's stored rollouts."""
+
+import asyncio
+import shlex
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rollbook import files, plugins
+from rollbook.analysis import applying
+from rollbook.analysis.forking import Change, Fork
+from rollbook.analysis.revising import Reviser
+from rollbook.buffer.control import state
+from rollbook.buffer.storages import SqliteStorage
+from rollbook.buffer.storages.base import Storage
+from rollbook.calling import call
+from rollbook.cli import reports, runs
+from rollbook.cli.sides import run_side
+from rollbook.cli.summary import command
+from rollbook.config import Config, load_config
+from rollbook.config.pinning import SECTIONS, pinned_settings
+from rollbook.data.tasks import RunTasks
+from rollbook.errors import ConfigError
+from rollbook.explorer.rollout import _score
+from rollbook.operators.pipeline import Pipeline
+from rollbook.task import Task
+
+REWARD = "explorer.reward"
+VERDICTS = ("operators", "explorer.truncated_reward", REWARD)
+TASK_FILES = ("tasks.path", "tasks.eval_path", "tasks.prompt_key", "tasks.answer_key")
+APPLY = (*VERDICTS, *TASK_FILES, "explorer.timeout", "explorer.reward_timeout", "trainer.algorithm")
+REPLAY = (*VERDICTS, "seed", "model", "trainer", "buffer.url", "buffer.storage", "tasks.path", "tasks.eval_path")
+
+
+def apply(run: str, overrides: Sequence[str], into: Path | None) -> None:
+    _check_keys("apply", overrides, APPLY)
+    with runs.open_to_read(run) as source:
+        config = _config_for_apply(runs.settings_of(run) or {}, overrides)
+        reviser = _reviser(config, source, overrides)
+        algorithm = plugins.build("algorithm", config.trainer.algorithm)
+        with _new_buffer(into) as target:
+            outcome = asyncio.run(applying.apply(source, reviser, algorithm, target))
+    reports.emit(reports.outcome(outcome))
+    print(f"Wrote {into / runs.BOOK}." if into else "This was a dry run. --into DIR writes the result as a new buffer.")
+
+
+def replay(run: str, into: Path, exclude: str | None, overrides: Sequence[str]) -> int:
+    """Return the trainer's exit code."""
+    _check_keys("replay", overrides, REPLAY)
+    if _sets(overrides, "trainer.groups_per_step"):
+        raise ConfigError("replay takes each step's groups from the log, so trainer.groups_per_step cannot change.")
+    _check_unused(into)
+    with runs.open_to_read(run) as source:
+        config = _config_for_replay(run, into, overrides)
+        pinned = {role: pinned_settings(config, role) for role in SECTIONS}
+        revises = _sets(overrides, *VERDICTS)
+        change = Change(pinned, _reviser(config, source, overrides), revises, _sets(overrides, REWARD), exclude)
+        saved = runs.checkpoints(Path(run))
+        fork = Fork(source, change, config.trainer.steps, list(saved))
+        try:
+            runs.make_folder(config)
+            with runs.open_empty(config) as target:
+                asyncio.run(fork.copy_to(target))
+            if fork.start:
+                shutil.copytree(saved[fork.start], config.run_dir / "checkpoints" / saved[fork.start].name)
+            trainer = config.trainer.model_copy(update={"steps": fork.outline.step})
+            runs.write_config(config.model_copy(update={"trainer": trainer}))
+        except BaseException:
+            shutil.rmtree(config.run_dir, ignore_errors=True)
+            raise
+    reports.emit(reports.fork(fork, exclude is not None))
+    code = run_side("trainer", into / runs.CONFIG, [], launched=False)
+    path, more = shlex.quote(str(into / runs.CONFIG)), max(config.trainer.steps, fork.outline.step + 10)
+    print(f"Finish it: {command()} train {path}" if code else f"Continue: {command()} run {path} trainer.steps={more}")
+    return code
+
+
+def _reviser(config: Config, source: Storage, overrides: Sequence[str]) -> Reviser:
+    """The reward runs again only if it is named, which also serves after an edit to its file."""
+    if not _sets(overrides, REWARD):
+        return Reviser(Pipeline.of(config))
+    reward, slots = plugins.build("reward", config.explorer.reward), asyncio.Semaphore(config.explorer.concurrency)
+
+    async def judge(response: str, task: Task) -> tuple[float | None, dict[str, Any]]:
+        async with slots:
+            return _score(await call(reward, response, task, timeout=config.explorer.reward_timeout))
+
+    return Reviser(Pipeline.of(config), judge, _tasks(config, source, overrides))
+
+
+def _tasks(config: Config, source: Storage, overrides: Sequence[str]) -> dict[str, Task] | None:
+    if config.tasks.path is None:
+        return None
+    tasks, before = RunTasks.read(config.tasks), source.read(state.get, "explorer_settings") or {}
+    for key, now in tasks.pinned().items():
+        if before.get(key, now) != now and not _sets(overrides, key):
+            raise ConfigError(
+                f"The rows of {key} have changed since the run, and records name their tasks by row. "
+                f"If each task is still in its row, say so by naming the file: {key}=FILE."
+            )
+    return {task.id: task for task in (*tasks.train, *tasks.eval)}
+
+
+def _config_for_apply(settings: dict[str, Any], overrides: Sequence[str]) -> Config:
+    """Only what `apply` uses, so that it needs neither the run's other components nor, on a bare buffer, a config."""
+    used: dict[str, Any] = {"run_dir": ".", "model": {"path": "unused"}}
+    for key in APPLY:
+        section, _, name = key.rpartition(".")
+        given = settings.get(section, {}) if section else settings
+        if name in given and (key != REWARD or _sets(overrides, REWARD)):
+            (used.setdefault(section, {}) if section else used)[name] = given[name]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, runs.CONFIG)
+        path.write_text(yaml.safe_dump(used))
+        try:
+            return load_config(path, overrides)
+        except ConfigError as error:
+            raise ConfigError(str(error).removeprefix(f"In {path}: ")) from error
+
+
+def _config_for_replay(run: str, into: Path, overrides: Sequence[str]) -> Config:
+    if (settings := runs.settings_of(run)) is None:
+        raise ConfigError("replay needs a run's folder, for its config.yaml and checkpoints, and not a buffer alone.")
+    own_place = [f"run_dir={into}", "buffer.url=null"]
+    if settings["buffer"]["url"] or plugins.label("storage", settings["buffer"]["storage"]) == "queue":
+        own_place.append("buffer.storage=sql")
+    return load_config(Path(run, runs.CONFIG), [*own_place, *overrides])
+
+
+@contextmanager
+def _new_buffer(folder: Path | None) -> Iterator[Storage | None]:
+    if folder is None:
+        yield None
+        return
+    _check_unused(folder)
+    with files.atomic(folder.resolve()) as partial, closing(SqliteStorage(partial / runs.BOOK)) as storage:
+        yield storage
+
+
+def _check_unused(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir()) or folder.samefile(".")):
+        raise ConfigError(f"{folder} exists already, and nothing is overwritten. Give --into a new folder.")
+
+
+def _check_keys(name: str, overrides: Sequence[str], allowed: Sequence[str]) -> None:
+    for override in overrides:
+        if "=" in override and not _sets([override], *allowed):
+            raise ConfigError(f"{name} cannot set '{override.partition('=')[0]}'. It takes: {', '.join(allowed)}.")
+
+
+def _sets(overrides: Sequence[str], *keys: str) -> bool:
+    return any(override.startswith((f"{key}=", f"{key}.")) for override in overrides for key in keys)

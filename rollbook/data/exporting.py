@@ -1,0 +1,125 @@
+"""`rollbook export`: stored records as whole rows, or as the SFT and preference data that TRL loads."""
+
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rollbook import files
+from rollbook.analysis.episodes import tool_calls
+from rollbook.buffer import browsing
+from rollbook.buffer.browsing import Stored
+from rollbook.buffer.storages.base import Storage
+from rollbook.buffer.text import storable
+from rollbook.data import record_rows, row_files
+from rollbook.data.row_files import Row
+from rollbook.errors import ConfigError
+from rollbook.experience import Experience, episode_reward, episodes
+from rollbook.operators.pipeline import ending
+
+Episode = Sequence[Experience]
+Message = dict[str, str]
+
+
+@dataclass
+class Exported:
+    rows: int = 0
+    guarded: int = 0  # CSV cells of training text that gained an apostrophe
+    left_out: Counter[str] = field(default_factory=Counter)  # by what they are
+
+
+def export(storage: Storage, path: Path, layout: str, where: str | None) -> Exported:
+    """Write the file whole or not at all, holding a few groups at a time."""
+    format, done = row_files.format_of(path), Exported()
+    if path.exists():
+        raise ConfigError(f"{path} exists already, and nothing is overwritten. Name a new file.")
+    flat = format == "csv"  # which has no lists, so it takes TRL's plain-text form
+    columns = {
+        "records": record_rows.COLUMNS,
+        "sft": dict.fromkeys(("prompt", "completion"), str) if flat else {"messages": "messages"},
+        "preference": dict.fromkeys(("prompt", "chosen", "rejected"), str if flat else "messages"),
+    }[layout]
+
+    def rows() -> Iterator[Row]:
+        for stored, positions in _selected(storage, where):
+            if layout == "records":
+                own: Iterable[Row] = record_rows.rows_of(stored, sorted(positions))
+            else:
+                usable = _usable(stored, positions, flat, done.left_out)
+                own = _sft(usable, flat) if layout == "sft" else _preference(usable, flat, done.left_out)
+            for row in own:
+                done.rows += 1
+                done.guarded += sum(map(row_files.is_guarded, row.values())) if flat and layout != "records" else 0
+                yield row
+        if not done.rows:
+            why = ", ".join(f"{count:,} {what}" for what, count in done.left_out.items())
+            raise ConfigError(f"There is nothing to export: {f'left out were {why}' if why else 'no record matches'}.")
+
+    with files.atomic(path) as partial:
+        row_files.write(partial, format, columns, rows())
+    return done
+
+
+def _selected(storage: Storage, where: str | None) -> Iterator[tuple[Stored, set[int]]]:
+    matches = browsing.matching(storage, where or "1 = 1")
+    while positions := dict(itertools.islice(matches, browsing.PAGE)):
+        for page in browsing.pages(storage, positions):
+            yield from ((stored, positions[stored.seq]) for stored in page if stored.group)
+
+
+def _usable(stored: Stored, positions: set[int], flat: bool, left_out: Counter[str]) -> list[Episode]:
+    """The whole episodes that have a matching record and are fit to learn from."""
+    usable: list[Episode] = []
+    for own in episodes(stored.generated):
+        if not positions.isdisjoint(own):
+            episode = [stored.judged[position] for position in own]
+            faults = {
+                "held-out episodes": stored.evaluation,
+                "episodes that were cut off or failed": ending(episode),
+                "episodes with images or other inputs": any(record.inputs for record in episode),
+                "episodes without text": not episode[0].prompt or not episode[-1].response,
+                "episodes of several turns, which CSV cannot hold": flat and len(episode) > 1,
+            }
+            if fault := next((name for name, present in faults.items() if present), None):
+                left_out[fault] += 1
+            else:
+                usable.append(episode)
+    return usable
+
+
+def _sft(usable: list[Episode], flat: bool) -> Iterator[Row]:
+    for messages in map(_messages, usable):
+        yield (
+            {"prompt": messages[0]["content"], "completion": messages[1]["content"]} if flat else {"messages": messages}
+        )
+
+
+def _preference(usable: list[Episode], flat: bool, left_out: Counter[str]) -> Iterator[Row]:
+    """For each first prompt of a group, its best episode against its worst."""
+    by_prompt: dict[str, list[tuple[float, list[Message]]]] = {}
+    for episode in usable:
+        if (reward := episode_reward(episode)) is None:
+            left_out["episodes that were not judged"] += 1
+        else:
+            by_prompt.setdefault(episode[0].prompt, []).append((reward, _messages(episode)))
+    for rivals in by_prompt.values():
+        (low, worst), (high, best) = (pick(rivals, key=lambda rival: rival[0]) for pick in (min, max))
+        if low == high or worst == best:
+            left_out["groups with no better and worse episode"] += 1
+            continue
+        row = {"prompt": best[:1], "chosen": best[1:], "rejected": worst[1:]}
+        yield {name: messages[0]["content"] for name, messages in row.items()} if flat else row
+
+
+def _messages(episode: Episode) -> list[Message]:
+    turns: list[tuple[str, str]] = []
+    results: list[str] = []
+    for record in episode:
+        answers_tools = results and "\n\n".join(results) == record.prompt
+        turns += [("tool", result) for result in results] if answers_tools else [("user", record.prompt)]
+        turns.append(("assistant", record.response))
+        found = (call.get("result") for call in tool_calls(record))
+        results = [result if isinstance(result, str) else json.dumps(result) for result in found]
+    return [{"role": role, "content": storable(content)} for role, content in turns]

@@ -1,0 +1,77 @@
+"""`rollbook import`: a file of whole records, as `export` writes it, into a buffer."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rollbook.buffer import browsing, writing
+from rollbook.buffer.storages.base import Storage
+from rollbook.data import record_rows, row_files
+from rollbook.data.row_files import Row
+from rollbook.errors import ConfigError, StorageError, suggest
+from rollbook.experience import MAX_GROUP_RECORDS
+
+
+def check(path: Path) -> int:
+    """Read the whole file, so that a bad row is found before anything is stored. Return its number of groups."""
+    if not (count := sum(1 for _ in _entries(path))):
+        raise ConfigError(f"{path} holds no records.")
+    return count
+
+
+def store(path: Path, storage: Storage) -> int:
+    """Return how many groups were new. One whose id is taken is left as it was, so a second try is safe."""
+    entries, stored = _entries(path), 0
+    while page := list(itertools.islice(entries, browsing.PAGE)):
+        stored += len(storage.write(writing.put, page) or ())
+    return stored
+
+
+def _entries(path: Path) -> Iterator[writing.Entry]:
+    seen = set()
+    for group_id, own in itertools.groupby(_rows(path), key=lambda placed: placed[1]["group_id"]):
+        rows, records, arrays = [], [], {}  # type: ignore[var-annotated]
+        for place, row in itertools.islice(own, MAX_GROUP_RECORDS + 1):
+            with _blaming(place):
+                if group_id in seen:
+                    raise ValueError(f"the rows of group {group_id} do not stand together. Sort the file by group_id")
+                records.append(record_rows.records_of(row, arrays))
+            rows.append({name: value for name, value in row.items() if name not in record_rows.FIELDS})
+        seen.add(group_id)
+        with _blaming(place):
+            entry = record_rows.entry_of(rows, records)
+            writing.check_size(entry.group)
+        yield entry
+
+
+def _rows(path: Path) -> Iterator[tuple[str, Row]]:
+    for place, given in row_files.read(path):
+        row = {name.strip().casefold(): value for name, value in given.items() if value is not None}
+        if not row.keys() & {"tokens", "action_mask"}:
+            raise ConfigError(
+                f"{place} is no whole record: it has {', '.join(given) or 'nothing':.200}, and lacks tokens and "
+                "action_mask. import reads only the whole records that `rollbook export` writes."
+            )
+        with _blaming(place):
+            typed = _typed(row)
+        yield place, typed
+
+
+def _typed(row: Row) -> dict[str, Any]:
+    for name in row.keys() - record_rows.COLUMNS.keys():
+        hint = suggest(name, record_rows.COLUMNS)
+        raise ValueError(f"a record has no column '{name:.80}', and values of your own belong in info. {hint}")
+    if missing := [name for name in record_rows.REQUIRED if name not in row]:
+        raise ValueError(f"it has no {' or '.join(missing)}")
+    return {name: row_files.typed(name, value, record_rows.COLUMNS[name]) for name, value in row.items()}
+
+
+@contextmanager
+def _blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, StorageError) as error:
+        cause = str(error).rstrip(".")
+        raise ConfigError(f"{place}: {cause}{'' if cause.endswith('?') else '.'}") from error

@@ -1,0 +1,77 @@
+"""Runs that are written by hand, through the transactions that the two sides use."""
+
+import asyncio
+import hashlib
+from contextlib import closing
+
+import numpy as np
+
+from rollbook import Experience, Group
+from rollbook.buffer import leasing, reading, writing
+from rollbook.buffer.control import state
+from rollbook.buffer.storages import connect
+from rollbook.cli import runs
+from rollbook.operators.pipeline import Pipeline
+from rollbook.trainer.algorithms.grpo import GRPO
+from tests.records import record
+
+MARKUP = '<img src=x onerror="window.hacked=1"><script>window.hacked=1</script>'
+HOSTILE = f"=1+1 {MARKUP} \x1b[2J\nepisode forged: reward 9"
+
+
+def store(url, groups, operators=(), truncated_reward=None, evaluation=False):
+    pipeline = Pipeline(operators, truncated_reward, True, 10)
+    verdicts = [None if evaluation else asyncio.run(pipeline.screen(group)) for group in groups]
+    entries = [writing.Entry(*pair, evaluation) for pair in zip(groups, verdicts, strict=True)]
+    with closing(connect(url)) as storage:
+        return storage.write(writing.put, entries)
+
+
+def train(url, step, seqs, metrics=None, max_uses=1):
+    with closing(connect(url)) as storage:
+        loaded = storage.read(reading.load, seqs)
+        advantages = [each for group in loaded.groups for each in GRPO().advantages(group)]
+        storage.write(leasing.hold, seqs, "story", 60)
+        storage.write(leasing.ack, leasing.Ack("story", seqs, loaded.record_ids, max_uses, step, advantages))
+        storage.write(state.put_metrics, step, metrics or {})
+
+
+def write(url, transaction, *arguments):
+    with closing(connect(url)) as storage:
+        return storage.write(transaction, *arguments)
+
+
+def query(run, sql):
+    with runs.open_to_read(str(run)) as storage, storage.query(sql) as (columns, rows):
+        return [dict(zip(columns, row, strict=True)) for row in rows]
+
+
+def fingerprint(folder):
+    """Of every file but SQLite's two companions, which any reader may touch."""
+    paths = (path for path in folder.rglob("*") if path.is_file() and not path.name.endswith(("-shm", "-wal")))
+    return {path: hashlib.sha256(path.read_bytes()).digest() for path in paths}
+
+
+def agent_group():
+    """A two-turn episode with a picture, a video and a tool call; a cut-off one; and one that fails the task."""
+    image = np.tile(np.arange(0, 240, 10, dtype=np.uint8)[None, :, None], (16, 1, 3))
+    inputs = {"image/0": image, "video/1": np.stack([image, image // 2, image // 4]), "fps/1": np.array(2.0)}
+    shared = {"task_id": "look", "policy_version": 0, "prompt": "What is shown?", "inputs": inputs}
+    call = {"name": "zoom", "arguments": {"by": 2}, "result": MARKUP}
+    first = record(episode_id="agent/0", response="zoom(2)", stop_reason="eos", info={"tool_calls": [call]}, **shared)
+    second = record(
+        (5, 6, 7, 8, 9, 4),
+        (10, 11, 12),
+        **shared | {"prompt": MARKUP, "episode_id": "agent/0", "turn": 1, "response": HOSTILE},
+        info={"rewards": {"right": 1.0}},
+    )
+    cut = record(episode_id="agent/1", response="and", finish_reason="length", stop_reason="max_model_len", **shared)
+    wrong = record(episode_id="agent/2", response="nothing", reward=0.0, **shared)
+    return Group(id="agent", experiences=[first, second, cut, wrong], priority=2.5)
+
+
+def doors_group():
+    """Of a policy that is no language model."""
+    seat = {"action_mask": [True, True], "logprobs": [-0.1, -2.0], "finish_reason": "stop", "task_id": "deal"}
+    seen = {"seen": np.eye(3, dtype=np.float32)[:2]}
+    return Group(id="doors", experiences=[Experience(tokens=[n, 2], reward=n, inputs=seen, **seat) for n in (0, 1)])

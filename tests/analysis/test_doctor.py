@@ -1,0 +1,166 @@
+"""Each check on a run that has its fault, and on one that has none. The runs differ only in that fault."""
+
+import json
+import random
+import shlex
+
+import pytest
+
+from rollbook import Group
+from rollbook.analysis.doctor import CHECKS
+from rollbook.buffer import leasing
+from rollbook.buffer.control import reserving, state
+from tests.analysis import stories
+from tests.project import PLUGINS
+from tests.records import record
+
+STEPS, GROUPS, MEMBERS = 8, 2, 4
+CUT = {"finish_reason": "length", "stop_reason": "max_model_len"}
+
+
+class Healthy:
+    """Three-turn episodes whose rewards vary and ignore length. A fault overrides one method."""
+
+    operators = ()
+
+    def turn(self, step, member, turn):
+        return {}
+
+    def metrics(self, step):
+        return {}
+
+    def held_out(self, row):
+        return f"unseen question {row}"
+
+    def before_training(self, url, step, seqs):
+        return seqs
+
+    def write(self, url):
+        rng = random.Random(0)
+        held_out = [record(prompt=self.held_out(row), task_id=f"eval:{row}", policy_version=0) for row in range(4)]
+        stories.store(url, [Group(id=f"{e.task_id}@0", experiences=[e]) for e in held_out], evaluation=True)
+        for step in range(1, STEPS + 1):
+            groups = [self.group(step, row, rng) for row in range((step - 1) * GROUPS, step * GROUPS)]
+            seqs = self.before_training(url, step, stories.store(url, groups, self.operators, 0.0))
+            usual = {"train/logprob_gap": 1e-6, "train/staleness": 0, "rollout/entropy": 1.2 - step / 20}
+            stories.train(url, step, seqs, usual | self.metrics(step))
+
+    def group(self, step, row, rng):
+        records = []
+        for member in range(MEMBERS):
+            names = {"task_id": f"train:{row}", "episode_id": f"train:{row}:0/{member}", "policy_version": step - 1}
+            for turn in range(3):
+                texts = {"prompt": f"question {row}", "response": f"reply {rng.random()}", "reward": member % 2}
+                own = names | texts | {"turn": turn, "response_tokens": [8] * rng.randint(2, 9)}
+                records.append(record(**own | self.turn(step, member, turn)))
+        return Group(id=f"train:{row}:0", experiences=records)
+
+
+def fault(check, serious, count, **methods):
+    story = type(
+        check, (Healthy,), {name: staticmethod(own) if callable(own) else own for name, own in methods.items()}
+    )
+    return pytest.param(story, check, serious, count, id=f"{check}-{'serious' if serious else 'warning'}")
+
+
+def go_stale(url, step, seqs):
+    stories.write(url, leasing.drop, seqs[1:], "stale")
+    return seqs[:1]
+
+
+def fail(url, step, seqs):
+    failure = reserving.Failure(f"train:99:{step}/0", f"train:99:{step}", "train:99", "workflow", 3, "KeyError", "")
+    stories.write(url, reserving.put_failures, [failure])
+    return seqs
+
+
+def keep_one_token(experiences):
+    return [e.replace(action_mask=e.action_mask & (e.action_mask.cumsum() == (e.turn == 0))) for e in experiences]
+
+
+FAULTS = [
+    fault("cut_offs", True, 8, turn=lambda step, member, turn: CUT if step > 6 and member < 2 and turn == 2 else {}),
+    fault("cut_offs", False, 8, turn=lambda step, member, turn: CUT if step < 3 and member < 2 and turn == 2 else {}),
+    fault("repeated_replies", True, 8, turn=lambda step, m, _: {"response": f"go {m}"} if step > 6 and m < 2 else {}),
+    fault("repeated_replies", False, 2, turn=lambda step, m, _: {"response": ""} if (step, m) == (4, 0) else {}),
+    fault(
+        "collapsed_replies",
+        True,
+        48,
+        turn=lambda step, *_: {"response": "42", "response_tokens": [8] * 40} if step > 6 else {},
+    ),
+    fault("no_reward_spread", True, 16, turn=lambda *_: {"reward": 0.0}),
+    fault("no_reward_spread", False, 4, turn=lambda step, *_: {"reward": 1.0} if step > 6 else {}),
+    fault("reward_tracks_length", True, 16, turn=lambda _, m, __: {"reward": m, "response_tokens": [8] * (2 + 3 * m)}),
+    fault("logprob_gap", True, 2, metrics=lambda step: {"train/logprob_gap": 0.3} if step > 6 else {}),
+    fault("logprob_gap", False, 8, metrics=lambda _: {"train/logprob_gap": 0.6, "train/staleness": 1}),
+    fault("entropy_collapse", True, 3, metrics=lambda step: {"rollout/entropy": 0.01} if step > 5 else {}),
+    fault("stale_drops", True, 8, before_training=go_stale),
+    fault("stale_training", False, 1, metrics=lambda step: {"train/staleness": 20} if step == 5 else {}),
+    fault("untrained_tokens", True, 192, operators=[f"{__name__}:keep_one_token"]),
+    fault("failing_tasks", True, 1, before_training=fail),
+    fault("failing_tasks", False, 2, turn=lambda *at: {"finish_reason": "abort"} if at == (4, 0, 2) else {}),
+    fault("eval_in_training", True, 2, held_out=lambda row: f"question {row * 10}"),
+]
+
+
+def findings(rollbook, run):
+    result = rollbook("doctor", run, "--json", expect=None)
+    found = {finding["check"]: finding for finding in json.loads(result.out)}
+    assert result.code == any(finding["serious"] for finding in found.values())
+    return found
+
+
+def test_every_check_has_a_fault():
+    assert {each.values[1] for each in FAULTS} == {check.__name__ for check in CHECKS}
+
+
+def test_a_healthy_run_has_no_finding(url, rollbook):
+    Healthy().write(url)
+    assert findings(rollbook, url) == {}
+
+
+@pytest.mark.parametrize("storage", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("story", "check", "serious", "count"), FAULTS)
+def test_a_fault_is_found_and_its_sql_lists_it(url, rollbook, story, check, serious, count):
+    story().write(url)
+    found = findings(rollbook, url)
+    assert found.keys() - {"untrained_tokens"} <= {check}
+    assert (found[check]["serious"], found[check]["count"]) == (serious, count)
+    rows = stories.query(url, found[check]["sql"])
+    assert (len(rows), rows[:3]) == (count, found[check]["examples"])
+
+
+@pytest.mark.parametrize("storage", ["sqlite"])
+@pytest.mark.parametrize(
+    "methods",
+    [
+        {"turn": lambda step, member, turn: {"response": "go"} if turn != 1 and member < 2 else {}},
+        {"turn": lambda *_: {"prompt_tokens": (), "response": ""}},
+        {"metrics": lambda _: {"train/logprob_gap": 0.2, "train/staleness": 2}},
+        {"held_out": lambda _: "question 0"},
+    ],
+    ids=["the same reply but not in a row", "a game policy", "an off-policy gap", "a prompt that all tasks share"],
+)
+def test_what_only_looks_like_a_fault_is_not_one(url, rollbook, methods):
+    fault("", False, 0, **methods).values[0]().write(url)
+    assert findings(rollbook, url) == {}
+
+
+@pytest.mark.parametrize("storage", ["sqlite"])
+def test_waiting_groups_count_as_untrained_only_once_the_run_has_finished(url, rollbook):
+    fault("", False, 0, before_training=lambda url, step, seqs: seqs[:1]).values[0]().write(url)
+    assert findings(rollbook, url) == {}
+    stories.write(url, state.put, state.FINISHED, {"step": STEPS})
+    assert "never read" in findings(rollbook, url)["untrained_tokens"]["summary"]
+
+
+def test_faults_of_a_real_run_are_found_and_the_printed_command_runs(project, rollbook):
+    project.write_tasks([{}, {}], "eval.jsonl")
+    project.run(f"explorer.reward={PLUGINS}:constant", "explorer.truncated_reward=1", "model.max_response_tokens=2")
+    out = rollbook("doctor", project.run_dir, expect=1).out
+    serious = {line.split()[1].rstrip(":") for line in out.splitlines() if line.startswith("SERIOUS")}
+    assert serious == {"cut_offs", "no_reward_spread", "eval_in_training"}
+    assert "Raise model.max_response_tokens" in out
+    for line in [line for line in out.splitlines() if "List all: " in line]:
+        assert len(rollbook(*shlex.split(line)[3:]).out.splitlines()) > 1

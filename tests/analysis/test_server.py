@@ -1,0 +1,176 @@
+"""The viewer's server, over HTTP."""
+
+from contextlib import closing
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
+
+from rollbook import Group, RollbookError
+from rollbook.analysis.viewer import curves, lists
+from rollbook.analysis.viewer.replies import Speller
+from rollbook.buffer.control import state
+from rollbook.buffer.storages import connect
+from rollbook.buffer.storages.fenced import fenced
+from tests.analysis import stories
+from tests.analysis.viewing import viewer
+from tests.conftest import POSTGRESQL
+from tests.records import group, record
+
+ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT {} FROM n"
+
+
+@pytest.fixture(scope="module")
+def served(finished):
+    with viewer(finished.run_dir) as running:
+        yield running
+
+
+@pytest.fixture
+def reader(buffer, url):
+    with closing(connect(url, read_only=True)) as storage:
+        yield storage
+
+
+def select(storage, sql, most=5, seconds=5):
+    with fenced(storage, seconds, 20) as run:
+        return run(sql, most)
+
+
+def test_it_listens_on_loopback_only_and_checks_the_host(served):
+    listening = [each.laddr.ip for each in psutil.Process(served.pid).net_connections() if each.status == "LISTEN"]
+    assert listening == ["127.0.0.1"]
+    for path in ("/", "/api/overview"):
+        assert served.request(path, headers={"Host": "localhost:9000"})[0] == 200
+        assert served.request(path, headers={"Host": "elsewhere.example"})[0] == 400
+    assert served.request("/api/overview", headers={"Sec-Fetch-Site": "cross-site"})[0] == 403
+    assert served.request("/../server.py")[0] == 404
+
+
+def test_a_taken_port_and_a_wrong_run_are_explained(served, finished, rollbook):
+    assert "Try --port 0" in rollbook("view", finished.run_dir, "--port", urlsplit(served.address).port, expect=2).err
+    assert "holds no run" in rollbook("view", finished.folder / "nowhere", expect=2).err
+
+
+def test_tokens_spell_the_reply_and_carry_their_logprobs_and_masks(served, finished):
+    cut = finished.query("SELECT group_id FROM experiences WHERE status = 'trained' AND truncate_status IS NOT NULL")
+    turns = [episode["turns"][0] for episode in served.ask("group", id=cut[0]["group_id"])["episodes"]]
+    for turn in turns:
+        ended = not turn["truncate_status"]
+        assert "".join(turn["pieces"][: -1 if ended else None]) == turn["response"]
+        assert turn["context"] == f"<s><|user|>{turn['prompt']}<|end|><|assistant|>"
+        assert turn["roles"] == [2 if ended else 1] * turn["sampled"]
+        assert len(turn["logprobs"]) == turn["sampled"]
+        assert max(turn["logprobs"]) < 0
+
+
+def test_a_character_of_several_tokens_is_spelled_once(tmp_path):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    tokenizer = Tokenizer(models.BPE({byte: n for n, byte in enumerate(pre_tokenizers.ByteLevel.alphabet())}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    ids = tokenizer.encode("q:a€b").ids
+    speller = Speller(str(tmp_path / "nowhere"), str(tmp_path))
+    assert speller.spell(record(ids[:2], ids[2:]), 0, 2) == ("q:", ["a", "", "", "€", "b"])
+    assert speller.spell(stories.doors_group().experiences[0], 0, 0) is None
+
+
+def test_the_sql_box_limits_rows_and_reports_mistakes(served):
+    endless = served.sql(ENDLESS.format("i, 1e999"))
+    assert (len(endless["rows"]), endless["more"], endless["rows"][0]) == (500, True, [1, "Infinity"])
+    assert "no such column" in served.sql("SELECT nothing_here")["error"]
+    assert "no group 'x'" in served.ask("group", id="x")["error"]
+
+
+def test_a_query_gives_plain_values_and_is_stopped_in_time(reader):
+    assert select(reader, "SELECT 1 AS a, 2.5 AS a, NULL AS b, '{100%' AS c, '012345678901234567890' AS d;") == (
+        ["a", "a", "b", "c", "d"],
+        [[1, 2.5, None, "{100%", "01234567890123456789…"]],
+    )
+    assert select(reader, ENDLESS.format("i"), most=2)[1] == [[1], [2]]
+    with pytest.raises(RollbookError, match=r"stopped after 0\.2 s"):
+        select(reader, ENDLESS.format("count(*)"), seconds=0.2)
+
+
+def test_a_query_can_neither_write_nor_reach_a_file(buffer, reader, storage, tmp_path):
+    buffer.put([group("a")])
+    own = "pg_read_file('PG_VERSION')"  # of the test's own server, whose user is a superuser
+    later = f"query_to_xml($$SELECT {own}$$, true, true, '')"
+    attempts = {
+        "postgresql": [
+            f"SELECT {own}",
+            "SELECT pg_ls_dir('.')",
+            "SELECT lo_import('PG_VERSION')",
+            f"SELECT set_config('role', 'none', true), {later}",
+            f"SELECT set_config('session_authorization', 'rollbook', true), {later}",
+            "WITH gone AS (DELETE FROM records RETURNING 1) SELECT * FROM gone",
+        ]
+    }.get(
+        storage,
+        [f"ATTACH '{tmp_path}/other.db' AS other", f"VACUUM INTO '{tmp_path}/other.db'", "PRAGMA database_list"],
+    )
+    for sql in (*attempts, "DELETE FROM records", "SELECT 1; DELETE FROM records", "SELECT '\0'", "SELECT '\ud800'"):
+        with pytest.raises(RollbookError):
+            select(reader, sql)
+    assert select(reader, "SELECT count(*) FROM experiences")[1] == [[2]]
+    assert not (tmp_path / "other.db").exists()
+
+
+@pytest.mark.slow
+def test_the_sql_box_serves_an_ordinary_postgresql_user(postgres):
+    postgres.execute("CREATE ROLE ordinary LOGIN")
+    postgres.execute("CREATE DATABASE ordinary OWNER ordinary")
+    stories.store(url := postgres.url("ordinary").replace("rollbook@", "ordinary@"), [group("a", info={"k": [1]})])
+    with closing(connect(url, read_only=True)) as storage:
+        assert select(storage, "SELECT info FROM experiences", most=1)[1] == [['{"k": [1]}']]
+        with pytest.raises(RollbookError, match="permission denied"):
+            select(storage, "SELECT pg_read_file('PG_VERSION')")
+
+
+def listed(find):
+    seqs, before = find(0)
+    while before:
+        more, before = find(before)
+        seqs += more
+    return seqs
+
+
+def test_a_search_in_parts_finds_each_group_once_newest_first(buffer, reader, monkeypatch):
+    monkeypatch.setattr(lists, "SEARCH_SECONDS", 0)
+    texts = ("It's 100%", "it's 1000", "", "\\")
+    buffer.put([group(n, (0.0, n), response=texts[n % 4], task_id=f"t'{n % 3}") for n in range(1, 301)])
+
+    def search(kind="", text="", where=""):
+        return listed(lambda before: lists.search(reader, lists.condition(kind, text, where), before))
+
+    assert search() == list(range(300, 0, -1))
+    assert search("ready", "it's 100%") == list(range(300, 0, -4))
+    assert search(text="\\", where="reward < 8 AND reward > 0 OR 1 = 0 -- low") == [7, 3]
+    assert search("cut_off") == []
+    assert listed(lambda before: lists.of_task(reader, "t'1", before)) == list(range(298, 0, -3))
+
+
+def test_a_task_is_followed_across_versions(buffer, reader):
+    def own(name, task, version):
+        return Group(id=name, experiences=[record(task_id=task, policy_version=version, response=name)])
+
+    buffer.put([own(f"train:{row}:{epoch}", f"train:{row}", epoch) for epoch in range(45) for row in (1, 10)])
+    groups = reader.read(lists.with_replies, listed(lambda before: lists.of_task(reader, "train:1", before)), "train:1")
+    assert [(each["policy_version"], each["replies"][0]["response"]) for each in groups] == [
+        (epoch, f"train:1:{epoch}") for epoch in range(44, -1, -1)
+    ]
+
+
+@pytest.mark.parametrize("storage", ["sqlite", POSTGRESQL])
+def test_a_long_curve_is_thinned_and_keeps_its_spike(url, reader):
+    def measure(db):
+        for step in range(1, 1001):
+            state.put_metrics(db, step, {"mine": 9.0 if step == 501 else 1.0})
+
+    stories.write(url, measure)
+    stories.train(url, 1000, stories.store(url, [group("a")]))
+    assert reader.read(curves.curves, []) == {"curves": {}, "metrics": ["mine"]}
+    points = reader.read(curves.curves, ["mine"])["curves"]["mine"]
+    assert len(points) <= curves.POINTS
+    assert [point for point in points if point[3] > 1] == [[503, 3.0, 1.0, 9.0]]
