@@ -1,6 +1,7 @@
 """One group, episode by episode and turn by turn, with what became of each record."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,8 @@ from rollbook.buffer.storages.database import Database
 from rollbook.buffer.text import storable
 from rollbook.errors import RollbookError
 from rollbook.experience import MAX_GROUP_RECORDS, Experience, episode_reward, episodes
+
+Message = dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -75,11 +78,23 @@ def describe(told: Told) -> dict[str, Any]:
     }
 
 
+def conversation(episode: Sequence[Experience]) -> list[Message]:
+    """An episode's stored text as messages. A prompt is the user's, unless it is the results of tool calls."""
+    turns: list[tuple[str, str]] = []
+    results: list[str] = []
+    for record in episode:
+        from_tools = results and "\n\n".join(results) == record.prompt
+        turns += [("tool", result) for result in results] if from_tools else [("user", record.prompt)]
+        turns.append(("assistant", record.response))
+        results = [str(call.get("result")) for call in _tool_calls(record)]
+    return [{"role": role, "content": storable(content)} for role, content in turns]
+
+
 def _turn(told: Told, position: int, dropped_by: str | None) -> dict[str, Any]:
     generated, judged = told.stored.generated[position], told.stored.judged[position]
     trains = not told.stored.evaluation and (not dropped_by or position in told.uses)
     flips = [*flips_of(judged.action_mask).tolist(), len(judged.tokens)] if trains else []
-    calls = tool_calls(judged)
+    calls = _tool_calls(judged)
     plain = ("turn", "prompt", "response", "finish_reason", "stop_reason", "truncate_status", "policy_version")
     return {
         **{name: getattr(generated, name) for name in plain},
@@ -94,6 +109,6 @@ def _turn(told: Told, position: int, dropped_by: str | None) -> dict[str, Any]:
     }
 
 
-def tool_calls(record: Experience) -> list[dict[str, Any]]:
+def _tool_calls(record: Experience) -> list[dict[str, Any]]:
     calls = record.info.get("tool_calls")
     return calls if isinstance(calls, list) and all(isinstance(call, dict) for call in calls) else []

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 EXCLUDED = "excluded"
 STEPS_AT_ONCE = 50
 
-_OF_ONE_TRAINER = (state.PUBLISHED, state.FINISHED, state.HALTED, state.PLAN)
+_NOT_COPIED = (state.PUBLISHED, state.FINISHED, state.HALTED, state.PLAN, state.RUN_DIR)
 
 
 @dataclass(frozen=True)
@@ -185,7 +185,7 @@ class Fork:
         return not changed or family not in ("train", "replay") or metric["name"] == "train/staleness"
 
     def _copy_state(self, target: Storage) -> None:
-        values = {key: value for key, value in self._state.items() if key not in _OF_ONE_TRAINER}
+        values = {key: value for key, value in self._state.items() if key not in _NOT_COPIED}
         for role, settings in self._change.settings.items():
             values[f"{role}_settings"] = (values.get(f"{role}_settings") or {}) | settings
         handed_out = max(self._attempts, default=-1) + 1

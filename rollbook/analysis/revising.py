@@ -1,9 +1,10 @@
 """Judge and screen stored groups again, as an explorer with other settings would have. Nothing is generated."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import chain
 
 from rollbook import plugins
 from rollbook.buffer.browsing import Stored
@@ -12,9 +13,7 @@ from rollbook.experience import Experience, Group, episodes
 from rollbook.operators.pipeline import Pipeline, ending
 from rollbook.task import Task
 
-Judge = Callable[[str, Task], Awaitable[tuple[float | None, dict[str, Any]]]]  # a reward, and what it adds to `info`
-
-_OF_THE_OLD_REWARD = ("rewards", "error")
+Judge = Callable[[Task, list[list[Experience]]], Awaitable[list[list[Experience]]]]  # episodes in, and out with rewards
 
 
 class Reviser:
@@ -35,24 +34,24 @@ class Reviser:
         return revised
 
     async def _rescore(self, group: Group) -> Group:
-        members = episodes(group.experiences)
-        scored = await asyncio.gather(*(self._episode(group, [group.experiences[p] for p in own]) for own in members))
-        placed = {
-            p: record for own, new in zip(members, scored, strict=True) for p, record in zip(own, new, strict=True)
-        }
-        return replace(group, experiences=[placed[position] for position in sorted(placed)])
-
-    async def _episode(self, group: Group, records: list[Experience]) -> list[Experience]:
-        if ending(records):  # a reward never sees an episode that did not finish
-            return records
+        """A reward never sees an episode that did not finish."""
         assert self._judge
-        task = self._task(group, records[0])
-        try:
-            reward, parts = await self._judge(records[-1].response, task)
-        except Exception as error:
-            raise RollbookError(f"The reward failed on group {group.id}: {plugins.describe_failure(error)}") from error
-        kept = ({key: value for key, value in each.info.items() if key not in _OF_THE_OLD_REWARD} for each in records)
-        return [record.replace(reward=reward, info=info | parts) for record, info in zip(records, kept, strict=True)]
+        records = list(group.experiences)
+        by_task = defaultdict(list)
+        for positions in episodes(records):
+            if not ending([records[position] for position in positions]):
+                first = records[positions[0]]
+                by_task[first.task_id, None if self._tasks else first.prompt].append(positions)
+        for members in by_task.values():
+            task = self._task(group, records[members[0][0]])
+            try:
+                judged = await self._judge(task, [[records[position] for position in own] for own in members])
+            except Exception as error:
+                cause = plugins.describe_failure(error)
+                raise RollbookError(f"The reward failed on group {group.id}: {cause}") from error
+            for position, record in zip(chain(*members), chain(*judged), strict=True):
+                records[position] = record
+        return replace(group, experiences=records)
 
     def _task(self, group: Group, first: Experience) -> Task:
         if self._tasks is None:

@@ -18,22 +18,22 @@ from rollbook.analysis.revising import Reviser
 from rollbook.buffer.control import state
 from rollbook.buffer.storages import SqliteStorage
 from rollbook.buffer.storages.base import Storage
-from rollbook.calling import call
 from rollbook.cli import reports, runs
+from rollbook.cli.rejudging import Rejudge
 from rollbook.cli.sides import run_side
 from rollbook.cli.summary import command
 from rollbook.config import Config, load_config
 from rollbook.config.pinning import SECTIONS, pinned_settings
 from rollbook.data.tasks import RunTasks
 from rollbook.errors import ConfigError
-from rollbook.explorer.rollout import _score
 from rollbook.operators.pipeline import Pipeline
 from rollbook.task import Task
 
 REWARD = "explorer.reward"
 VERDICTS = ("operators", "explorer.truncated_reward", REWARD)
-TASK_FILES = ("tasks.path", "tasks.eval_path", "tasks.prompt_key", "tasks.answer_key")
-APPLY = (*VERDICTS, *TASK_FILES, "explorer.timeout", "explorer.reward_timeout", "trainer.algorithm")
+TASK_FILES = ("tasks.path", "tasks.eval_path", "tasks.prompt_key", "tasks.answer_key", "tasks.workflow_key")
+LIMITS = ("explorer.timeout", "explorer.reward_timeout", "explorer.retries", "explorer.concurrency")
+APPLY = (*VERDICTS, *TASK_FILES, *LIMITS, "trainer.algorithm")
 REPLAY = (*VERDICTS, "seed", "model", "trainer", "buffer.url", "buffer.storage", "tasks.path", "tasks.eval_path")
 
 
@@ -84,19 +84,13 @@ def _reviser(config: Config, source: Storage, overrides: Sequence[str]) -> Revis
     """The reward runs again only if it is named, which also serves after an edit to its file."""
     if not _sets(overrides, REWARD):
         return Reviser(Pipeline.of(config))
-    reward, slots = plugins.build("reward", config.explorer.reward), asyncio.Semaphore(config.explorer.concurrency)
-
-    async def judge(response: str, task: Task) -> tuple[float | None, dict[str, Any]]:
-        async with slots:
-            return _score(await call(reward, response, task, timeout=config.explorer.reward_timeout))
-
-    return Reviser(Pipeline.of(config), judge, _tasks(config, source, overrides))
+    return Reviser(Pipeline.of(config), Rejudge(config.explorer), _tasks(config, source, overrides))
 
 
 def _tasks(config: Config, source: Storage, overrides: Sequence[str]) -> dict[str, Task] | None:
     if config.tasks.path is None:
         return None
-    tasks, before = RunTasks.read(config.tasks), source.read(state.get, "explorer_settings") or {}
+    tasks, before = RunTasks.read(config), source.read(state.get, "explorer_settings") or {}
     for key, now in tasks.pinned().items():
         if before.get(key, now) != now and not _sets(overrides, key):
             raise ConfigError(
@@ -109,10 +103,11 @@ def _tasks(config: Config, source: Storage, overrides: Sequence[str]) -> dict[st
 def _config_for_apply(settings: dict[str, Any], overrides: Sequence[str]) -> Config:
     """Only what `apply` uses, so that it needs neither the run's other components nor, on a bare buffer, a config."""
     used: dict[str, Any] = {"run_dir": ".", "model": {"path": "unused"}}
-    for key in APPLY:
+    judging = (REWARD, *TASK_FILES, "explorer.workflow")  # the workflow says whether a task needs a prompt
+    for key in {*APPLY, *judging} if _sets(overrides, REWARD) else {*APPLY} - {*judging}:
         section, _, name = key.rpartition(".")
         given = settings.get(section, {}) if section else settings
-        if name in given and (key != REWARD or _sets(overrides, REWARD)):
+        if name in given:
             (used.setdefault(section, {}) if section else used)[name] = given[name]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, runs.CONFIG)

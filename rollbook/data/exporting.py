@@ -1,18 +1,16 @@
 """`rollbook export`: stored records as whole rows, or as the SFT and preference data that TRL loads."""
 
 import itertools
-import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rollbook import files
-from rollbook.analysis.episodes import tool_calls
+from rollbook.analysis.episodes import Message, conversation
 from rollbook.buffer import browsing
 from rollbook.buffer.browsing import Stored
 from rollbook.buffer.storages.base import Storage
-from rollbook.buffer.text import storable
 from rollbook.data import record_rows, row_files
 from rollbook.data.row_files import Row
 from rollbook.errors import ConfigError
@@ -20,7 +18,6 @@ from rollbook.experience import Experience, episode_reward, episodes
 from rollbook.operators.pipeline import ending
 
 Episode = Sequence[Experience]
-Message = dict[str, str]
 
 
 @dataclass
@@ -90,7 +87,7 @@ def _usable(stored: Stored, positions: set[int], flat: bool, left_out: Counter[s
 
 
 def _sft(usable: list[Episode], flat: bool) -> Iterator[Row]:
-    for messages in map(_messages, usable):
+    for messages in map(conversation, usable):
         yield (
             {"prompt": messages[0]["content"], "completion": messages[1]["content"]} if flat else {"messages": messages}
         )
@@ -103,7 +100,7 @@ def _preference(usable: list[Episode], flat: bool, left_out: Counter[str]) -> It
         if (reward := episode_reward(episode)) is None:
             left_out["episodes that were not judged"] += 1
         else:
-            by_prompt.setdefault(episode[0].prompt, []).append((reward, _messages(episode)))
+            by_prompt.setdefault(episode[0].prompt, []).append((reward, conversation(episode)))
     for rivals in by_prompt.values():
         (low, worst), (high, best) = (pick(rivals, key=lambda rival: rival[0]) for pick in (min, max))
         if low == high or worst == best:
@@ -111,15 +108,3 @@ def _preference(usable: list[Episode], flat: bool, left_out: Counter[str]) -> It
             continue
         row = {"prompt": best[:1], "chosen": best[1:], "rejected": worst[1:]}
         yield {name: messages[0]["content"] for name, messages in row.items()} if flat else row
-
-
-def _messages(episode: Episode) -> list[Message]:
-    turns: list[tuple[str, str]] = []
-    results: list[str] = []
-    for record in episode:
-        answers_tools = results and "\n\n".join(results) == record.prompt
-        turns += [("tool", result) for result in results] if answers_tools else [("user", record.prompt)]
-        turns.append(("assistant", record.response))
-        found = (call.get("result") for call in tool_calls(record))
-        results = [result if isinstance(result, str) else json.dumps(result) for result in found]
-    return [{"role": role, "content": storable(content)} for role, content in turns]

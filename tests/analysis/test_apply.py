@@ -18,6 +18,11 @@ def is_yes(response, task):
     return float(response == f"yes to {task.prompt}")
 
 
+def rank(responses, task, messages):
+    assert [own[-1]["content"] for own in messages] == responses
+    return [len(own) for own in messages]
+
+
 def broken(response, task):
     raise KeyError("no verdict")
 
@@ -76,6 +81,14 @@ def test_another_reward_gives_a_buffer_that_trains_and_leaves_the_source_alone(
         flipped = sum(old["advantage"] * now["advantage"] < -1e-18 for old, now in pairs)
     assert counts(out)["advantages change sign"] == flipped > 0
     assert fingerprint(finished.run_dir) == before
+
+
+def test_weighted_and_batch_rewards_see_whole_conversations(url, rollbook, tmp_path):
+    stories.store(url, [stories.agent_group()])
+    rewards = f"[{{name: '{HERE}:rank', batch: true, weight: 10}}, '{PLUGINS}:constant']"
+    rollbook("apply", url, f"explorer.reward={rewards}", "--into", tmp_path / "new")
+    rows = query(tmp_path / "new", "SELECT reward, info -> 'rewards' ->> 'rank' FROM experiences ORDER BY id")
+    assert [tuple(row.values()) for row in rows] == [(41, 4), (41, 4), (None, None), (21, 2)]
 
 
 def test_pictures_reach_the_new_buffer(url, rollbook, tmp_path):

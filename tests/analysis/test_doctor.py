@@ -12,7 +12,7 @@ from rollbook.buffer import leasing
 from rollbook.buffer.control import reserving, state
 from tests.analysis import stories
 from tests.project import PLUGINS
-from tests.records import record
+from tests.records import group, record
 
 STEPS, GROUPS, MEMBERS = 8, 2, 4
 CUT = {"finish_reason": "length", "stop_reason": "max_model_len"}
@@ -153,6 +153,11 @@ def test_waiting_groups_count_as_untrained_only_once_the_run_has_finished(url, r
     assert findings(rollbook, url) == {}
     stories.write(url, state.put, state.FINISHED, {"step": STEPS})
     assert "never read" in findings(rollbook, url)["untrained_tokens"]["summary"]
+
+
+def test_records_without_versions_or_tasks_are_examined(buffer, url, rollbook):
+    buffer.put([group(n, response="!") for n in range(5)])
+    assert findings(rollbook, url)["collapsed_replies"]["count"] == 10
 
 
 def test_faults_of_a_real_run_are_found_and_the_printed_command_runs(project, rollbook):

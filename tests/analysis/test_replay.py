@@ -94,6 +94,11 @@ def test_another_learning_rate_starts_from_the_base_model(finished, new, tiny_mo
     assert set(new.metric("train/learning_rate").values()) == {0}
 
 
+def test_a_model_that_cannot_score_the_log_is_refused(finished, new):
+    new.of(finished.run_dir, "model.max_model_len=8", expect=2)
+    assert "Step 1 cannot be replayed: the model cannot score train:0:0 (max_model_len)" in new.output()
+
+
 def test_another_reward_trains_the_same_groups_with_new_advantages(finished, new):
     new.of(finished.run_dir, f"explorer.reward={PLUGINS}:constant", "explorer.truncated_reward=1")
     assert new.batches() == finished.batches()

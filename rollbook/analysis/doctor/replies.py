@@ -61,7 +61,8 @@ def repeated_replies(patient: Patient) -> Finding | None:
 def collapsed_replies(patient: Patient) -> Finding | None:
     total = sum(patient.records[version] for version in patient.recent)
     since = min(patient.recent, default=0)
-    recent = f"split = 'train' AND prompt_tokens > 0 AND response_tokens > 0 AND policy_version >= {since}"
+    recent = f"""split = 'train' AND prompt_tokens > 0 AND response_tokens > 0
+        AND coalesce(policy_version, 0) >= {since}"""
     commonest = f"""SELECT substr(response, 1, 200), response_tokens FROM experiences WHERE {recent} GROUP BY 1, 2
         HAVING count(*) >= {0.6 * total:.1f} AND count(DISTINCT coalesce(task_id, group_id)) >= {MIN_TASKS}"""
     if not patient.rows(commonest):

@@ -46,7 +46,7 @@ class Speller:
     def spell(self, record: Experience, since: int, start: int) -> tuple[str, list[str]] | None:
         """The text of the tokens from `since` to `start`, and each later token's own. None if they are no text."""
         tokenizer, ids = self.load(), record.tokens.tolist()
-        if not tokenizer or not start or max(ids) >= tokenizer.get_vocab_size():
+        if not tokenizer or not start or tokenizer.id_to_token(max(ids)) is None:
             return None
         stream, pieces = DecodeStream(skip_special_tokens=False), []
         for id_ in ids[start - 1 :]:  # one early, because a text's first token loses its space
