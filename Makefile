@@ -29,7 +29,7 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev,alfworld,postgres,ray,textworld,video]" --quiet
+	$(INSTALL) ".[dev,alfworld,mahjong,postgres,ray,textworld,video]" --quiet
 	@touch $@ .venv/.installed
 
 # torchvision is built for one release of torch, so the tests that need it have an environment of their own.

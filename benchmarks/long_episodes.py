@@ -38,7 +38,7 @@ def episode(name: str, seed: int, observed: int, replied: int) -> tuple[list[Exp
             "action_mask": mask,
             "logprobs": logprobs * mask,
             "token_versions": 7 * mask,
-            "step_rewards": 0.0 * mask,
+            "step_rewards": -0.25 * (positions == end - 1),
         }
         return Experience(
             tokens=tokens[:end], **{name: each[:end] for name, each in arrays.items()}, **shared, **fields
@@ -50,7 +50,10 @@ def episode(name: str, seed: int, observed: int, replied: int) -> tuple[list[Exp
         record(
             (turn + 1) * length,
             chosen & (positions >= turn * length),
-            **{"turn": turn, "prompt": prompts[turn], "response": replies[turn], "info": {"step_reward": 0.0, **facts}},
+            turn=turn,
+            prompt=prompts[turn],
+            response=replies[turn],
+            info={"step_reward": -0.25, **facts},
         )
         for turn in range(TURNS)
     ]

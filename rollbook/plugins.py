@@ -21,6 +21,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
     "engine": {"torch": "explorer.engines:Torch"},
     "env": {"alfworld": "envs.alfworld:AlfWorld", "textworld": "envs.textworld:TextWorld"},
     "function": {},
+    "network": {"mahjong": "envs.mahjong.network:Network", "mlp": "policy.game:Mlp"},
     "operator": {
         "drop_duplicates": "operators.library:DropDuplicates",
         "drop_equal_rewards": "operators.library:DropEqualRewards",
@@ -32,7 +33,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "priority_from_spread": "operators.library:PriorityFromSpread",
         "reward_range": "operators.library:RewardRange",
     },
-    "policy": {"language": "policy:Language"},
+    "policy": {"game": "policy:Game", "language": "policy:Language"},
     "reward": {
         "llm_judge": "explorer.rewards:LlmJudge",
         "math": "explorer.rewards:math",
@@ -54,6 +55,8 @@ BUILT_IN: dict[str, dict[str, str]] = {
     "tool": {},
     "workflow": {
         "environment": "explorer.workflows:Environment",
+        "mahjong": "envs.mahjong:Mahjong",
+        "pettingzoo": "envs.pettingzoo:PettingZoo",
         "single_turn": "explorer.workflows:single_turn",
         "tool_agent": "explorer.workflows:ToolAgent",
     },
@@ -177,6 +180,8 @@ def _find(name: str) -> Any:
     source, _, attribute = name.rpartition(":")
     try:
         module = _load_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
+    except ConfigError:  # such as a missing extra, which says what to do
+        raise
     except Exception as error:
         raise ConfigError(f"Cannot load {source}: {describe_failure(error)}") from error
     if not hasattr(module, attribute):

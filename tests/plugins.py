@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from rollbook.buffer.storages import SqliteStorage
+from rollbook.policy import Scores
 from rollbook.trainer.algorithms.grpo import GRPO
 
 
@@ -113,14 +114,12 @@ class Doors:
     def micro_batches(self, records, budget):
         return [list(range(len(records)))]
 
-    def logprobs(self, records):
+    def score(self, records, entropy=False):
         import torch
 
-        return torch.cat(
-            [
-                self.module(torch.tensor(r.inputs["seen"])).log_softmax(-1)[range(len(r.tokens)), r.tokens.tolist()]
-                for r in records
-            ]
+        every = [self.module(torch.tensor(r.inputs["seen"])).log_softmax(-1) for r in records]
+        return Scores(
+            torch.cat([own[range(len(own)), r.tokens.tolist()] for own, r in zip(every, records, strict=True)])
         )
 
     def save(self, folder):

@@ -3,8 +3,9 @@
     crc32 of the rest (4 bytes) | length of the header (4) | JSON header | raw arrays
 
 A long header is compressed with zlib, and its length is then negative. The arrays run over all records: the tokens
-that each does not share with an earlier one (16 bits each, if all fit), the positions where the mask flips, the other
-per-token arrays (on the mask alone, if they are 0 off it), and each distinct input once.
+that each does not share with an earlier one (16 bits each, if all fit), the positions where the mask flips, logprobs
+and versions (on the mask alone, if they are 0 off it), step rewards (the positions and values of those that are not
+0), and each distinct input once.
 `prompt` and `response` are in the `records` table, and are repeated here only if SQL cannot hold them exactly.
 """
 
@@ -86,9 +87,13 @@ def pack(records: Sequence[Experience]) -> bytes:
             for position in absent:
                 given[position] = np.zeros(len(records[position].tokens), dtype)
             whole = np.concatenate(given, dtype=dtype)
-            on_mask_only = not (whole.astype(np.bool_) > mask).any()
-            arrays.append(whole[mask] if on_mask_only else whole)
-            sparse[name] = on_mask_only, absent
+            if name == "step_rewards":
+                arrays += [places := np.flatnonzero(whole).astype(_INT), whole[places]]
+                sparse[name] = len(places), absent
+            else:
+                on_mask_only = not (whole.astype(np.bool_) > mask).any()
+                arrays.append(whole[mask] if on_mask_only else whole)
+                sparse[name] = "mask" if on_mask_only else "all", absent
     layouts = [(dtype, shape) for dtype, shape, _ in inputs]
     return seal([entries, width, len(arrays[1]), sparse, layouts], [*arrays, *(data for _, _, data in inputs)])
 
@@ -115,11 +120,13 @@ def unpack(blob: bytes, texts: Sequence[tuple[str, str]]) -> list[Experience]:
         tokens[start + shared : start + length] = own[used : (used := used + length - shared)]
     mask = mask_of(take(_INT, flips).tolist(), len(tokens))
     wholes = {"tokens": _frozen(tokens), "action_mask": _frozen(mask)}
-    for name, (on_mask_only, _) in sparse.items():
+    for name, (kept, _) in sparse.items():
         whole = np.zeros(len(tokens), _SPARSE[name])
-        whole[mask if on_mask_only else ...] = take(
-            whole.dtype, int(np.count_nonzero(mask)) if on_mask_only else len(mask)
-        )
+        if kept == "all":
+            whole[:] = take(whole.dtype, len(whole))
+        else:
+            places, count = (mask, np.count_nonzero(mask)) if kept == "mask" else (take(_INT, kept), kept)
+            whole[places] = take(whole.dtype, int(count))
         wholes[name] = _frozen(whole)
     inputs = [_frozen(take(np.dtype(dtype), math.prod(shape)).reshape(shape).copy()) for dtype, shape in layouts]
 

@@ -10,6 +10,7 @@ from rollbook.buffer.storages.base import Storage
 from rollbook.config import Config
 
 EXAMPLE = "SELECT policy_version, prompt, response, finish_reason, reward FROM experiences ORDER BY id DESC LIMIT 5"
+BUILT_IN = {f"eval/{name}" for name in ("reward", "judged", "truncated", "response_tokens", "entropy")}
 
 
 def show(config: Config, storage: Storage) -> None:
@@ -24,6 +25,7 @@ def show(config: Config, storage: Storage) -> None:
         reward = f"{score['eval/reward']:.3f}" if "eval/reward" in score else "not judged"
         basis = f"{score['eval/judged']:.0f} episodes judged, {score['eval/truncated']:.0%} of all cut off"
         lines.append(f"Held-out reward {when}: {reward} ({basis})")
+        lines += [f"  {name}: {value:.3f}" for name, value in score.items() if name not in BUILT_IN]
     if untrained := storage.read(stepping.untrained):
         lines.append("Groups kept from training: " + ", ".join(f"{n} by {why}" for why, n in untrained.items()))
     with storage.query("SELECT count(*) FROM failures") as (_, rows):

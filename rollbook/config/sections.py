@@ -47,12 +47,18 @@ COMPONENTS = {
 
 
 class Model(Options):
-    path: str = Field(min_length=1, description="A Hugging Face model name or a folder.")
+    path: str | None = Field(None, min_length=1, description="A Hugging Face name or a folder. A game needs none.")
     policy: Component = Field("language", description="How the model is loaded and scored.")
     max_model_len: Count | None = Field(None, description="Tokens of prompt and reply together. Null: the model's own.")
     max_prompt_tokens: Count | None = Field(None, description="A longer prompt ends its episode, marked.")
     max_response_tokens: Count = Field(512, description="The cap on one reply.")
     chat_template: str | None = Field(None, description="Jinja text, or a file of it, in place of the tokenizer's.")
+
+    @model_validator(mode="after")
+    def _language_model_is_named(self) -> Self:
+        if self.path is None and plugins.split("policy", self.policy)[0] == "language":
+            raise ValueError("'model.path' is required.")
+        return self
 
 
 class Tasks(Options):
@@ -141,6 +147,8 @@ class Trainer(Options):
     algorithm: Component = Field("grpo", description="How credit is given, and what the loss is.")
     steps: Count = Field(100, description="Raise it to continue a finished run.")
     groups_per_step: Count = Field(4, description="Groups in a step's batch.")
+    mini_batches: Count = Field(1, description="Optimizer updates that a batch is split into, by groups.")
+    epochs: Count = Field(1, le=1000, description="Passes over a step's batch.")
     learning_rate: Real = Field(1e-6, ge=0, description="Of AdamW.")
     warmup_steps: Whole = Field(0, description="Steps over which the learning rate rises linearly.")
     weight_decay: Real = Field(0.0, ge=0, description="Of AdamW.")

@@ -10,7 +10,8 @@ from rollbook import media
 from rollbook.calling import in_thread
 from rollbook.experience import Experience, finite
 from rollbook.explorer import content, prompts
-from rollbook.explorer.engines import Engine, Generation, Request
+from rollbook.explorer.engines import Generation, LanguageEngine, Request
+from rollbook.explorer.episode import Episode, parts_of
 from rollbook.explorer.session import CutOff, Session, Settings
 from rollbook.policy.vocabulary import Message, text_of
 
@@ -18,11 +19,13 @@ from rollbook.policy.vocabulary import Message, text_of
 class Chat(Session):
     """One episode's conversation. The model sees `messages`, which a workflow may edit, and the schemas in `tools`."""
 
-    def __init__(self, engine: Engine, settings: Settings, task_id: str, episode_id: str) -> None:
+    def __init__(self, engine: LanguageEngine, settings: Settings, task_id: str, episode_id: str) -> None:
         super().__init__(settings, task_id, episode_id)
         self.messages: list[Message] = []
         self.tools: list[Mapping[str, Any]] = []
+        self.stop_reason: str | None = None  # in place of the last reply's own, if that finished
         self._engine = engine
+        self._records: list[Experience] = []
         self._last: prompts.Exchange | None = None
         self._opening = 0  # messages of the first prompt, which are never dropped
         self._dropped = 0  # turns
@@ -46,6 +49,22 @@ class Chat(Session):
     def note(self, **facts: Any) -> None:
         """Add to the `info` of the last reply's record alone."""
         self._records[-1] = self._latest().replace(info=self._latest().info | facts)
+
+    def _episodes(self) -> list[Episode]:
+        return [Episode(self.episode_id, self._records.copy(), self.messages)]
+
+    def _conclude(self, episodes: list[Episode], result: Any) -> None:
+        [episode] = episodes
+        if not episode.records:
+            raise RuntimeError("the workflow never called `await chat.send(...)`")
+        last = episode.records[-1]
+        episode.info = last.replace(info=self.info).info  # an `info` that is not JSON is the workflow's failure
+        if episode.finished:
+            episode.records[-1] = last.replace(stop_reason=self.stop_reason or last.stop_reason)
+            episode.scores = {} if result is None else {"workflow": (1.0, parts_of(result))}
+
+    def _ended(self) -> bool:
+        return self._closed or (bool(self._records) and self._records[-1].finish_reason != "stop")
 
     def _latest(self) -> Experience:
         if self._ended():

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from rollbook.buffer.control import reserving
 from rollbook.buffer.control.worker import Worker
+from rollbook.buffer.tally import means, tally_of
 from rollbook.buffer.writing import Entry
 from rollbook.config import Config
 from rollbook.errors import RollbookError
 from rollbook.experience import episodes
 from rollbook.explorer.rollout import Rollouts
-from rollbook.operators.pipeline import tally_of
 from rollbook.task import Task
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ async def evaluate(config: Config, worker: Worker, rollouts: Rollouts, tasks: Se
     log.info(worker.doing)
     settings = config.evaluation
     temperature = config.explorer.temperature if settings.temperature is None else settings.temperature
-    started = [rollouts.start(task, f"{task.id}@{version}", settings.samples, temperature) for task in tasks]
+    started = [rollouts.start(task, f"{task.id}@{version}", settings.samples, temperature, True) for task in tasks]
     results = await asyncio.gather(*started)
     failures = [failure for result in results for failure in result.failures]
     groups = [result.group for result in results if result.group]
@@ -41,9 +41,7 @@ async def evaluate(config: Config, worker: Worker, rollouts: Rollouts, tasks: Se
             f"No held-out task could be scored. The {failures[0].stage} failed: {failures[0].error}. "
             "The `failures` view has the tracebacks."
         )
-    metrics = {"eval/truncated": total["truncated"] / total["episodes"], "eval/judged": float(total["judged"])}
-    if total["judged"]:
-        metrics["eval/reward"] = total["reward"] / total["judged"]
+    metrics = means(total, "eval") | {"eval/judged": float(total["judged"])}
     entries = [Entry(group, evaluation=True) for group in groups]
     await worker.write(reserving.store_evaluation, version, entries, failures, metrics)
     reward = f"{metrics['eval/reward']:.3f}" if total["judged"] else "not judged"

@@ -12,11 +12,10 @@ from rollbook import calling, plugins
 from rollbook.buffer.control.reserving import Failure
 from rollbook.config import Config
 from rollbook.experience import Group
-from rollbook.explorer.chat import Chat
 from rollbook.explorer.engines import Engine
-from rollbook.explorer.episode import Episode, parts_of, retried
+from rollbook.explorer.episode import Episode, retried
 from rollbook.explorer.judging import Judge
-from rollbook.explorer.session import CutOff, Settings
+from rollbook.explorer.session import CutOff, Session, Settings
 from rollbook.task import Task
 
 log = logging.getLogger(__name__)
@@ -38,16 +37,20 @@ class Rollouts:
         self._slots = asyncio.Semaphore(config.explorer.concurrency)
         self.unfinished = 0  # episodes that run, wait for a slot, or wait for their group's judges
 
-    def start(self, task: Task, group_id: str, size: int, temperature: float) -> Awaitable[Rollout]:
+    def start(
+        self, task: Task, group_id: str, size: int, temperature: float, evaluating: bool = False
+    ) -> Awaitable[Rollout]:
         model, explorer = self._config.model, self._explorer
         limits = (model.max_prompt_tokens, model.max_response_tokens, explorer.drop_old_turns)
-        settings = Settings(self._config.seed, *limits, temperature, explorer.top_p, explorer.top_k, explorer.stop)
+        settings = Settings(
+            self._config.seed, *limits, temperature, explorer.top_p, explorer.top_k, explorer.stop, evaluating
+        )
         self.unfinished += size  # at once, so that the caller's next reckoning counts them
         return self._run(task, group_id, size, settings)
 
     async def _run(self, task: Task, group_id: str, size: int, settings: Settings) -> Rollout:
-        episodes = [Episode(f"{group_id}/{member}") for member in range(size)]
-        await asyncio.gather(*(self._play_and_judge(task, episode, settings) for episode in episodes))
+        attempts = (self._play_and_judge(task, f"{group_id}/{member}", settings) for member in range(size))
+        episodes = [episode for own in await asyncio.gather(*attempts) for episode in own]
         if judged := [episode for episode in episodes if episode.wants_judging]:
             self.unfinished += len(judged)
             try:
@@ -58,40 +61,48 @@ class Rollouts:
         failures = [failure for e in episodes if (failure := e.failure(group_id, task.id, self._explorer.retries + 1))]
         if failures:
             stage, error = failures[0].stage, failures[0].error
-            log.warning("%s: the %s failed in %d of %d episodes: %s", group_id, stage, len(failures), size, error)
+            log.warning(
+                "%s: the %s failed in %d of %d episodes: %s", group_id, stage, len(failures), len(episodes), error
+            )
         group = Group(id=group_id, experiences=records) if records else None
         return Rollout(group, failures, any(episode.finished for episode in episodes))
 
-    async def _play_and_judge(self, task: Task, episode: Episode, settings: Settings) -> None:
+    async def _play_and_judge(self, task: Task, attempt_id: str, settings: Settings) -> list[Episode]:
+        """A chat makes one episode, and a game one for each seat."""
+        episodes: list[Episode] = []
         try:
             async with self._slots:
-                if error := await retried(lambda: self._play(task, episode, settings), self._explorer.retries):
-                    episode.error = "workflow", error
-                if episode.wants_judging:
-                    await asyncio.gather(*(judge.score(task, [episode]) for judge in self._judges if not judge.batch))
+                if error := await retried(
+                    lambda: self._play(task, attempt_id, settings, episodes), self._explorer.retries
+                ):
+                    for episode in episodes:
+                        episode.error = "workflow", error
+                if judged := [episode for episode in episodes if episode.wants_judging]:
+                    await asyncio.gather(*(j.score(task, [e]) for j in self._judges if not j.batch for e in judged))
         finally:
             self.unfinished -= 1
+        return episodes
 
-    async def _play(self, task: Task, episode: Episode, settings: Settings) -> None:
-        chat, result = Chat(self._engine, settings, task.id, episode.id), None
+    async def _play(self, task: Task, attempt_id: str, settings: Settings, episodes: list[Episode]) -> None:
+        """Fills `episodes`, also when the workflow fails."""
+        session, result, error = self._engine.session(self._engine, settings, task.id, attempt_id), None, None
+        episodes[:] = [Episode(attempt_id)]
         try:
-            result = await calling.within(self._explorer.timeout, self._workflow(task.workflow)(task, chat))
+            result = await calling.within(self._explorer.timeout, self._workflow(task.workflow)(task, session))
         except* CutOff:
             pass
         except* Exception as group:
-            if not chat._records or not chat._records[-1].truncate_status:  # else it stumbled over a swallowed cut-off
-                raise (group.exceptions[0] if len(group.exceptions) == 1 else group) from None
+            error = group.exceptions[0] if len(group.exceptions) == 1 else group
         finally:
-            episode.records, episode.messages = await chat._close(), chat.messages
-        if not episode.records:
-            raise RuntimeError("the workflow never called `await chat.send(...)`")
-        last = episode.records[-1]
-        episode.info = last.replace(info=chat.info).info  # an `info` that is not JSON is the workflow's failure
-        if episode.finished:
-            episode.records[-1] = last.replace(stop_reason=chat.stop_reason or last.stop_reason)
-            episode.scores = {} if result is None else {"workflow": (1.0, parts_of(result))}
+            await session._close()
+        recorded = session._episodes()
+        episodes[:] = recorded or episodes
+        # After a cut-off, an exception is that of a workflow which swallowed it and then stumbled.
+        if error and not any(record.truncate_status for episode in recorded for record in episode.records):
+            raise error
+        session._conclude(recorded, result)
 
-    def _build_workflow(self, name: str | None) -> Callable[[Task, Chat], Awaitable[Any]]:
+    def _build_workflow(self, name: str | None) -> Callable[[Task, Session], Awaitable[Any]]:
         """The config's workflow, or the one that a row names. A user's own is kept off the explorer's loop."""
         configured = self._explorer.workflow
         spec = configured if name in (None, plugins.split("workflow", configured)[0]) else name or ""
@@ -99,7 +110,7 @@ class Rollouts:
         if ":" not in plugins.split("workflow", spec)[0]:
             return workflow
 
-        async def run(task: Task, chat: Chat) -> Any:
+        async def run(task: Task, chat: Session) -> Any:
             if not inspect.isawaitable(playing := workflow(task, chat)):
                 raise TypeError("a workflow must be an `async def` function")
             return await playing

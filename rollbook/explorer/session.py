@@ -2,11 +2,12 @@
 
 import asyncio
 import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rollbook.experience import Experience
+from rollbook.explorer.episode import Episode
 
 
 class CutOff(BaseException):
@@ -23,26 +24,34 @@ class Settings:
     top_p: float
     top_k: int
     stop: Sequence[str]
+    evaluating: bool
 
 
-class Session:
-    """`info` is stored with every record. `stop_reason`, if set, replaces that of a last record that finished."""
+class Session(ABC):
+    """`info` is stored with every record. `member` is this attempt's place in its group."""
 
     def __init__(self, settings: Settings, task_id: str, episode_id: str) -> None:
         self.info: dict[str, Any] = {}
-        self.stop_reason: str | None = None
-        self.episode_id = episode_id
+        self.episode_id, self.member = episode_id, int(episode_id.rpartition("/")[2])
+        self.evaluating = settings.evaluating
         self._settings, self._task_id = settings, task_id
-        self._records: list[Experience] = []
         self._loop, self._lock = asyncio.get_running_loop(), asyncio.Lock()
         self._turns: set[asyncio.Task[Any]] = set()
         self._closed = False
 
-    def _seed(self, turn: int) -> int:
+    @abstractmethod
+    def _episodes(self) -> list[Episode]:
+        """What has been recorded, however the workflow ended."""
+
+    @abstractmethod
+    def _conclude(self, episodes: list[Episode], result: Any) -> None:
+        """Add what a workflow that did not fail has returned. Raises if the workflow has left something out."""
+
+    def _seed(self, turn: object) -> int:
         return int.from_bytes(hashlib.sha256(f"{self._settings.seed}:{self.episode_id}:{turn}".encode()).digest()[:8])
 
     def _ended(self) -> bool:
-        return self._closed or (bool(self._records) and self._records[-1].finish_reason != "stop")
+        return self._closed
 
     async def _take_turn(self, turn: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
         """Run on the engine's loop, whichever the workflow is on, after any turn that came before."""
@@ -63,12 +72,11 @@ class Session:
             raise CutOff
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(in_order(), self._loop))
 
-    async def _close(self) -> list[Experience]:
-        """Abort what a workflow that has ended or timed out left running, and return the records."""
+    async def _close(self) -> None:
+        """Abort what a workflow that has ended or timed out left running."""
         self._closed = True
         if running := set(self._turns):
             for task in running:
                 if not task.cancelling():
                     task.cancel()
             await asyncio.wait(running)
-        return list(self._records)

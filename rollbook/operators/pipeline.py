@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rollbook import plugins
+from rollbook.buffer.tally import tally_of
 from rollbook.buffer.verdict import CHANGEABLE, Verdict
 from rollbook.calling import call
 from rollbook.config import Config
@@ -118,22 +119,6 @@ def ending(episode: Sequence[Experience]) -> str | None:
         if any(record.finish_reason == broken for record in episode):
             return broken
     return next((record.truncate_status for record in episode if record.truncate_status), None)
-
-
-def tally_of(all_episodes: Sequence[Sequence[Experience]]) -> Counter[str]:
-    """Sums from which the mean reward, cut-off rate, length and entropy of any set of groups follow."""
-    rewards = [reward for episode in all_episodes if (reward := episode_reward(episode)) is not None]
-    scored = [r.logprobs[r.action_mask] for episode in all_episodes for r in episode if r.logprobs is not None]
-    sums: Any = {
-        "episodes": len(all_episodes),
-        "judged": len(rewards),
-        "reward": sum(rewards),
-        "truncated": sum(any(record.truncate_status for record in episode) for episode in all_episodes),
-        "response_tokens": sum(marks.sampled_tokens(record) for episode in all_episodes for record in episode),
-        "scored_tokens": sum(map(len, scored)),
-        "surprise": -sum(float(logprobs.sum()) for logprobs in scored),
-    }
-    return Counter(sums)
 
 
 def _checked(record: Experience, generated: Experience, name: str) -> Experience:

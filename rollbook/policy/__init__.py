@@ -1,9 +1,14 @@
 """The models that both sides run. This module imports no torch, so that a config is checked quickly."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+import numpy as np
+from pydantic import field_validator
+
+from rollbook import plugins
 from rollbook.experience import Experience
 from rollbook.plugins import Options
 
@@ -11,6 +16,14 @@ if TYPE_CHECKING:
     import torch
 
     from rollbook.config.sections import Model
+
+
+class Scores(NamedTuple):
+    """For each token on some records' masks, one record after another."""
+
+    logprobs: "torch.Tensor"
+    entropy: "torch.Tensor | None" = None
+    distribution: "torch.Tensor | None" = None  # the logprobs of all actions, where those are few
 
 
 class Policy(Protocol):
@@ -24,8 +37,8 @@ class Policy(Protocol):
     def micro_batches(self, records: Sequence[Experience], budget: int) -> list[list[int]]:
         """The records' positions, split so that each part computes about `budget` tokens at most."""
 
-    def logprobs(self, records: Sequence[Experience]) -> "torch.Tensor":
-        """Under the current weights, the logprob of each token on the records' masks, one record after another."""
+    def score(self, records: Sequence[Experience], entropy: bool = False) -> Scores:
+        """One micro-batch under the current weights."""
 
     def save(self, folder: Path) -> None:
         """Write the model in the form that its users load."""
@@ -42,3 +55,29 @@ class Language(Options):
         from rollbook.policy.pretrained import load_language
 
         return load_language(model, self, device)
+
+
+class Game(Options):
+    """A network that maps observations and legal moves to logits. `model.path`, if set, holds its first weights."""
+
+    network: Any
+
+    @field_validator("network")
+    @classmethod
+    def _is_named(cls, spec: Any) -> Any:
+        plugins.split("network", spec)
+        return spec
+
+    def load(self, model: "Model", device: "torch.device") -> Policy:
+        from rollbook.policy.game import GamePolicy
+
+        return GamePolicy(self.network, Path(model.path) if model.path else None, device)
+
+
+def load_player(folder: str | os.PathLike[str]) -> Callable[[np.ndarray, np.ndarray], int]:
+    """A trained game policy, as a function from an observation and the legal moves to its likeliest action."""
+    from rollbook.policy.game import GamePolicy
+
+    policy = GamePolicy.saved_in(Path(folder))
+    policy.module.requires_grad_(False)
+    return lambda seen, legal: int(policy.distribution(np.array([seen]), np.array([legal], np.bool_), 1.0).argmax())

@@ -28,6 +28,12 @@ def score(logits: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor, sampli
     return chosen - torch.where(kept[rows, tokens], total, torch.logaddexp(total, chosen))
 
 
+def entropy(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
+    """Of each row, after temperature but before top-k and top-p."""
+    logprobs = _shape(logits, Sampling(sampling.temperature or 1.0))[0].log_softmax(-1)
+    return -(logprobs.exp() * logprobs).sum(-1)
+
+
 def sample(
     logits: torch.Tensor, rows: Sequence[int], samplings: Sequence[Sampling], rngs: Sequence[np.random.Generator]
 ) -> list[tuple[int, float]]:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from rollbook import media
 from rollbook.errors import ConfigError
 from rollbook.experience import Experience
-from rollbook.policy import batching, distribution, probe, tree
+from rollbook.policy import Scores, batching, distribution, probe, tree
 from rollbook.policy.distribution import Sampling
 from rollbook.policy.sight import Places, Sight
 from rollbook.policy.vocabulary import Vocabulary
@@ -89,7 +89,11 @@ class LanguagePolicy:
             batching.on_tree(contexts, budget) if self.shares_prefixes else batching.padded(records, contexts, budget)
         )
 
-    def logprobs(self, records: Sequence[Experience]) -> torch.Tensor:
+    def score(self, records: Sequence[Experience], entropy: bool = False) -> Scores:
+        return Scores(*self._figures(records, entropy))
+
+    def _figures(self, records: Sequence[Experience], entropy: bool) -> torch.Tensor:
+        """[1, tokens] of logprobs, or [2, tokens] with entropies."""
         before = [np.flatnonzero(record.action_mask) - 1 for record in records]  # the positions that predict them
         if self.shares_prefixes:
             contexts = [self._context(record) for record in records]
@@ -98,11 +102,11 @@ class LanguagePolicy:
             paths = dict(zip(order, branches, strict=True))
             rows = [paths[position].path[predicting] for position, predicting in enumerate(before)]
             states = self.hidden_states(branches, [self.places(records[p].tokens, records[p].inputs) for p in order])
-            return self._score(states, self.module.get_output_embeddings(), rows, records)
+            return self._score(states, self.module.get_output_embeddings(), rows, records, entropy)
         if len(records) > 1 and any(record.inputs for record in records):
-            return torch.cat([self.logprobs([record]) for record in records])
+            return torch.cat([self._figures([record], entropy) for record in records], dim=1)
         logits, rows = self._padded(records, before)
-        return self._score(logits, lambda chunk: chunk, rows, records)
+        return self._score(logits, lambda chunk: chunk, rows, records, entropy)
 
     def _context(self, record: Experience) -> np.ndarray:
         """The keys of the tokens that must be computed: those before the last one on the mask."""
@@ -124,7 +128,12 @@ class LanguagePolicy:
         return logits.flatten(0, 1), [row * len(columns) + np.searchsorted(columns, p) for row, p in enumerate(before)]
 
     def _score(
-        self, states: torch.Tensor, head: Callable[..., Any], rows: list[np.ndarray], records: Sequence[Experience]
+        self,
+        states: torch.Tensor,
+        head: Callable[..., Any],
+        rows: list[np.ndarray],
+        records: Sequence[Experience],
+        entropy: bool,
     ) -> torch.Tensor:
         """Logits are made once for each distinct row, a chunk at a time, and made again for the backward pass."""
         all_rows = np.concatenate(rows)
@@ -135,8 +144,9 @@ class LanguagePolicy:
             alike[Sampling(record.temperature, record.top_p, record.top_k)].extend(range(start, start + len(own)))
             start += len(own)
 
-        def run(chunk: torch.Tensor, *arguments: Any) -> torch.Tensor:
-            return distribution.score(head(chunk), *arguments)
+        def run(chunk: torch.Tensor, row: torch.Tensor, chosen: torch.Tensor, sampling: Sampling) -> torch.Tensor:
+            logprobs = distribution.score(logits := head(chunk), row, chosen, sampling)
+            return torch.stack([logprobs, distribution.entropy(logits, sampling)[row]]) if entropy else logprobs[None]
 
         def tensor(array: np.ndarray) -> torch.Tensor:
             return torch.from_numpy(array).to(states.device)
@@ -151,4 +161,4 @@ class LanguagePolicy:
                 whole = len(distinct) <= step and len(alike) == 1
                 scores.append(run(*arguments) if whole else checkpoint(run, *arguments, use_reentrant=False))
                 places.append(targets[inside])
-        return torch.cat(scores)[tensor(np.argsort(np.concatenate(places)))]
+        return torch.cat(scores, dim=1)[:, tensor(np.argsort(np.concatenate(places)))]

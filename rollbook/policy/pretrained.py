@@ -16,6 +16,7 @@ from rollbook.policy.vocabulary import Vocabulary
 
 
 def load_language(settings: Model, options: Language, device: torch.device) -> LanguagePolicy:
+    assert settings.path  # the config has checked it
     if os.path.isabs(settings.path) and not os.path.isdir(settings.path):
         raise ConfigError(f"Cannot load model.path: there is no folder {settings.path}.")
     transformers.logging.disable_progress_bar()

@@ -73,7 +73,7 @@ class Vocabulary:
         return str(self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def _as_written(self, kind: str, token: str) -> str:
-        """A medium's token with the special ones that the template puts around it, which a processor may replace too."""
+        """A medium's token with the special ones that the template puts around it, which may be replaced with it."""
         parts = [{"type": "text", "text": "before"}, {"type": kind}, {"type": "text", "text": "after"}]
         try:
             text = self.render([{"role": "user", "content": parts}])

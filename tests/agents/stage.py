@@ -101,6 +101,6 @@ def gap(on, found):
     found = [each for each in found if each.action_mask.any()]
     assert [on.refusal(each) for each in found] == [None] * len(found)
     sampled = np.concatenate([each.logprobs[each.action_mask] for each in found])
-    worst = float(np.abs(on.logprobs(found).detach().numpy() - sampled).max())
+    worst = float(np.abs(on.score(found).logprobs.detach().numpy() - sampled).max())
     assert math.isfinite(worst)
     return worst

@@ -83,7 +83,7 @@ def check_against_the_stock_model(folder, on, prompts):
     expected, ids = own_logprobs(folder, plain, conversations)
     assert [record.tokens.tolist() for record in found] == ids
     assert stage.gap(on, found) < 1e-4
-    torch.testing.assert_close(ours := on.logprobs(found), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(ours := on.score(found).logprobs, expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(gradients(on.module, ours), gradients(plain, expected), atol=1e-3, rtol=1e-3)
     return found
 
@@ -124,7 +124,7 @@ def test_a_groups_members_share_one_run_of_the_vision_tower(folder_of):
     on, runs = seeing.load(folder_of("idefics3"), freeze_vision=True), []
     on.module.model.vision_model.register_forward_hook(lambda *_: runs.append(None))
     found = ask(on, image(0), text("a?"), size=8, script=lambda _: "so")
-    on.logprobs(found).sum().backward()
+    on.score(found).logprobs.sum().backward()
     assert len(runs) == 2
     assert {name.split(".")[1] for name, each in on.module.named_parameters() if each.grad is not None} == {
         "text_model",

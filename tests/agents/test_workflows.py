@@ -238,5 +238,5 @@ def test_a_long_episode_is_computed_once_whatever_the_budget():
     turns = [*turns, *records(corridor({"length": 30}), [" go"], on=on)]
     on.module.get_input_embeddings().register_forward_hook(lambda _, x, __: embedded.append(x[0].numel()))
     for part in on.micro_batches(turns, 100):
-        on.logprobs([turns[position] for position in part])
+        on.score([turns[position] for position in part])
     assert sorted(embedded) == [len(turns[29].tokens) - 1, len(turns[59].tokens) - 1]

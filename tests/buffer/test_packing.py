@@ -20,6 +20,7 @@ def records(draw):
         action_mask=draw(array(st.booleans())),
         logprobs=draw(st.none() | array(st.sampled_from([0.0, -1e-30, -7.25]))),
         token_versions=draw(st.none() | array(st.integers(0, 2))),
+        step_rewards=draw(st.none() | array(st.sampled_from([0.0, 0.0, 0.5]))),
         finish_reason=draw(st.sampled_from(["stop", "length", "abort", "error"])),
         episode_id=draw(st.sampled_from([None, "a", "b"])),
         reward=draw(st.none() | st.floats(allow_nan=False, allow_infinity=False)),

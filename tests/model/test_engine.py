@@ -59,7 +59,7 @@ def test_logprobs_equal_the_plain_models_whatever_its_generation_config_says(arc
 def test_the_importance_ratio_is_one_with_unchanged_weights(options):
     policy, requests = tiny.policy(), many(**options)
     generations = generate(TorchEngine(policy), requests)
-    torch.testing.assert_close(sampled(generations), policy.logprobs(as_records(requests, generations)))
+    torch.testing.assert_close(sampled(generations), policy.score(as_records(requests, generations)).logprobs)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def test_sampler_and_trainer_on_cuda_agree_with_the_plain_model_on_cpu(architect
     assert (model.device.type, policy.shares_prefixes) == ("cuda", True)
     generations = generate(TorchEngine(policy), requests)
     records = as_records(requests, generations)
-    ours, expected = policy.logprobs(records), reference(plain, records)
+    ours, expected = policy.score(records).logprobs, reference(plain, records)
     torch.testing.assert_close(sampled(generations), expected, atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(gradients(model, ours), gradients(plain, expected), atol=1e-2, rtol=1e-2)
 

@@ -64,8 +64,8 @@ def test_the_gradient_is_that_of_the_papers_objective_with_kl():
             objectives.setdefault((each.id, r.episode_id or position), []).append(surrogate - 0.1 * kl)
     loss = -torch.stack([torch.cat(turns).mean() for turns in objectives.values()]).mean()
     loss.backward()
-    assert update.metrics["train/loss"] == pytest.approx(loss.item(), rel=1e-4)
-    assert 0 < update.metrics["train/clipped"] < 1
+    assert update["train/loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert 0 < update["train/clipped"] < 1
     torch.testing.assert_close(ours, {name: p.grad for name, p in model.named_parameters()}, atol=1e-5, rtol=1e-3)
 
 
@@ -83,7 +83,7 @@ def test_gradients_do_not_depend_on_micro_batches_or_packing(tokens, share_prefi
     whole, expected = gradient(Learner(tiny.policy(), GRPO(), Trainer()), groups())
     policy = tiny.policy(share_prefixes=share_prefixes)
     split, ours = gradient(Learner(policy, GRPO(), Trainer(micro_batch_tokens=tokens)), groups())
-    assert split.metrics == pytest.approx(whole.metrics, rel=1e-4)
+    assert split == pytest.approx(whole, rel=1e-4)
     torch.testing.assert_close(ours, expected, atol=1e-6, rtol=1e-3)
 
 

@@ -57,7 +57,7 @@ def test_logprobs_and_gradients_equal_the_padded_reference(architecture, small_b
         monkeypatch.setattr(language, "CHUNK_LOGITS", 7 * len(tiny.TOKENS))
     policy, plain = tiny.policy(architecture), tiny.model(architecture)
     records = batch()[:12] + batch(temperature=0.6)[12:]
-    ours, expected = policy.logprobs(records), reference(plain, records)
+    ours, expected = policy.score(records).logprobs, reference(plain, records)
     assert policy.shares_prefixes == (architecture in tiny.ON_THE_TREE)
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(gradients(policy.module, ours), gradients(plain, expected), atol=1e-3, rtol=1e-3)
@@ -75,7 +75,7 @@ def test_each_prefix_runs_once_and_logits_come_in_chunks_at_trained_positions(mo
     policy, records, embedded, projected = tiny.policy(), batch(), [], []
     policy.module.get_input_embeddings().register_forward_hook(lambda _, x, __: embedded.append(x[0].numel()))
     policy.module.get_output_embeddings().register_forward_hook(lambda _, x, __: projected.append(len(x[0])))
-    policy.logprobs(records)
+    policy.score(records)
     predicting = {tuple(r.tokens[:end]) for r in records for end in np.flatnonzero(r.action_mask)}
     assert embedded == [len({prefix[:end] for prefix in predicting for end in range(1, len(prefix) + 1)})]
     assert (sum(projected), max(projected)) == (len(predicting), 10)
@@ -85,7 +85,7 @@ def test_what_autograd_keeps_does_not_grow_with_the_vocabulary(monkeypatch):
     monkeypatch.setattr(language, "CHUNK_LOGITS", 10 * len(tiny.TOKENS))
     policy, kept = tiny.policy(), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.shape) or tensor, lambda t: t):
-        policy.logprobs(batch())
+        policy.score(batch())
     assert kept
     assert not [shape for shape in kept if len(shape) == 2 and shape[1] == len(tiny.TOKENS)]
 
@@ -96,7 +96,7 @@ def test_micro_batches_keep_to_the_budget_and_hold_each_record_once(share_prefix
     policy.module.get_input_embeddings().register_forward_hook(lambda _, x, __: embedded.append(x[0].numel()))
     parts = policy.micro_batches(records, 40)
     for part in parts:
-        policy.logprobs([records[position] for position in part])
+        policy.score([records[position] for position in part])
     assert sorted(position for part in parts for position in part) == list(range(len(records)))
     assert len(parts) > 1
     assert max(embedded) <= 40

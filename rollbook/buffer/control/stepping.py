@@ -14,6 +14,7 @@ from rollbook.buffer.control.plan import Plan
 from rollbook.buffer.expressions import CLOCK, UNLEASED, among, matches
 from rollbook.buffer.schema import DROPPED, NEW, OPEN, PARKED, PRUNED, acks, claims, groups, uses, workers
 from rollbook.buffer.storages.database import Database
+from rollbook.buffer.tally import means
 from rollbook.buffer.verdict import Verdict
 from rollbook.errors import RollbookError
 from rollbook.experience import MAX_GROUP_RECORDS, Group
@@ -184,13 +185,5 @@ def _rollout_metrics(db: Database, seqs: list[int]) -> dict[str, float]:
         total.update(json.loads(tally or "{}"))
         if dropped_by:
             total[f"dropped/{dropped_by}"] += 1
-    metrics: dict[str, float] = {name: value for name, value in total.items() if "/" in name}
-    for name, part, whole in (
-        ("reward", "reward", "judged"),
-        ("truncated", "truncated", "episodes"),
-        ("response_tokens", "response_tokens", "episodes"),
-        ("entropy", "surprise", "scored_tokens"),
-    ):
-        if total[whole]:
-            metrics[f"rollout/{name}"] = total[part] / total[whole]
-    return metrics | {"buffer/waiting": writing.count_waiting(db, 10_000)}
+    counts = {name: float(value) for name, value in total.items() if name.startswith(("operator/", "dropped/"))}
+    return counts | means(total, "rollout") | {"buffer/waiting": writing.count_waiting(db, 10_000)}

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from rollbook.experience import FinishReason
+from rollbook.explorer.chat import Chat
 from rollbook.explorer.engines import Generation, Request
 from rollbook.explorer.engines.decoders import Cursor, TreeDecoder, plain_logits
 from rollbook.policy.distribution import Sampling, sample
@@ -35,6 +36,8 @@ class _Job:
 
 class TorchEngine:
     """Scheduling runs on the event loop, and the model on one thread beside it."""
+
+    session = Chat
 
     def __init__(self, policy: LanguagePolicy, max_batch: int = 128, cache_tokens: int = 32_768) -> None:
         self.vocabulary, self.max_model_len, self.version = policy.vocabulary, policy.max_model_len, 0

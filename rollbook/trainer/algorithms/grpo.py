@@ -1,12 +1,13 @@
 """GRPO: an episode's advantage is its reward against its group's, under a clipped importance ratio."""
 
+import itertools
 from typing import TYPE_CHECKING
 
 import numpy as np
 from pydantic import Field
 
-from rollbook.experience import Group, episode_reward, episodes
-from rollbook.trainer.algorithms import Algorithm, Tokens
+from rollbook.experience import Group, episodes
+from rollbook.trainer.algorithms.base import Algorithm, Credit, Figures, Tokens, by_episode
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,23 +17,20 @@ class GRPO(Algorithm):
     clip_low: float = Field(0.2, ge=0, le=1)
     clip_high: float = Field(0.2, ge=0)
     importance_cap: float = Field(2.0, ge=1)
-    kl_coef: float = Field(0.0, ge=0)
+    step_weight: float = Field(0.0, ge=0)  # above 0, step rewards credit the tokens before them, not the whole episode
+    step_discount: float = Field(1.0, ge=0, le=1)
 
-    @property
-    def needs_reference(self) -> bool:
-        return self.kl_coef > 0
+    def advantages(self, group: Group) -> Credit:
+        outcomes = by_episode(group, self._standardised, without_steps=self.step_weight > 0)
+        if not self.step_weight:
+            return outcomes
+        returns = _returns(group, self.step_discount)
+        together = np.concatenate(returns)
+        credit = self._standardised(together) if len(together) > 1 else 0 * together
+        apart = np.split(self.step_weight * credit, np.cumsum([len(each) for each in returns[:-1]], dtype=int))
+        return [outcome + own for outcome, own in zip(outcomes, apart, strict=True)]
 
-    def advantages(self, group: Group) -> list[float]:
-        records, advantages = group.experiences, np.zeros(len(group.experiences))
-        members = [(positions, episode_reward(records[p] for p in positions)) for positions in episodes(records)]
-        rewards = np.array([reward for _, reward in members if reward is not None])
-        if len(rewards) and np.ptp(rewards):
-            for positions, reward in members:
-                if reward is not None:
-                    advantages[positions] = (reward - rewards.mean()) / (rewards.std(ddof=1) + 1e-4)
-        return list(advantages.tolist())
-
-    def loss(self, tokens: Tokens) -> "tuple[Tensor, dict[str, Tensor]]":
+    def loss(self, tokens: Tokens) -> "tuple[Tensor, Figures]":
         # The weight is the importance ratio truncated at the cap, and zero where PPO's clip would bind. Through
         # `exp(x - x.detach())`, which is 1, the loss has PPO's gradient and cannot overflow.
         ratio = (tokens.logprobs - tokens.sampled).detach().exp()
@@ -40,9 +38,23 @@ class GRPO(Algorithm):
         clipped = (gains & (ratio > bounded)) | ((tokens.advantages < 0) & (ratio < bounded))
         weight = ratio.clamp(max=self.importance_cap)
         loss = -tokens.advantages * bounded.where(clipped, weight * (tokens.logprobs - tokens.logprobs.detach()).exp())
-        figures = {"clipped": clipped, "importance_weight": weight, "importance_capped": ratio > self.importance_cap}
-        if tokens.reference is not None:
-            gap = tokens.reference - tokens.logprobs
-            figures["kl"] = gap.exp() - gap - 1
-            loss = loss + self.kl_coef * figures["kl"]
-        return loss, figures
+        return loss, {"clipped": clipped, "importance_weight": weight, "importance_capped": ratio > self.importance_cap}
+
+    def _standardised(self, values: np.ndarray) -> np.ndarray:
+        scores: np.ndarray = (values - values.mean()) / (values.std(ddof=1) + 1e-4)
+        return scores
+
+
+def _returns(group: Group, discount: float) -> list[np.ndarray]:
+    """For each record and each token on its mask, the discounted step rewards from there to its episode's end."""
+    records, returns = group.experiences, [np.empty(0)] * len(group.experiences)
+    for positions in episodes(records):
+        later = 0.0
+        for position in reversed(positions):
+            mask, rewards = records[position].action_mask, records[position].step_rewards
+            own = [0.0] * np.count_nonzero(mask) if rewards is None else rewards[mask].tolist()
+            backwards = list(
+                itertools.accumulate(reversed(own), lambda rest, now: now + discount * rest, initial=later)
+            )
+            later, returns[position] = backwards[-1], np.array(backwards[:0:-1])
+    return returns

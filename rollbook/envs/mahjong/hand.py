@@ -1,0 +1,60 @@
+"""One seat's tiles. Distance to a win and fan come from PyMahjongGB."""
+
+from typing import Any
+
+from rollbook.envs.mahjong.codes import KINDS, NAMES, SUITED
+from rollbook.errors import import_extra
+
+scoring = import_extra("MahjongGB", "mahjong")
+
+
+class Hand:
+    def __init__(self) -> None:
+        self.counts = bytearray(KINDS)  # concealed tiles
+        self.melded = bytearray(KINDS)  # tiles in melds
+        self.shown = bytearray(KINDS)  # likewise, without concealed kongs, which lie face down
+        self.discards = bytearray(KINDS)  # that nobody claimed
+        self.melds: list[tuple[str, str, int]] = []  # kind, middle tile and where it came from, as PyMahjongGB has them
+        self.flowers = 0
+        self.names: list[str] = []  # `counts` again, in the form that the scoring takes
+        self.distance = 0  # tiles to change before one more would win, as of the last `settle`
+
+    def add(self, tile: int) -> None:
+        self.counts[tile] += 1
+        self.names.append(NAMES[tile])
+
+    def take(self, tile: int) -> None:
+        self.counts[tile] -= 1
+        self.names.remove(NAMES[tile])
+
+    def lay(self, tiles: list[int], face_up: bool = True) -> None:
+        for tile in tiles:
+            self.take(tile)
+            self.melded[tile] += 1
+            self.shown[tile] += face_up
+
+    def settle(self) -> None:
+        """Call when the hand is one tile short of a full one."""
+        self.distance = scoring.MahjongShanten(tuple(self.melds), tuple(self.names))
+
+    def runs_with(self, tile: int) -> list[int]:
+        """The places, of 0, 1 and 2, that `tile` could take in a run with two of these tiles."""
+        if tile >= SUITED:
+            return []
+        counts, rank = self.counts, tile % 9
+        below, above = rank > 0 and counts[tile - 1], rank < 8 and counts[tile + 1]
+        fits = (above and rank < 7 and counts[tile + 2], below and above, below and rank > 1 and counts[tile - 2])
+        return [place for place in range(3) if fits[place]]
+
+    def fan(self, tile: int, held: bool, *circumstances: Any) -> int | None:
+        """The fan of a win on `tile`, without flowers, or None if that is no win. `held`: it is in the hand already."""
+        names = self.names.copy()
+        if held:
+            names.remove(NAMES[tile])
+        try:
+            found = scoring.MahjongFanCalculator(tuple(self.melds), tuple(names), NAMES[tile], 0, held, *circumstances)
+        except TypeError as error:
+            if str(error) != "ERROR_NOT_WIN":
+                raise
+            return None
+        return sum(points for points, _ in found)

@@ -1,0 +1,68 @@
+"""Self-play on any game with PettingZoo's turn-based API, discrete actions and action masks."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field, field_validator
+
+from rollbook import plugins
+from rollbook.explorer.workflows.self_play import Match, SelfPlay
+
+
+class PettingZoo(SelfPlay):
+    """A seat's reward is the sum of what the environment gives it. It wins if that is above every other seat's."""
+
+    env: Any
+    eval_opponents: list[Literal["random"]] = Field(["random"], min_length=1)
+
+    @field_validator("env")
+    @classmethod
+    def _exists(cls, spec: Any) -> Any:
+        plugins.check("env", spec)
+        return spec
+
+    def begin(self, seed: int) -> Match:
+        factory, options = plugins.check("env", self.env)
+        return _Round(factory(**options), seed)
+
+
+class _Round(Match):
+    def __init__(self, env: Any, seed: int) -> None:
+        env.reset(seed=seed % 2**32)
+        self._env, self.seats = env, list(env.agents)
+        self._totals: defaultdict[Any, float] = defaultdict(float)
+        self._moves: defaultdict[Any, list[int]] = defaultdict(list)
+
+    def turn(self) -> tuple[Any, np.ndarray, np.ndarray] | None:
+        env = self._env
+        while env.agents and not all(env.terminations[agent] or env.truncations[agent] for agent in env.agents):
+            seen, _, terminated, truncated, info = env.last()
+            if terminated or truncated:
+                env.step(None)  # one seat is out, and the others play on
+                continue
+            parts = {**info, **(seen if isinstance(seen, Mapping) else {"observation": seen})}
+            if "action_mask" not in parts or "observation" not in parts:
+                raise ValueError("an observation needs `observation`, and an `action_mask` in it or in the seat's info")
+            return env.agent_selection, np.array(parts["observation"]), np.array(parts["action_mask"], np.bool_)
+        return None
+
+    def play(self, action: int) -> dict[Any, float]:
+        self._moves[self._env.agent_selection].append(action)
+        self._env.step(action)
+        for seat, reward in self._env.rewards.items():
+            self._totals[seat] += float(reward)
+        return {}
+
+    def outcome(self, seat: Any) -> float:
+        return self._totals[seat]
+
+    def won(self, seat: Any) -> bool:
+        return self._totals[seat] > max((self._totals[other] for other in self.seats if other != seat), default=0)
+
+    def log(self, seat: Any) -> str:
+        return f"{seat} played {', '.join(map(str, self._moves[seat])) or 'nothing'}"
+
+    def close(self) -> None:
+        self._env.close()
