@@ -90,7 +90,7 @@ def pages(storage: Storage, seqs: Iterable[int] | None = None) -> Iterator[list[
         page = storage.read(read, wanted)
         for stored in page:
             if stored.damage:
-                log.warning("%s. It is left out.", stored.damage)
+                log.warning("The %s. It is left out.", stored.damage)
         yield page
 
 

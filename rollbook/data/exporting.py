@@ -76,7 +76,7 @@ def _usable(stored: Stored, positions: set[int], flat: bool, left_out: Counter[s
                 "held-out episodes": stored.evaluation,
                 "episodes that were cut off or failed": ending(episode),
                 "episodes with images or other inputs": any(record.inputs for record in episode),
-                "episodes without text": not episode[0].prompt or not episode[-1].response,
+                "episodes without text": not (episode[0].prompt and episode[-1].response and len(episode[0].tokens)),
                 "episodes of several turns, which CSV cannot hold": flat and len(episode) > 1,
             }
             if fault := next((name for name, present in faults.items() if present), None):

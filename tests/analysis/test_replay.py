@@ -1,4 +1,6 @@
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 import torch
@@ -6,6 +8,7 @@ import torch
 from tests.analysis.stories import fingerprint
 from tests.conftest import POSTGRESQL
 from tests.project import PLUGINS, Project, _command, forks, until
+from tests.test_cli import cli
 
 SETTINGS = ("trainer.steps=6", "trainer.save_every=2", "trainer.keep_checkpoints=3")
 
@@ -160,6 +163,21 @@ def test_an_asynchronous_run_with_reuse_on_another_storage(project, new, other, 
     other.run("trainer.steps=9")
     other.check_accounts(max_staleness=2, max_uses=2)
     assert other.step() == 9
+
+
+def test_a_corrupt_group_stops_a_replay_and_is_named_by_the_other_commands(finished, copy, rollbook, tmp_path):
+    name = finished.batches()[2][0]
+    with closing(sqlite3.connect(copy / "book.db")) as connection, connection:
+        connection.execute(
+            "UPDATE payloads SET data = x'00' WHERE group_seq IN (SELECT seq FROM groups WHERE id = ?)", [name]
+        )
+    damage = f"group {name} is corrupt"
+    assert damage in rollbook("replay", copy, "--into", tmp_path / "new", expect=2).err
+    assert damage in rollbook("show", copy, name, expect=2).err
+    [whole] = finished.query("SELECT count(*) AS n FROM experiences")
+    exported = cli("export", copy, tmp_path / "rest.jsonl")
+    assert f"Wrote {whole['n'] - 6} rows" in exported.stdout
+    assert damage in exported.stderr
 
 
 def test_a_run_cannot_be_replayed_into_its_own_buffer(copy, rollbook, tmp_path):

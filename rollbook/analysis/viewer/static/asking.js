@@ -1,6 +1,7 @@
 import { address, ask, badge, el, number, pause, problem, results } from "./parts.js";
 
-const EXAMPLE = "SELECT group_id, task_id, policy_version, response, finish_reason, reward\nFROM experiences ORDER BY id DESC LIMIT 20";
+const EXAMPLE =
+  "SELECT group_id, task_id, policy_version, response, finish_reason, reward\nFROM experiences ORDER BY id DESC LIMIT 20";
 
 export async function doctor(place) {
   const [note, list] = [el("p"), el("div")];
@@ -10,7 +11,11 @@ export async function doctor(place) {
     const serious = now.findings.filter((each) => each.serious);
     const warnings = now.findings.filter((each) => !each.serious);
     const progress = now.running ? `Checking: ${now.checked} of ${now.checks} done. So far` : `${now.checked} checks:`;
-    note.replaceChildren(now.failure ? problem({ message: now.failure }) : `${progress} ${serious.length} serious, ${warnings.length} warning(s).`);
+    note.replaceChildren(
+      now.failure
+        ? problem({ message: now.failure })
+        : `${progress} ${serious.length} serious, ${warnings.length} warning(s).`,
+    );
     if (list.children.length !== now.findings.length) list.replaceChildren(...[...serious, ...warnings].map(finding));
     if ((running = now.running)) await pause(0.5);
   }
@@ -32,14 +37,20 @@ function finding(own) {
 export function sql(place, query) {
   const output = el("div");
   const keydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && run();
-  const box = el("textarea", { rows: 6, spellcheck: "false", "aria-label": "SQL", keydown }, query.get("query") ?? EXAMPLE);
+  const box = el(
+    "textarea",
+    { rows: 6, spellcheck: "false", "aria-label": "SQL", keydown },
+    query.get("query") ?? EXAMPLE,
+  );
   async function run() {
     history.replaceState(null, "", address("sql", { query: box.value }));
     output.replaceChildren(el("p", { class: "quiet" }, "Running…"));
     try {
       const body = JSON.stringify({ query: box.value });
       const found = await ask("sql", {}, { method: "POST", headers: { "Content-Type": "application/json" }, body });
-      const count = found.more ? `The first ${found.rows.length} rows; \`rollbook sql\` gives all.` : `${found.rows.length} row(s).`;
+      const count = found.more
+        ? `The first ${found.rows.length} rows; \`rollbook sql\` gives all.`
+        : `${found.rows.length} row(s).`;
       output.replaceChildren(el("p", { class: "quiet" }, count), results(found.columns, found.rows));
     } catch (error) {
       output.replaceChildren(problem(error));

@@ -15,7 +15,11 @@ export async function group(place, query) {
     el("p", {}, told.task_id && ["All versions of the task ", link("task", told.task_id)]),
     el("div", {}, shared && question(openings[0], told)),
     legend(),
-    el("div", { class: "replies" }, told.episodes.map((each) => episode(each, told, shared))),
+    el(
+      "div",
+      { class: "replies" },
+      told.episodes.map((each) => episode(each, told, shared)),
+    ),
     el(
       "p",
       {},
@@ -26,7 +30,9 @@ export async function group(place, query) {
 }
 
 function legend() {
-  const shades = ["likely", "", "", "", "unlikely"].map((text, at) => el("span", { class: `s${at}` }, text || "\u2003"));
+  const shades = ["likely", "", "", "", "unlikely"].map((text, at) =>
+    el("span", { class: `s${at}` }, text || "\u2003"),
+  );
   const sample = (role, text) => el("span", { class: `${role} key` }, text);
   const roles = [sample("trains", "trains"), sample("masked", "does not train"), sample("context", "not the policy's")];
   return el("p", { class: "legend" }, "Tokens: ", shades, roles);
@@ -46,31 +52,51 @@ function episode(own, told, shared) {
 
 function question(turn, told) {
   const pictures = Object.entries(turn.pictures).map(([name, at]) =>
-    el("div", { class: "pictures" }, told.pictures[at].map((src) => el("img", { src, alt: name, title: name }))),
+    el(
+      "div",
+      { class: "pictures" },
+      told.pictures[at].map((src) => el("img", { src, alt: name, title: name })),
+    ),
   );
-  return [turn.prompt && el("div", { class: "text prompt" }, turn.prompt), pictures, folded("as the model saw it", turn.context)];
+  return [
+    turn.prompt && el("div", { class: "text prompt" }, turn.prompt),
+    pictures,
+    folded("as the model saw it", turn.context),
+  ];
 }
 
 function answer(turn, numbered) {
   const trained = turn.spans.some(([start, end]) => end > start);
   const use = ({ step, advantage }) =>
     badge(
-      (step === null ? "used" : `step ${step}`) + (advantage === null ? "" : `: advantage ${advantage > 0 ? "+" : ""}${number(advantage)}`),
+      (step === null ? "used" : `step ${step}`) +
+        (advantage === null ? "" : `: advantage ${advantage > 0 ? "+" : ""}${number(advantage)}`),
       advantage > 0 ? "good" : "",
     );
   const call = ({ name, arguments: given, result }) =>
-    el("div", { class: "tool" }, el("div", { class: "text" }, el("b", {}, plain(name)), `(${plain(given)})`), el("div", { class: "text" }, `→ ${plain(result)}`));
+    el(
+      "div",
+      { class: "tool" },
+      el("div", { class: "text" }, el("b", {}, plain(name)), `(${plain(given)})`),
+      el("div", { class: "text" }, `→ ${plain(result)}`),
+    );
   const inputs = Object.entries(turn.inputs).map(([name, layout]) => `${name}: ${layout}`);
   return [
     !turn.spelled && turn.response && el("div", { class: "text" }, turn.response),
-    el("div", { class: turn.spelled ? "text tokens" : "text tokens ids" }, turn.pieces.map((piece, at) => token(turn, piece, at))),
+    el(
+      "div",
+      { class: turn.spelled ? "text tokens" : "text tokens ids" },
+      turn.pieces.map((piece, at) => token(turn, piece, at)),
+    ),
     turn.tool_calls.map(call),
     el(
       "footer",
       {},
       numbered && badge(`turn ${turn.turn}`),
       ending(turn),
-      turn.dropped_by ? badge(`dropped by ${turn.dropped_by}`, "warn") : !trained && turn.uses.length > 0 && badge("masked", "warn"),
+      turn.dropped_by
+        ? badge(`dropped by ${turn.dropped_by}`, "warn")
+        : !trained && turn.uses.length > 0 && badge("masked", "warn"),
       turn.uses.map(use),
       turn.policy_version !== null && badge(`version ${turn.policy_version}`),
     ),

@@ -81,7 +81,13 @@ function chart(name, points) {
   read(last);
   const drawing = svg(
     "svg",
-    { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": name, pointermove: follow, pointerleave: () => read(last) },
+    {
+      viewBox: `0 0 ${WIDTH} ${HEIGHT}`,
+      role: "img",
+      "aria-label": name,
+      pointermove: follow,
+      pointerleave: () => read(last),
+    },
     (high > low ? [low, (low + high) / 2, high] : [low]).map((value) => [
       svg("line", { x1: LEFT, x2: RIGHT, y1: y(value), y2: y(value) }),
       label(number(value, 2), LEFT - 6, y(value) + 3, "end"),

@@ -50,21 +50,34 @@ export function ending(record) {
 }
 
 export function table(columns, rows) {
-  const head = el("tr", {}, columns.map((name) => el("th", {}, name)));
+  const head = el(
+    "tr",
+    {},
+    columns.map((name) => el("th", {}, name)),
+  );
   return el("div", { class: "scroll" }, el("table", {}, el("thead", {}, head), el("tbody", {}, rows.map(row))));
 }
 
-export const row = (cells) => el("tr", {}, cells.map((cell) => el("td", {}, cell)));
+export const row = (cells) =>
+  el(
+    "tr",
+    {},
+    cells.map((cell) => el("td", {}, cell)),
+  );
 
 // Rows of a query, with links from the ids of groups and tasks.
 export function results(columns, rows) {
   const cell = (value, at) => {
     const page = { group_id: "group", task_id: "task" }[columns[at]];
     if (value === null) return el("span", { class: "quiet" }, "NULL");
-    if (typeof value === "string") return (typeof page === "string" && link(page, value)) || el("div", { class: "text" }, value);
+    if (typeof value === "string")
+      return (typeof page === "string" && link(page, value)) || el("div", { class: "text" }, value);
     return Number.isInteger(value) ? String(value) : String(number(value, 6));
   };
-  return table(columns, rows.map((values) => values.map(cell)));
+  return table(
+    columns,
+    rows.map((values) => values.map(cell)),
+  );
 }
 
 // A list that the server hands over in parts. It asks on by itself until a part has enough in it.
