@@ -26,6 +26,7 @@ from benchmarks.places import open_places
 from benchmarks.sides.rollbook_buffer import groups_of
 from benchmarks.workload import GROUP_SIZE
 from rollbook import Group
+from rollbook.analysis.status import status
 from rollbook.buffer import leasing, writing
 from rollbook.buffer.control import state
 from rollbook.buffer.storages.database import Database
@@ -89,8 +90,8 @@ def fill(run: Path, url: str | None, records: int) -> None:
 
 def peak_megabytes(process: subprocess.Popen[str]) -> str:
     """Wait for a process. This is its own resident peak, without a database server's."""
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
+    _, ended, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(ended)
     return f"{usage.ru_maxrss / 1e3:.0f}"
 
 
@@ -110,6 +111,13 @@ def command(*arguments: str) -> str:
     if process.returncode > 1 or not output:
         raise SystemExit(f"rollbook {arguments[0]} failed.")
     return memory
+
+
+def refresh(run: Path) -> str:
+    """What `status` does once Python has imported it."""
+    with runs.open_to_read(str(run)) as storage:
+        storage.read(status)
+    return ""
 
 
 def pages(run: Path) -> Iterator[list[str]]:
@@ -145,6 +153,7 @@ def measure(run: Path) -> None:
     rows = [
         timed("doctor", lambda: command("doctor", str(run)), 60, repeats=1),
         timed("status", lambda: command("status", str(run)), 1),
+        timed("status --watch, each refresh", lambda: refresh(run), 1),
         timed("show", lambda: command("show", str(run), "train:7:0"), 1),
         *pages(run),
     ]
