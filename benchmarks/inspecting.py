@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import itertools
 import json
+import multiprocessing
 import os
 import random
 import subprocess
@@ -16,6 +17,7 @@ import sys
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 from urllib.parse import urlencode
@@ -89,7 +91,7 @@ def fill(run: Path, url: str | None, records: int) -> None:
 
 
 def peak_megabytes(process: subprocess.Popen[str]) -> str:
-    """Wait for a process. This is its own resident peak, without a database server's."""
+    """Wait for a process. Its peak leaves out a database server's, and is never below this process's at the fork."""
     _, ended, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(ended)
     return f"{usage.ru_maxrss / 1e3:.0f}"
@@ -169,7 +171,8 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         if not (run := options.run):
             place = stack.enter_context(stack.enter_context(open_places([options.storage])).new(options.storage))
-            fill(run := stack.enter_context(scratch()), place.address, options.records)
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:  # see `peak_megabytes`
+                apart.submit(fill, run := stack.enter_context(scratch()), place.address, options.records).result()
         measure(run)
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
@@ -13,9 +13,10 @@ from rollbook import files, plugins
 from rollbook.buffer.control import state, stepping
 from rollbook.buffer.storages import Queue, SqliteStorage, connect
 from rollbook.buffer.storages.base import Storage
-from rollbook.config import Config
-from rollbook.config.loading import read_settings
 from rollbook.errors import ConfigError, RollbookError
+
+if TYPE_CHECKING:
+    from rollbook.config import Config
 
 CONFIG = "config.yaml"
 BOOK = "book.db"  # the SQLite buffer, or a queue's last saved image
@@ -24,7 +25,7 @@ _HEADER = "# Written by Rollbook: the settings that this run last started with.\
 
 
 @contextmanager
-def open_to_work(config: Config) -> Iterator[Storage]:
+def open_to_work(config: "Config") -> Iterator[Storage]:
     """The buffer of a run, for one of its sides."""
     from rollbook.buffer.storages import queue  # here and below: `status` starts sooner without it
 
@@ -48,7 +49,7 @@ def open_to_work(config: Config) -> Iterator[Storage]:
 
 
 @contextmanager
-def hold_queue(config: Config) -> Iterator[None]:
+def hold_queue(config: "Config") -> Iterator[None]:
     """Hold the run's queue in this process, if it has one that is not on Ray."""
     from rollbook.buffer.storages import queue
 
@@ -101,7 +102,7 @@ def open_to_fill(run: str) -> closing[Storage]:
 
 
 @contextmanager
-def open_empty(config: Config) -> Iterator[Storage]:
+def open_empty(config: "Config") -> Iterator[Storage]:
     """The buffer of a run that does not exist yet."""
     with closing(_open_on_disk(config.buffer.storage, config.buffer.url, config.run_dir)) as storage:
         if storage.read(stepping.newest) or storage.read(state.last_step):
@@ -112,7 +113,12 @@ def open_empty(config: Config) -> Iterator[Storage]:
 def settings_of(run: str) -> dict[str, Any] | None:
     """What a run's folder says of its settings. None if RUN is a buffer alone."""
     path = Path(run, CONFIG)
-    return read_settings(path) if "://" not in run and _is_ours(path) else None
+    if "://" in run or not _is_ours(path):
+        return None
+    try:  # not through `rollbook.config`, whose models are slow to import
+        return dict(yaml.safe_load(path.read_bytes()))
+    except (yaml.YAMLError, TypeError, ValueError) as error:
+        raise ConfigError(f"{path} is no longer as Rollbook wrote it. Name the buffer's URL instead.") from error
 
 
 def checkpoints(run_dir: Path) -> dict[int, Path]:
@@ -125,7 +131,7 @@ def without_password(run: str) -> str:
     return re.sub(r"(?<=://)([^:/@]*):[^@]*@", r"\1@", run.partition("?")[0]) if run.startswith("postgres") else run
 
 
-def make_folder(config: Config) -> None:
+def make_folder(config: "Config") -> None:
     """Make `run_dir`, unless the run would overwrite files there that are not its own."""
     for name in (CONFIG, "model", "weights"):
         if (config.run_dir / name).exists() and not _is_ours(config.run_dir / CONFIG):
@@ -136,7 +142,7 @@ def make_folder(config: Config) -> None:
         raise ConfigError(f"Cannot make run_dir {config.run_dir}: {error.strerror}.") from error
 
 
-def write_config(config: Config) -> None:
+def write_config(config: "Config") -> None:
     from filelock import FileLock
 
     text = _HEADER + yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
@@ -145,7 +151,7 @@ def write_config(config: Config) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
-def _check_log_is_there(config: Config, storage: Storage) -> None:
+def _check_log_is_there(config: "Config", storage: Storage) -> None:
     """A checkpoint is never ahead of its own log. If one is, this is another buffer than the run's."""
     saved = checkpoints(config.run_dir)
     if saved and max(saved) > (logged := storage.read(state.last_step)):
