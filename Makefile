@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+EXTRAS := alfworld,datasets,lora,mahjong,postgres,ray,swanlab,tensorboard,textworld,video,wandb
 
 .PHONY: demo test test-all lint
 
@@ -29,7 +30,7 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev,alfworld,mahjong,postgres,ray,textworld,video]" --quiet
+	$(INSTALL) ".[dev,$(EXTRAS)]" --quiet
 	@touch $@ .venv/.installed
 
 # torchvision is built for one release of torch, so the tests that need it have an environment of their own.

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import get_args, get_origin
 
 from pydantic import BaseModel
 
@@ -14,11 +15,13 @@ HEADING = "## Keys\n"
 def rows(model: type[BaseModel], prefix: str = "") -> list[str]:
     found = []
     for name, field in model.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            found += rows(field.annotation, f"{name}.")
-        else:
+        kinds = (field.annotation, *get_args(field.annotation)) if get_origin(field.annotation) is not list else ()
+        section = next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+        if section is not field.annotation:
             default = "required" if field.is_required() else f"`{json.dumps(field.default).strip(chr(34))}`"
             found.append(f"| `{prefix}{name}` | {default} | {field.description} |")
+        if section:
+            found += rows(section, f"{prefix}{name}.")
     return found
 
 

@@ -16,37 +16,50 @@ from typing import Any, Self
 
 
 class Lane:
-    """One thread for the calls on one object, which may then hold things that belong to a thread."""
+    """One thread, with an event loop, for the calls on one object. They run one at a time, and hold up nothing else."""
+
+    def __init__(self, shared_loop: bool = False) -> None:
+        """With `shared_loop`, async calls run on the loop that all users' code shares."""
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._runner, self._turn = None if shared_loop else asyncio.Runner(loop_factory=_new_loop), asyncio.Lock()
 
     def __enter__(self) -> Self:
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         _start(self._work)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._jobs.put(None)
 
-    def start(self, job: Callable[[], None]) -> None:
-        self._jobs.put(job)
+    async def call(self, function: Callable[..., Any], *arguments: Any, timeout: float | None = None) -> Any:
+        """Its time starts when the call before it has ended. One that times out before it starts is never made."""
+
+        def job() -> Any:
+            result = function(*arguments)
+            return self._runner.run(within(timeout, result)) if self._runner and inspect.isawaitable(result) else result
+
+        async with self._turn:
+            return await within(timeout, _settled(asyncio.wrap_future(_submit(job, self._jobs.put))))
 
     def _work(self) -> None:
         while job := self._jobs.get():
             job()
+        if self._runner:
+            self._runner.close()
 
 
-async def call(function: Callable[..., Any], *arguments: Any, timeout: float | None, lane: Lane | None = None) -> Any:
+async def call(function: Callable[..., Any], *arguments: Any, timeout: float | None) -> Any:
     """The function's result. Raises TimeoutError after `timeout` seconds; a stuck thread is then left behind.
 
     A sync function runs in a thread. Async ones all run on one loop beside the explorer's, so they can share clients.
     """
+    if inspect.iscoroutinefunction(function):
+        return await within(timeout, on_shared_loop(function(*arguments)))
+    return await within(timeout, _settled(in_thread(functools.partial(function, *arguments))))
 
-    async def run() -> Any:
-        if inspect.iscoroutinefunction(function):
-            return await on_shared_loop(function(*arguments))
-        result = await in_thread(functools.partial(function, *arguments), lane)
-        return await on_shared_loop(result) if inspect.isawaitable(result) else result
 
-    return await within(timeout, run())
+async def _settled(calling: Awaitable[Any]) -> Any:
+    result = await calling
+    return await on_shared_loop(result) if inspect.isawaitable(result) else result
 
 
 async def within(timeout: float | None, awaitable: Awaitable[Any]) -> Any:
@@ -59,15 +72,16 @@ async def within(timeout: float | None, awaitable: Awaitable[Any]) -> Any:
         raise
 
 
-def in_thread(function: Callable[[], Any], lane: Lane | None = None) -> Awaitable[Any]:
-    return asyncio.wrap_future(_submit(function, lane))
+def in_thread(function: Callable[[], Any]) -> Awaitable[Any]:
+    return asyncio.wrap_future(_submit(function, _start))
 
 
-def _submit(function: Callable[[], Any], lane: Lane | None = None) -> Future[Any]:
+def _submit(function: Callable[[], Any], start: Callable[[Callable[[], None]], None]) -> Future[Any]:
     future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
 
     def run() -> None:
+        if not future.set_running_or_notify_cancel():
+            return
         try:
             future.set_result(function())
         except StopIteration as error:  # a future cannot carry it
@@ -75,7 +89,7 @@ def _submit(function: Callable[[], Any], lane: Lane | None = None) -> Future[Any
         except BaseException as error:
             future.set_exception(error)
 
-    (lane.start if lane else _start)(run)
+    start(run)
     return future
 
 
@@ -128,7 +142,7 @@ class _Unpooled(ThreadPoolExecutor):
     """For users' own `asyncio.to_thread` calls."""
 
     def submit(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future[Any]:
-        return _submit(functools.partial(function, *arguments, **options))
+        return _submit(functools.partial(function, *arguments, **options), _start)
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:

@@ -17,10 +17,23 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from rollbook.errors import ConfigError, suggest
 
 BUILT_IN: dict[str, dict[str, str]] = {
-    "algorithm": {"grpo": "trainer.algorithms.grpo:GRPO"},
+    "algorithm": {
+        "cispo": "trainer.algorithms.variants:CISPO",
+        "dapo": "trainer.algorithms.variants:DAPO",
+        "dpo": "trainer.algorithms.offline:DPO",
+        "grpo": "trainer.algorithms.grpo:GRPO",
+        "gspo": "trainer.algorithms.variants:GSPO",
+        "opd": "trainer.algorithms.opd:OPD",
+        "opmd": "trainer.algorithms.opmd:OPMD",
+        "pairwise_opmd": "trainer.algorithms.opmd:PairwiseOPMD",
+        "ppo": "trainer.algorithms.ppo:PPO",
+        "rloo": "trainer.algorithms.variants:RLOO",
+        "sft": "trainer.algorithms.offline:SFT",
+    },
     "engine": {"torch": "explorer.engines:Torch"},
     "env": {"alfworld": "envs.alfworld:AlfWorld", "textworld": "envs.textworld:TextWorld"},
     "function": {},
+    "monitor": {"swanlab": "monitors:SwanLab", "tensorboard": "monitors:TensorBoard", "wandb": "monitors:Wandb"},
     "network": {"mahjong": "envs.mahjong.network:Network", "mlp": "policy.game:Mlp"},
     "operator": {
         "drop_duplicates": "operators.library:DropDuplicates",
@@ -51,7 +64,11 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "priority": "buffer.strategies:Priority",
         "random": "buffer.strategies:Random",
     },
-    "tasks": {"alfworld": "envs.alfworld:games", "seeds": "data.generated:seeds"},
+    "tasks": {
+        "alfworld": "envs.alfworld:games",
+        "huggingface": "data.origins:huggingface",
+        "seeds": "data.origins:seeds",
+    },
     "tool": {},
     "workflow": {
         "environment": "explorer.workflows:Environment",

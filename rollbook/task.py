@@ -1,6 +1,6 @@
 """What a workflow is asked to do."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,11 +9,12 @@ from typing import Any
 class Task:
     """One row of a task file. `prompt` and `answer` are as read, and `row` is the whole row.
 
-    If the row names images or videos, `prompt` is a list of messages that holds them.
+    If the row also has a system prompt, images or videos, `prompt` is a list of messages that holds them.
     """
 
     id: str = ""
     prompt: Any = None
     answer: Any = None
     row: Mapping[str, Any] = field(default_factory=dict)
+    tools: Sequence[Mapping[str, Any]] = ()  # the OpenAI schemas in the row's `tools` column
     workflow: str | None = None  # in place of the config's

@@ -85,9 +85,10 @@ class Project:
         return process
 
     def finish(self, *processes, expect=0, timeout=90):
-        for process in processes:
-            process.join(timeout)
-            assert process.exitcode == expect, self.output()
+        deadline = time.monotonic() + timeout
+        while {each.exitcode for each in processes} in ({None}, {None, expect}) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        assert {each.exitcode for each in processes} == {expect}, self.output()
 
     def run(self, *overrides, expect=0):
         """Both sides, as from two terminals."""

@@ -1,6 +1,8 @@
 """Short ways to make records and groups."""
 
 from rollbook import Experience, Group
+from rollbook.config.task_sets import TaskSet
+from rollbook.data.tasks import Tasks
 
 
 def record(prompt_tokens=(5, 6, 7), response_tokens=(8, 9), **fields):
@@ -21,6 +23,10 @@ def group(name, rewards=(0.0, 1.0), priority=0.0, **fields):
 
 def ids(lease):
     return [each.id for each in lease.groups]
+
+
+def read_tasks(path, workflow="single_turn", purpose="rollouts", **keys):
+    return Tasks(TaskSet(name="train", path=path, **keys), purpose, workflow)
 
 
 def column(source, sql):

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from rollbook.config import load_config
-from rollbook.data.tasks import RunTasks
+from rollbook.data.schedule import RunTasks
 from tests.agents import stage
 from tests.agents.test_tools import call
 from tests.conftest import POSTGRESQL
@@ -30,10 +30,10 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("path", sorted(Path("configs").glob("*.yaml")), ids=str)
+@pytest.mark.parametrize("path", sorted(Path("configs").rglob("*.yaml")), ids=str)
 def test_a_config_is_valid(path):
     config = load_config(path)
-    assert path.stem == "alfworld" or RunTasks.read(config).train  # ALFWorld's games are a separate download
+    assert path.stem in ("alfworld", "gsm8k") or RunTasks.read(config).train  # their tasks are a separate download
 
 
 def test_the_buffer_example_runs(tmp_path, monkeypatch, capsys):

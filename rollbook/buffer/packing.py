@@ -80,7 +80,7 @@ def pack(records: Sequence[Experience]) -> bytes:
     ids = np.concatenate(tokens)
     width = "<u2" if ids.max(initial=0) < 2**16 else "<i4"
     arrays = [ids.astype(width, copy=False), flips_of(mask).astype(_INT)]
-    sparse = {}
+    sparse: dict[str, Any] = {}
     for name, dtype in _SPARSE.items():
         given = [getattr(record, name) for record in records]
         if len(absent := [position for position, array in enumerate(given) if array is None]) < len(records):

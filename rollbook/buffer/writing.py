@@ -16,6 +16,7 @@ from rollbook.buffer.text import storable, storable_json, storable_or_none
 from rollbook.buffer.verdict import Verdict
 from rollbook.errors import BufferFull, StorageError
 from rollbook.experience import MAX_GROUP_RECORDS, Experience, Group
+from rollbook.media import digest, is_medium
 
 MAX_GROUP_BYTES = 256 * 2**20
 
@@ -32,6 +33,10 @@ class Entry:
     evaluation: bool = False
     task_number: int | None = None
     attempt: int | None = None
+
+    @property
+    def dropped_by(self) -> str | None:
+        return self.verdict.group_dropped_by if self.verdict else None
 
 
 def put(db: Database, entries: Sequence[Entry], capacity: int | None = None) -> list[int] | None:
@@ -89,20 +94,21 @@ def count_waiting(db: Database, limit: int) -> int:
     return count_groups(db, limit, groups.c.state.in_((NEW, OPEN)), groups.c.use_count == 0)
 
 
-def check_size(group: Group) -> None:
+def check_size(group_id: str, experiences: Sequence[Experience]) -> None:
     """Refuse a group that is too large for one database row, before any work is spent on it."""
-    size = sum({id(array): array.nbytes for each in group.experiences for array in each.inputs.values()}.values())
-    for each in group.experiences:
+    named = (item for each in experiences for item in each.inputs.items())
+    size = sum({digest(array) if is_medium(name) else id(array): array.nbytes for name, array in named}.values())
+    for each in experiences:
         size += 9 * len(each.tokens) + len(each.prompt) + len(each.response) + len(repr(each.info))
     if size > MAX_GROUP_BYTES:
         raise StorageError(
-            f"Group {group.id} holds {size / 2**20:,.0f} MiB, and the limit is {MAX_GROUP_BYTES // 2**20} MiB. "
-            "Nothing was stored. Use smaller groups, records or inputs."
+            f"Group {group_id} holds {size / 2**20:,.0f} MiB, and the limit is {MAX_GROUP_BYTES // 2**20} MiB. "
+            "Nothing was stored. Use smaller groups, records or inputs; `max_pixels` bounds a picture."
         )
 
 
 def _group_row(entry: Entry, now: float, clock: int) -> dict[str, Any]:
-    check_size(entry.group)
+    check_size(entry.group.id, entry.group.experiences)
     versions = [each.policy_version for each in entry.group.experiences if each.policy_version is not None]
     row = {
         "id": entry.group.id,

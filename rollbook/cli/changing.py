@@ -24,14 +24,22 @@ from rollbook.cli.sides import run_side
 from rollbook.cli.summary import command
 from rollbook.config import Config, load_config
 from rollbook.config.pinning import SECTIONS, pinned_settings
-from rollbook.data.tasks import RunTasks
+from rollbook.data.schedule import RunTasks
 from rollbook.errors import ConfigError
 from rollbook.operators.pipeline import Pipeline
 from rollbook.task import Task
 
 REWARD = "explorer.reward"
 VERDICTS = ("operators", "explorer.truncated_reward", REWARD)
-TASK_FILES = ("tasks.path", "tasks.eval_path", "tasks.prompt_key", "tasks.answer_key", "tasks.workflow_key")
+TASK_FILES = (
+    "tasks.path",
+    "tasks.eval_path",
+    "tasks.prompt_key",
+    "tasks.answer_key",
+    "tasks.workflow_key",
+    "tasks.sources",
+    "evaluation.sets",
+)
 LIMITS = ("explorer.timeout", "explorer.reward_timeout", "explorer.retries", "explorer.concurrency")
 APPLY = (*VERDICTS, *TASK_FILES, *LIMITS, "trainer.algorithm")
 REPLAY = (*VERDICTS, "seed", "model", "trainer", "buffer.url", "buffer.storage", "tasks.path", "tasks.eval_path")
@@ -88,7 +96,7 @@ def _reviser(config: Config, source: Storage, overrides: Sequence[str]) -> Revis
 
 
 def _tasks(config: Config, source: Storage, overrides: Sequence[str]) -> dict[str, Task] | None:
-    if config.tasks.path is None:
+    if not config.train_sets():
         return None
     tasks, before = RunTasks.read(config), source.read(state.get, "explorer_settings") or {}
     for key, now in tasks.pinned().items():
@@ -97,7 +105,7 @@ def _tasks(config: Config, source: Storage, overrides: Sequence[str]) -> dict[st
                 f"The rows of {key} have changed since the run, and records name their tasks by row. "
                 f"If each task is still in its row, say so by naming the file: {key}=FILE."
             )
-    return {task.id: task for task in (*tasks.train, *tasks.eval)}
+    return {task.id: task for each in tasks for task in each}
 
 
 def _config_for_apply(settings: dict[str, Any], overrides: Sequence[str]) -> Config:

@@ -15,7 +15,7 @@ from rollbook.cli import belonging, runs, summary
 from rollbook.cli.main import USER_ERROR
 from rollbook.cli.sides import start_logging, stop_on_signals
 from rollbook.config import Config, load_config
-from rollbook.data.tasks import RunTasks
+from rollbook.data.schedule import read_for
 
 log = logging.getLogger("rollbook")
 
@@ -27,7 +27,9 @@ EXPLORER_GRACE = 10.0  # an explorer has nothing to save
 def launch(path: Path, overrides: Sequence[str]) -> int:
     """Return the exit code: 0, that of the side that failed, or 128 plus the signal that stopped the run."""
     config = load_config(path, overrides)
-    RunTasks.read(config)  # so that a bad file is reported once, before anything starts
+    roles = list(COMMANDS) if config.purpose == "rollouts" else ["trainer"]
+    for role in roles:  # so that a bad file is reported once, before anything starts
+        read_for(role, config)
     runs.make_folder(config)
     start_logging(config, "launcher")
     stopping = threading.Event()
@@ -35,8 +37,10 @@ def launch(path: Path, overrides: Sequence[str]) -> int:
     with runs.hold_queue(config):
         with runs.open_to_work(config) as storage:  # likewise a buffer that cannot be reached, or is another run's
             belonging.check(config, storage)
-        sides = {role: _start(role, path, config) for role in COMMANDS}
-        log.info("run folder %s; explorer is process %d, trainer %d", config.run_dir, *(p.pid for p in sides.values()))
+        sides = {role: _start(role, path, config) for role in roles}
+        log.info(
+            "run folder %s; %s", config.run_dir, ", ".join(f"{role} is process {p.pid}" for role, p in sides.items())
+        )
         try:
             code = _supervise(config, sides, stopping, path)
         finally:

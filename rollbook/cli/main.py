@@ -71,6 +71,18 @@ def train(config: ConfigFile, overrides: Overrides = None, launched: Launched = 
     raise typer.Exit(run_side("trainer", config, overrides or [], launched))
 
 
+@app.command("eval")
+def eval_(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    checkpoint: Annotated[Path | None, typer.Option(metavar="DIR", help="Such as RUN/checkpoints/step-000030.")] = None,
+) -> None:
+    """Score model.path, or a checkpoint of it, on the held-out tasks."""
+    from rollbook.cli.evaluating import evaluate
+
+    evaluate(config, overrides or [], checkpoint)
+
+
 @app.command()
 def sql(
     run: Run,
@@ -165,15 +177,11 @@ def export(
 
 
 @app.command("import")
-def import_(file: File, run: Run) -> None:
-    """Store the whole records that `export` wrote. RUN is made if there is none."""
-    from rollbook.cli import runs
-    from rollbook.data import importing
+def import_(file: File, run: Run, overrides: Overrides = None) -> None:
+    """Store a dataset of conversations or pairs, or the records that `export` wrote. RUN is made if need be."""
+    from rollbook.cli.filling import fill
 
-    count = importing.check(file)
-    with runs.open_to_fill(run) as storage:
-        new = importing.store(file, storage)
-    print(f"Stored {new:,} groups." + (f" {count - new:,} were there already, and are unchanged." * (new < count)))
+    fill(file, run, overrides or [])
 
 
 def main() -> None:

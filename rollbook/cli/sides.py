@@ -17,8 +17,9 @@ from rollbook.cli import belonging, runs, summary
 from rollbook.cli.output import printable
 from rollbook.config import Config, load_config
 from rollbook.config.pinning import SECTIONS, pinned_settings
-from rollbook.data.tasks import RunTasks
-from rollbook.errors import RollbookError
+from rollbook.data.schedule import read_for
+from rollbook.errors import ConfigError, RollbookError
+from rollbook.monitors.forwarding import forwarding
 
 log = logging.getLogger("rollbook")
 
@@ -30,10 +31,19 @@ def run_side(role: str, path: Path, overrides: Sequence[str], launched: bool) ->
         threading.Thread(target=_die_with_launcher, daemon=True).start()
     else:
         config = load_config(path, overrides)
-    tasks = RunTasks.read(config) if role == "explorer" else None
+    if role == "explorer" and config.purpose != "rollouts":
+        raise ConfigError(
+            "This algorithm learns from the dataset in tasks.path, and needs no explorer. Use `rollbook train`."
+        )
+    tasks = read_for(role, config)
     runs.make_folder(config)
     start_logging(config, role)
-    settings = {each: pinned_settings(config, each) for each in (SECTIONS if config.tasks.path else [role])}
+    for each in tasks or ():
+        log.info("%s", each.report)
+    speaks_for = SECTIONS if config.train_sets() else [role]
+    settings = {each: pinned_settings(config, each) for each in speaks_for}
+    if role == "trainer" and config.purpose != "rollouts":  # it reads the tasks itself
+        settings[role] |= {key: each for key, each in settings.get("explorer", {}).items() if key.startswith("tasks.")}
     settings[role] |= tasks.pinned() if tasks else {}
     try:
         with runs.open_to_work(config) as storage:
@@ -42,14 +52,15 @@ def run_side(role: str, path: Path, overrides: Sequence[str], launched: bool) ->
                 belonging.record(config, storage)
                 runs.write_config(config)
                 received = stop_on_signals(worker.stopping)
-                if tasks:
+                if role == "explorer" and tasks:
                     from rollbook.explorer.loop import explore
 
                     asyncio.run(_until_stopped(explore(config, worker, tasks, expect_trainer=launched), worker))
                 else:
                     from rollbook.trainer.loop import train
 
-                    train(config, worker)
+                    with forwarding(config, storage):
+                        train(config, worker, tasks.train if tasks else None, tasks.eval if tasks else ())
             if not launched and not received:
                 summary.show(config, storage)
     except Exception as error:
@@ -66,7 +77,8 @@ def plan_of(config: Config, storage: Storage) -> Plan:
         max_uses=config.buffer.max_uses,
         capacity=storage.limits(config.buffer.capacity, None)[0],
         where=config.buffer.where,
-        epochs=config.tasks.epochs if config.tasks.path else 0,
+        epochs=config.tasks.epochs if config.train_sets() and config.purpose == "rollouts" else 0,
+        first_version=min(config.trainer.expert.warmup_steps, config.trainer.steps) if config.trainer.expert else 0,
         lockstep=config.sync.lockstep,
     )
 

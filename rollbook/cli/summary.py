@@ -1,6 +1,7 @@
 """What a run prints at its end."""
 
 import os
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ from rollbook.buffer.storages.base import Storage
 from rollbook.config import Config
 
 EXAMPLE = "SELECT policy_version, prompt, response, finish_reason, reward FROM experiences ORDER BY id DESC LIMIT 5"
-BUILT_IN = {f"eval/{name}" for name in ("reward", "judged", "truncated", "response_tokens", "entropy")}
+_NOT_SHOWN = re.compile(r"^eval/(reward|loss)$|/(judged|truncated|response_tokens|entropy|reward_se|pass@\d+)$")
 
 
 def show(config: Config, storage: Storage) -> None:
@@ -22,10 +23,13 @@ def show(config: Config, storage: Storage) -> None:
             scores.setdefault(step, {})[name] = value
     for step in sorted({min(scores), max(scores)}) if scores else ():
         score, when = scores[step], f"after step {step}" if step else "before training"
-        reward = f"{score['eval/reward']:.3f}" if "eval/reward" in score else "not judged"
-        basis = f"{score['eval/judged']:.0f} episodes judged, {score['eval/truncated']:.0%} of all cut off"
-        lines.append(f"Held-out reward {when}: {reward} ({basis})")
-        lines += [f"  {name}: {value:.3f}" for name, value in score.items() if name not in BUILT_IN]
+        if "eval/loss" in score:
+            lines.append(f"Held-out loss {when}: {score['eval/loss']:.4f}")
+        else:
+            reward = f"{score['eval/reward']:.3f}" if "eval/reward" in score else "not judged"
+            basis = f"{score['eval/judged']:.0f} episodes judged, {score['eval/truncated']:.0%} of all cut off"
+            lines.append(f"Held-out reward {when}: {reward} ({basis})")
+        lines += [f"  {name}: {value:.3f}" for name, value in score.items() if not _NOT_SHOWN.search(name)]
     if untrained := storage.read(stepping.untrained):
         lines.append("Groups kept from training: " + ", ".join(f"{n} by {why}" for why, n in untrained.items()))
     with storage.query("SELECT count(*) FROM failures") as (_, rows):

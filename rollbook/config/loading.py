@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from rollbook import plugins
 from rollbook.config.sections import COMPONENTS, Config
+from rollbook.config.task_sets import Columns
 from rollbook.errors import ConfigError
 
 MAX_BYTES = 2**20
@@ -92,13 +93,13 @@ def _override(settings: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise ConfigError(f"'{override}' is no override. Write key=value, such as trainer.steps=10.")
-    verbatim = key in _VERBATIM and text not in ("", "null") and not (key.startswith("tasks") and text[0] == "{")
+    verbatim = key in _VERBATIM and text not in ("", "null") and not (key in _SOURCES and text[0] == "{")
     value = _anchor(key, text if verbatim else _parse(text, f"The value of {key}"), Path.cwd())
     *parents, last = key.split(".")
     place = settings
     for depth, name in enumerate(parents, 1):
         parent = ".".join(parents[:depth])
-        if parent in COMPONENTS and parent != "operators" and not isinstance(place.get(name), dict):
+        if parent in COMPONENTS and parent not in ("operators", "monitors") and not isinstance(place.get(name), dict):
             default = Config.model_fields[parents[0]].annotation.model_fields[name].default  # type: ignore[union-attr]
             place[name] = {"name": place.get(name, default)}
         if place.get(name) is None:
@@ -123,12 +124,14 @@ def _anchor(key: str, value: Any, base: Path) -> Any:
         return (
             prefix + _absolute(value.removeprefix(prefix), Path.cwd()) if prefix and ":memory:" not in value else value
         )
-    if key in ("tasks.path", "tasks.eval_path") or (key == "model.chat_template" and "{" not in value):
+    if key in _SOURCES or (key == "model.chat_template" and "{" not in value):
         return _absolute(value, base)
-    if key == "model.path" and (value[0] in "./~" or os.path.isdir(base / value)):
+    if (key in ("model.path", "trainer.algorithm.teacher") or key.removesuffix(".path") in _SOURCES) and (
+        value[0] in "./~" or os.path.isdir(base / value)
+    ):
         return _absolute(value, base)
     source, _, name = value.rpartition(":")
-    inside = any(f"{key}.".startswith(f"{each}.") for each in (*COMPONENTS, "tasks.path", "tasks.eval_path"))
+    inside = any(f"{key}.".startswith(f"{each}.") for each in (*COMPONENTS, *_SOURCES, *_SETS))
     if inside and source.endswith(".py") and name.isidentifier():  # a component, or one among its options
         return f"{_absolute(source, base)}:{name}"
     return value
@@ -138,8 +141,12 @@ def _absolute(path: str, base: Path) -> str:
     return os.path.abspath(base / os.path.expanduser(path))
 
 
+_SETS = ("tasks.sources", "evaluation.sets")
+_SOURCES = ("tasks.path", "tasks.eval_path", "trainer.expert.path", *(f"{each}.path" for each in _SETS))
+
 # Overrides that are text whatever they look like, so that quotes and colons in them need no YAML escapes.
 _VERBATIM = {
     *("run_dir", "model.path", "model.chat_template", "buffer.url", "buffer.where"),
-    *("tasks.path", "tasks.eval_path", "tasks.prompt_key", "tasks.answer_key"),
+    *_SOURCES,
+    *(f"tasks.{name}" for name in Columns.model_fields),
 }

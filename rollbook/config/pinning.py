@@ -11,9 +11,10 @@ FREE = {
     *("tasks.path", "tasks.eval_path", "tasks.epochs", "evaluation.every"),  # task files are pinned by their content
     *("explorer.engine", "explorer.device", "explorer.concurrency", "explorer.max_failed_tasks"),
     *("explorer.timeout", "explorer.reward_timeout", "explorer.retries", "explorer.shared_loop"),
-    *("trainer.steps", "trainer.device", "trainer.micro_batch_tokens"),
+    *("trainer.steps", "trainer.device", "trainer.micro_batch_tokens", "trainer.gradient_checkpointing"),
     *("trainer.save_every", "trainer.keep_checkpoints"),
 }
+WITH_SETS = ("tasks.sources", "evaluation.sets", "trainer.expert")
 FREE_OPTIONS = {"reward": ("workers", "url", "api_key_env", "concurrency", "timeout")}
 
 
@@ -26,7 +27,7 @@ def pinned_settings(config: Config, role: str) -> dict[str, Any]:
             if key in COMPONENTS and key not in FREE:
                 pinned[key] = identify(COMPONENTS[key], value)
             elif key not in FREE:
-                pinned[key] = value
+                pinned[key] = _without_folders(_without_paths(value)) if key in WITH_SETS else value
     return pinned
 
 
@@ -37,6 +38,12 @@ def identify(kind: str, spec: plugins.Spec) -> Any:
     name, options = map(_without_folders, plugins.split(kind, spec))
     options = {key: value for key, value in options.items() if key not in FREE_OPTIONS.get(kind, ())}
     return {"name": name, **options} if options else name
+
+
+def _without_paths(sets: Any) -> Any:
+    if isinstance(sets, list):
+        return [_without_paths(each) for each in sets]
+    return sets and {key: value for key, value in sets.items() if key != "path"}
 
 
 def _without_folders(value: Any) -> Any:

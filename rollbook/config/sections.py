@@ -4,34 +4,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from rollbook import plugins
 from rollbook.buffer.storages import SCHEMES, scheme_of
+from rollbook.config.task_sets import EXPERT, Columns, Expert, TaskSet
+from rollbook.config.values import Component, Count, Device, Purpose, Real, Seconds, Source, Whole
 from rollbook.errors import ConfigError
 from rollbook.plugins import Options
-
-
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError(f"expected a number, not {str(value).lower()}.")
-    return value
-
-
-def _file_or_function(value: Any) -> Any:
-    if not isinstance(value, str | Path | dict | None):
-        raise ValueError(f"expected a file's path or {{name: ..., option: value}}, not {value!r:.60}.")
-    return value
-
-
-Component = Any  # a name or {name: ..., option: value}; `plugins` checks it and words the errors
-Whole = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0, lt=2**31)]
-Count = Annotated[Whole, Field(ge=1)]
-Real = Annotated[float, BeforeValidator(_not_boolean)]
-Seconds = Annotated[Real, Field(gt=0, le=1e7)]
-Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
-
-Source = Annotated[Path | dict[str, Any] | None, BeforeValidator(_file_or_function)]
 
 # Where components are named, and of what kind.
 COMPONENTS = {
@@ -43,7 +23,15 @@ COMPONENTS = {
     "buffer.strategy": "strategy",
     "operators": "operator",
     "trainer.algorithm": "algorithm",
+    "monitors": "monitor",
 }
+
+
+class Lora(Options):
+    rank: Count = Field(16, description="Of each adapter.")
+    alpha: Real = Field(32.0, gt=0, description="An adapter's output is scaled by `alpha / rank`.")
+    targets: str | list[str] = Field("all-linear", description="PEFT's `target_modules`.")
+    merge: bool = Field(True, description="Merge the adapter into `model/`, and keep it in `model/adapter/` too.")
 
 
 class Model(Options):
@@ -53,20 +41,27 @@ class Model(Options):
     max_prompt_tokens: Count | None = Field(None, description="A longer prompt ends its episode, marked.")
     max_response_tokens: Count = Field(512, description="The cap on one reply.")
     chat_template: str | None = Field(None, description="Jinja text, or a file of it, in place of the tokenizer's.")
+    dtype: Literal["float32", "bfloat16"] = Field(
+        "float32", description="Of the arithmetic. Trained weights stay float32."
+    )
+    lora: Lora | None = Field(None, description="Train adapters alone. `{}` takes the defaults.")
 
     @model_validator(mode="after")
     def _language_model_is_named(self) -> Self:
         if self.path is None and plugins.split("policy", self.policy)[0] == "language":
             raise ValueError("'model.path' is required.")
+        if (self.lora or self.dtype != "float32") and plugins.split("policy", self.policy)[0] == "game":
+            raise ValueError("lora and dtype are for language models.")
         return self
 
 
-class Tasks(Options):
-    path: Source = Field(None, description="A file, or `{name: ...}`. Null: a trainer uses up the buffer and ends.")
-    eval_path: Source = Field(None, description="Held-out tasks, scored before and after training.")
-    prompt_key: str | None = Field(None, description="The prompt's column, if it has none of the usual names.")
-    answer_key: str | None = Field(None, description="The answer's column, likewise.")
-    workflow_key: str | None = Field("workflow", description="The column in which a row may name its workflow.")
+class Tasks(Columns):
+    path: Source | None = Field(
+        None, description="A file, or `{name: ...}`. Null: a trainer uses up the buffer and ends."
+    )
+    eval_path: Source | None = Field(None, description="Held-out tasks, scored before and after training.")
+    sources: list[TaskSet] = Field([], description="In place of `path`: several sets, each with a name and a weight.")
+    shuffle: bool = Field(False, description="Take each epoch's rows in a seeded random order.")
     epochs: Count | None = Field(None, description="Passes over the tasks. Null: as many as the steps need.")
 
 
@@ -98,6 +93,11 @@ class Explorer(Options):
     max_failed_tasks: Count = Field(10, description="The run ends when this many tasks in a row fail.")
     device: Device = Field("auto", description="auto, cpu, cuda or cuda:N.")
 
+    def for_set(self, own: TaskSet) -> Self:
+        """These settings with a set's own workflow and reward."""
+        changes = {name: value for name in ("workflow", "reward") if (value := getattr(own, name)) is not None}
+        return self.model_copy(update=changes)
+
     def judges(self) -> list[tuple[Component, Judging]]:
         """Each reward's own spec, and how it is to be run and weighed."""
         judges = []
@@ -118,6 +118,16 @@ class Evaluation(Options):
     every: Count | None = Field(None, description="Also evaluate every this many steps.")
     samples: Count = Field(1, le=4096, description="Episodes a held-out task.")
     temperature: Real | None = Field(None, ge=0, description="Null: the explorer's.")
+    top_p: Real | None = Field(None, gt=0, le=1, description="Likewise.")
+    top_k: Whole | None = Field(None, description="Likewise.")
+    max_response_tokens: Count | None = Field(None, description="Null: the model's.")
+    pass_reward: Real = Field(1.0, description="The least reward that counts as a pass in pass@k.")
+    sets: list[TaskSet] = Field([], description="In place of `tasks.eval_path`: several named sets.")
+
+    def is_due(self, version: int, evaluated: int | None, final: bool) -> bool:
+        if evaluated is not None and evaluated >= version:
+            return False
+        return version == 0 or final or bool(self.every and version // self.every > (evaluated or 0) // self.every)
 
 
 class Buffer(Options):
@@ -151,12 +161,23 @@ class Trainer(Options):
     epochs: Count = Field(1, le=1000, description="Passes over a step's batch.")
     learning_rate: Real = Field(1e-6, ge=0, description="Of AdamW.")
     warmup_steps: Whole = Field(0, description="Steps over which the learning rate rises linearly.")
+    schedule: Literal["constant", "linear", "cosine"] = Field("constant", description="How it then falls.")
+    decay_steps: Count | None = Field(None, description="The step after which it reaches 0. Null: `steps`.")
     weight_decay: Real = Field(0.0, ge=0, description="Of AdamW.")
     max_grad_norm: Real = Field(1.0, gt=0, description="Gradients are clipped to this norm.")
     micro_batch_tokens: Count = Field(2048, description="Tokens in one pass. It sets memory, not the result.")
+    gradient_checkpointing: bool = Field(False, description="Compute each layer twice, to save memory.")
+    expert: Expert | None = Field(None, description="Written examples, for an SFT warm-up or to mix into batches.")
     save_every: Count = Field(50, description="Steps between checkpoints.")
     keep_checkpoints: Count = Field(2, description="Older ones are deleted.")
     device: Device = Field("auto", description="auto, cpu, cuda or cuda:N.")
+
+    @model_validator(mode="after")
+    def _decay_has_an_end(self) -> Self:
+        """It is written down, so that raising `steps` cannot change the rates of steps that a resume redoes."""
+        if self.schedule != "constant" and self.decay_steps is None:
+            vars(self)["decay_steps"] = self.steps
+        return self
 
 
 class Sync(Options):
@@ -188,6 +209,7 @@ class Config(Options):
     seed: Whole = Field(0, description="Of all sampling.")
     max_restarts: Whole = Field(3, description="How often `rollbook run` restarts each side after a crash.")
     operators: list[Component] = Field([], description="Run in order on each group.")
+    monitors: list[Component] = Field([], description="tensorboard, wandb, swanlab, or your own.")
     model: Model
     tasks: Tasks = Tasks()
     explorer: Explorer = Explorer()
@@ -196,10 +218,12 @@ class Config(Options):
     trainer: Trainer = Trainer()
     sync: Sync = Field(default_factory=Sync)
 
-    @field_validator("operators", "tasks", "explorer", "evaluation", "buffer", "trainer", "sync", mode="before")
+    @field_validator(
+        "operators", "monitors", "tasks", "explorer", "evaluation", "buffer", "trainer", "sync", mode="before"
+    )
     @classmethod
     def _empty_section(cls, value: Any, info: Any) -> Any:
-        return value if value is not None else [] if info.field_name == "operators" else {}
+        return value if value is not None else [] if info.field_name in ("operators", "monitors") else {}
 
     @model_validator(mode="after")
     def _step_fits_capacity(self) -> Self:
@@ -207,10 +231,67 @@ class Config(Options):
             raise ValueError("buffer.capacity must be at least trainer.groups_per_step, or no step could fill.")
         return self
 
+    @model_validator(mode="after")
+    def _sets_are_distinct(self) -> Self:
+        if (self.tasks.path and self.tasks.sources) or (self.tasks.eval_path and self.evaluation.sets):
+            raise ValueError(
+                "tasks.sources takes the place of tasks.path, and evaluation.sets that of tasks.eval_path."
+            )
+        names = [EXPERT, *(each.name for each in (*self.train_sets(), *self.eval_sets()))]
+        if len(set(names)) < len(names):
+            raise ValueError(f"each set of tasks needs a name of its own, other than '{EXPERT}'.")
+        return self
+
+    @model_validator(mode="after")
+    def _expert_data_fits(self) -> Self:
+        if (expert := self.trainer.expert) is None:
+            return self
+        if self.purpose != "rollouts" or self.buffer.max_uses > 1:
+            raise ValueError("trainer.expert goes with an algorithm that generates, and with buffer.max_uses at 1.")
+        if expert.warmup_steps % self.sync.interval or not (expert.warmup_steps or expert.groups_per_step):
+            raise ValueError(
+                "trainer.expert needs groups_per_step, or warmup_steps that are a multiple of sync.interval."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _no_needless_reward(self) -> Self:
+        if "reward" not in self.explorer.model_fields_set and not self._algorithm().needs_reward:
+            vars(self)["explorer"] = self.explorer.model_copy(update={"reward": []})
+        return self
+
+    @property
+    def purpose(self) -> Purpose:
+        purpose: Purpose = self._algorithm().purpose
+        return purpose
+
+    def train_sets(self) -> list[TaskSet]:
+        return self._sets("train", self.tasks.path, self.tasks.sources)
+
+    def eval_sets(self) -> list[TaskSet]:
+        return self._sets("eval", self.tasks.eval_path, self.evaluation.sets)
+
     def components(self) -> Iterator[tuple[str, Component]]:
         """The kind and the spec of every component that this config names."""
         for key, kind in COMPONENTS.items():
             section, _, name = key.rpartition(".")
-            specs = [getattr(getattr(self, section), name)] if section else self.operators
-            for spec in [spec for spec, _ in self.explorer.judges()] if kind == "reward" else specs:
-                yield kind, spec
+            if kind not in ("workflow", "reward"):
+                yield from (
+                    (kind, spec)
+                    for spec in ([getattr(getattr(self, section), name)] if section else getattr(self, name))
+                )
+        for explorer in (self.explorer, *map(self.explorer.for_set, (*self.tasks.sources, *self.evaluation.sets))):
+            yield "workflow", explorer.workflow
+            yield from (("reward", spec) for spec, _ in explorer.judges())
+
+    def _sets(self, name: str, path: Any, listed: list[TaskSet]) -> list[TaskSet]:
+        """A set has the column names under `tasks`, unless it has its own."""
+        columns = self.tasks.model_dump(include={*Columns.model_fields}, exclude_defaults=True)
+        sets = [TaskSet(name=name, path=path)] if path else listed
+        return [TaskSet(**columns | each.model_dump(exclude_defaults=True)) for each in sets]
+
+    def _algorithm(self) -> Any:
+        target, _ = plugins.check("algorithm", self.trainer.algorithm)
+        if not hasattr(target, "purpose"):
+            raise ValueError("trainer.algorithm must be a subclass of rollbook.trainer.algorithms.Algorithm.")
+        return target

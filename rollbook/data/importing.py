@@ -42,18 +42,13 @@ def _entries(path: Path) -> Iterator[writing.Entry]:
         seen.add(group_id)
         with _blaming(place):
             entry = record_rows.entry_of(rows, records)
-            writing.check_size(entry.group)
+            writing.check_size(entry.group.id, entry.group.experiences)
         yield entry
 
 
 def _rows(path: Path) -> Iterator[tuple[str, Row]]:
     for place, given in row_files.read(path):
         row = {name.strip().casefold(): value for name, value in given.items() if value is not None}
-        if not row.keys() & {"tokens", "action_mask"}:
-            raise ConfigError(
-                f"{place} is no whole record: it has {', '.join(given) or 'nothing':.200}, and lacks tokens and "
-                "action_mask. import reads only the whole records that `rollbook export` writes."
-            )
         with _blaming(place):
             typed = _typed(row)
         yield place, typed

@@ -49,7 +49,7 @@ def write(path: Path, format: str, columns: Columns, rows: Iterable[Row]) -> Non
 
 def read(path: Path) -> Iterator[tuple[str, Row]]:
     """Each row's place, for messages, and its values as the file has them. `typed` makes them what they were."""
-    readers: dict[str, Callable[[Path], Iterator[tuple[int, Row]]]] = {"parquet": _read_parquet, "csv": _read_csv}
+    readers: dict[str, Callable[[Path], Iterator[tuple[int, Row]]]] = {"parquet": read_parquet, "csv": read_csv}
     format = format_of(path)
     for number, row in readers.get(format, jsonl.read_rows)(path):
         yield f"{path}, {'row' if format == 'parquet' else 'line'} {number}", row
@@ -112,7 +112,7 @@ def _write_csv(path: Path, columns: Columns, rows: Iterable[Row]) -> None:
         writer.writerows([cell(row[name]) for name in columns] for row in rows)
 
 
-def _read_parquet(path: Path) -> Iterator[tuple[int, Row]]:
+def read_parquet(path: Path) -> Iterator[tuple[int, Row]]:
     try:
         with pq.ParquetFile(path, pre_buffer=False) as file:
             batches = file.iter_batches(batch_size=64, use_threads=False)
@@ -121,7 +121,7 @@ def _read_parquet(path: Path) -> Iterator[tuple[int, Row]]:
         raise ConfigError(f"Cannot read {path} as Parquet: {error}") from error
 
 
-def _read_csv(path: Path) -> Iterator[tuple[int, Row]]:
+def read_csv(path: Path) -> Iterator[tuple[int, Row]]:
     csv.field_size_limit(jsonl.MAX_LINE_CHARACTERS)
     line = 1
     try:

@@ -51,8 +51,7 @@ class TextGame(Options):
 
     def step(self, action: str) -> Step:
         """The reward is the share of the game's whole score that this step won."""
-        command = re.sub(r"[^\w ',-]", " ", action.strip().partition("\n")[0], flags=re.ASCII)  # one plain command
-        state = self._ask(_step, self, " ".join(command.lower().split())[:150])
+        state = self._ask(_step, self, " ".join(action.strip().partition("\n")[0].split())[:150])
         gain, self._score = state["score"] - self._score, state["score"]
         return self._observation(state), gain, state["won"] or state["lost"], False, state
 
@@ -95,9 +94,16 @@ def _step(game: TextGame, command: str) -> dict[str, Any]:
     if game._key not in _live:
         raise RuntimeError("the game was lost with its process")
     env, summary = _live[game._key]
-    summary = _summary(game, env.step(command)[0]) if game.accepts(command) else summary | {"text": "Nothing happens."}
+    listed = {_plain(each): each for each in summary["admissible_commands"]}.get(command := _plain(command))
+    playable = listed or game.accepts(command)
+    summary = _summary(game, env.step(listed or command)[0]) if playable else summary | {"text": "Nothing happens."}
     _live[game._key] = env, summary
     return dict(summary)
+
+
+def _plain(command: str) -> str:
+    """One command in lower case, with no character that an interpreter would take for its own."""
+    return " ".join(re.sub(r"[^\w ',-]", " ", command, flags=re.ASCII).lower().split())
 
 
 def _end(game: TextGame) -> None:

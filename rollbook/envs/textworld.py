@@ -15,7 +15,7 @@ _META = re.compile(r"\b(save|restore|restart|quit|q|undo|script|transcript|unscr
 
 
 class TextWorld(TextGame):
-    """A row with a `game` column names a file of your own. Any other gets a game of this size, made once and kept."""
+    """A `game` column names a file of your own in `folder`. Any other row gets a game of this size, made once."""
 
     package: ClassVar[str] = "textworld"
 
@@ -30,7 +30,10 @@ class TextWorld(TextGame):
         if idle is not None:
             idle.close()
         wanted = dict.fromkeys(("admissible_commands", "score", "max_score", "won", "lost"), True)
-        env = textworld.start(str(row.get("game") or self._made(seed)), textworld.EnvInfos(**wanted))
+        env = textworld.start(
+            str(self.folder.expanduser() / row["game"] if row.get("game") else self._made(seed)),
+            textworld.EnvInfos(**wanted),
+        )
         env.seed(seed + 1)
         return env
 

@@ -11,7 +11,7 @@ from rollbook import plugins
 from rollbook.buffer.control import reserving, state
 from rollbook.buffer.control.worker import Worker
 from rollbook.config import Config
-from rollbook.data.tasks import RunTasks
+from rollbook.data.schedule import RunTasks
 from rollbook.errors import RollbookError
 from rollbook.explorer import evaluation
 from rollbook.explorer.producer import Producer
@@ -45,7 +45,7 @@ async def explore(config: Config, worker: Worker, tasks: RunTasks, expect_traine
             if not await subscriber.follow(published, engine):
                 await asyncio.sleep(wait.pause(lambda: f"whole weights; {worker.report_on('trainer')}"))
                 continue
-            if evaluation.is_due(config, engine.version, evaluated, final):
+            if tasks.eval and config.evaluation.is_due(engine.version, evaluated, final):
                 await evaluation.evaluate(config, worker, rollouts, tasks.eval, engine.version)
             if final:
                 return

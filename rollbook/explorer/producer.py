@@ -3,21 +3,21 @@
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable
 
 from rollbook.buffer.control import reserving
 from rollbook.buffer.control.reserving import Claim
 from rollbook.buffer.control.worker import Worker
 from rollbook.buffer.writing import Entry
 from rollbook.config import Config
+from rollbook.data.schedule import Schedule
 from rollbook.explorer.rollout import Rollout, Rollouts
 from rollbook.operators.pipeline import OperatorError, Pipeline
-from rollbook.task import Task
 from rollbook.waiting import Wait
 
 
 class Producer:
-    def __init__(self, config: Config, worker: Worker, rollouts: Rollouts, tasks: Sequence[Task]) -> None:
+    def __init__(self, config: Config, worker: Worker, rollouts: Rollouts, tasks: Schedule) -> None:
         self._config, self._worker, self._rollouts, self._tasks = config, worker, rollouts, tasks
         self._pipeline = Pipeline.of(config)
         self._screening = asyncio.Lock()  # an operator sees one group at a time
@@ -64,10 +64,9 @@ class Producer:
                 task.exception()  # others often fail as the first did, which has been reported
 
     def _start(self, claim: Claim) -> None:
-        epoch, row = divmod(claim.task_number, len(self._tasks))
-        task, explorer = self._tasks[row], self._config.explorer
-        group_id = f"{task.id}:{epoch}" + (f"~{claim.attempt}" if claim.attempt else "")
-        rolling = self._rollouts.start(task, group_id, explorer.group_size, explorer.temperature)
+        task, group_id = self._tasks.task(claim.task_number)
+        group_id += f"~{claim.attempt}" if claim.attempt else ""
+        rolling = self._rollouts.start(task, group_id, self._config.explorer.group_size)
         after = self._last if self._config.sync.lockstep else None
         self._last = self.running[claim] = asyncio.create_task(self._produce(claim, rolling, after))
 

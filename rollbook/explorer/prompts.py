@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rollbook.explorer.content import media_of
 from rollbook.media import Medium
+from rollbook.policy.content import media_of
 from rollbook.policy.vocabulary import Message, Vocabulary
 
 
@@ -34,14 +34,11 @@ def build(
 def _continue(vocabulary: Vocabulary, text: str, media: list[Medium], last: Exchange) -> list[int] | None:
     """None if the past has been rewritten, by the template or by the workflow."""
     known = len(last.prompt.media)
-    if media[:known] != last.prompt.media or not (rest := _after_reply(text, last)) or not vocabulary.eos_ids:
+    if media[:known] != last.prompt.media or not (rest := _after_reply(text, last)):
         return None
-    # Encoded after an EOS, the rest gets the ids that it has inside a text, not those of a text's start.
-    eos = min(vocabulary.eos_ids)
-    first, *following = vocabulary.encode(vocabulary.decode([eos]) + vocabulary.expand(rest, media[known:]))
     # The template closes the turn in its own way, which is mostly with the EOS that was sampled.
     sampled = last.sampled[:-1] if last.sampled[-1] in vocabulary.eos_ids else last.sampled
-    return [*last.prompt.tokens, *sampled, *following] if first == eos else None
+    return [*last.prompt.tokens, *sampled, *vocabulary.encode_inside(vocabulary.expand(rest, media[known:]))]
 
 
 def _after_reply(text: str, last: Exchange) -> str | None:
@@ -49,11 +46,8 @@ def _after_reply(text: str, last: Exchange) -> str | None:
     if not text.startswith(last.prompt.text):
         return None
     rest = text[len(last.prompt.text) :]
-    for written, reply in (
-        (rest, last.reply),
-        (rest.lstrip(), last.reply.lstrip()),
-        (rest.lstrip(), last.reply.strip()),
-    ):
+    forms = [(rest, last.reply)] * bool(last.reply) + [(rest.lstrip(" "), last.reply.lstrip(" "))]
+    for written, reply in (*forms, (rest.lstrip(), last.reply.lstrip()), (rest.lstrip(), last.reply.strip())):
         if written.startswith(reply):
             return written[len(reply) :]
     return None

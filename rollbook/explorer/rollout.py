@@ -1,21 +1,20 @@
 """From a task to its group: run the workflow's episodes, and judge those that finish."""
 
 import asyncio
-import functools
-import inspect
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from dataclasses import dataclass
-from typing import Any
 
-from rollbook import calling, plugins
+from rollbook import calling
 from rollbook.buffer.control.reserving import Failure
+from rollbook.buffer.writing import check_size
 from rollbook.config import Config
-from rollbook.experience import Group
+from rollbook.errors import StorageError
+from rollbook.experience import TOKEN_ARRAYS, Group
 from rollbook.explorer.engines import Engine
 from rollbook.explorer.episode import Episode, retried
-from rollbook.explorer.judging import Judge
-from rollbook.explorer.session import CutOff, Session, Settings
+from rollbook.explorer.recipe import Recipe
+from rollbook.explorer.session import CutOff, Settings
 from rollbook.task import Task
 
 log = logging.getLogger(__name__)
@@ -31,20 +30,15 @@ class Rollout:
 class Rollouts:
     def __init__(self, config: Config, engine: Engine) -> None:
         self._config, self._explorer, self._engine = config, config.explorer, engine
-        self._workflow = functools.cache(self._build_workflow)
-        self._workflow(None)
-        self._judges = [Judge(spec, options, config.explorer) for spec, options in config.explorer.judges()]
+        sets = [*config.tasks.sources, *config.evaluation.sets]
+        self._default = Recipe(config.explorer)
+        own = (each for each in sets if each.workflow is not None or each.reward is not None)
+        self._recipes = {each.name: Recipe(config.explorer.for_set(each)) for each in own}
         self._slots = asyncio.Semaphore(config.explorer.concurrency)
         self.unfinished = 0  # episodes that run, wait for a slot, or wait for their group's judges
 
-    def start(
-        self, task: Task, group_id: str, size: int, temperature: float, evaluating: bool = False
-    ) -> Awaitable[Rollout]:
-        model, explorer = self._config.model, self._explorer
-        limits = (model.max_prompt_tokens, model.max_response_tokens, explorer.drop_old_turns)
-        settings = Settings(
-            self._config.seed, *limits, temperature, explorer.top_p, explorer.top_k, explorer.stop, evaluating
-        )
+    def start(self, task: Task, group_id: str, size: int, evaluating: bool = False) -> Awaitable[Rollout]:
+        settings = Settings.of(self._config, evaluating)
         self.unfinished += size  # at once, so that the caller's next reckoning counts them
         return self._run(task, group_id, size, settings)
 
@@ -54,9 +48,10 @@ class Rollouts:
         if judged := [episode for episode in episodes if episode.wants_judging]:
             self.unfinished += len(judged)
             try:
-                await asyncio.gather(*(judge.score(task, judged) for judge in self._judges if judge.batch))
+                await asyncio.gather(*(judge.score(task, judged) for judge in self._recipe(task).judges if judge.batch))
             finally:
                 self.unfinished -= len(judged)
+        _fit_in_the_buffer(group_id, episodes)
         records = [record for episode in episodes for record in episode.final_records(self._explorer.truncated_reward)]
         failures = [failure for e in episodes if (failure := e.failure(group_id, task.id, self._explorer.retries + 1))]
         if failures:
@@ -78,7 +73,9 @@ class Rollouts:
                     for episode in episodes:
                         episode.error = "workflow", error
                 if judged := [episode for episode in episodes if episode.wants_judging]:
-                    await asyncio.gather(*(j.score(task, [e]) for j in self._judges if not j.batch for e in judged))
+                    await asyncio.gather(
+                        *(j.score(task, [e]) for j in self._recipe(task).judges if not j.batch for e in judged)
+                    )
         finally:
             self.unfinished -= 1
         return episodes
@@ -86,9 +83,9 @@ class Rollouts:
     async def _play(self, task: Task, attempt_id: str, settings: Settings, episodes: list[Episode]) -> None:
         """Fills `episodes`, also when the workflow fails."""
         session, result, error = self._engine.session(self._engine, settings, task.id, attempt_id), None, None
-        episodes[:] = [Episode(attempt_id)]
+        workflow, episodes[:] = self._recipe(task).workflow(task.workflow), [Episode(attempt_id)]
         try:
-            result = await calling.within(self._explorer.timeout, self._workflow(task.workflow)(task, session))
+            result = await calling.within(self._explorer.timeout, session._watch(workflow(task, session)))
         except* CutOff:
             pass
         except* Exception as group:
@@ -102,18 +99,15 @@ class Rollouts:
             raise error
         session._conclude(recorded, result)
 
-    def _build_workflow(self, name: str | None) -> Callable[[Task, Session], Awaitable[Any]]:
-        """The config's workflow, or the one that a row names. A user's own is kept off the explorer's loop."""
-        configured = self._explorer.workflow
-        spec = configured if name in (None, plugins.split("workflow", configured)[0]) else name or ""
-        workflow = plugins.build("workflow", spec)
-        if ":" not in plugins.split("workflow", spec)[0]:
-            return workflow
+    def _recipe(self, task: Task) -> Recipe:
+        return self._recipes.get(task.id.partition(":")[0], self._default)
 
-        async def run(task: Task, chat: Session) -> Any:
-            if not inspect.isawaitable(playing := workflow(task, chat)):
-                raise TypeError("a workflow must be an `async def` function")
-            return await playing
 
-        place = calling.on_shared_loop if self._explorer.shared_loop else calling.on_own_loop
-        return lambda task, chat: place(run(task, chat))
+def _fit_in_the_buffer(group_id: str, episodes: list[Episode]) -> None:
+    """A group that is too large to store fails, and keeps its text. Else it would end the run, and again on resume."""
+    try:
+        check_size(group_id, [record for episode in episodes for record in episode.records])
+    except StorageError as error:
+        for episode in episodes:
+            episode.error = "workflow", error
+            episode.records = [each.replace(**dict.fromkeys(TOKEN_ARRAYS, ()), inputs={}) for each in episode.records]

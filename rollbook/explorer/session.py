@@ -7,7 +7,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rollbook.config import Config
 from rollbook.explorer.episode import Episode
+
+MAX_SWALLOWED = 100  # cut-offs, after which a workflow is taken to be in an endless retry loop
 
 
 class CutOff(BaseException):
@@ -25,6 +28,15 @@ class Settings:
     top_k: int
     stop: Sequence[str]
     evaluating: bool
+    shared_loop: bool
+
+    @classmethod
+    def of(cls, config: Config, evaluating: bool) -> "Settings":
+        """Each setting comes from the first of these sections that has it set."""
+        sections = [config.evaluation] * evaluating + [config.explorer, config.model, config]
+        given = {name: [getattr(each, name, None) for each in sections] for name in cls.__dataclass_fields__}
+        found: Any = {name: next((value for value in own if value is not None), None) for name, own in given.items()}
+        return cls(**found | {"evaluating": evaluating})
 
 
 class Session(ABC):
@@ -37,7 +49,8 @@ class Session(ABC):
         self._settings, self._task_id = settings, task_id
         self._loop, self._lock = asyncio.get_running_loop(), asyncio.Lock()
         self._turns: set[asyncio.Task[Any]] = set()
-        self._closed = False
+        self._closed, self._refusals = False, 0
+        self._abandoned = self._loop.create_future()
 
     @abstractmethod
     def _episodes(self) -> list[Episode]:
@@ -56,6 +69,14 @@ class Session(ABC):
     async def _take_turn(self, turn: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
         """Run on the engine's loop, whichever the workflow is on, after any turn that came before."""
 
+        if self._ended():
+            self._refusals += 1
+            if self._refusals == MAX_SWALLOWED and not self._closed:
+                self._loop.call_soon_threadsafe(self._abandoned.set_result, None)
+            if self._refusals >= MAX_SWALLOWED:
+                await asyncio.sleep(3600)
+            raise CutOff
+
         async def in_order() -> Any:
             self._turns.add(task := asyncio.current_task())  # type: ignore[arg-type]
             try:
@@ -68,9 +89,19 @@ class Session(ABC):
 
         if asyncio.get_running_loop() is self._loop:
             return await in_order()
-        if self._closed:  # its loop may be gone
-            raise CutOff
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(in_order(), self._loop))
+
+    async def _watch(self, workflow: Awaitable[Any]) -> Any:
+        """The workflow's result, unless it swallows cut-offs without end. It is then left asleep."""
+        playing = asyncio.ensure_future(workflow)
+        try:
+            await asyncio.wait([playing, self._abandoned], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            if unfinished := playing.cancel():
+                playing.add_done_callback(lambda _: playing.cancelled() or playing.exception())
+        if unfinished:
+            raise CutOff
+        return playing.result()
 
     async def _close(self) -> None:
         """Abort what a workflow that has ended or timed out left running."""

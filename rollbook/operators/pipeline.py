@@ -27,8 +27,15 @@ class Pipeline:
     """Before the operators, unfinished episodes lose their reward. After them, whatever cannot train is dropped."""
 
     def __init__(
-        self, specs: Sequence[plugins.Spec], truncated_reward: float | None, needs_reward: bool, timeout: float
+        self,
+        specs: Sequence[plugins.Spec],
+        truncated_reward: float | None,
+        needs_reward: bool,
+        timeout: float,
+        whole: bool = False,
     ) -> None:
+        """With `whole`, a group that loses a record is dropped altogether, as a preference pair must be."""
+        self._whole = whole
         self._operators = [(plugins.label("operator", spec), plugins.build("operator", spec)) for spec in specs]
         self._truncated_reward, self._needs_reward, self._timeout = truncated_reward, needs_reward, timeout
         described = json.dumps([[identify("operator", spec) for spec in specs], truncated_reward, needs_reward])
@@ -37,7 +44,10 @@ class Pipeline:
     @classmethod
     def of(cls, config: Config) -> "Pipeline":
         needs_reward = plugins.build("algorithm", config.trainer.algorithm).needs_reward
-        return cls(config.operators, config.explorer.truncated_reward, needs_reward, config.explorer.timeout)
+        truncated_reward = config.explorer.truncated_reward if config.purpose == "rollouts" else None
+        return cls(
+            config.operators, truncated_reward, needs_reward, config.explorer.timeout, config.purpose == "preference"
+        )
 
     async def screen(self, group: Group) -> Verdict:
         generated = group.experiences
@@ -64,6 +74,10 @@ class Pipeline:
         last_operator = next(reversed(dropped.values())) if len(dropped) == len(records) else None
         unfit = self._unfit(records, list(endings), dropped, barred)
         dropped |= unfit
+        if self._whole:
+            emptied = [_why_empty(record) for record in records if not record.action_mask.any()]
+            for cause in [*dropped.values(), *emptied][:1]:
+                dropped = dict.fromkeys(range(len(records)), cause) | dropped
         whole = len(dropped) == len(records)
         priorities = [r.priority for p, r in enumerate(records) if r.priority is not None and p not in dropped]
         return Verdict(

@@ -24,6 +24,7 @@ class Scores(NamedTuple):
     logprobs: "torch.Tensor"
     entropy: "torch.Tensor | None" = None
     distribution: "torch.Tensor | None" = None  # the logprobs of all actions, where those are few
+    hidden: "torch.Tensor | None" = None  # a language model's state before each token, if asked for with `hidden=True`
 
 
 class Policy(Protocol):

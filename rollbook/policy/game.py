@@ -15,7 +15,7 @@ from rollbook import plugins
 from rollbook.errors import ConfigError
 from rollbook.experience import Experience
 from rollbook.policy import Scores
-from rollbook.sync.weights import DamagedWeights, read_tensors, tensors_of, write_weights
+from rollbook.sync.weights import DamagedWeights, read_tensors, tensors_of, write_tensors
 
 NEVER = -1e9  # an illegal action's logit. It is finite so that 0 times it is 0.
 WEIGHTS, DESCRIPTION = "model.safetensors", "policy.json"
@@ -41,7 +41,7 @@ class GamePolicy:
         if folder:
             try:
                 stored = read_tensors(folder / WEIGHTS)
-                for name, tensor in tensors_of(self.module).items():
+                for name, tensor in tensors_of(self.module, frozen=True).items():
                     tensor.data.copy_(stored[name].view_as(tensor))
             except (DamagedWeights, KeyError, RuntimeError) as error:
                 raise ConfigError(f"{folder} holds no weights for this network: {error}") from error
@@ -55,7 +55,7 @@ class GamePolicy:
 
     def save(self, folder: Path) -> None:
         folder.mkdir()
-        write_weights(self.module, folder / WEIGHTS)
+        write_tensors(tensors_of(self.module, frozen=True), folder / WEIGHTS)
         (folder / DESCRIPTION).write_text(json.dumps({"format": 1, "network": self._network}))
 
     def distribution(self, observations: np.ndarray, legal: np.ndarray, temperature: float) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """A causal language model as a policy: on the prefix tree where that is exact, else padded in the plain way."""
 
+import functools
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -9,12 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
+from transformers import GradientCheckpointingLayer
 
 from rollbook import media
 from rollbook.errors import ConfigError
 from rollbook.experience import Experience
 from rollbook.policy import Scores, batching, distribution, probe, tree
 from rollbook.policy.distribution import Sampling
+from rollbook.policy.lora import Adapter
 from rollbook.policy.sight import Places, Sight
 from rollbook.policy.vocabulary import Vocabulary
 
@@ -25,14 +28,19 @@ CHUNK_LOGITS = 2**25  # logits alive at once
 
 class LanguagePolicy:
     def __init__(
-        self, model: Any, vocabulary: Vocabulary, max_model_len: int | None = None, share_prefixes: bool = True
+        self,
+        model: Any,
+        vocabulary: Vocabulary,
+        max_model_len: int | None = None,
+        share_prefixes: bool = True,
+        dtype: torch.dtype = torch.float32,
+        adapter: Adapter | None = None,
     ) -> None:
+        """`model` is in float32, and `dtype` is that of the arithmetic."""
         self.module, self.vocabulary = model.eval(), vocabulary  # dropout stays off, or training would score otherwise
         self.size: int = model.get_input_embeddings().num_embeddings
-        own_limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
-        if max_model_len and max_model_len > own_limit:
-            raise ConfigError(f"model.max_model_len is {max_model_len}, but the model's context is {own_limit} tokens.")
-        self.max_model_len: int = max_model_len or own_limit
+        self.hidden_size: int = model.get_output_embeddings().in_features
+        self.max_model_len, self._dtype, self._adapter = context_of(model.config, max_model_len), dtype, adapter
         self.sight = Sight(model, vocabulary.processor) if vocabulary.processor else None
         obstacle = probe.enable_tree(model, self.sight) if share_prefixes else "share_prefixes is off"
         self.shares_prefixes = obstacle is None
@@ -43,8 +51,19 @@ class LanguagePolicy:
             model.get_output_embeddings().register_forward_hook(lambda _, __, out: out.index_fill(-1, never, -1e9))
 
     def save(self, folder: Path) -> None:
-        self.module.save_pretrained(folder)
+        (self._adapter.save if self._adapter else self.module.save_pretrained)(folder)
         self.vocabulary.save(folder)
+
+    def only_sample(self) -> None:
+        """An engine needs no master weights. Buffers, such as RoPE's frequencies, keep their precision."""
+        for parameter in self.module.parameters():
+            parameter.data = parameter.data.to(self._dtype)
+
+    def checkpoint_layers(self) -> None:
+        """transformers' own switch works only in training mode, which would also turn dropout on."""
+        for layer in self.module.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
 
     def places(self, tokens: np.ndarray, inputs: Mapping[str, np.ndarray]) -> Places:
         """Where a sequence's images and videos are. Raises ValueError if the two do not belong together."""
@@ -89,32 +108,41 @@ class LanguagePolicy:
             batching.on_tree(contexts, budget) if self.shares_prefixes else batching.padded(records, contexts, budget)
         )
 
-    def score(self, records: Sequence[Experience], entropy: bool = False) -> Scores:
-        return Scores(*self._figures(records, entropy))
-
-    def _figures(self, records: Sequence[Experience], entropy: bool) -> torch.Tensor:
-        """[1, tokens] of logprobs, or [2, tokens] with entropies."""
+    def score(self, records: Sequence[Experience], entropy: bool = False, hidden: bool = False) -> Scores:
+        if not self.shares_prefixes and len(records) > 1 and any(record.inputs for record in records):
+            apart = zip(*(self.score([record], entropy, hidden) for record in records), strict=True)
+            return Scores(*(None if own[0] is None else torch.cat(own) for own in apart))  # type: ignore[arg-type]
         before = [np.flatnonzero(record.action_mask) - 1 for record in records]  # the positions that predict them
-        if self.shares_prefixes:
-            contexts = [self._context(record) for record in records]
-            order = batching.tree_order(contexts)
-            branches = tree.merge([contexts[position] for position in order])
-            paths = dict(zip(order, branches, strict=True))
-            rows = [paths[position].path[predicting] for position, predicting in enumerate(before)]
-            states = self.hidden_states(branches, [self.places(records[p].tokens, records[p].inputs) for p in order])
-            return self._score(states, self.module.get_output_embeddings(), rows, records, entropy)
-        if len(records) > 1 and any(record.inputs for record in records):
-            return torch.cat([self._figures([record], entropy) for record in records], dim=1)
-        logits, rows = self._padded(records, before)
-        return self._score(logits, lambda chunk: chunk, rows, records, entropy)
+        with torch.autocast(self.module.device.type, self._dtype, enabled=self._dtype != torch.float32):
+            if self.shares_prefixes:
+                states, rows = self._on_tree(records, before)
+                figures = self._score(states, self.module.get_output_embeddings(), rows, records, entropy)
+            else:
+                logits, states, rows = self._padded(records, before)
+                figures = self._score(logits, lambda chunk: chunk, rows, records, entropy)
+        states = states[torch.from_numpy(np.concatenate(rows)).to(states.device)].float() if hidden else states
+        return Scores(figures[0], figures[1] if entropy else None, hidden=states if hidden else None)
+
+    def _on_tree(
+        self, records: Sequence[Experience], before: list[np.ndarray]
+    ) -> tuple[torch.Tensor, list[np.ndarray]]:
+        """Hidden states, and the rows of them that each record needs."""
+        contexts = [self._context(record) for record in records]
+        order = batching.tree_order(contexts)
+        branches = tree.merge([contexts[position] for position in order])
+        paths = dict(zip(order, branches, strict=True))
+        states = self.hidden_states(branches, [self.places(records[p].tokens, records[p].inputs) for p in order])
+        return states, [paths[position].path[predicting] for position, predicting in enumerate(before)]
 
     def _context(self, record: Experience) -> np.ndarray:
         """The keys of the tokens that must be computed: those before the last one on the mask."""
         keys = self.keys(record.tokens, self.places(record.tokens, record.inputs))
         return keys[: np.flatnonzero(record.action_mask)[-1]]
 
-    def _padded(self, records: Sequence[Experience], before: list[np.ndarray]) -> tuple[torch.Tensor, list[np.ndarray]]:
-        """The model's own logits, and the rows of them that each record needs."""
+    def _padded(
+        self, records: Sequence[Experience], before: list[np.ndarray]
+    ) -> tuple[torch.Tensor, torch.Tensor, list[np.ndarray]]:
+        """The model's own logits, the hidden states behind them, and the rows that each record needs."""
         if records[0].inputs:
             arguments = self.arguments(records[0].tokens, self.places(records[0].tokens, records[0].inputs))
         else:  # padding is on the right, where a causal model's real tokens cannot see it
@@ -124,8 +152,14 @@ class LanguagePolicy:
         if self.module._supports_logits_to_keep():
             columns = np.unique(np.concatenate(before))
             arguments["logits_to_keep"] = torch.from_numpy(columns).to(self.module.device)
-        logits = self.module(**arguments, use_cache=False).logits
-        return logits.flatten(0, 1), [row * len(columns) + np.searchsorted(columns, p) for row, p in enumerate(before)]
+        states: list[torch.Tensor] = []
+        with self.module.get_output_embeddings().register_forward_pre_hook(lambda _, given: states.append(given[0])):
+            logits = self.module(**arguments, use_cache=False).logits
+        return (
+            logits.flatten(0, 1),
+            states[0].flatten(0, 1),
+            [row * len(columns) + np.searchsorted(columns, p) for row, p in enumerate(before)],
+        )
 
     def _score(
         self,
@@ -162,3 +196,10 @@ class LanguagePolicy:
                 scores.append(run(*arguments) if whole else checkpoint(run, *arguments, use_reentrant=False))
                 places.append(targets[inside])
         return torch.cat(scores, dim=1)[:, tensor(np.argsort(np.concatenate(places)))]
+
+
+def context_of(config: Any, max_model_len: int | None) -> int:
+    own_limit = getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
+    if max_model_len and max_model_len > own_limit:
+        raise ConfigError(f"model.max_model_len is {max_model_len}, but the model's context is {own_limit} tokens.")
+    return max_model_len or own_limit

@@ -12,11 +12,22 @@ from rollbook.errors import ConfigError
 
 def load_policy(config: Config, device_name: str) -> Any:
     device = choose_device(device_name)
-    if not config.sync.lockstep and "OMP_NUM_THREADS" not in os.environ:
+    if config.purpose == "rollouts" and not config.sync.lockstep and "OMP_NUM_THREADS" not in os.environ:
         # Both sides compute at once. More threads than cores slow each of them many times over.
         torch.set_num_threads(max(1, _ALL_THREADS // 2))
     torch.manual_seed(config.seed)  # a policy that starts from random weights starts from the same ones on both sides
     return plugins.build("policy", config.model.policy).load(config.model, device)
+
+
+def load_teacher(config: Config, path: str, student: Any) -> Any:
+    model = config.model.model_copy(update={"path": path, "lora": None, "max_model_len": None})
+    teacher = load_policy(config.model_copy(update={"model": model}), config.trainer.device)
+    if teacher.vocabulary.tokenizer.get_vocab() != student.vocabulary.tokenizer.get_vocab():
+        raise ConfigError(f"The teacher {path} has another tokenizer than model.path, so it cannot score its tokens.")
+    if teacher.max_model_len < student.max_model_len:
+        raise ConfigError(f"The teacher's context is {teacher.max_model_len} tokens. Set model.max_model_len to that.")
+    teacher.module.requires_grad_(False)
+    return teacher
 
 
 def choose_device(name: str) -> torch.device:

@@ -2,46 +2,79 @@
 
 import copy
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import transformers
 
+from rollbook import plugins
 from rollbook.config.sections import Model
 from rollbook.errors import ConfigError
 from rollbook.policy import Language
-from rollbook.policy.language import LanguagePolicy
+from rollbook.policy.language import LanguagePolicy, context_of
+from rollbook.policy.lora import Adapter
 from rollbook.policy.processing import Processor
 from rollbook.policy.vocabulary import Vocabulary
 
 
 def load_language(settings: Model, options: Language, device: torch.device) -> LanguagePolicy:
-    assert settings.path  # the config has checked it
-    if os.path.isabs(settings.path) and not os.path.isdir(settings.path):
-        raise ConfigError(f"Cannot load model.path: there is no folder {settings.path}.")
+    with _reading(settings):
+        config = transformers.AutoConfig.from_pretrained(settings.path)
+        kind = transformers.AutoModelForImageTextToText if _sees(config) else transformers.AutoModelForCausalLM
+        model = kind.from_pretrained(settings.path, dtype=torch.float32)
+        vocabulary = _vocabulary(settings, options, config, model.generation_config)
+    frozen_vision = _sees(config) and options.freeze_vision
+    adapter = Adapter(model, settings.lora, frozen_vision) if settings.lora else None
+    if frozen_vision and not adapter:
+        model.requires_grad_(False)
+        model.get_decoder().requires_grad_(True)
+        model.get_output_embeddings().requires_grad_(True)
+    arguments = (settings.max_model_len, options.share_prefixes, getattr(torch, settings.dtype), adapter)
+    return LanguagePolicy(model.to(device), vocabulary, *arguments)
+
+
+def load_vocabulary(settings: Model) -> tuple[Vocabulary, int]:
+    """The vocabulary and the context's length, without the weights."""
+    with _reading(settings):
+        config = transformers.AutoConfig.from_pretrained(settings.path)
+        try:
+            generation = transformers.GenerationConfig.from_pretrained(settings.path)
+        except OSError:  # not every model has one
+            generation = None
+        vocabulary = _vocabulary(settings, plugins.build("policy", settings.policy), config, generation)
+    return vocabulary, context_of(config, settings.max_model_len)
+
+
+def _vocabulary(settings: Model, options: Language, config: Any, generation: Any) -> Vocabulary:
+    processor = None
+    if _sees(config):
+        processor = Processor(transformers.AutoProcessor.from_pretrained(settings.path, **options.processor), config)
+        processor.check_settings(options.processor)
+    own = (
+        copy.deepcopy(processor.inner.tokenizer)
+        if processor
+        else transformers.AutoTokenizer.from_pretrained(settings.path)
+    )
+    return Vocabulary(
+        own, config.get_text_config(), generation, chat_template=settings.chat_template, processor=processor
+    )
+
+
+def _sees(config: Any) -> bool:
+    return type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+@contextmanager
+def _reading(settings: Model) -> Iterator[None]:
+    if os.path.isabs(settings.path or "") and not os.path.isdir(settings.path or ""):
+        raise ConfigError(f"Cannot load the model: there is no folder {settings.path}.")
     transformers.logging.disable_progress_bar()
     try:
-        config = transformers.AutoConfig.from_pretrained(settings.path)
-        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-            processor = Processor(
-                transformers.AutoProcessor.from_pretrained(settings.path, **options.processor), config
-            )
-            kind, tokenizer = transformers.AutoModelForImageTextToText, copy.deepcopy(processor.inner.tokenizer)
-        else:
-            processor, kind = None, transformers.AutoModelForCausalLM
-            tokenizer = transformers.AutoTokenizer.from_pretrained(settings.path)
-        model = kind.from_pretrained(settings.path, dtype=torch.float32)
+        yield
+    except ConfigError:
+        raise
     except (OSError, ValueError, ImportError) as error:
         cause = str(error).strip().partition("\n")[0]
-        raise ConfigError(f"Cannot load model.path '{settings.path}': {cause}") from error
-    if processor and options.freeze_vision:
-        _freeze_all_but_text(model)
-    sources = (config.get_text_config(), model.generation_config)
-    vocabulary = Vocabulary(tokenizer, *sources, chat_template=settings.chat_template, processor=processor)
-    return LanguagePolicy(model.to(device), vocabulary, settings.max_model_len, options.share_prefixes)
-
-
-def _freeze_all_but_text(model: Any) -> None:
-    model.requires_grad_(False)
-    model.get_decoder().requires_grad_(True)
-    model.get_output_embeddings().requires_grad_(True)
+        raise ConfigError(f"Cannot load the model '{settings.path}': {cause}") from error

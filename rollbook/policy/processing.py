@@ -2,11 +2,12 @@
 
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from rollbook.errors import ConfigError, suggest
 from rollbook.media import Medium
 
 _PLAIN_TEXT = " 0 1 2 3 4 5 "
@@ -18,6 +19,7 @@ class Processor:
     def __init__(self, inner: Any, config: Any) -> None:
         self.inner = inner
         self.markers = {kind: mark for kind in ("image", "video") if (mark := getattr(inner, f"{kind}_token", None))}
+        self._tokens = list(self.markers.values())
         ids = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video"))
         self.placeholders = sorted({each for each in ids if each is not None})  # ids whose embeddings media replace
         self._ids: dict[int, np.ndarray] = {}
@@ -25,9 +27,28 @@ class Processor:
     def __deepcopy__(self, _: object) -> "Processor":
         return self
 
+    def check_settings(self, given: Mapping[str, Any]) -> None:
+        """transformers passes over a setting that no part of the processor knows."""
+        parts = [self.inner, *(getattr(self.inner, name, None) for name in ("image_processor", "video_processor"))]
+        known = {name for part in parts for name in (*dir(type(part)), *_accepted(part))} | {
+            *vars(self.inner),
+            "backend",
+        }
+        for name in given.keys() - known:
+            raise ConfigError(f"Unknown key 'model.policy.processor.{name}'. {suggest(name, known)[:200]}")
+
+    def defuse(self, text: str) -> str:
+        for token in self._tokens:
+            text = text.replace(token, f"{token[0]} {token[1:]}")
+        return text
+
+    def count(self, text: str) -> int:
+        """How many media a rendered text has markers for."""
+        return len(self._split(text)) // 2
+
     def expand(self, text: str, media: Sequence[Medium]) -> str:
         """`text` with each medium's marker replaced by what the processor writes for it."""
-        pieces = re.split(f"({'|'.join(map(re.escape, self.markers.values()))})", text)
+        pieces = self._split(text)
         if len(pieces) == 1 and not media:
             return text
         if pieces[1::2] != [self._marker(medium) for medium in media]:
@@ -81,6 +102,9 @@ class Processor:
                 made[name] = value.new_tensor([[by_id.get(token, by_id[seen[-1]]) for token in tokens.tolist()]])
         return made
 
+    def _split(self, text: str) -> list[str]:
+        return re.split(f"({'|'.join(map(re.escape, self.markers.values()))})", text)
+
     def _marker(self, medium: Medium) -> str:
         if medium.kind not in self.markers:
             raise ValueError(f"this model takes no {medium.kind}")
@@ -97,6 +121,10 @@ class Processor:
             given |= {"video_metadata": list(map(_metadata, videos)), "do_sample_frames": False}
         with _lock:
             return dict(self.inner(text=[text], add_special_tokens=False, return_tensors="pt", **given))
+
+
+def _accepted(part: Any) -> list[str]:
+    return list(getattr(getattr(part, "valid_kwargs", None), "__annotations__", ()))
 
 
 def _metadata(video: Medium) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Between messages and token ids: the tokenizer, its chat template, and what ends a reply."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,16 +31,37 @@ class Vocabulary:
     def save(self, folder: Path) -> None:
         self._writer.save_pretrained(folder)
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = ()) -> str:
-        """The text after which the model replies. Without a chat template, that is the contents run together."""
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = (), finished: bool = False
+    ) -> str:
+        """The text after which the model replies, or that of a `finished` conversation.
+
+        Without a chat template, it is the contents run together, with an EOS after each of the assistant's.
+        """
         if not self._writer.chat_template:
-            return "".join(text_of(message, self.processor.markers if self.processor else {}) for message in messages)
-        shaped = [{**each, "content": parts_of(each) if self.processor else text_of(each, {})} for each in messages]
-        options = {"tools": list(tools) or None, "chat_template": self._template, "add_generation_prompt": True}
+            markers, eos = self.processor.markers if self.processor else {}, self.tokenizer.eos_token or ""
+            return "".join(text_of(each, markers) + eos * (each["role"] == "assistant") for each in messages)
+        replied = itertools.accumulate((each["role"] == "assistant" for each in messages), max)
+        shaped = [
+            {**each, "content": self._content(each, later)} for each, later in zip(messages, replied, strict=True)
+        ]
+        options = {"tools": list(tools) or None, "chat_template": self._template, "add_generation_prompt": not finished}
         try:
             return str(self._writer.apply_chat_template(shaped, tokenize=False, **options))
         except jinja2.TemplateSyntaxError as error:
             raise ConfigError(f"model.chat_template is not valid Jinja: {error.message}") from error
+        except TypeError as error:
+            hint = " A vision-language model's template gets each content as a list of parts." * bool(self.processor)
+            raise ConfigError(f"The chat template fails: {error}.{hint}") from error
+
+    def _content(self, message: Message, later: bool) -> Any:
+        """After the opening, text that spells an image's marker, as a tool's output may, is only text."""
+        if not self.processor:
+            return text_of(message, {})
+        defuse = self.processor.defuse if later else str
+        return [
+            {**part, "text": defuse(part["text"])} if part["type"] == "text" else part for part in parts_of(message)
+        ]
 
     def check_tools(self, tools: Sequence[Mapping[str, Any]]) -> None:
         """Refuse a template that would keep the tools, or what they return, from the model."""
@@ -51,7 +73,7 @@ class Vocabulary:
         if result not in text or not all(tool["function"]["name"] in text for tool in tools):
             raise ConfigError(
                 "The model's chat template ignores tools or their results, so the model would never see them. "
-                "Set model.chat_template to one that shows both, such as configs/tools.jinja."
+                "Set model.chat_template to one that shows both, such as configs/tools.jinja, or tools_smolvlm.jinja."
             )
 
     def expand(self, text: str, media: Sequence[Medium]) -> str:
@@ -64,10 +86,16 @@ class Vocabulary:
         """Ids for rendered text, with one BOS if the model wants one. A chat template writes its own."""
         bos = self.tokenizer.bos_token
         bare = not self._writer.chat_template and not (bos and text.startswith(bos))
-        return list(self.tokenizer.encode(text, add_special_tokens=bare, verbose=False))
+        return list(self.tokenizer.encode(_encodable(text), add_special_tokens=bare, verbose=False))
 
     def encode(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return list(self.tokenizer.encode(_encodable(text), add_special_tokens=False, verbose=False))
+
+    def encode_inside(self, text: str) -> list[int]:
+        """The ids that a text has after other text. At the start, some tokenizers would add a space to it."""
+        anchor = [min(self.eos_ids)] if self.eos_ids else []
+        ids = self.encode(self.decode(anchor) + text)
+        return ids[1:] if anchor and ids[:1] == anchor else self.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
@@ -96,6 +124,11 @@ def text_of(message: Message, markers: Mapping[str, str]) -> str:
     """A message's content as text, with a marker for each image and video."""
     parts = parts_of(message)
     return "".join(part["text"] if part["type"] == "text" else markers.get(part["type"], "") for part in parts)
+
+
+def _encodable(text: str) -> str:
+    """A tokenizer refuses a lone surrogate, so it becomes a question mark."""
+    return text.encode("utf-8", "replace").decode()
 
 
 def _read_template(path: str) -> str:

@@ -35,6 +35,8 @@ class Publisher:
 
     def publish(self, module: "torch.nn.Module", version: int, durable: bool = False) -> None:
         """Unless it is the last, a version can be rebuilt from the log, so it need not wait for the disk."""
+        if self._config.purpose != "rollouts":  # no explorer wants them
+            return
         self._worker.doing = f"publishing version {version}"
         with files.atomic(_path(self._config, version), durable=durable) as partial:
             checksum = write_weights(module, partial)

@@ -52,11 +52,14 @@ def read_tensors(path: Path) -> dict[str, torch.Tensor]:
         raise DamagedWeights(f"cannot read {path}: {error}") from error
 
 
-def tensors_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Parameters and persistent buffers by name. A tied one appears once, so a copy into it serves all its names."""
-    return dict(
-        {id(tensor): (name, tensor) for name, tensor in reversed(module.state_dict(keep_vars=True).items())}.values()
-    )
+def tensors_of(module: torch.nn.Module, frozen: bool = False) -> dict[str, torch.Tensor]:
+    """What training can change, by name: not frozen parameters, such as those under LoRA's adapters, unless asked.
+
+    A tied one appears once, so a copy into it serves all its names.
+    """
+    named = reversed(module.state_dict(keep_vars=True).items())
+    kept = (each for each in named if frozen or each[1].requires_grad or not isinstance(each[1], torch.nn.Parameter))
+    return dict({id(tensor): (name, tensor) for name, tensor in kept}.values())
 
 
 def checksum(tensors: dict[str, torch.Tensor]) -> int:

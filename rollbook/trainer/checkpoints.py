@@ -1,8 +1,9 @@
-"""Checkpoints: `checkpoints/step-N/` holds the weights, the optimizer's state and their checksums. No pickle."""
+"""Checkpoints: `checkpoints/step-N/` holds the weights, the trainer's own state and their checksums. No pickle."""
 
 import json
 import logging
 from pathlib import Path
+from typing import Any
 
 from rollbook import files
 from rollbook.buffer.control import state
@@ -33,6 +34,7 @@ class Checkpoints:
         learner, names = self._learner, list(self._learner.parameters)
         moments = learner.optimizer.state_dict()["state"]
         flat = {f"{names[index]}:{kind}": value for index, own in moments.items() for kind, value in own.items()}
+        flat |= {f"{name}:data": each for name, each in learner.head.items()}
         with files.atomic(self._path(step)) as partial:
             partial.mkdir()
             manifest = {
@@ -60,14 +62,13 @@ class Checkpoints:
 
     def _load(self, step: int) -> None:
         folder, learner = self._path(step), self._learner
-        manifest = json.loads((folder / "manifest.json").read_bytes())
-        if manifest["format"] > FORMAT:
-            raise StorageError(f"{folder} has format {manifest['format']}, from a later release. Upgrade Rollbook.")
-        weights = Weights(folder / "weights.safetensors", step, manifest["weights"])
+        weights, manifest = open_checkpoint(folder)
         flat = read_tensors(folder / "optimizer.safetensors")
         if checksum(flat) != manifest["optimizer"]:
             raise DamagedWeights("the checksum of its optimizer state does not match")
         weights.copy_to(learner.policy.module)
+        for name, parameter in learner.head.items():
+            parameter.data.copy_(flat.pop(f"{name}:data"))
         saved, index = learner.optimizer.state_dict(), {name: at for at, name in enumerate(learner.parameters)}
         for key, value in flat.items():
             name, _, kind = key.rpartition(":")
@@ -80,3 +81,13 @@ class Checkpoints:
 
     def _path(self, step: int) -> Path:
         return self._folder / f"step-{step:06d}"
+
+
+def open_checkpoint(folder: Path) -> tuple[Weights, dict[str, Any]]:
+    """Its weights, checked, and its manifest."""
+    manifest = json.loads((folder / "manifest.json").read_bytes())
+    if manifest["format"] > FORMAT:
+        raise StorageError(f"{folder} has format {manifest['format']}, from a later release. Upgrade Rollbook.")
+    return Weights(
+        folder / "weights.safetensors", int(folder.name.removeprefix("step-")), manifest["weights"]
+    ), manifest

@@ -10,11 +10,14 @@ from rollbook.buffer import leasing, picking, reading, retention, strategies
 from rollbook.buffer.control import roster, stepping
 from rollbook.buffer.control.worker import Worker
 from rollbook.buffer.reading import Loaded
+from rollbook.buffer.writing import Entry
 from rollbook.config import Config
+from rollbook.data.schedule import Schedule
 from rollbook.errors import StorageError
 from rollbook.experience import Group, finite
 from rollbook.operators.pipeline import Pipeline
 from rollbook.policy import Policy
+from rollbook.trainer.examples import Examples
 from rollbook.trainer.learner import Update
 from rollbook.waiting import Wait
 
@@ -25,21 +28,39 @@ MAX_REJECTED_BATCHES = 8  # in a row
 
 
 class Feed:
-    def __init__(self, config: Config, worker: Worker) -> None:
+    def __init__(self, config: Config, worker: Worker, examples: Schedule | None) -> None:
+        """`examples` are the dataset of an algorithm that generates nothing, or else `trainer.expert`."""
         self._config, self._worker, self._storage = config, worker, worker.storage
         self._pipeline, self._async = Pipeline.of(config), asyncio.Runner()
         self._strategy = plugins.build("strategy", config.buffer.strategy)
         order = strategies.order_of(self._strategy, config.seed)
         self._selection = picking.Selection(order, config.buffer.max_uses, screened_only=True)
         self._rejected: Counter[str] = Counter()
+        self._expert: list[Entry] = []  # of the running step
+        pipeline = Pipeline([], None, False, 0) if config.trainer.expert else self._pipeline
+        epochs = None if config.trainer.expert else config.tasks.epochs
+        self._examples = Examples(config, worker, examples, pipeline, epochs) if examples else None
         self._storage.write(picking.create_index, order)
         self.last_step = self._storage.write(stepping.begin, worker.id, worker.plan, self._pipeline.signature)
 
     def next_batch(self, policy: Policy) -> Loaded | None:
         """Block until the next step's groups are there. None: the run has ended, or was asked to stop."""
+        expert, step = self._config.trainer.expert, self.last_step + 1
+        if not expert or not self._examples:
+            return self._from_buffer(policy)
+        warming = step <= min(expert.warmup_steps, self._worker.plan.steps) and not self._worker.stopping.is_set()
+        if batch := Loaded() if warming else self._from_buffer(policy):
+            count = self._worker.plan.groups_per_step if warming else expert.groups_per_step
+            self._expert = self._expert or self._examples.take(policy, count)  # after a rejected batch they are kept
+            batch.groups += [each.group for each in self._expert if not each.dropped_by]
+        return batch
+
+    def _from_buffer(self, policy: Policy) -> Loaded | None:
         worker, step = self._worker, self.last_step + 1
         wait, newest, recheck, cause = Wait(), None, 0.0, ""
         while step <= worker.plan.steps and not worker.stopping.is_set():
+            if self._examples and not self._config.trainer.expert:
+                self._examples.top_up(policy)
             before, newest = newest, self._storage.read(stepping.newest)
             if newest != before or time.monotonic() >= recheck:
                 offer = self._storage.write(stepping.take, worker.id, worker.plan, self._selection, step, durable=False)
@@ -70,8 +91,9 @@ class Feed:
         use = leasing.Ack(
             worker.id, batch.seqs, batch.record_ids, worker.plan.max_uses, step, update.advantages, priorities
         )
-        metrics = self._storage.write(stepping.commit, worker.plan, use, metrics)
-        self.last_step, self._rejected = step, Counter()
+        cursor = self._examples.cursor if self._examples else 0
+        metrics = self._storage.write(stepping.commit, worker.plan, use, metrics, self._expert, cursor)
+        self.last_step, self._rejected, self._expert = step, Counter(), []
         return metrics
 
     def reject(self, seqs: list[int], reason: str, detail: str) -> None:
@@ -123,7 +145,7 @@ class Feed:
 
     def _priorities(self, batch: Loaded, advantages: list[float]) -> dict[int, float]:
         priorities, start = {}, 0
-        for seq, group in zip(batch.seqs, batch.groups, strict=True):
+        for seq, group in zip(batch.seqs, batch.groups, strict=False):  # expert examples come last, and have none
             own = advantages[start : (start := start + len(group.experiences))]
             if (priority := getattr(self._strategy, "after_training", lambda *_: None)(group, own)) is not None:
                 priorities[seq] = finite("a strategy's priority", priority)

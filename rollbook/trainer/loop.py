@@ -2,32 +2,36 @@
 
 import logging
 import time
+from collections.abc import Sequence
 
 from rollbook import files, plugins
 from rollbook.buffer.control import state, stepping
 from rollbook.buffer.control.worker import Worker
 from rollbook.config import Config
+from rollbook.data.schedule import Schedule
+from rollbook.data.tasks import Tasks
 from rollbook.errors import RollbookError
-from rollbook.policy.loading import load_policy
+from rollbook.policy.loading import load_policy, load_teacher
 from rollbook.sync.checkpoint import Publisher
 from rollbook.trainer import replay
 from rollbook.trainer.checkpoints import Checkpoints
 from rollbook.trainer.feed import Feed
+from rollbook.trainer.held_out import evaluate
 from rollbook.trainer.learner import Learner, NonFinite
 
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, worker: Worker) -> None:
+def train(config: Config, worker: Worker, examples: Schedule | None, held_out: Sequence[Tasks]) -> None:
     """Run until the last step, or until `worker.stopping` is set. Either way the state is saved."""
-    feed = Feed(config, worker)
+    feed = Feed(config, worker, examples)
     worker.doing = "loading the model"
-    policy = load_policy(config, config.trainer.device)
-    learner = Learner(policy, plugins.build("algorithm", config.trainer.algorithm), config.trainer, config.seed)
+    policy = (learner := make_learner(config)).policy
     checkpoints, publisher = Checkpoints(config, worker, learner), Publisher(config, worker)
     if not _recover(config, worker, feed, learner, checkpoints, publisher):
         return
 
+    evaluate(config, worker, learner, held_out, feed.last_step, final=False)
     clock = time.monotonic()
     while batch := feed.next_batch(policy):
         step = feed.last_step + 1
@@ -43,6 +47,7 @@ def train(config: Config, worker: Worker) -> None:
         if step % config.trainer.save_every == 0:
             checkpoints.save(step)
             feed.prune()
+        evaluate(config, worker, learner, held_out, step, final=False)
 
     checkpoints.save(feed.last_step)
     if worker.stopping.is_set():
@@ -51,10 +56,17 @@ def train(config: Config, worker: Worker) -> None:
     if not feed.last_step:
         reasons = ", ".join(f"{n} by {why}" for why, n in worker.storage.read(stepping.untrained).items())
         raise worker.halt(f"There was nothing to train on. Groups kept from training: {reasons or 'none were stored'}.")
+    evaluate(config, worker, learner, held_out, feed.last_step, final=True)
     publisher.publish(policy.module, feed.last_step, durable=True)
     with files.atomic(config.run_dir / "model") as partial:
         policy.save(partial)
     worker.storage.write(state.put, state.FINISHED, {"step": feed.last_step, "trainer": worker.id})
+
+
+def make_learner(config: Config) -> Learner:
+    policy, algorithm = load_policy(config, config.trainer.device), plugins.build("algorithm", config.trainer.algorithm)
+    teacher = load_teacher(config, algorithm.teacher, policy) if hasattr(algorithm, "teacher") else None
+    return Learner(policy, algorithm, config.trainer, config.seed, teacher)
 
 
 def _recover(

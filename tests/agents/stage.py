@@ -81,7 +81,7 @@ def play(workflow, script, task=None, size=1, on=None, model=None, **explorer):
 
     async def run():
         engine = Prompted(on or policy(), script) if script else TorchEngine(on or policy())
-        return await Rollouts(config, engine).start(task or Task(id="t", prompt="Well?"), "g", size, 1.0)
+        return await Rollouts(config, engine).start(task or Task(id="t", prompt="Well?"), "g", size)
 
     return asyncio.run(run())
 

@@ -112,7 +112,7 @@ def test_a_trl_style_function_gets_prompts_completions_and_columns():
 def test_trls_own_rewards_work():
     names = ("accuracy_reward", "think_format_reward")
     reward = [{"name": "trl", "function": f"trl.rewards:{name}", "conversational": True} for name in names]
-    rollout = judged(reward, ["\\boxed{4}", "<think></think>5"], Task(prompt="2+2", answer="$4$"))
+    rollout = judged(reward, ["\\boxed{4}", "<think></think>5"], Task(prompt="2+2", answer=4))
     assert [r.info["rewards"] for r in rollout.group.experiences] == [
         {"accuracy_reward": 1, "think_format_reward": 0},
         {"accuracy_reward": 0, "think_format_reward": 1},

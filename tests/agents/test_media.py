@@ -9,12 +9,10 @@ import pytest
 from PIL import Image
 
 from rollbook import Group, RollbookError, open_buffer
-from rollbook.config.sections import Tasks
-from rollbook.data.tasks import read_tasks
 from rollbook.errors import ConfigError
-from rollbook.explorer import content
+from rollbook.policy import content
 from tests.agents import stage
-from tests.records import column, record
+from tests.records import column, read_tasks, record
 
 PIXELS = np.random.default_rng(0).integers(256, size=(20, 30, 3), dtype=np.uint8)
 
@@ -69,6 +67,8 @@ def test_frames_are_taken_evenly_from_a_whole_video(tmp_path):
     [
         ("image", {"url": "https://pictures.invalid/a.png"}, "downloads nothing"),
         ("image", {"image": b"not a picture"}, "cannot identify"),
+        ("image", {"image": np.zeros((2, 2, 3))}, "must be uint8"),
+        ("image", {"image": 7}, "must be a path"),
         ("image", {}, "names no file"),
         ("image", {"image": PIXELS, "max_pixels": 0}, "must be positive"),
         ("image", {"image": Image.new("1", (9000, 9000))}, "pixels at most"),
@@ -93,7 +93,7 @@ def test_a_picture_for_a_text_model_ends_the_run():
 def test_a_rows_pictures_join_its_prompt(tmp_path):
     def prompt(row):
         (tmp_path / "tasks.jsonl").write_text(json.dumps(row))
-        return read_tasks(tmp_path / "tasks.jsonl", "train", Tasks())[0].prompt[-1]["content"]
+        return read_tasks(tmp_path / "tasks.jsonl")[0].prompt[-1]["content"]
 
     (tmp_path / "a.png").touch()
     picture, words = {"type": "image", "image": str(tmp_path / "a.png")}, {"type": "text", "text": "Well?"}

@@ -6,11 +6,10 @@ from importlib import resources
 import pytest
 
 from rollbook import Task, plugins
-from rollbook.config.sections import Tasks
-from rollbook.data.tasks import read_tasks
 from rollbook.envs import text_games
 from rollbook.errors import ConfigError
 from tests.agents import hosted, stage
+from tests.records import read_tasks
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +23,7 @@ PROBLEM = f"""(define (problem apple) (:domain alfred)
     (canContain DiningTableType AppleType) (canContain ShelfType AppleType))
 (:goal (and (exists (?r - receptacle) (exists (?o - object)
     (and (inReceptacle ?o ?r) (objectType ?o AppleType) (receptacleType ?r ShelfType)))))))"""
-WALKTHROUGH = ["go to diningtable 1", "take apple 1 from diningtable 1", "go to shelf 1", "move apple 1 to shelf 1"]
+WALKTHROUGH = ["go to diningtable 1", "take apple 1 from diningtable 1", "go to shelf 1", "Put apple 1 in/on shelf 1."]
 
 
 @pytest.fixture(autouse=True)
@@ -58,14 +57,15 @@ def test_textworld_makes_a_game_that_its_walkthrough_wins(tmp_path, monkeypatch)
 def test_alfworld_plays_the_games_in_its_data_folder_side_by_side(tmp_path, monkeypatch):
     monkeypatch.setenv("ALFWORLD_DATA", str(tmp_path))
     with pytest.raises(ConfigError, match="alfworld-download"):
-        read_tasks({"name": "alfworld"}, "train", Tasks(), "environment")
+        read_tasks({"name": "alfworld"}, "environment")
     data = resources.files("alfworld") / "data"
     grammar = (data / "alfred.twl2").read_text().replace("UNKNOWN GOAL", "put an apple on the shelf")
+    grammar = grammar.replace("move {o} to {r}", "put {o} in/on {r}")
     for name in ("solvable", "other"):
         (folder := tmp_path / "json_2.1.1/train" / name / "trial").mkdir(parents=True)
         game = {"pddl_domain": (data / "alfred.pddl").read_text(), "grammar": grammar, "pddl_problem": PROBLEM}
         (folder / "game.tw-pddl").write_text(json.dumps(game | {"solvable": name == "solvable"}))
-    [task] = read_tasks({"name": "alfworld"}, "train", Tasks(), "environment")
+    [task] = read_tasks({"name": "alfworld"}, "environment")
 
     workflow = {"name": "environment", "env": {"name": "alfworld", "processes": 1}, "max_env_steps": 5}
     for script, reward, stop_reason in ((["go", *WALKTHROUGH], 1, "eos"), (WALKTHROUGH[:3], 0, "max_env_steps")):

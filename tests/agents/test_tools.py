@@ -1,3 +1,4 @@
+import asyncio
 import json
 import runpy
 import sqlite3
@@ -191,3 +192,47 @@ def test_the_calculator_does_arithmetic_and_nothing_else():
     for text in ("print(1)", "9 ** 9 ** 9", "'a' * 3", "1+" * 200 + "1"):
         with pytest.raises(ValueError, match=r"not arithmetic|longer than"):
             calculator(text)
+
+
+async def blocks_though_async() -> str:
+    return str(both.wait(10))
+
+
+def test_an_async_tool_that_blocks_holds_up_its_own_call_alone():
+    found = records(agent("blocks_though_async"), [call("blocks_though_async"), "so"], size=2)
+    assert sorted(r.prompt for r in found if r.turn) == ["0", "1"]
+
+
+class Bank:
+    def __init__(self):
+        self.total, self._thread = 0, threading.get_ident()
+
+    async def add(self, seconds: float) -> int:
+        before = self.total
+        await asyncio.sleep(seconds)
+        self.total = before + (threading.get_ident() == self._thread)
+        return self.total
+
+
+def test_a_classs_calls_take_turns_in_its_thread_and_each_has_its_own_time():
+    calls = "".join(call("add", seconds=seconds) for seconds in (0.6, 0.6, 99, 0))
+    asking, _ = records(agent("Bank", tool_timeout=1), [calls, "so"])
+    assert results(asking) == ["1", "2", "Error: TimeoutError: no result after 1 s", "3"]
+
+
+ODD = {
+    "search result": ([{"type": "video", "title": "a", "url": "b"}], '"title": "a"'),
+    "form field": ({"type": "text", "name": "email"}, '"name": "email"'),
+    "tuple keys": ({(1, 2): 3}, "Error: TypeError"),
+    "surrogate": ("a\ud83d", "a\ud83d"),
+    "lost picture": ({"type": "image", "image": "nowhere.png"}, "Error: FileNotFoundError"),
+}
+
+
+def odd(kind: str):
+    return ODD[kind][0]
+
+
+@pytest.mark.parametrize("kind", ODD)
+def test_whatever_a_tool_returns_reaches_the_model_as_text(kind):
+    assert ODD[kind][1] in records(agent("odd"), [call("odd", kind=kind), "so"])[1].prompt

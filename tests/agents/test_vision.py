@@ -11,8 +11,12 @@ import transformers
 from PIL import Image
 
 from rollbook import Task, media
+from rollbook.buffer import writing
+from rollbook.config.sections import Model
+from rollbook.errors import ConfigError
 from rollbook.explorer.engines import Request
 from rollbook.explorer.engines.torch_engine import TorchEngine
+from rollbook.policy import Language
 from rollbook.sync.weights import Weights, write_weights
 from tests.agents import seeing, stage
 from tests.agents.test_tools import call
@@ -210,3 +214,27 @@ def test_a_run_trains_on_a_file_of_pictures_and_plain_questions(project, folder_
     assert max(project.metric("train/logprob_gap").values()) < 1e-4 < min(project.metric("train/grad_norm").values())
     assert column(project, "SELECT count(*) FROM media") == [2]
     assert transformers.AutoProcessor.from_pretrained(project.run_dir / "model").chat_template
+
+
+def describe() -> list:
+    return ["an <image>:", pixels(1, 16, 16)]
+
+
+def test_smolvlms_shipped_template_shows_tools_their_pictures_and_their_text(folder_of):
+    model = Model(path=str(folder_of("idefics3")), chat_template="configs/tools_smolvlm.jinja")
+    on, workflow = Language().load(model, torch.device("cpu")), {"name": "tool_agent", "tools": [f"{HERE}:describe"]}
+    turns = stage.records(workflow, lambda seen: "so" if "Tool:" in seen else call("describe"), on=on)
+    assert list(turns[1].inputs) == ["image/0"] and stage.gap(on, turns) < 1e-4
+    with pytest.raises(ConfigError, match="Did you mean 'do_image_splitting'"):
+        Language(processor={"do_image_spliting": False}).load(model, torch.device("cpu"))
+    assert Language(processor={"do_image_splitting": False}).load(model, torch.device("cpu")).shares_prefixes
+
+
+def test_a_groups_picture_counts_once_and_a_group_that_is_too_large_fails_alone(folder_of, monkeypatch):
+    on, task = seeing.load(folder_of("idefics3")), Task(prompt=[image(0, 200, 200)])
+    monkeypatch.setattr(writing, "MAX_GROUP_BYTES", 200_000)
+    assert len({id(r.inputs["image/0"]) for r in stage.records("single_turn", ["so"], task, 4, on)}) == 1
+    monkeypatch.setattr(writing, "MAX_GROUP_BYTES", 100_000)
+    rollout = stage.play("single_turn", ["so"], task, 4, on)
+    assert "max_pixels" in rollout.failures[0].error
+    assert {(r.response, r.finish_reason, r.reward) for r in rollout.group.experiences} == {("so", "error", None)}

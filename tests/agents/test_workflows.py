@@ -1,6 +1,7 @@
 """The environment loop, and users' own workflows."""
 
 import asyncio
+import contextlib
 import itertools
 import sqlite3
 import threading
@@ -74,6 +75,11 @@ def test_a_groups_members_meet_one_problem_and_another_task_meets_another():
     assert len({r.prompt for r in first}) == 1 and first[0].prompt != other[0].prompt
 
 
+def test_an_actions_closing_tag_may_be_the_stop_string():
+    [only] = records(corridor({"length": 1}), ["So <action>go</action> and more"], stop=["</action>"])
+    assert only.reward == 1
+
+
 def test_without_history_each_turn_stands_alone():
     on = stage.policy()
     turns = records(corridor(history=False, system_prompt="Walk."), ["go"], on=on)
@@ -130,7 +136,7 @@ async def three_turns(task, chat):
 
 @pytest.mark.parametrize("written", ["message.content | trim", "' ' + message.content"])
 def test_ids_are_extended_under_a_template_that_trims_or_pads_replies(written):
-    template = stage.TEMPLATE.replace("'\\n' + message.content +", f"'\\n' + ({written}) +")
+    template = stage.TEMPLATE.replace("'\\n' + message.content -", f"'\\n' + ({written}) -")
     turns = records(f"{HERE}:three_turns", [" so \n"], on=stage.policy(template))
     assert template != stage.TEMPLATE
     assert all(b.tokens[: len(a.tokens)].tolist() == a.tokens.tolist() for a, b in itertools.pairwise(turns))
@@ -157,7 +163,13 @@ async def in_a_task_group(task, chat):
     return 1.0
 
 
-@pytest.mark.parametrize("workflow", ["swallows_everything", "in_a_task_group"])
+async def retries_for_ever(task, chat):
+    while True:
+        with contextlib.suppress(BaseException):
+            return len(await chat.send("And?"))
+
+
+@pytest.mark.parametrize("workflow", ["swallows_everything", "retries_for_ever", "in_a_task_group"])
 def test_no_way_of_calling_hides_a_cut_off(workflow):
     [cut] = records(f"{HERE}:{workflow}", ["a long reply"], model={"max_response_tokens": 2})
     assert (cut.finish_reason, cut.truncate_status, cut.reward) == ("length", "response_truncated", None)

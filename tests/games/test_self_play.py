@@ -24,15 +24,15 @@ SMALL = ["explorer.group_size=4", "trainer.groups_per_step=2", "tasks.path.count
 
 
 def play(*overrides, size=4, temperature=1.0, evaluating=False, config="configs/mahjong.yaml", watch=None):
-    settings = load_config(Path(config), ["sync.max_staleness=0", "explorer.retries=0", *overrides])
+    settings = load_config(
+        Path(config), ["sync.max_staleness=0", "explorer.retries=0", f"explorer.temperature={temperature}", *overrides]
+    )
 
     async def run():
         engine = Torch().start(settings)
         if watch:
             engine._policy.module.register_forward_pre_hook(watch)
-        return engine._policy, await Rollouts(settings, engine).start(
-            Task(row={"seed": 5}), "g", size, temperature, evaluating
-        )
+        return engine._policy, await Rollouts(settings, engine).start(Task(row={"seed": 5}), "g", size, evaluating)
 
     return asyncio.run(run())
 
@@ -101,9 +101,7 @@ def test_kl_is_exact_over_the_legal_moves_and_against_weights_that_differ():
             exact.append(
                 torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x[legal]) for x in (p, q)))
             )
-    assert (
-        0 < learner.backward([rollout.group])["train/kl"] == pytest.approx(torch.stack(exact).mean().item(), rel=0.02)
-    )
+    assert 0 < learner.backward([rollout.group])["kl"] == pytest.approx(torch.stack(exact).mean().item(), rel=0.02)
 
 
 def test_credit_is_per_decision_with_outcomes_and_steps_standardised_apart():

@@ -64,8 +64,8 @@ def test_the_gradient_is_that_of_the_papers_objective_with_kl():
             objectives.setdefault((each.id, r.episode_id or position), []).append(surrogate - 0.1 * kl)
     loss = -torch.stack([torch.cat(turns).mean() for turns in objectives.values()]).mean()
     loss.backward()
-    assert update["train/loss"] == pytest.approx(loss.item(), rel=1e-4)
-    assert 0 < update["train/clipped"] < 1
+    assert update["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert 0 < update["clipped"] < 1
     torch.testing.assert_close(ours, {name: p.grad for name, p in model.named_parameters()}, atol=1e-5, rtol=1e-3)
 
 

@@ -32,7 +32,7 @@ def roll(
 
     async def run():
         rollouts = Rollouts(config, TorchEngine(policy or tiny.policy()))
-        return await rollouts.start(Task(id="t", prompt=prompt), "g", size, 1.0)
+        return await rollouts.start(Task(id="t", prompt=prompt), "g", size)
 
     return asyncio.run(run())
 

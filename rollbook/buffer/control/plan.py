@@ -13,6 +13,7 @@ class Plan:
     where: str | None = None
     epochs: int | None = None  # 0 when there are no tasks
     lockstep: bool = False
+    first_version: int = 0  # that may generate: the steps before are a warm-up on written examples
 
     @property
     def new_per_step(self) -> int:
@@ -27,6 +28,8 @@ class Plan:
 
     def demand(self, version: int, done: int, replayable: int) -> int | None:
         """How many new groups are needed by the steps that `version` may still serve. None: there is no limit."""
+        if version < self.first_version:
+            return 0
         if self.max_staleness is None:
             return self.capacity
         steps = min(version + 1 + self.max_staleness, self.steps) - done

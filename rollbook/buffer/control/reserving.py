@@ -100,7 +100,7 @@ def store_evaluation(
 ) -> None:
     db.serialize()
     evaluated = state.get(db, state.EVALUATED)
-    if writing.put(db, entries):  # else another explorer was quicker
+    if writing.put(db, entries) or evaluated is None or version > evaluated:  # else another explorer was quicker
         put_failures(db, failures)
         state.put_metrics(db, version, metrics)
     state.put(db, state.EVALUATED, max(version, evaluated or 0))

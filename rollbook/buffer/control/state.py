@@ -12,6 +12,7 @@ from rollbook.buffer.text import storable
 EVALUATED = "evaluated"  # the newest version that has been evaluated
 FINISHED = "finished"  # {step, trainer}, once a trainer has ended the run
 HALTED = "halted"  # why the run cannot go on; the next worker to join clears it
+NEXT_EXAMPLE = "next_example"  # how many written examples the trainer has taken
 NEXT_TASK = "next_task"  # how many task numbers have been handed out
 OLDEST_CHECKPOINT = "oldest_checkpoint"  # its step; 0 stands for the base model
 PLAN = "plan"  # {trainer, plan}: what the last trainer to join asked for

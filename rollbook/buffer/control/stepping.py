@@ -3,7 +3,8 @@
 import json
 import math
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import sqlalchemy as sa
@@ -101,15 +102,34 @@ def judge(db: Database, seq: int, generated: Group, verdict: Verdict, where: str
     park(db, where, [seq])
 
 
-def commit(db: Database, plan: Plan, use: leasing.Ack, metrics: dict[str, float]) -> dict[str, float]:
-    """Write a step's ack, log rows, priorities and metrics, and return all its metrics."""
+def store_examples(db: Database, entries: Sequence[writing.Entry], cursor: int, where: str | None) -> int:
+    """Return how many are outside `where`."""
+    db.serialize()
+    state.put(db, state.NEXT_EXAMPLE, cursor)
+    return park(db, where, writing.put(db, entries))
+
+
+def commit(
+    db: Database, plan: Plan, use: leasing.Ack, metrics: dict[str, float], expert: Sequence[writing.Entry], cursor: int
+) -> dict[str, float]:
+    """Write a step's ack, log rows, priorities and metrics, and return all its metrics.
+
+    The step's `expert` examples are stored only now, so that no other step can take them.
+    """
     assert use.step is not None
+    step = use.step
     db.serialize()
     if not db.execute(sa.select(workers.c.id).where(workers.c.id == use.token)).first():
         raise RuntimeError("This trainer was silent for so long that the run gave it up for dead.")
+    if expert:
+        state.put(db, state.NEXT_EXAMPLE, cursor)
+        stored = zip(writing.put(db, expert) or (), expert, strict=False)  # none, if an earlier try has got through
+        seqs = [seq for seq, entry in stored if not entry.dropped_by]
+        leasing.hold(db, seqs, use.token, math.inf)
+        use = replace(use, seqs=use.seqs + seqs, record_ids=use.record_ids + [seq * MAX_GROUP_RECORDS for seq in seqs])
     metrics = _rollout_metrics(db, use.seqs) | metrics
     if leasing.ack(db, use) is not None:
-        state.put_metrics(db, use.step, metrics)
+        state.put_metrics(db, step, metrics)
         park(db, plan.where, use.seqs)
     return metrics
 

@@ -42,6 +42,7 @@ class TorchEngine:
     def __init__(self, policy: LanguagePolicy, max_batch: int = 128, cache_tokens: int = 32_768) -> None:
         self.vocabulary, self.max_model_len, self.version = policy.vocabulary, policy.max_model_len, 0
         self._policy, self._max_batch, self._cache_tokens = policy, max_batch, cache_tokens
+        policy.only_sample()
         self._decoder = TreeDecoder(policy, cache_tokens)
         self._thread = ThreadPoolExecutor(1, "engine")
         self._jobs: dict[Request, _Job] = {}

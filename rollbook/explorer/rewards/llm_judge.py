@@ -11,8 +11,8 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from rollbook.errors import ConfigError
-from rollbook.explorer.content import MARKERS
 from rollbook.plugins import Options
+from rollbook.policy.content import MARKERS
 from rollbook.policy.vocabulary import Message, text_of
 from rollbook.task import Task
 

@@ -9,6 +9,7 @@ from rollbook.task import Task
 
 async def single_turn(task: Task, chat: Chat, system_prompt: str | None = None) -> None:
     """Ask the task's prompt once."""
+    chat.tools = list(task.tools)
     await chat.send(opening(system_prompt, task.prompt))
 
 

@@ -9,11 +9,11 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from rollbook import plugins
-from rollbook.calling import Lane, call
+from rollbook.calling import Lane
 from rollbook.explorer.chat import Chat
-from rollbook.explorer.content import as_content
 from rollbook.explorer.workflows.asking import opening
 from rollbook.plugins import Options
+from rollbook.policy.content import as_content
 from rollbook.task import Task
 
 CLOSE_TIMEOUT = 30.0
@@ -37,25 +37,29 @@ class Environment(Options):
 
     async def __call__(self, task: Task, chat: Chat) -> dict[str, float] | None:
         factory, options = plugins.check("env", self.env)
-        with Lane() as lane:
-            env = await call(functools.partial(factory, **options), timeout=None, lane=lane)
+        with Lane(chat._settings.shared_loop) as lane:
+            env = await lane.call(functools.partial(factory, **options))
             try:
                 await self._play(task, chat, env, lane)
             finally:
                 with contextlib.suppress(TimeoutError):  # behind a call that is stuck
-                    await call(getattr(env, "close", lambda: None), timeout=CLOSE_TIMEOUT, lane=lane)
+                    await lane.call(getattr(env, "close", lambda: None), timeout=CLOSE_TIMEOUT)
         return None if self.judged else {}
 
     async def _play(self, task: Task, chat: Chat, env: Any, lane: Lane) -> None:
         seed = task.row.get("seed", zlib.crc32(task.id.encode()))  # one for the group, whose members share a baseline
-        reset = functools.partial(env.reset, seed=seed, options=dict(task.row))
-        observation, _ = await call(reset, timeout=None, lane=lane)
+        reset = functools.partial(env.reset, seed=int(seed), options=dict(task.row))
+        observation, _ = _unpacked("reset", "observation, info", await lane.call(reset))
         chat.info.update(env_done=False, env_rounds=0)
         for rounds in range(1, self.max_env_steps + 1):
             if not self.history:
                 chat.messages.clear()
             reply = await chat.send(opening(None if chat.messages else self.system_prompt, as_content(observation)))
-            observation, reward, done, timed_out, _ = await call(env.step, self._action(reply), timeout=None, lane=lane)
+            stop = chat._records[-1].stop_reason
+            step = await lane.call(env.step, self._action(reply, stop if stop in chat._settings.stop else ""))
+            observation, reward, done, timed_out, _ = _unpacked(
+                "step", "observation, reward, terminated, truncated, info", step
+            )
             chat.reward_step(reward)
             chat.info.update(env_done=bool(done), env_rounds=rounds)
             if done or timed_out:
@@ -63,7 +67,15 @@ class Environment(Options):
         if not done:
             chat.stop_reason = "max_env_steps"
 
-    def _action(self, reply: str) -> str:
-        """The pattern's last match, or else the whole reply."""
-        matches = [match[min(1, self.action_pattern.groups)] for match in self.action_pattern.finditer(reply)]
+    def _action(self, reply: str, stop: str | None) -> str:
+        """The pattern's last match, which may end in the stop string that the reply has lost; else the whole reply."""
+        matches = [
+            match[min(1, self.action_pattern.groups)] for match in self.action_pattern.finditer(f"{reply}{stop}")
+        ]
         return (matches[-1] or "" if matches else reply).strip()
+
+
+def _unpacked(method: str, names: str, result: Any) -> tuple[Any, ...]:
+    if not isinstance(result, tuple | list) or len(result) != len(names.split()):
+        raise TypeError(f"the environment's `{method}` must return ({names}), as Gymnasium's does, not {result!r:.60}")
+    return tuple(result)

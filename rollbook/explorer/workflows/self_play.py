@@ -59,7 +59,7 @@ class SelfPlay(Options):
     async def __call__(self, task: Task, table: Table) -> None:
         if not isinstance(table, Table):
             raise TypeError("this workflow needs a game policy: set model.policy to {name: game, network: ...}")
-        seed = zlib.crc32(task.id.encode()) if task.row.get("seed") is None else task.row["seed"]
+        seed = zlib.crc32(task.id.encode()) if task.row.get("seed") is None else int(task.row["seed"])
         seed = seed * 4096 + table.member
         if not table.evaluating:
             await self._play(table, seed, None, "win_rate")

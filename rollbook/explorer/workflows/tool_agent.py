@@ -11,17 +11,17 @@ from pydantic import Field, PrivateAttr
 
 from rollbook import calling
 from rollbook.errors import ConfigError, suggest
-from rollbook.explorer import content
 from rollbook.explorer.chat import Chat
 from rollbook.explorer.workflows import tool_calls
 from rollbook.explorer.workflows.asking import opening
 from rollbook.explorer.workflows.tool_calls import Call
 from rollbook.explorer.workflows.tools import Signature, Source, ToolResult
 from rollbook.plugins import Options
+from rollbook.policy import content
 from rollbook.policy.vocabulary import Message, parts_of, text_of
 from rollbook.task import Task
 
-Tools = dict[str, tuple[Signature, Callable[..., Any], calling.Lane | None]]
+Tools = dict[str, tuple[Signature, Callable[..., Any], calling.Lane | None]]  # a function has no lane of its own
 
 
 class ToolAgent(Options):
@@ -43,7 +43,7 @@ class ToolAgent(Options):
 
     async def __call__(self, task: Task, chat: Chat) -> None:
         async with contextlib.AsyncExitStack() as stack:
-            tools = await self._open(task, stack)
+            tools = await self._open(task, chat, stack)
             chat.tools = [signature.schema for signature, *_ in tools.values()]
             messages = opening(self.system_prompt, task.prompt)
             for turn in range(1, self.max_turns + 1):
@@ -54,10 +54,10 @@ class ToolAgent(Options):
                     messages = await self._answer(chat, tools, calls)
             chat.stop_reason = "max_env_steps"
 
-    async def _open(self, task: Task, stack: contextlib.AsyncExitStack) -> Tools:
+    async def _open(self, task: Task, chat: Chat, stack: contextlib.AsyncExitStack) -> Tools:
         tools: Tools = {}
         for source in self._sources:
-            lane = stack.enter_context(calling.Lane())
+            lane = stack.enter_context(calling.Lane(chat._settings.shared_loop))
             functions, state = await source.open(task, lane)
             if hasattr(state, "close"):
                 stack.push_async_callback(self._close, state, lane)
@@ -66,14 +66,14 @@ class ToolAgent(Options):
 
     async def _close(self, state: Any, lane: calling.Lane) -> None:
         with contextlib.suppress(TimeoutError):  # behind a call that is stuck
-            await calling.call(state.close, timeout=self.tool_timeout, lane=lane)
+            await lane.call(state.close, timeout=self.tool_timeout)
 
     async def _answer(self, chat: Chat, tools: Tools, calls: list[Call]) -> list[Message]:
         """Run a reply's calls side by side, and give a message for each, in their order."""
         limit = self.max_parallel_calls
         surplus = f"{len(calls) - limit} more call(s) were not run: a reply may make {limit}"
         calls = calls[:limit] + [Call(problem=surplus)] * (len(calls) > limit)
-        results = await asyncio.gather(*(self._run(tools, call) for call in calls))
+        results = await asyncio.gather(*(self._run(chat, tools, call) for call in calls))
         noted = []
         for call, (message, reward) in zip(calls, results, strict=True):
             noted.append({"name": call.name, "arguments": call.arguments, "result": text_of(message, content.MARKERS)})
@@ -82,7 +82,7 @@ class ToolAgent(Options):
         chat.note(tool_calls=noted)
         return [message for message, _ in results]
 
-    async def _run(self, tools: Tools, call: Call) -> tuple[Message, float | None]:
+    async def _run(self, chat: Chat, tools: Tools, call: Call) -> tuple[Message, float | None]:
         named = {"role": "tool"} | ({"name": call.name} if call.name else {})
         try:
             if call.problem or call.name not in tools:
@@ -94,11 +94,14 @@ class ToolAgent(Options):
         except ValueError as error:
             return self._shorten(named | {"content": f"Error: {error}"}), None
         try:
-            result = await calling.call(bound, timeout=self.tool_timeout, lane=lane)
+            with contextlib.nullcontext(lane) if lane else calling.Lane(chat._settings.shared_loop) as own:
+                result = await own.call(bound, timeout=self.tool_timeout)
+            result = result if isinstance(result, ToolResult) else ToolResult(result)
+            message: Message = named | {"content": content.as_content(result.content)}
+            loaded = message if content.is_text([message]) else await calling.in_thread(lambda: content.load(message))
         except Exception as error:
-            result = f"Error: {type(error).__name__}: {error}"
-        result = result if isinstance(result, ToolResult) else ToolResult(result)
-        return self._shorten(named | {"content": content.as_content(result.content)}), result.reward
+            return self._shorten(named | {"content": f"Error: {type(error).__name__}: {error}"}), None
+        return self._shorten(loaded), result.reward
 
     def _shorten(self, message: Message) -> Message:
         parts, room = [], self.max_output_chars

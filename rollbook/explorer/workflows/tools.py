@@ -12,7 +12,7 @@ import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
 from rollbook import plugins
-from rollbook.calling import Lane, call
+from rollbook.calling import Lane
 from rollbook.errors import ConfigError
 from rollbook.task import Task
 
@@ -51,6 +51,8 @@ class Source:
         if inspect.isclass(self._target):
             members = inspect.getmembers(self._target, inspect.isfunction)
             names = [name for name, _ in members if not name.startswith("_") and name != "close"]
+            if not names:
+                raise ConfigError(f"The tool class {self._target.__name__} has no public method, so it offers no tool.")
             self.signatures = [_signature(name, getattr(self._target, name), {"self"}) for name in names]
         else:
             self.signatures = [_signature(plugins.label("tool", spec), self._target, {"task", *self._options})]
@@ -61,7 +63,7 @@ class Source:
         bound = functools.partial(self._target, **self._options, **supplied)
         if not inspect.isclass(self._target):
             return {self.signatures[0].name: bound}, None
-        made = await call(bound, timeout=None, lane=lane)
+        made = await lane.call(bound)
         return {each.name: getattr(made, each.name) for each in self.signatures}, made
 
 

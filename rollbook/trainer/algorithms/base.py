@@ -1,13 +1,14 @@
 """What all algorithms share: the tokens that a loss sees, how their losses are weighed, and the two regularisers."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
 
+from rollbook.config.values import Purpose
 from rollbook.experience import Group, episode_reward, episodes
 from rollbook.plugins import Options
 
@@ -15,12 +16,13 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Credit = Sequence[float | np.ndarray]  # for each record, one number, or one for each token on its mask
-Figures = dict[str, "Tensor"]  # for each token; their means become `train/<name>` metrics
+Figures = dict[str, "Tensor"]  # each for every token, or one number; their means become `train/<name>` metrics
+Aggregate = Literal["episode_mean", "token_mean", "episode_sum"]
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """Trained tokens. Every tensor has one entry for each."""
+    """Trained tokens. Every tensor but `rewards` has one entry for each."""
 
     logprobs: "Tensor"  # under the current weights, with gradients
     sampled: "Tensor"  # as sampled; for offline data, `logprobs` without gradients
@@ -28,16 +30,31 @@ class Tokens:
     reference: "Tensor | None" = None  # logprobs under the first weights, if the algorithm asks for them
     exact_kl: "Tensor | None" = None  # from the reference, over all legal actions; only a game policy has it
     entropy: "Tensor | None" = None  # if `entropy_coef` asks for it
+    values: "Tensor | None" = None  # if the algorithm `needs_values`
+    extras: Mapping[str, "Tensor"] = field(default_factory=dict)  # what `credit` gave beside the advantages
+    episodes: Any = None  # each token's place among the update's episodes
+    rewards: Any = None  # for each of those episodes, masked ones included
+    group_sizes: Sequence[int] = ()  # how many of them each group has
+
+    def episode_sums(self, per_token: "Tensor") -> "Tensor":
+        """Whole sums need a `coupled` algorithm: any other may see an episode in parts."""
+        return per_token.new_zeros(len(self.rewards)).index_add(0, self.episodes, per_token)
+
+    def by_group(self, per_episode: "Tensor") -> Sequence["Tensor"]:
+        groups: Sequence[Tensor] = per_episode.split(list(self.group_sizes))
+        return groups
 
 
 class Algorithm(Options):
-    aggregate: Literal["episode_mean", "token_mean", "episode_sum"] = "episode_mean"
-    kl_coef: float = Field(0.0, ge=0)
-    entropy_coef: float = Field(0.0, ge=0)
+    purpose: ClassVar[Purpose] = "rollouts"  # what the rows of `tasks.path` are for
+    needs_reward: ClassVar[bool] = True
+    needs_values: ClassVar[bool] = False
+    coupled: ClassVar[bool] = False  # whether `loss` must see all the tokens of an update at once
 
-    @property
-    def needs_reward(self) -> bool:
-        return True
+    aggregate: Aggregate = "episode_mean"
+    kl_coef: float = Field(0.0, ge=0)
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    entropy_coef: float = Field(0.0, ge=0)
 
     @property
     def needs_reference(self) -> bool:
@@ -48,7 +65,11 @@ class Algorithm(Options):
 
     @abstractmethod
     def loss(self, tokens: Tokens) -> "tuple[Tensor, Figures]":
-        """Each token's loss."""
+        """Each token's loss. A `coupled` algorithm may instead return one number: the update's whole loss."""
+
+    def credit(self, groups: Sequence[Group], values: Sequence[Sequence[np.ndarray]]) -> list[dict[str, Credit]]:
+        """For each group of a step, its advantages and anything else that `loss` needs. It runs before any update."""
+        return [{"advantages": self.advantages(group)} for group in groups]
 
     def weights(self, groups: Sequence[Group]) -> list[float]:
         """For each record, what its tokens' losses are multiplied by before all are summed.
@@ -69,18 +90,27 @@ class Algorithm(Options):
             weights += own
         return [weight / max(1, tokens if self.aggregate == "token_mean" else count) for weight in weights]
 
-    def regularised(self, tokens: Tokens) -> "tuple[Tensor, Figures]":
+    def total(self, tokens: Tokens, weights: "Tensor") -> "tuple[Tensor, Figures]":
+        """The weighted loss, with the KL penalty and the entropy bonus."""
         loss, figures = self.loss(tokens)
+        total = (loss * weights).sum() if loss.dim() else loss
         if self.kl_coef and tokens.reference is not None:
-            gap = tokens.reference - tokens.logprobs
-            figures["kl"] = gap.exp() - gap - 1 if tokens.exact_kl is None else tokens.exact_kl
-            loss = loss + self.kl_coef * figures["kl"]
+            figures["kl"] = self._kl(tokens.logprobs - tokens.reference) if tokens.exact_kl is None else tokens.exact_kl
+            total = total + self.kl_coef * (figures["kl"] * weights).sum()
         if tokens.entropy is not None:
-            figures["entropy"], loss = tokens.entropy, loss - self.entropy_coef * tokens.entropy
-        return loss, figures
+            figures["entropy"] = tokens.entropy
+            total = total - self.entropy_coef * (tokens.entropy * weights).sum()
+        return total, figures
+
+    def _kl(self, gap: "Tensor") -> "Tensor":
+        if self.kl_estimator == "k3":
+            return (-gap).exp() + gap - 1
+        squared = gap.square() / 2
+        # k1's own gradient has mean 0, and would hold nothing back. So it has that of k2, which is the KL's.
+        return squared if self.kl_estimator == "k2" else gap.detach() + squared - squared.detach()
 
 
-def by_episode(group: Group, credit: Callable[[np.ndarray], np.ndarray], without_steps: bool = False) -> list[float]:
+def by_episode(group: Group, credit: Callable[[np.ndarray], Any], without_steps: bool = False) -> list[float]:
     """Apply `credit` to the rewards of a group's judged episodes, and give each record its episode's result.
 
     If they are all equal there is nothing to learn, and every record gets 0.

@@ -13,10 +13,31 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class GRPO(Algorithm):
+class Clipped(Algorithm):
+    """PPO's loss, against the logprobs that were stored at sampling."""
+
     clip_low: float = Field(0.2, ge=0, le=1)
     clip_high: float = Field(0.2, ge=0)
     importance_cap: float = Field(2.0, ge=1)
+
+    def log_ratio(self, tokens: Tokens) -> "Tensor":
+        return (tokens.logprobs - tokens.sampled).detach()
+
+    def loss(self, tokens: Tokens) -> "tuple[Tensor, Figures]":
+        # The weight is the importance ratio truncated at the cap, and zero where PPO's clip would bind. Through
+        # `exp(x - x.detach())`, which is 1, the loss has PPO's gradient and cannot overflow.
+        ratio = self.log_ratio(tokens).exp()
+        gains, bounded = tokens.advantages > 0, ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
+        clipped = (gains & (ratio > bounded)) | ((tokens.advantages < 0) & (ratio < bounded))
+        weight = ratio.clamp(max=self.importance_cap)
+        loss = -tokens.advantages * bounded.where(clipped, weight * (tokens.logprobs - tokens.logprobs.detach()).exp())
+        return loss, {"clipped": clipped, "importance_weight": weight, "importance_capped": ratio > self.importance_cap}
+
+
+class GroupRelative(Algorithm):
+    """Advantages from a group's rewards alone."""
+
+    normalize_std: bool = True
     step_weight: float = Field(0.0, ge=0)  # above 0, step rewards credit the tokens before them, not the whole episode
     step_discount: float = Field(1.0, ge=0, le=1)
 
@@ -30,19 +51,13 @@ class GRPO(Algorithm):
         apart = np.split(self.step_weight * credit, np.cumsum([len(each) for each in returns[:-1]], dtype=int))
         return [outcome + own for outcome, own in zip(outcomes, apart, strict=True)]
 
-    def loss(self, tokens: Tokens) -> "tuple[Tensor, Figures]":
-        # The weight is the importance ratio truncated at the cap, and zero where PPO's clip would bind. Through
-        # `exp(x - x.detach())`, which is 1, the loss has PPO's gradient and cannot overflow.
-        ratio = (tokens.logprobs - tokens.sampled).detach().exp()
-        gains, bounded = tokens.advantages > 0, ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
-        clipped = (gains & (ratio > bounded)) | ((tokens.advantages < 0) & (ratio < bounded))
-        weight = ratio.clamp(max=self.importance_cap)
-        loss = -tokens.advantages * bounded.where(clipped, weight * (tokens.logprobs - tokens.logprobs.detach()).exp())
-        return loss, {"clipped": clipped, "importance_weight": weight, "importance_capped": ratio > self.importance_cap}
-
     def _standardised(self, values: np.ndarray) -> np.ndarray:
-        scores: np.ndarray = (values - values.mean()) / (values.std(ddof=1) + 1e-4)
+        scores: np.ndarray = (values - values.mean()) / (values.std(ddof=1) + 1e-4 if self.normalize_std else 1)
         return scores
+
+
+class GRPO(GroupRelative, Clipped):
+    """With `normalize_std` off and `aggregate: episode_sum`, this is Dr. GRPO."""
 
 
 def _returns(group: Group, discount: float) -> list[np.ndarray]:

@@ -1,8 +1,7 @@
 import pytest
 
 from rollbook import RollbookError
-from rollbook.config.sections import Tasks
-from rollbook.data.tasks import read_tasks
+from tests.records import read_tasks
 
 CLEAN = '{"question": "a\u2028é", "answer": "007"}\n{"question": "b", "answer": 7, "level": 2}\n'
 
@@ -11,7 +10,7 @@ CLEAN = '{"question": "a\u2028é", "answer": "007"}\n{"question": "b", "answer":
 def read(tmp_path):
     def read(content, **keys):
         (tmp_path / "tasks.jsonl").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_tasks(tmp_path / "tasks.jsonl", "train", Tasks(**keys))
+        return read_tasks(tmp_path / "tasks.jsonl", **keys)
 
     return read
 
@@ -44,7 +43,7 @@ def test_columns_can_be_named_and_a_prompt_can_be_messages(read):
         ("", {}, "holds no tasks"),
         (CLEAN + '\n{"question": "c"', {}, "line 4: Expecting"),
         (CLEAN + '{"answer": 1}', {}, "line 3: 'question' must be text"),
-        ("[1]", {}, "line 1: it opens a list"),
+        ("[1]", {}, "line 1: Expecting '{' or ']'"),
         ("[" * 100_000, {}, "line 1"),
         (CLEAN.encode("utf-16"), {}, "not UTF-8"),
         ('{"text": "a"}', {}, "Set tasks.prompt_key to one of: text"),
@@ -59,5 +58,5 @@ def test_a_bad_file_is_named_with_its_line_or_the_key_to_set(read, content, keys
 
 
 def test_gsm8k_needs_no_settings(samples):
-    tasks = read_tasks(samples / "gsm8k/test.jsonl", "eval", Tasks())
+    tasks = read_tasks(samples / "gsm8k/test.jsonl")
     assert (len(tasks), tasks[0].answer[-7:]) == (1319, "#### 18")

@@ -6,13 +6,15 @@ import io
 import json
 import math
 import os
+import threading
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from rollbook.errors import import_extra
-from rollbook.media import Medium
+from rollbook.media import Medium, digest
 from rollbook.policy.vocabulary import Message, parts_of
 
 MAX_PIXELS = 2**26  # of one image, or of all the frames that are taken from one video
@@ -22,9 +24,9 @@ MARKERS = {"image": "<image>", "video": "<video>"}  # how they appear in stored 
 def as_content(value: Any) -> str | list[Any]:
     """What a tool or an environment returned, as a message's content: text, pictures, parts, or else JSON."""
     items = list(value) if isinstance(value, list | tuple) else [value]
-    if not any(map(_part_type, items)):
+    if not any(map(_is_part, items)):
         return value if isinstance(value, str) else _json(value)
-    return [_as_part(item) for item in items]
+    return [_as_part(item if isinstance(item, str) or _is_part(item) else _json(item)) for item in items]
 
 
 def is_text(messages: Iterable[Message]) -> bool:
@@ -42,19 +44,19 @@ def media_of(messages: Iterable[Message]) -> list[Medium]:
     return [part[part["type"]] for message in messages for part in parts_of(message) if part["type"] != "text"]
 
 
-def _part_type(item: Any) -> str | None:
+def _is_part(item: Any) -> bool:
+    """Whether an item of a tool's output is meant as a part. A search result may have a `type` too."""
     if isinstance(item, Mapping):
-        return item["type"] if item.get("type") in ("text", "image", "image_url", "video") and len(item) > 1 else None
-    is_picture = isinstance(item, np.ndarray) and item.dtype == np.uint8 and item.ndim == 3
-    return "image" if is_picture or hasattr(item, "getexif") else None
+        if item.get("type") == "text":
+            return item.keys() == {"type", "text"}
+        return item.get("type") in ("image", "image_url", "video") and len(item) > 1 and item.keys() <= _PART_KEYS
+    return hasattr(item, "getexif") or (isinstance(item, np.ndarray) and item.dtype == np.uint8 and item.ndim == 3)
 
 
 def _as_part(item: Any) -> Mapping[str, Any]:
     if isinstance(item, Mapping) and "type" in item:
         return item
-    if _part_type(item):
-        return {"type": "image", "image": item}
-    return {"type": "text", "text": item if isinstance(item, str) else _json(item)}
+    return {"type": "text", "text": item} if isinstance(item, str) else {"type": "image", "image": item}
 
 
 def _json(value: Any) -> str:
@@ -69,6 +71,8 @@ def _load_part(part: Mapping[str, Any]) -> Mapping[str, Any]:
     if kind not in ("image", "video"):
         raise ValueError(f"a message's parts must be of type text, image or video, not {part['type']!r}")
     source = next((part[key] for key in (kind, "path", "url", "image_url") if part.get(key) is not None), None)
+    if source is None:
+        raise ValueError("an image or video part names no file and holds no pixels")
     if isinstance(source, Medium):
         return part
     source = source.get("url") if isinstance(source, Mapping) else source
@@ -80,7 +84,8 @@ def _load_part(part: Mapping[str, Any]) -> Mapping[str, Any]:
         if "://" in str(source).removeprefix("file://"):
             raise ValueError(f"Rollbook downloads nothing: save {source} as a file, and name that")
         path = os.fspath(source).removeprefix("file://")
-        return {"type": kind, kind: _read_file(kind, path, os.stat(path).st_mtime_ns, *limits)}
+        with _reading:
+            return {"type": kind, kind: _read_file(kind, path, os.stat(path).st_mtime_ns, *limits)}
     return {"type": kind, kind: _read(kind, source, *limits)}
 
 
@@ -105,14 +110,12 @@ def _read(kind: str, source: Any, *limits: float) -> Medium:
         raise ValueError("a video needs at least one frame, and its frames must be of one size")
     pixels = np.array(frames[0] if rate is None else frames)
     pixels.setflags(write=False)
-    return Medium(pixels, rate)
+    return Medium(_alive.setdefault(digest(pixels), pixels), rate)
 
 
 def _stream(source: Any) -> Any:
     if isinstance(source, str) and source.startswith("data:"):
         source = base64.b64decode(source.partition(",")[2])
-    if source is None:
-        raise ValueError("an image or video part names no file and holds no pixels")
     return io.BytesIO(source) if isinstance(source, bytes) else source
 
 
@@ -120,7 +123,11 @@ def _picture(source: Any) -> Any:
     """As a viewer shows it: upright, and white where it is transparent."""
     from PIL import Image, ImageOps
 
+    if not isinstance(source, np.ndarray | Image.Image | str | bytes | os.PathLike) and not hasattr(source, "read"):
+        raise ValueError(f"a picture must be a path, bytes, a PIL image or an array, not {source!r:.60}")
     if isinstance(source, np.ndarray):
+        if source.dtype not in (np.uint8, np.uint16):
+            raise ValueError(f"a picture's array must be uint8, not {source.dtype}")
         source = Image.fromarray(source)
     picture = source if isinstance(source, Image.Image) else Image.open(_stream(source))
     _check_size(picture.width * picture.height)
@@ -169,3 +176,6 @@ def _check_size(pixels: int) -> None:
 
 
 _LIMITS = (1, math.inf, 2.0, 32)
+_PART_KEYS = {"type", "image", "video", "path", "url", "image_url", "min_pixels", "max_pixels", "fps", "max_frames"}
+_reading = threading.Lock()  # so that a group's members wait for one decoding of their file
+_alive: weakref.WeakValueDictionary[bytes, np.ndarray] = weakref.WeakValueDictionary()  # and hold one copy of a picture

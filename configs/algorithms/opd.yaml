@@ -1,0 +1,7 @@
+# On-policy distillation from a larger model. The reward is only reported.
+run_dir: runs/opd
+model: {path: HuggingFaceTB/SmolLM2-135M-Instruct, max_model_len: 256, max_response_tokens: 16}
+tasks: {path: ../sums/train.jsonl, eval_path: ../sums/eval.jsonl}
+explorer: {reward: math, truncated_reward: 0.0}
+operators: [mask_response_truncated]
+trainer: {algorithm: {name: opd, teacher: HuggingFaceTB/SmolLM2-360M-Instruct}, steps: 10, learning_rate: 5.0e-6}

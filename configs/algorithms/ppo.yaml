@@ -1,0 +1,7 @@
+# PPO. It has no group baseline, so a cut-off reply is trained on as the failure that it is.
+run_dir: runs/ppo
+model: {path: HuggingFaceTB/SmolLM2-135M-Instruct, max_model_len: 256, max_response_tokens: 16}
+tasks: {path: ../sums/train.jsonl, eval_path: ../sums/eval.jsonl}
+explorer: {truncated_reward: 0.0}
+operators: []
+trainer: {algorithm: ppo, steps: 10, learning_rate: 5.0e-6}

@@ -1,0 +1,27 @@
+# GRPO on GSM8K, at a size for one 80 GB GPU. Needs the `datasets` extra. The two paths may be files instead.
+run_dir: runs/gsm8k
+model:
+  path: Qwen/Qwen2.5-1.5B-Instruct
+  dtype: bfloat16
+  max_model_len: 1024
+  max_response_tokens: 512
+tasks:
+  path: {name: huggingface, path: openai/gsm8k, subset: main, split: train}
+  eval_path: {name: huggingface, path: openai/gsm8k, subset: main, split: test}
+  shuffle: true
+explorer:
+  workflow:
+    name: single_turn
+    system_prompt: Work the problem out step by step, and put the final number in \boxed{}.
+  reward: math
+  group_size: 8
+  truncated_reward: 0.0
+operators:
+  - mask_response_truncated
+evaluation: {every: 50, temperature: 0}
+trainer:
+  algorithm: grpo
+  steps: 200
+  groups_per_step: 32
+  learning_rate: 1.0e-6
+  micro_batch_tokens: 8192

@@ -1,0 +1,85 @@
+"""`rollbook eval`: score a model or a checkpoint without training. Each evaluation gets a small buffer of its own."""
+
+import asyncio
+import itertools
+import shlex
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rollbook import plugins
+from rollbook.buffer.control.plan import Plan
+from rollbook.buffer.control.worker import Worker
+from rollbook.buffer.storages import SqliteStorage
+from rollbook.cli import output, runs, summary
+from rollbook.cli.sides import start_logging
+from rollbook.config import Config, load_config
+from rollbook.data.schedule import read_held_out
+from rollbook.data.tasks import Tasks
+from rollbook.errors import ConfigError
+
+if TYPE_CHECKING:
+    from rollbook.sync.weights import Weights
+
+
+def evaluate(path: Path, overrides: Sequence[str], checkpoint: Path | None) -> None:
+    config = load_config(path, overrides)
+    if not (sets := read_held_out(config)):
+        raise ConfigError("There is nothing to evaluate on. Set tasks.eval_path or evaluation.sets.")
+    weights = _weights(checkpoint) if checkpoint else None
+    runs.make_folder(config)
+    start_logging(config, "eval")
+    book = _new_book(config.run_dir / "evals")
+    with closing(SqliteStorage(book)) as storage, Worker(storage, "explorer", Plan(1, 1), {}) as worker:
+        if config.purpose == "rollouts":
+            asyncio.run(_generate(config, worker, sets, weights))
+        else:
+            _measure(config, worker, sets, weights)
+        with storage.query("SELECT name, value FROM metrics ORDER BY name") as (columns, rows):
+            output.print_table(columns, rows)
+    print(f'The records: {summary.command()} sql {shlex.quote(str(book))} "SELECT * FROM experiences"')
+
+
+async def _generate(config: Config, worker: Worker, sets: Sequence[Tasks], weights: "Weights | None") -> None:
+    from rollbook.explorer import evaluation
+    from rollbook.explorer.rollout import Rollouts
+
+    engine = plugins.build("engine", config.explorer.engine).start(config)
+    if weights:
+        await engine.load(weights)
+    await evaluation.evaluate(config, worker, Rollouts(config, engine), sets, engine.version)
+
+
+def _measure(config: Config, worker: Worker, sets: Sequence[Tasks], weights: "Weights | None") -> None:
+    from rollbook.trainer import held_out
+    from rollbook.trainer.loop import make_learner
+
+    learner = make_learner(config)
+    if weights:
+        weights.copy_to(learner.policy.module)
+    held_out.evaluate(config, worker, learner, sets, weights.version if weights else 0, final=True)
+
+
+def _weights(checkpoint: Path) -> "Weights":
+    from rollbook.sync.weights import DamagedWeights
+    from rollbook.trainer.checkpoints import open_checkpoint
+
+    try:
+        return open_checkpoint(checkpoint.resolve())[0]
+    except (DamagedWeights, OSError, ValueError, KeyError) as error:
+        raise ConfigError(
+            f"{checkpoint} is no whole checkpoint ({error}). Name a folder such as RUN/checkpoints/step-000030; "
+            "for a finished model, set model.path=RUN/model."
+        ) from error
+
+
+def _new_book(folder: Path) -> Path:
+    folder.mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        try:
+            (book := folder / f"{number:03d}.db").touch(exist_ok=False)
+        except FileExistsError:
+            continue
+        return book
+    raise AssertionError

@@ -1,0 +1,67 @@
+"""`rollbook import`: whole records as they are, or a dataset's rows through the model's tokenizer."""
+
+import itertools
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+
+from rollbook.buffer import browsing, writing
+from rollbook.cli import runs
+from rollbook.config import Config, load_config
+from rollbook.config.task_sets import Columns, TaskSet
+from rollbook.data import importing, origins
+from rollbook.data.examples import group_of
+from rollbook.data.layouts import folded
+from rollbook.data.tasks import Tasks
+from rollbook.errors import ConfigError
+
+
+def fill(file: Path, run: str, overrides: Sequence[str]) -> None:
+    columns = folded(next(origins.rows_of(file), ("", {}))[1]).keys()
+    if not columns or columns & {"tokens", "action_mask"}:
+        if overrides:
+            raise ConfigError(f"{file} holds whole records, to which no setting applies.")
+        count = importing.check(file)
+        with runs.open_to_fill(run) as storage:
+            new = importing.store(file, storage)
+    else:
+        count, new = _fill_from_dataset(file, run, _config(run, overrides), "rejected" in columns)
+    print(f"Stored {new:,} groups." + (f" {count - new:,} were there already, and are unchanged." * (new < count)))
+
+
+def _fill_from_dataset(file: Path, run: str, config: Config, has_pairs: bool) -> tuple[int, int]:
+    from rollbook.policy.pretrained import load_vocabulary
+
+    name = re.sub(r"[^A-Za-z0-9_.-]", "_", file.stem)[:50]
+    settings = TaskSet(name=name, path=file.resolve(), **config.tasks.model_dump(include={*Columns.model_fields}))
+    tasks = Tasks(settings, "preference" if has_pairs or settings.rejected_key else "sft")
+    print(tasks.report)
+    vocabulary, limit = load_vocabulary(config.model)
+    # The digest keeps two files of one name apart, and makes a second import of one file a no-op.
+    groups = (group_of(task, f"{task.id}:{tasks.fingerprint[-12:]}", vocabulary, limit) for task in tasks)
+    counts: Counter[str] = Counter()
+    with runs.open_to_fill(run) as storage:
+        while page := list(itertools.islice(groups, browsing.PAGE)):
+            counts["new"] += len(storage.write(writing.put, list(map(writing.Entry, page))) or ())
+            counts["long"] += sum(any(record.truncate_status for record in group.experiences) for group in page)
+    if counts["long"]:
+        print(f"{counts['long']:,} rows are longer than {limit:,} tokens. They are stored whole, and will not train.")
+    return len(tasks), counts["new"]
+
+
+def _config(run: str, overrides: Sequence[str]) -> Config:
+    """The run's model settings, if it has any, under the overrides."""
+    model = (runs.settings_of(run) or {}).get("model", {})
+    if not model.get("path") and not any(each.startswith("model.path=") for each in overrides):
+        raise ConfigError(
+            "A dataset's rows need a tokenizer. Add model.path=NAME, for the model that will train on them."
+        )
+    if odd := [each for each in overrides if not each.startswith(("model.", "tasks."))]:
+        raise ConfigError(f"import takes settings under model and tasks, not '{odd[0]}'.")
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, runs.CONFIG)).write_text(yaml.safe_dump({"run_dir": ".", "model": model}))
+        return load_config(path, overrides)

@@ -1,0 +1,35 @@
+"""The settings of one set of tasks or examples."""
+
+from pydantic import Field
+
+from rollbook.config.values import Component, Real, Source, Whole
+from rollbook.plugins import Options
+
+EXPERT = "expert"  # the name of the set in `trainer.expert`, with which its groups' ids start
+
+
+class Columns(Options):
+    prompt_key: str | None = Field(None, description="The prompt's column, if it has none of the usual names.")
+    answer_key: str | None = Field(None, description="The answer's column, likewise. `a.b` reaches into a column.")
+    response_key: str | None = Field(None, description="For SFT, the column of the reply to learn.")
+    chosen_key: str | None = Field(None, description="For DPO, the column of the better reply.")
+    rejected_key: str | None = Field(None, description="For DPO, the column of the worse reply.")
+    workflow_key: str | None = Field("workflow", description="The column in which a row may name its workflow.")
+
+
+class TaskSet(Columns):
+    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")
+    path: Source
+    weight: Real = Field(1.0, gt=0)
+    workflow: Component = None  # by default the explorer's
+    reward: Component = None  # likewise
+
+
+class Expert(Columns):
+    path: Source = Field(description="Conversations to imitate.")
+    warmup_steps: Whole = Field(0, description="The first steps, which are SFT alone.")
+    groups_per_step: Whole = Field(0, description="Examples that join each later batch.")
+    weight: Real = Field(1.0, ge=0, description="Of their SFT loss in those batches.")
+
+    def as_set(self) -> TaskSet:
+        return TaskSet(name=EXPERT, **self.model_dump(include={"path", *Columns.model_fields}))

@@ -1,0 +1,54 @@
+"""A JSON file that holds one list of rows, read a row at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+CHUNK = 2**16
+_SPACE = re.compile(r"\s*")
+
+
+def rows_in(file: TextIO, limit: int) -> Iterator[tuple[int, Any]]:
+    """Each item with the line that it starts on. Raises JSONDecodeError with the file's own line, or ValueError."""
+    decode = json.JSONDecoder().raw_decode
+    text, at, line, expected = "", 0, 1, "["
+
+    def advance(to: int) -> None:
+        nonlocal at, line
+        at, line = to, line + text.count("\n", at, to)
+
+    def read_more() -> bool:
+        nonlocal text, at
+        more = file.read(max(CHUNK, len(text) - at)) if len(text) - at <= limit else ""
+        text, at = text[at:] + more, 0
+        return bool(more)
+
+    while True:
+        advance(_SPACE.match(text, at).end())  # type: ignore[union-attr]
+        if at == len(text):
+            if read_more():
+                continue
+            if not expected:
+                return
+        sign = text[at : at + 1]
+        if sign and sign in expected and sign != "{":
+            expected = {"[": "{]", ",": "{", "]": ""}[sign]
+            advance(at + 1)
+        elif sign == "{" and sign in expected:
+            try:
+                row, end = decode(text, at)
+            except json.JSONDecodeError as error:
+                inside = text.count("\n", at, error.pos)
+                if read_more():
+                    continue
+                error.lineno = line + inside
+                raise
+            yield line, row
+            advance(end)
+            expected = ",]"
+        else:
+            wanted = " or ".join(f"'{each}'" for each in expected) or "the file's end"
+            failure = json.JSONDecodeError(f"Expecting {wanted}", text, at)
+            failure.lineno = line
+            raise failure

@@ -1,0 +1,79 @@
+"""A written conversation as token ids with a mask on the assistant's turns. The template needs no markers for this."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollbook import media
+from rollbook.buffer.packing import shared_prefix
+from rollbook.errors import ConfigError
+from rollbook.experience import Experience
+from rollbook.policy import content
+from rollbook.policy.vocabulary import Message, Vocabulary, text_of
+
+Tools = Sequence[Mapping[str, Any]]
+_STAND_IN = "\ue000\ue001"
+
+
+def record_of(vocabulary: Vocabulary, given: Sequence[Message], tools: Tools, limit: int, **fields: Any) -> Experience:
+    """One that is longer than `limit` is kept whole, and marked as cut off."""
+    messages = [content.load(message) for message in given]
+    if tools or any(message["role"] == "tool" for message in messages):
+        vocabulary.check_tools(tools)
+    text = vocabulary.render(messages, tools, finished=True)
+    trained = [at for at, each in enumerate(messages) if each["role"] == "assistant" and each.get("weight") != 0]
+    edges = [edge for at in trained for edge in _span(vocabulary, messages, at, tools, text)]
+    tokens: list[int] = []
+    mask: list[bool] = []
+    shown = waiting = content.media_of(messages)
+    for number, (start, end) in enumerate(zip([0, *edges], edges, strict=False)):
+        count = vocabulary.processor.count(text[start:end]) if vocabulary.processor else len(waiting)
+        piece, waiting = vocabulary.expand(text[start:end], waiting[:count]), waiting[count:]
+        ids = vocabulary.encode_inside(piece) if number else vocabulary.encode_prompt(piece)
+        tokens, mask = tokens + ids, mask + [number % 2 == 1] * len(ids)
+    first = trained[0] if trained else len(messages)
+    said = ["\n\n".join(map(_text, part)) for part in (messages[:first], messages[first:])]
+    fits = len(tokens) <= limit
+    return Experience(
+        tokens=np.array(tokens, np.int32),
+        action_mask=np.array(mask, np.bool_),
+        finish_reason="stop" if fits else "length",
+        stop_reason="eos" if fits else "max_model_len",
+        inputs=media.to_inputs(shown[: len(shown) - len(waiting)]),
+        **{"prompt": said[0], "response": said[1], **fields},
+    )
+
+
+def _span(vocabulary: Vocabulary, messages: Sequence[Message], at: int, tools: Tools, text: str) -> tuple[int, int]:
+    """From where the model would begin to write, to the EOS that ends its turn.
+
+    The content is found by rendering again with a stand-in for it, which also holds if the template rewrites the past.
+    """
+    other = vocabulary.render(
+        [*messages[:at], {**messages[at], "content": _STAND_IN}, *messages[at + 1 :]], tools, True
+    )
+    start = _in_common(text, other)
+    end = max(start, len(text) - _in_common(text[::-1], other[::-1]))
+    if at and text.startswith(asked := vocabulary.render(messages[:at], tools)):
+        start = min(start, len(asked))
+    closings = [(text.find(eos, end), eos) for eos in map(vocabulary.decode, zip(vocabulary.eos_ids))]
+    place, eos = min((each for each in closings if each[0] >= 0), default=(end, ""))
+    calls = messages[at].get("tool_calls") or ()
+    if calls or not text[end:place].strip():
+        end = place + len(eos)
+    if not all(call["function"]["name"] in text[start:end] for call in calls):
+        raise ConfigError(
+            "The model's chat template leaves out the tool calls that these examples make. "
+            "Set model.chat_template to one that writes them, such as configs/tools.jinja."
+        )
+    return start, end
+
+
+def _in_common(left: str, right: str) -> int:
+    return shared_prefix(*(np.frombuffer(each.encode("utf-32-le", "surrogatepass"), "<u4") for each in (left, right)))
+
+
+def _text(message: Message) -> str:
+    calls = [f"{call['function']['name']}({call['function']['arguments']})" for call in message.get("tool_calls") or ()]
+    return " ".join(filter(None, [text_of(message, content.MARKERS), *calls]))

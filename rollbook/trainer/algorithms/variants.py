@@ -1,0 +1,54 @@
+"""Four algorithms that each change one thing about GRPO."""
+
+from typing import TYPE_CHECKING, ClassVar
+
+from pydantic import Field
+
+from rollbook.experience import Group
+from rollbook.trainer.algorithms.base import Aggregate, Credit, Figures, Tokens, by_episode
+from rollbook.trainer.algorithms.grpo import GRPO, Clipped, GroupRelative
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class RLOO(Clipped):
+    """The baseline is the mean of the other episodes."""
+
+    aggregate: Aggregate = "episode_sum"
+
+    def advantages(self, group: Group) -> Credit:
+        return by_episode(group, lambda rewards: rewards - (rewards.sum() - rewards) / (len(rewards) - 1))
+
+
+class DAPO(GRPO):
+    """A higher upper clip, and the same weight for every token. Its sampling and length rules are operators."""
+
+    aggregate: Aggregate = "token_mean"
+    clip_high: float = Field(0.28, ge=0)
+
+
+class GSPO(GRPO):
+    """One ratio for an episode: the geometric mean of its tokens'."""
+
+    coupled: ClassVar[bool] = True
+
+    clip_low: float = Field(3e-4, ge=0, le=1)
+    clip_high: float = Field(4e-4, ge=0)
+
+    def log_ratio(self, tokens: Tokens) -> "Tensor":
+        own = super().log_ratio(tokens)
+        return (tokens.episode_sums(own) / tokens.episode_sums(own.new_ones(len(own))))[tokens.episodes]
+
+
+class CISPO(GroupRelative):
+    """The importance weight is capped, but no token loses its gradient."""
+
+    aggregate: Aggregate = "token_mean"
+    importance_cap: float = Field(5.0, ge=1)
+
+    def loss(self, tokens: Tokens) -> "tuple[Tensor, Figures]":
+        ratio = (tokens.logprobs - tokens.sampled).detach().exp()
+        weight = ratio.clamp(max=self.importance_cap)
+        figures = {"importance_weight": weight, "importance_capped": ratio > self.importance_cap}
+        return -weight * tokens.advantages * tokens.logprobs, figures
