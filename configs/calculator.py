@@ -1,11 +1,11 @@
 """A calculator tool, and products that are too large to guess."""
 
 import ast
-import json
 import operator
 import random
 from collections.abc import Iterator
 from fractions import Fraction
+from typing import Any
 
 OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 
@@ -29,15 +29,22 @@ def _value(node: ast.expr) -> Fraction:
     raise ValueError(f"'{ast.unparse(node)}' is not arithmetic")
 
 
-def products(count: int, first: int = 0) -> Iterator[dict[str, object]]:
-    """Each prompt starts with one worked example, which a small model needs."""
-    call = json.dumps({"name": "calculator", "arguments": {"expression": "12 * 345"}})
-    example = [
-        {"role": "user", "content": "What is 12 * 345?"},
-        {"role": "assistant", "content": f"<tool_call>{call}</tool_call>"},
-        {"role": "tool", "content": "4140"},
-        {"role": "assistant", "content": "It is 4140."},
-    ]
-    for number in random.Random(0).sample(range(810_000), first + count)[first:]:
+def products(count: int, first: int = 0) -> Iterator[dict[str, Any]]:
+    for number in random.Random(0).sample(range(810_000), 2000)[first : first + count]:
         a, b = (100 + each for each in divmod(number, 900))
-        yield {"prompt": [*example, {"role": "user", "content": f"What is {a} * {b}?"}], "answer": a * b}
+        yield {"prompt": f"What is {a} * {b}?", "answer": a * b, "expression": f"{a} * {b}"}
+
+
+def worked_examples(count: int, first: int = 0) -> Iterator[dict[str, Any]]:
+    """For a warm-up: the model has never seen a tool call."""
+    parameters = {"properties": {"expression": {"type": "string"}}, "required": ["expression"], "type": "object"}
+    schema = {"name": "calculator", "description": calculator.__doc__, "parameters": parameters}
+    for row in products(count, first):
+        call = {"name": "calculator", "arguments": {"expression": row["expression"]}}
+        messages = [
+            {"role": "user", "content": row["prompt"]},
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "content": str(row["answer"])},
+            {"role": "assistant", "content": f"It is {row['answer']}."},
+        ]
+        yield {"messages": messages, "tools": [schema]}

@@ -1,4 +1,4 @@
-# A small model learns to ask a calculator.
+# A small model learns to ask a calculator: four steps on worked examples, then GRPO.
 run_dir: runs/calculator
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -6,16 +6,16 @@ model:
   max_model_len: 512
   max_response_tokens: 48
 tasks:
-  path: {name: calculator.py:products, count: 1000, first: 48}
-  eval_path: {name: calculator.py:products, count: 48}
+  path: {name: calculator.py:products, count: 1000, first: 200}
+  eval_path: {name: calculator.py:products, count: 32}
 explorer:
   workflow: {name: tool_agent, tools: [calculator.py:calculator], max_turns: 2}
   reward: math
-  temperature: 0.7
   truncated_reward: 0.0
 operators:
   - mask_response_truncated
 trainer:
-  steps: 10
-  groups_per_step: 4
-  learning_rate: 3.0e-6
+  expert: {path: {name: calculator.py:worked_examples, count: 100, first: 100}, warmup_steps: 4}
+  steps: 8
+  groups_per_step: 2
+  learning_rate: 5.0e-5

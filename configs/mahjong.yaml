@@ -14,7 +14,7 @@ buffer:
   keep_steps: 50
 trainer:
   algorithm: {name: grpo, step_weight: 2.0, step_discount: 0.7, kl_coef: 0.002, aggregate: token_mean}
-  steps: 400
+  steps: 200
   groups_per_step: 8
   mini_batches: 8
   learning_rate: 2.0e-3

@@ -1,4 +1,5 @@
 # Small TextWorld games, made on first use from each task's seed. Needs the `textworld` extra.
+# This model fits a laptop, but seldom writes a valid command. To see learning, name a larger one.
 run_dir: runs/textworld
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -20,6 +21,6 @@ evaluation:
 operators:
   - mask_response_truncated
 trainer:
-  steps: 10
+  steps: 2
   groups_per_step: 2
   learning_rate: 3.0e-6

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import Awaitable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -47,11 +47,11 @@ class Seat:
         """The policy's action, which is one of those where `legal` is true."""
         table = self._table
         observation, legal = np.array(observation), np.array(legal, np.bool_)  # the game may go on to change its own
-
-        def ask() -> Awaitable[tuple[int, float, int]]:
-            return table._engine.decide(observation, legal, self._rng.random(), table._settings.temperature)
-
-        decision = await (ask() if asyncio.get_running_loop() is table._loop else table._take_turn(ask))
+        question = observation, legal, self._rng.random(), table._settings.temperature
+        direct = asyncio.get_running_loop() is table._loop
+        decision = await (
+            table._engine.decide(*question) if direct else table._take_turn(table._engine.decide, *question)
+        )
         self._decisions.append((observation, legal, *decision))
         self._rewards.append(0.0)
         return int(decision[0])

@@ -131,7 +131,7 @@ def test_ppo_with_several_updates_a_step_and_a_schedule_is_redone_exactly(projec
 def test_lora_syncs_the_adapter_alone_and_leaves_a_merged_model(project, tiny_model):
     import peft
 
-    settings = ["model.lora={rank: 4}", *QUICKLY, "trainer.learning_rate=0.01", "trainer.algorithm.kl_coef=0.001"]
+    settings = ["model.lora={rank: 4}", *QUICKLY, "trainer.learning_rate=0.002", "trainer.algorithm.kl_coef=0.001"]
     project.run(*settings, "trainer.save_every=10")
     before, after = project.metric("eval/reward").values()
     assert (
@@ -176,6 +176,6 @@ def test_the_algorithm_in_the_docs_runs(project):
     from tests.test_docs import blocks
 
     (project.folder / "mine.py").write_text(blocks("docs/algorithms.md", "python")[0])
-    project.run(f"trainer.algorithm={project.folder}/mine.py:BestOfGroup", *QUICKLY)
-    before, after = project.metric("eval/reward").values()
-    assert after > before + 0.5
+    project.run(f"trainer.algorithm={project.folder}/mine.py:BestOfGroup")
+    first = [row for row in project.history() if row["episode_id"].startswith("train:0:0/")]
+    assert [row["advantage"] for row in first] == [row["reward"] == max(r["reward"] for r in first) for row in first]

@@ -111,3 +111,11 @@ def test_a_non_finite_loss_never_reaches_the_weights_or_the_optimizer():
 def test_the_learning_rate_warms_up():
     learner = Learner(tiny.policy(), GRPO(), Trainer(learning_rate=1e-3, warmup_steps=2))
     assert [learner.step(groups(), step).metrics["train/learning_rate"] for step in (1, 2, 3)] == [5e-4, 1e-3, 1e-3]
+
+
+def test_a_later_update_that_is_not_finite_is_left_out_and_counted():
+    learner = Learner(tiny.policy(), PoisonedGRPO(poisoned=["1"]), Trainer(mini_batches=3, learning_rate=1e-3))
+    metrics = learner.step(groups(), 1).metrics
+    assert metrics["train/skipped_updates"] == 1
+    assert {int(state["step"]) for state in learner.optimizer.state.values()} == {2}
+    assert all(parameter.isfinite().all() for parameter in learner.parameters.values())
