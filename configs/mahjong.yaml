@@ -10,8 +10,6 @@ explorer:
   group_size: 16  # deals; with four seats each, 64 episodes share a baseline
 evaluation:
   temperature: 0
-buffer:
-  keep_steps: 50
 trainer:
   algorithm: {name: grpo, step_weight: 2.0, step_discount: 0.7, kl_coef: 0.002, aggregate: token_mean}
   steps: 200

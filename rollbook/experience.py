@@ -11,6 +11,7 @@ import numpy as np
 FinishReason = Literal["stop", "length", "abort", "error"]
 TruncateStatus = Literal["prompt_truncated", "response_truncated"]
 
+EXPERT = "expert"  # the name of the set in `trainer.expert`, with which its groups' ids start
 MAX_GROUP_RECORDS = 100_000
 MAX_INFO_DEPTH = 64
 TOKEN_ARRAYS = {

@@ -37,8 +37,11 @@ class Outcome:
 async def apply(source: Storage, reviser: Reviser, algorithm: Any, target: Storage | None) -> Outcome:
     """Revise every stored group. `target`, if there is one, gets each with its new verdict, as yet unused."""
     outcome = Outcome()
+    if algorithm.needs_values or hasattr(algorithm, "teacher"):  # its advantages come from a model, and none is run
+        algorithm = None
+        del outcome.counts[FLIPPED], outcome.counts[ZEROED]
     for page in browsing.pages(source):
-        before = [stored for stored in page if stored.group and (target or not stored.evaluation)]
+        before = [stored for stored in page if stored.group and not stored.expert and (target or not stored.evaluation)]
         after = await reviser.revise(before)
         for old, new in zip(before, after, strict=True):
             if not old.evaluation:
@@ -86,6 +89,8 @@ def _changes(
 
 def _advantages(group_id: str, records: dict[int, Experience], algorithm: Any) -> dict[int, float]:
     """As `training_log` has them: per-token advantages by their mean."""
+    if algorithm is None:
+        return dict.fromkeys(records, 0.0)
     own = algorithm.advantages(Group(id=group_id, experiences=list(records.values()))) if records else ()
     means = (float(np.mean(advantage)) if np.size(advantage) else 0.0 for advantage in own)
     return {position: mean if abs(mean) > ZERO else 0.0 for position, mean in zip(records, means, strict=True)}

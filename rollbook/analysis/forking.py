@@ -52,6 +52,7 @@ class Fork:
         self._seqs: dict[int, int] = {}  # from the source's to the target's
         self._positions: dict[int, list[int]] = {}  # what is left of each group that changed
         self._attempts: dict[int, int | None] = {}  # by task number: its next attempt, or None if it is done
+        self._examples = 0  # expert ones that were copied
         self._evaluated: int | None = None
         self._check_log_suffices()
 
@@ -105,6 +106,8 @@ class Fork:
             if usage and usage.kept:
                 raise RollbookError(f"The log cannot be replayed: {stored.damage}.")
             return False
+        if stored.expert:  # it was stored with the step that took it
+            return bool(stored.row["last_used"] <= self.outline.clock)
         if stored.evaluation:  # it is stored after the groups that trained its version, so `valid` knows of them
             return self._same_scoring and version <= self.valid
         return stored.row["task_number"] is None or version <= self.outline.step
@@ -123,7 +126,8 @@ class Fork:
         if not stored.verdict or not (gone := positions & before.keys()):
             return stored
         self.excluded += len(gone)
-        if not any(record.action_mask.any() for position, record in before.items() if position not in gone):
+        left = (record for position, record in before.items() if position not in gone)
+        if self._change.reviser.pipeline.whole or not any(record.action_mask.any() for record in left):
             gone = set(before)
         reasons = [EXCLUDED if position in gone else own for position, own in enumerate(stored.verdict.dropped_by)]
         verdict = replace(stored.verdict, dropped_by=reasons, group_dropped_by=EXCLUDED if all(reasons) else None)
@@ -156,6 +160,7 @@ class Fork:
 
     def _note(self, stored: Stored) -> None:
         row = stored.row
+        self._examples += stored.expert
         if stored.evaluation:
             self._evaluated = max(self._evaluated or 0, row["policy_version"] or 0)
         elif (number := row["task_number"]) is not None:
@@ -190,6 +195,7 @@ class Fork:
             values[f"{role}_settings"] = (values.get(f"{role}_settings") or {}) | settings
         handed_out = max(self._attempts, default=-1) + 1
         values |= {state.NEXT_TASK: handed_out, state.EVALUATED: self._evaluated, state.OLDEST_CHECKPOINT: self.start}
+        values |= {state.NEXT_EXAMPLE: self._examples} if self._examples else {}
         attempts = ((number, self._attempts.get(number, 0)) for number in range(handed_out))
         target.write(history.put_state, values, {number: own for number, own in attempts if own is not None})
 

@@ -23,19 +23,20 @@ class Reviser:
 
     async def revise(self, page: Sequence[Stored]) -> list[Stored]:
         """The same groups, with new rewards and verdicts. Their rows stay as they were."""
-        groups = [stored.group for stored in page if stored.group]
-        if self._judge:
-            groups = await asyncio.gather(*map(self._rescore, groups))
+        groups = await asyncio.gather(*map(self._rescore, page))
         revised = []
         for stored, group in zip(page, groups, strict=True):
-            settled = stored.evaluation or (stored.row["dropped_by"] == "failed" and not self._judge)
+            settled = stored.evaluation or stored.expert or (stored.row["dropped_by"] == "failed" and not self._judge)
             verdict = stored.verdict if settled else await self.pipeline.screen(group)
             revised.append(replace(stored, group=group, verdict=verdict))
         return revised
 
-    async def _rescore(self, group: Group) -> Group:
+    async def _rescore(self, stored: Stored) -> Group:
         """A reward never sees an episode that did not finish."""
-        assert self._judge
+        group = stored.group
+        assert group
+        if not self._judge or stored.expert:
+            return group
         records = list(group.experiences)
         by_task = defaultdict(list)
         for positions in episodes(records):
@@ -58,7 +59,7 @@ class Reviser:
             return Task(id=first.task_id or "", prompt=first.prompt)
         if first.task_id is None or first.task_id not in self._tasks:
             raise RollbookError(
-                f"Group {group.id} is of the task {first.task_id}, which is in neither tasks.path nor tasks.eval_path."
+                f"Group {group.id} is of the task {first.task_id}, which is in none of the run's sets of tasks."
             )
         return self._tasks[first.task_id]
 

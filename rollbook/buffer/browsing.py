@@ -17,7 +17,7 @@ from rollbook.buffer.schema import EVAL, PRUNED, groups, payloads, records
 from rollbook.buffer.storages.base import Storage
 from rollbook.buffer.storages.database import Database
 from rollbook.buffer.verdict import Verdict
-from rollbook.experience import MAX_GROUP_RECORDS, Experience, Group
+from rollbook.experience import EXPERT, MAX_GROUP_RECORDS, Experience, Group
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +48,11 @@ class Stored:
     @property
     def evaluation(self) -> bool:
         return bool(self.row["state"] == EVAL)
+
+    @property
+    def expert(self) -> bool:
+        """An example that was imitated beside the rollouts. No reward or operator sees those."""
+        return bool(self.row["id"].startswith(f"{EXPERT}:"))
 
     @property
     def generated(self) -> Sequence[Experience]:

@@ -31,18 +31,11 @@ from rollbook.task import Task
 
 REWARD = "explorer.reward"
 VERDICTS = ("operators", "explorer.truncated_reward", REWARD)
-TASK_FILES = (
-    "tasks.path",
-    "tasks.eval_path",
-    "tasks.prompt_key",
-    "tasks.answer_key",
-    "tasks.workflow_key",
-    "tasks.sources",
-    "evaluation.sets",
-)
+TASK_PLACES = ("tasks.path", "tasks.eval_path", "tasks.sources", "evaluation.sets")
+TASK_FILES = (*TASK_PLACES, "tasks.prompt_key", "tasks.answer_key", "tasks.workflow_key")
 LIMITS = ("explorer.timeout", "explorer.reward_timeout", "explorer.retries", "explorer.concurrency")
 APPLY = (*VERDICTS, *TASK_FILES, *LIMITS, "trainer.algorithm")
-REPLAY = (*VERDICTS, "seed", "model", "trainer", "buffer.url", "buffer.storage", "tasks.path", "tasks.eval_path")
+REPLAY = (*VERDICTS, "seed", "model", "trainer", "buffer.url", "buffer.storage", *TASK_PLACES)
 
 
 def apply(run: str, overrides: Sequence[str], into: Path | None) -> None:
@@ -92,7 +85,7 @@ def _reviser(config: Config, source: Storage, overrides: Sequence[str]) -> Revis
     """The reward runs again only if it is named, which also serves after an edit to its file."""
     if not _sets(overrides, REWARD):
         return Reviser(Pipeline.of(config))
-    return Reviser(Pipeline.of(config), Rejudge(config.explorer), _tasks(config, source, overrides))
+    return Reviser(Pipeline.of(config), Rejudge(config), _tasks(config, source, overrides))
 
 
 def _tasks(config: Config, source: Storage, overrides: Sequence[str]) -> dict[str, Task] | None:
@@ -132,7 +125,21 @@ def _config_for_replay(run: str, into: Path, overrides: Sequence[str]) -> Config
     own_place = [f"run_dir={into}", "buffer.url=null"]
     if settings["buffer"]["url"] or plugins.label("storage", settings["buffer"]["storage"]) == "queue":
         own_place.append("buffer.storage=sql")
-    return load_config(Path(run, runs.CONFIG), [*own_place, *overrides])
+    config = load_config(Path(run, runs.CONFIG), [*own_place, *overrides])
+    expert, before = config.trainer.expert, settings["trainer"].get("expert")
+    counts = ("warmup_steps", "groups_per_step")
+    if [getattr(expert, name, None) for name in counts] != [(before or {}).get(name) for name in counts]:
+        raise ConfigError(
+            "replay takes each step's examples from the log, so trainer.expert cannot come, go or change its counts. "
+            "To train without them, use --exclude \"group_id LIKE 'expert:%'\"."
+        )
+    logged = settings["trainer"]["algorithm"]
+    if (
+        plugins.label("algorithm", logged) in ("sft", "dpo")
+        and config.purpose != plugins.check("algorithm", logged)[0].purpose
+    ):
+        raise ConfigError("This run's log holds written examples, which another kind of algorithm cannot learn from.")
+    return config
 
 
 @contextmanager

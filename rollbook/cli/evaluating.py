@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import shlex
 from collections.abc import Sequence
 from contextlib import closing
@@ -27,7 +28,7 @@ def evaluate(path: Path, overrides: Sequence[str], checkpoint: Path | None) -> N
     config = load_config(path, overrides)
     if not (sets := read_held_out(config)):
         raise ConfigError("There is nothing to evaluate on. Set tasks.eval_path or evaluation.sets.")
-    weights = _weights(checkpoint) if checkpoint else None
+    weights = _weights(config, checkpoint) if checkpoint else None
     runs.make_folder(config)
     start_logging(config, "eval")
     book = _new_book(config.run_dir / "evals")
@@ -61,16 +62,22 @@ def _measure(config: Config, worker: Worker, sets: Sequence[Tasks], weights: "We
     held_out.evaluate(config, worker, learner, sets, weights.version if weights else 0, final=True)
 
 
-def _weights(checkpoint: Path) -> "Weights":
+def _weights(config: Config, checkpoint: Path) -> "Weights":
     from rollbook.sync.weights import DamagedWeights
     from rollbook.trainer.checkpoints import open_checkpoint
 
+    trained = (runs.settings_of(str(checkpoint.resolve().parent.parent)) or {}).get("model", {})
+    for key, value in config.model.model_dump(mode="json", include={"path", "lora"}).items():
+        if trained.get(key, value) != value:
+            raise ConfigError(
+                f"{checkpoint} was trained with model.{key}={json.dumps(trained[key])}. Set that here too."
+            )
     try:
         return open_checkpoint(checkpoint.resolve())[0]
     except (DamagedWeights, OSError, ValueError, KeyError) as error:
         raise ConfigError(
             f"{checkpoint} is no whole checkpoint ({error}). Name a folder such as RUN/checkpoints/step-000030; "
-            "for a finished model, set model.path=RUN/model."
+            "for a finished, merged model, set model.path=RUN/model."
         ) from error
 
 

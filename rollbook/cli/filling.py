@@ -14,7 +14,7 @@ from rollbook.cli import runs
 from rollbook.config import Config, load_config
 from rollbook.config.task_sets import Columns, TaskSet
 from rollbook.data import importing, origins
-from rollbook.data.examples import group_of
+from rollbook.data.examples import check_template, group_of
 from rollbook.data.layouts import folded
 from rollbook.data.tasks import Tasks
 from rollbook.errors import ConfigError
@@ -41,6 +41,7 @@ def _fill_from_dataset(file: Path, run: str, config: Config, has_pairs: bool) ->
     tasks = Tasks(settings, "preference" if has_pairs or settings.rejected_key else "sft")
     print(tasks.report)
     vocabulary, limit = load_vocabulary(config.model)
+    check_template(tasks, vocabulary)
     # The digest keeps two files of one name apart, and makes a second import of one file a no-op.
     groups = (group_of(task, f"{task.id}:{tasks.fingerprint[-12:]}", vocabulary, limit) for task in tasks)
     counts: Counter[str] = Counter()

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from rollbook.analysis.episodes import conversation
-from rollbook.config.sections import Explorer
+from rollbook.config.sections import Config
 from rollbook.experience import Experience
 from rollbook.explorer.episode import Episode
 from rollbook.explorer.judging import Judge
@@ -14,13 +14,17 @@ _OF_THE_OLD_REWARD = ("rewards", "error")
 
 
 class Rejudge:
-    def __init__(self, settings: Explorer) -> None:
-        self._judges = [Judge(spec, options, settings) for spec, options in settings.judges()]
+    def __init__(self, config: Config) -> None:
+        """As in a run, a set that has its own reward keeps it."""
+        sets = (each for each in (*config.tasks.sources, *config.evaluation.sets) if each.reward is not None)
+        explorers = {"": config.explorer} | {each.name: config.explorer.for_set(each) for each in sets}
+        self._judges = {name: [Judge(*judge, own) for judge in own.judges()] for name, own in explorers.items()}
 
     async def __call__(self, task: Task, finished: Sequence[Sequence[Experience]]) -> list[list[Experience]]:
         """One group's episodes with their new rewards. It raises what a reward raised on its last try."""
         episodes = [_episode(task, records) for records in finished]
-        jobs = [(judge, part) for judge in self._judges for part in ([episodes] if judge.batch else zip(episodes))]
+        judges = self._judges.get(task.id.partition(":")[0], self._judges[""])
+        jobs = [(judge, part) for judge in judges for part in ([episodes] if judge.batch else zip(episodes))]
         await asyncio.gather(*(judge.score(task, part) for judge, part in jobs))
         for episode in episodes:
             if episode.error:

@@ -8,9 +8,10 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from rollbook import plugins
 from rollbook.buffer.storages import SCHEMES, scheme_of
-from rollbook.config.task_sets import EXPERT, Columns, Expert, TaskSet
+from rollbook.config.task_sets import Columns, Expert, TaskSet
 from rollbook.config.values import Component, Count, Device, Purpose, Real, Seconds, Source, Whole
 from rollbook.errors import ConfigError
+from rollbook.experience import EXPERT
 from rollbook.plugins import Options
 
 # Where components are named, and of what kind.

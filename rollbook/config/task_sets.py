@@ -3,9 +3,8 @@
 from pydantic import Field
 
 from rollbook.config.values import Component, Real, Source, Whole
+from rollbook.experience import EXPERT
 from rollbook.plugins import Options
-
-EXPERT = "expert"  # the name of the set in `trainer.expert`, with which its groups' ids start
 
 
 class Columns(Options):

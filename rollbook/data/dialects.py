@@ -1,6 +1,8 @@
 """Messages and tools in the spellings of ShareGPT, OpenAI and transformers, to the one that chat templates take."""
 
+import ast
 import json
+import re
 from typing import Any
 
 ROLES = {
@@ -15,18 +17,29 @@ ROLES = {
     "observation": "tool",
 }
 
+_WRITTEN_OUT = re.compile(r"""\[\s*\{\s*(["'])(?:role|content|from|value)\1\s*:""")
+
 Message = dict[str, Any]
 
 
-def parsed(value: Any) -> Any:
-    """Messages that a CSV cell holds as JSON text. Any other value is returned as it is."""
-    if isinstance(value, str) and value.startswith(("[", "{")) and ('"role"' in value or '"from"' in value):
-        try:
-            found = json.loads(value)
-        except (ValueError, RecursionError):
-            return value
-        return found if all(map(_is_message, found if isinstance(found, list) else [found])) else value
-    return value
+def parsed(column: str, value: Any) -> Any:
+    """Messages that a CSV cell holds as JSON, or as pandas writes them. Any other value is returned as it is."""
+    if not isinstance(value, str) or not _WRITTEN_OUT.match(value):
+        return value
+    try:
+        found = ast.literal_eval(value) if _WRITTEN_OUT.match(value)[1] == "'" else json.loads(value)  # type: ignore[index]
+    except (ValueError, SyntaxError, RecursionError, MemoryError):
+        raise ValueError(f"'{column}' begins like a list of messages, but is not valid JSON") from None
+    return found if all(map(_is_message, found)) else value
+
+
+def reply_text(answer: Any) -> Any:
+    """The text of an answer that is written as a message, or as messages. Any other is returned as it is."""
+    last = answer[-1] if isinstance(answer, list) and answer else answer
+    if not _is_message(last):
+        return answer
+    content = _message(last)["content"]
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
 def messages_of(column: str, value: Any, role: str) -> list[Message]:

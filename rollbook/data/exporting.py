@@ -44,7 +44,7 @@ def export(storage: Storage, path: Path, layout: str, where: str | None) -> Expo
             if layout == "records":
                 own: Iterable[Row] = record_rows.rows_of(stored, sorted(positions))
             else:
-                usable = _usable(stored, positions, flat, done.left_out)
+                usable = _usable(stored, positions, flat, layout == "sft", done.left_out)
                 own = _sft(usable, flat) if layout == "sft" else _preference(usable, flat, done.left_out)
             for row in own:
                 done.rows += 1
@@ -66,7 +66,7 @@ def _selected(storage: Storage, where: str | None) -> Iterator[tuple[Stored, set
             yield from ((stored, positions[stored.seq]) for stored in page if stored.group)
 
 
-def _usable(stored: Stored, positions: set[int], flat: bool, left_out: Counter[str]) -> list[Episode]:
+def _usable(stored: Stored, positions: set[int], flat: bool, imitated: bool, left_out: Counter[str]) -> list[Episode]:
     """The whole episodes that have a matching record and are fit to learn from."""
     usable: list[Episode] = []
     for own in episodes(stored.generated):
@@ -77,6 +77,10 @@ def _usable(stored: Stored, positions: set[int], flat: bool, left_out: Counter[s
                 "episodes that were cut off or failed": ending(episode),
                 "episodes with images or other inputs": any(record.inputs for record in episode),
                 "episodes without text": not (episode[0].prompt and episode[-1].response and len(episode[0].tokens)),
+                "written conversations of several turns": len(episode) == 1 and episode[0].info.get("num_turns", 0) > 2,
+                "rejected replies of written pairs": imitated
+                and episode[0].logprobs is None
+                and episode[0].reward == 0,
                 "episodes of several turns, which CSV cannot hold": flat and len(episode) > 1,
             }
             if fault := next((name for name, present in faults.items() if present), None):

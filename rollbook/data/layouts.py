@@ -7,10 +7,11 @@ from typing import Any
 
 from rollbook.config.task_sets import Columns
 from rollbook.config.values import Purpose
-from rollbook.data.dialects import Message, messages_of, parsed, tools_of
+from rollbook.data.dialects import Message, messages_of, parsed, reply_text, tools_of
 from rollbook.errors import ConfigError, suggest
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
+_COMPANIONS = ("system", "system_prompt", "tools", "functions", "image", "images", "video", "videos")
 _REPLIES = ("completion", "response", "output")
 _ANSWERS = ("answer", "ground_truth", "final_answer", "target", "label", "reward_model.ground_truth")
 # For each setting, the usual names in tiers. The first tier that has a match decides, and it must have only one.
@@ -53,7 +54,14 @@ class Layout:
         prompt, *replies = (isinstance(_value(folded(row), column), list | dict) for column in self.columns.values())
         kind = "chatpair" if prompt and any(replies) else "messages" if prompt or any(replies) else "plaintext"
         named = [f"{key[:-4]} in '{column}'" for key, column in self.columns.items() if column]
-        return ", ".join([kind, *named]) if named else "no prompt"
+        used = {*_COMPANIONS, *(_plain(column).partition(".")[0] for column in self.columns.values() if column)}
+        used |= {"input", "history"} if "instruction" in used else set()
+        unused = ", ".join(column for column in self.present if _plain(column) not in used)
+        return (
+            ", ".join([kind, *named]) + f"; not shown to the model: {unused:.200}" * bool(unused)
+            if named
+            else "no prompt"
+        )
 
     def read(self, row: Mapping[str, Any], needs_prompt: bool) -> tuple[Any, Any, list[dict[str, Any]]]:
         """A folded row's prompt, answer and tools. Raises ValueError with the cause."""
@@ -70,9 +78,8 @@ class Layout:
             len(prompt) > 1 and prompt[-1]["role"] == "assistant"
         ):  # a finished conversation, whose last reply is withheld
             *prompt, reply = prompt
-            answer = reply["content"] if answer is None else answer
-        if isinstance(answer, list) and answer and isinstance(answer[-1], dict) and "content" in answer[-1]:
-            answer = answer[-1]["content"]
+            answer = reply if answer is None else answer
+        answer = reply_text(answer)
         is_text = len(prompt) == 1 and isinstance(_value(row, self.columns["prompt_key"]), str)
         return prompt[0]["content"] if is_text else prompt, answer, tools
 
@@ -83,22 +90,18 @@ class Layout:
             )
         value, before = _value(row, column), []
         if _plain(column) == "instruction" and isinstance(value, str):  # Alpaca
-            value = f"{value}\n\n{row['input']}" if row.get("input") else value
+            value = f"{value}\n\n{row['input']}" if row.get("input") not in (None, "") else value
             if not isinstance(history := row.get("history") or [], list) or any(len(pair) != 2 for pair in history):
                 raise ValueError("'history' must be a list of pairs of a question and its reply")
             turns = zip(itertools.cycle(("user", "assistant")), itertools.chain(*history))
             before = [message for role, text in turns for message in messages_of("history", text, role)]
         messages = before + messages_of(column, value, "user")
-        system = row.get("system") or row.get("system_prompt")
-        return (
-            messages_of("system", system, "system") + messages
-            if system and messages[0]["role"] != "system"
-            else messages
-        )
+        return _with_system(row, messages)
 
     def _conversation(self, row: Mapping[str, Any]) -> list[Message]:
         messages, column = self._prompt(row), self.columns["response_key"]
-        if _has_reply(messages) and (column is None or _plain(self.columns["prompt_key"] or "") in _CONVERSATIONS):
+        finished = messages[-1]["role"] == "assistant" and _plain(self.columns["prompt_key"] or "") in _CONVERSATIONS
+        if finished or (column is None and _has_reply(messages)):
             return messages
         if column is None:
             raise ValueError(f"there is no reply to learn. Set tasks.response_key to one of: {', '.join(self.present)}")
@@ -108,6 +111,8 @@ class Layout:
         columns = (self.columns["chosen_key"] or "", self.columns["rejected_key"] or "")
         sides = [messages_of(column, _value(row, column), "assistant") for column in columns]
         if sides[0][0]["role"] == "assistant":
+            if len(self.present) == 2:
+                raise ValueError("a pair of texts needs a column with its prompt; or else write each side as messages")
             prompt = self._prompt(row)
         else:  # each side is a whole conversation, and the prompt is what they share
             shared = itertools.takewhile(
@@ -115,7 +120,8 @@ class Layout:
             )
             prompt = [message for message, _ in shared]
             sides = [side[len(prompt) :] for side in sides]
-        if not prompt or not all(map(_has_reply, sides)):
+            prompt = prompt and _with_system(row, prompt)
+        if not prompt or any(side[0]["role"] != "assistant" for side in sides):
             raise ValueError(f"'{columns[0]}' and '{columns[1]}' must be two replies to one prompt")
         return _untrained(prompt), sides
 
@@ -150,11 +156,18 @@ def _value(row: Mapping[str, Any], column: str | None) -> Any:
     outer, _, inner = (plain := _plain(column)).partition(".")
     if plain not in row and isinstance(row.get(outer), dict):
         return folded(row[outer]).get(inner)
-    return parsed(row.get(plain))
+    return parsed(column, row.get(plain))
 
 
 def _plain(name: str) -> str:
     return name.strip().casefold()
+
+
+def _with_system(row: Mapping[str, Any], messages: list[Message]) -> list[Message]:
+    system = row.get("system") or row.get("system_prompt")
+    return (
+        messages_of("system", system, "system") + messages if system and messages[0]["role"] != "system" else messages
+    )
 
 
 def _has_reply(messages: Sequence[Message]) -> bool:

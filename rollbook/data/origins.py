@@ -31,7 +31,7 @@ def rows_of(origin: Origin) -> Iterator[tuple[str, Row]]:
 
     if origin.suffix.lower() == ".parquet":
         return ((f"row {number}", _from_arrow(row)) for number, row in row_files.read_parquet(origin))
-    return ((f"line {number}", row) for number, row in row_files.read_csv(origin))
+    return ((f"line {number}", row) for number, row in row_files.read_csv(origin, exported=False))
 
 
 def seeds(count: int, first: int = 0) -> Iterator[Row]:

@@ -43,8 +43,8 @@ def _listed(kind: str, value: Any) -> list[dict[str, Any]]:
 
 def _parts(content: Any, marker: str) -> list[dict[str, Any]]:
     if isinstance(content, list):
-        if not all(isinstance(part, dict) and "type" in part for part in content):
-            raise ValueError("each part of a message's content needs a `type`")
+        if not all(isinstance(part, dict) and part.get("type") in ("text", "image_url", *KINDS) for part in content):
+            raise ValueError("each part of a message's content needs the `type` text, image, image_url or video")
         return [dict(part) for part in content]
     pieces = re.split(f"({marker})", content or "") if marker else [content or ""]
     return [

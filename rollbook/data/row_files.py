@@ -121,14 +121,17 @@ def read_parquet(path: Path) -> Iterator[tuple[int, Row]]:
         raise ConfigError(f"Cannot read {path} as Parquet: {error}") from error
 
 
-def read_csv(path: Path) -> Iterator[tuple[int, Row]]:
+def read_csv(path: Path, exported: bool = True) -> Iterator[tuple[int, Row]]:
+    """In a file that `export` wrote, a space after a delimiter is text, and an apostrophe may be a guard."""
     csv.field_size_limit(jsonl.MAX_LINE_CHARACTERS)
     line = 1
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            delimiter = max(",;\t", key=file.readline(2**16).count)  # no column's name holds one
+            delimiter = max(
+                ",;\t", key=file.read(2**16).lstrip().partition("\n")[0].count
+            )  # no column's name holds one
             file.seek(0)
-            reader = csv.reader(file, delimiter=delimiter, strict=True)
+            reader = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=not exported)
             header: list[str] = []
             for cells in reader:
                 if not any(cell.strip() for cell in cells):
@@ -139,7 +142,14 @@ def read_csv(path: Path) -> Iterator[tuple[int, Row]]:
                 elif len(cells) != len(header):
                     raise csv.Error(f"it has {len(cells)} cells, but the header, on the first line, has {len(header)}")
                 else:
-                    yield line, {name: _unguarded(cell) for name, cell in zip(header, cells, strict=True) if cell}
+                    yield (
+                        line,
+                        {
+                            name: _unguarded(cell) if exported else cell
+                            for name, cell in zip(header, cells, strict=True)
+                            if cell
+                        },
+                    )
                 line = reader.line_num + 1
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error

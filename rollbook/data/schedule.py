@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rollbook import plugins
 from rollbook.config.sections import Config
-from rollbook.data.tasks import Tasks
+from rollbook.config.task_sets import TaskSet
+from rollbook.data.tasks import NEED_A_PROMPT, Tasks
 from rollbook.errors import ConfigError
 from rollbook.task import Task
 
@@ -53,7 +55,7 @@ class RunTasks:
     def read(cls, config: Config) -> "RunTasks":
         if not config.train_sets():
             raise ConfigError("'tasks.path' is required: it names the tasks, or the examples to learn from.")
-        train = [Tasks(each, config.purpose, config.explorer.workflow) for each in config.train_sets()]
+        train = [_read(each, config) for each in config.train_sets()]
         return cls(Schedule(train, config.tasks.shuffle, config.seed), read_held_out(config))
 
     def __iter__(self) -> Iterator[Tasks]:
@@ -77,4 +79,12 @@ def read_for(role: str, config: Config) -> RunTasks | None:
 
 
 def read_held_out(config: Config) -> list[Tasks]:
-    return [Tasks(each, config.purpose, config.explorer.workflow) for each in config.eval_sets()]
+    return [_read(each, config) for each in config.eval_sets()]
+
+
+def _read(own: TaskSet, config: Config) -> Tasks:
+    explorer = config.explorer.for_set(own)
+    asks = config.purpose == "rollouts" and plugins.split("workflow", explorer.workflow)[0] in NEED_A_PROMPT
+    return Tasks(
+        own, config.purpose, explorer.workflow, asks and any(spec["name"] == "math" for spec, _ in explorer.judges())
+    )

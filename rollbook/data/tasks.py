@@ -30,7 +30,11 @@ class Tasks(Sequence[Task]):
     """A task's id is `<the set's name>:<row>`. Rows count from 0, without blank lines."""
 
     def __init__(
-        self, settings: TaskSet, purpose: Purpose = "rollouts", workflow: plugins.Spec = "single_turn"
+        self,
+        settings: TaskSet,
+        purpose: Purpose = "rollouts",
+        workflow: plugins.Spec = "single_turn",
+        needs_answer: bool = False,
     ) -> None:
         self.settings, self._workflow = settings, plugins.split("workflow", settings.workflow or workflow)[0]
         name, rows = origins.name_of(settings.path), origins.rows_of(settings.path)
@@ -40,9 +44,11 @@ class Tasks(Sequence[Task]):
         self._layout = Layout.find(name, [row for _, row in first], purpose, settings)
         self._file, self._ends, digest = tempfile.TemporaryFile(), array.array("q", [0]), hashlib.sha256()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
+        self._needs_answer = needs_answer
+        self.specimens: dict[object, int] = {}  # the first row of each kind that asks something more of a template
         for place, row in itertools.chain(first, rows):
             try:
-                self._task(0, row)
+                self.specimens.setdefault(_kind(self._task(0, row)), len(self))
                 digest.update(line := json.dumps(row).encode())
             except (ValueError, TypeError, RecursionError) as error:
                 raise ConfigError(f"{name}, {place}: {str(error).removesuffix('.')}.") from error
@@ -65,6 +71,10 @@ class Tasks(Sequence[Task]):
         plain, key = folded(row), self.settings.workflow_key
         own = self._own_workflow(plain.get(key.casefold())) if key and self._layout.purpose == "rollouts" else None
         prompt, answer, tools = self._layout.read(plain, (own or self._workflow) in NEED_A_PROMPT)
+        if self._needs_answer and not own and (answer is None or not str(answer).strip()):
+            raise ValueError(
+                "the math reward needs an answer, and this row has none. tasks.answer_key names its column"
+            )
         prompt = None if prompt is None else with_media(prompt, plain, self._folder)
         return Task(
             id=f"{self.settings.name}:{index}", prompt=prompt, answer=answer, row=row, tools=tools, workflow=own
@@ -81,6 +91,12 @@ class Tasks(Sequence[Task]):
             named = f"{os.path.abspath(self._folder / source)}:{attribute}"
         name = plugins.split("workflow", named)[0]
         return None if name == self._workflow else _usable(name)
+
+
+def _kind(task: Task) -> object:
+    messages = task.prompt if isinstance(task.prompt, list) else ()
+    calls, results = any("tool_calls" in each for each in messages), any(each["role"] == "tool" for each in messages)
+    return bool(task.tools), calls, results, any(isinstance(each["content"], list) for each in messages)
 
 
 @functools.cache

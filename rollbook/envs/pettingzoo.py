@@ -51,6 +51,7 @@ class _Round(Match):
     def play(self, action: int) -> dict[Any, float]:
         self._moves[self._env.agent_selection].append(action)
         self._env.step(action)
+        self.timed_out = any(self._env.truncations.values()) and not any(self._env.terminations.values())
         for seat, reward in self._env.rewards.items():
             self._totals[seat] += float(reward)
         return {}

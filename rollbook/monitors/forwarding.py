@@ -1,6 +1,7 @@
 """Beside the trainer, follow the buffer's metrics and hand the new ones to each monitor."""
 
 import itertools
+import json
 import logging
 import threading
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from rollbook.buffer.schema import measurements
 from rollbook.buffer.storages.base import Storage
 from rollbook.buffer.storages.database import Database
 from rollbook.config import Config
+from rollbook.config.pinning import identify
 from rollbook.hosting import Host
 from rollbook.waiting import Wait
 
@@ -53,16 +55,17 @@ def forwarding(config: Config, storage: Storage) -> Iterator[None]:
 def _forward(config: Config, storage: Storage, spec: plugins.Spec, done: threading.Event) -> None:
     """How far a monitor has got is kept in the buffer, so after a failure or a resume it carries on from there."""
     name, host = plugins.label("monitor", spec), Host()
+    key = f"monitor:{json.dumps(identify('monitor', spec), sort_keys=True)}"
     settings = config.model_dump(mode="json", exclude={"buffer": {"url"}})  # which may hold a password
     for tries in range(1, TRIES + 1):
         try:
             host.run(TIMEOUT, _start, spec, config.run_dir, settings)
             while True:
                 last = done.is_set()
-                steps, cursors = storage.read(_unseen, f"monitor:{name}")
+                steps, cursors = storage.read(_unseen, key)
                 if steps:
                     host.run(TIMEOUT, _log, steps)
-                    storage.write(state.put, f"monitor:{name}", cursors, durable=False)
+                    storage.write(state.put, key, cursors, durable=False)
                 elif last:
                     host.run(TIMEOUT, _close)
                     return

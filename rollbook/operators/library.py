@@ -107,6 +107,12 @@ class PriorityFromSpread(Options):
         return [e.replace(priority=rewards.std() if len(rewards) else 0.0) for e in experiences]
 
 
+def rejected_side(experiences: Records) -> Records:
+    """SFT runs this by itself, so that of an imported preference pair it imitates the chosen side alone."""
+    is_pair = [(e.reward, e.policy_version) for e in experiences] == [(1, None), (0, None)]
+    return experiences[:1] if is_pair else experiences
+
+
 def _episodes(records: Records) -> list[Records]:
     return [[records[position] for position in positions] for positions in episodes(records)]
 

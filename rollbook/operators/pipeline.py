@@ -35,7 +35,7 @@ class Pipeline:
         whole: bool = False,
     ) -> None:
         """With `whole`, a group that loses a record is dropped altogether, as a preference pair must be."""
-        self._whole = whole
+        self.whole = whole
         self._operators = [(plugins.label("operator", spec), plugins.build("operator", spec)) for spec in specs]
         self._truncated_reward, self._needs_reward, self._timeout = truncated_reward, needs_reward, timeout
         described = json.dumps([[identify("operator", spec) for spec in specs], truncated_reward, needs_reward])
@@ -45,8 +45,13 @@ class Pipeline:
     def of(cls, config: Config) -> "Pipeline":
         needs_reward = plugins.build("algorithm", config.trainer.algorithm).needs_reward
         truncated_reward = config.explorer.truncated_reward if config.purpose == "rollouts" else None
+        own = ["rollbook.operators.library:rejected_side"] * (config.purpose == "sft")
         return cls(
-            config.operators, truncated_reward, needs_reward, config.explorer.timeout, config.purpose == "preference"
+            [*own, *config.operators],
+            truncated_reward,
+            needs_reward,
+            config.explorer.timeout,
+            config.purpose == "preference",
         )
 
     async def screen(self, group: Group) -> Verdict:
@@ -74,7 +79,7 @@ class Pipeline:
         last_operator = next(reversed(dropped.values())) if len(dropped) == len(records) else None
         unfit = self._unfit(records, list(endings), dropped, barred)
         dropped |= unfit
-        if self._whole:
+        if self.whole:
             emptied = [_why_empty(record) for record in records if not record.action_mask.any()]
             for cause in [*dropped.values(), *emptied][:1]:
                 dropped = dict.fromkeys(range(len(records)), cause) | dropped

@@ -33,13 +33,16 @@ def record_of(vocabulary: Vocabulary, given: Sequence[Message], tools: Tools, li
         ids = vocabulary.encode_inside(piece) if number else vocabulary.encode_prompt(piece)
         tokens, mask = tokens + ids, mask + [number % 2 == 1] * len(ids)
     first = trained[0] if trained else len(messages)
-    said = ["\n\n".join(map(_text, part)) for part in (messages[:first], messages[first:])]
+    turns = sum(each["role"] != "system" for each in messages)
+    texts = [f"{each['role']}: " * (turns > 2) + _text(each) for each in messages]
+    said = ["\n\n".join(part) for part in (texts[:first], texts[first:])]
     fits = len(tokens) <= limit
     return Experience(
         tokens=np.array(tokens, np.int32),
         action_mask=np.array(mask, np.bool_),
         finish_reason="stop" if fits else "length",
         stop_reason="eos" if fits else "max_model_len",
+        info={"num_turns": turns} if turns > 2 else {},
         inputs=media.to_inputs(shown[: len(shown) - len(waiting)]),
         **{"prompt": said[0], "response": said[1], **fields},
     )
@@ -60,8 +63,13 @@ def _span(vocabulary: Vocabulary, messages: Sequence[Message], at: int, tools: T
     closings = [(text.find(eos, end), eos) for eos in map(vocabulary.decode, zip(vocabulary.eos_ids))]
     place, eos = min((each for each in closings if each[0] >= 0), default=(end, ""))
     calls = messages[at].get("tool_calls") or ()
-    if calls or not text[end:place].strip():
-        end = place + len(eos)
+    if not eos or (text[end:place].strip() and not calls):
+        raise ConfigError(
+            "The chat template does not end the assistant's turn with one of the model's EOS tokens, so the model "
+            "would never learn to stop. Set model.chat_template to one that does, or add the template's closing token "
+            "to eos_token_id in the model's generation_config.json."
+        )
+    end = place + len(eos)
     if not all(call["function"]["name"] in text[start:end] for call in calls):
         raise ConfigError(
             "The model's chat template leaves out the tool calls that these examples make. "

@@ -30,7 +30,10 @@ class Mlp(torch.nn.Sequential):
         super().__init__(*(each for pair in layers for each in pair), torch.nn.Linear(sizes[-1], actions))
 
     def forward(self, observations: torch.Tensor, legal: torch.Tensor) -> Any:  # type: ignore[override]
-        return super().forward(observations.reshape(len(observations), -1))
+        flat, expected = observations.reshape(len(observations), -1), self[0].in_features
+        if flat.shape[1] != expected:
+            raise ConfigError(f"The network takes {expected} observations, but the game gives {flat.shape[1]} numbers.")
+        return super().forward(flat)
 
 
 class GamePolicy:

@@ -19,6 +19,11 @@ class Adapter:
             self._wrapper, self._merge = peft.get_peft_model(model, config).eval(), settings.merge
         except ValueError as error:
             raise ConfigError(f"model.lora.targets does not suit this model: {error}") from error
+        ends = (model.get_input_embeddings(), model.get_output_embeddings())
+        if ends[0].weight is ends[1].weight and any(hasattr(each, "base_layer") for each in ends):
+            raise ConfigError(
+                "This model's embeddings and output head are one tensor. Take both out of model.lora.targets."
+            )
 
     def save(self, folder: Path) -> None:
         """Merging changes the model for good, so this comes last in a run."""

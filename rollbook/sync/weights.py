@@ -25,8 +25,8 @@ class Weights:
     @torch.no_grad()
     def copy_to(self, module: torch.nn.Module) -> None:
         targets = tensors_of(module)
-        if targets.keys() != self._tensors.keys():
-            raise StorageError("The stored weights belong to another model than model.path.")
+        if {name: each.shape for name, each in targets.items()} != {n: each.shape for n, each in self._tensors.items()}:
+            raise StorageError("The stored weights do not fit the model that model.path and model.lora describe.")
         for name, target in targets.items():
             target.copy_(self._tensors[name])
 

@@ -1,6 +1,7 @@
 """Examples that the trainer puts in the buffer itself, as it needs them: a dataset for SFT or DPO, or expert data."""
 
 import asyncio
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,22 +10,21 @@ from typing import Any
 from rollbook.buffer.control import state, stepping
 from rollbook.buffer.control.worker import Worker
 from rollbook.buffer.writing import Entry, count_waiting
-from rollbook.config import Config
-from rollbook.data.examples import group_of
+from rollbook.data.examples import check_template, group_of
 from rollbook.data.schedule import Schedule
 from rollbook.errors import ConfigError
 from rollbook.operators.pipeline import Pipeline
+
+log = logging.getLogger(__name__)
 
 
 class Examples:
     """`cursor` counts the examples taken. It is stored in the transaction that stores them."""
 
-    def __init__(
-        self, config: Config, worker: Worker, schedule: Schedule, pipeline: Pipeline, epochs: int | None
-    ) -> None:
+    def __init__(self, worker: Worker, schedule: Schedule, pipeline: Pipeline, epochs: int | None) -> None:
         self._worker, self._schedule, self._pipeline = worker, schedule, pipeline
         self._end = epochs * len(schedule) if epochs else None
-        self._patience = min(len(schedule), max(config.buffer.max_dropped_groups, 1000))
+        self._checked = False
         self._useless: Counter[str] = Counter()  # since the last one that can train, by reason
         self._async = asyncio.Runner()
         self.cursor: int = worker.storage.read(state.get, state.NEXT_EXAMPLE) or 0
@@ -51,6 +51,9 @@ class Examples:
         """The next examples with their verdicts, those that are dropped included."""
         if not hasattr(policy, "vocabulary"):
             raise ConfigError("Learning from a dataset of conversations needs a language model as model.policy.")
+        for tasks in () if self._checked else self._schedule.sets:
+            check_template(tasks, policy.vocabulary)
+        self._checked = True
         while self._end is None or self.cursor < self._end:
             group = group_of(*self._schedule.task(self.cursor), policy.vocabulary, policy.max_model_len)
             verdict = self._async.run(self._pipeline.screen(group))
@@ -58,9 +61,12 @@ class Examples:
             yield Entry(group, replace(verdict, tally={k: v for k, v in verdict.tally.items() if "/" in k}))
 
     def _count(self, useless: str | None) -> None:
-        """End the run when a whole dataset, or a long stretch of one, has given nothing to train on."""
+        """End the run when a whole epoch has given nothing to train on."""
         self._useless = self._useless + Counter([useless]) if useless else Counter()
-        if self._useless.total() >= self._patience:
+        streak, epoch = self._useless.total(), len(self._schedule)
+        if streak and not streak % 1000:
+            log.warning("the last %d examples were all kept from training", streak)
+        if streak >= 2 * epoch or streak == self.cursor == epoch:
             reasons = ", ".join(f"{count} by {reason}" for reason, count in self._useless.most_common())
             hint = " They are longer than model.max_model_len." * ("response_truncated" in self._useless)
             raise self._worker.halt(

@@ -39,7 +39,7 @@ class Feed:
         self._expert: list[Entry] = []  # of the running step
         pipeline = Pipeline([], None, False, 0) if config.trainer.expert else self._pipeline
         epochs = None if config.trainer.expert else config.tasks.epochs
-        self._examples = Examples(config, worker, examples, pipeline, epochs) if examples else None
+        self._examples = Examples(worker, examples, pipeline, epochs) if examples else None
         self._storage.write(picking.create_index, order)
         self.last_step = self._storage.write(stepping.begin, worker.id, worker.plan, self._pipeline.signature)
 

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 
 from rollbook.config.sections import Trainer
-from rollbook.config.task_sets import EXPERT
 from rollbook.errors import ConfigError
-from rollbook.experience import Group
+from rollbook.experience import EXPERT, Group
 from rollbook.policy import Policy
 from rollbook.trainer.algorithms.base import Algorithm, Credit
 from rollbook.trainer.algorithms.offline import SFT

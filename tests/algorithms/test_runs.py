@@ -8,8 +8,9 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from rollbook import open_buffer
 from tests import tiny
-from tests.records import column
+from tests.records import column, group
 
 QUICKLY = ["trainer.steps=16", "trainer.learning_rate=0.004", "trainer.save_every=99", "evaluation.samples=16"]
 
@@ -179,3 +180,29 @@ def test_the_algorithm_in_the_docs_runs(project):
     project.run(f"trainer.algorithm={project.folder}/mine.py:BestOfGroup")
     first = [row for row in project.history() if row["episode_id"].startswith("train:0:0/")]
     assert [row["advantage"] for row in first] == [row["reward"] == max(r["reward"] for r in first) for row in first]
+
+
+def test_a_late_row_that_the_template_cannot_serve_is_named_before_the_first_step(project):
+    project.write_tasks([{}] * 30 + [{"tools": [{"name": "f"}]}])
+    train(project, "trainer.algorithm=sft", expect=2)
+    assert "train.jsonl, row 31: The model's chat template ignores tools" in project.output() and not project.step()
+
+
+def test_a_shuffled_dataset_of_which_little_fits_still_trains(project):
+    project.write_tasks([{"answer": "1" * (3 if n < 2 else 300)} for n in range(10)])
+    train(project, "trainer.algorithm=sft", "tasks.shuffle=true", "trainer.steps=12")
+    assert project.step() == 12
+
+
+def test_sft_on_imported_pairs_imitates_the_chosen_side_alone(project):
+    with open_buffer(f"sqlite:///{project.run_dir}/book.db") as buffer:
+        buffer.put([group("pair", (1, 0))])
+    train(project, "trainer.algorithm=sft", "tasks.path=null")
+    assert column(project, "SELECT dropped_by FROM experiences WHERE split = 'train'") == [None, "rejected_side"]
+
+
+def test_lora_on_a_tied_head_and_a_task_with_no_answer_are_refused(project):
+    train(project, "model.lora={targets: [lm_head]}", expect=2)
+    project.write_tasks([{}, {"answer": None}])
+    project.finish(project.start("explore", "explorer.reward=math"), expect=2)
+    assert "are one tensor" in project.output() and "line 2: the math reward needs an answer" in project.output()

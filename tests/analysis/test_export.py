@@ -188,7 +188,7 @@ def test_a_failed_export_leaves_no_file(book, rollbook, tmp_path, monkeypatch, a
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([{"messages": []}], "line 1 is no whole record: it has messages"),
+        ([{"messages": []}], "need a tokenizer"),
         ([ROW, ROW | {"finish_reason": None}], "line 2: it has no finish_reason"),
         (
             [ROW, ROW | {"rewrd": 1}],

@@ -65,3 +65,8 @@ def test_one_question_gives_the_same_ids_for_sft_and_for_a_rollout(tmp_path):
             sampled.action_mask.tolist(),
         )
         assert written.inputs.keys() == sampled.inputs.keys() and on.refusal(written) is None
+
+
+def test_a_template_that_ends_no_turn_with_an_eos_is_refused():
+    with pytest.raises(RollbookError, match="never learn to stop"):
+        encode(TURNS, stage.TEMPLATE.replace("<|im_end|>", "<pad>"))

@@ -28,7 +28,7 @@ def reply(text, **more):
 SYSTEM = {"role": "system", "content": "S"}
 CALL = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
 TOOL = {"name": "f", "parameters": {"properties": {"x": {"type": "integer"}}}}
-ROWS = [{"question": 'a, "b";\nc é', "answer": "007"}, {"question": "d", "answer": "1.50"}]
+ROWS = [{"question": 'a, "b";\nc é', "answer": "007"}, {"question": "d", "answer": "'+'"}]
 
 
 @pytest.fixture
@@ -42,7 +42,9 @@ def read(tmp_path):
 
 def as_csv(path, delimiter):
     with path.open("w", encoding="utf-8-sig", newline="") as file:
-        csv.writer(file, delimiter=delimiter).writerows([["Question", " ANSWER"], [], *(row.values() for row in ROWS)])
+        csv.writer(file, delimiter=delimiter).writerows(
+            [[], ["Question", " ANSWER"], [], *(row.values() for row in ROWS)]
+        )
     return path
 
 
@@ -70,6 +72,7 @@ def test_every_format_gives_the_same_tasks(tmp_path, monkeypatch):
         ("a.json", '[{"prompt": "a"}]\n[{"prompt": "b"}]', "line 2: Expecting the file's end"),
         ("a.csv", "prompt,answer\na,1\n\n,2", "a.csv, line 4: 'prompt' must be text"),
         ("a.csv", "prompt,answer\na,1,2", "a.csv, line 2: it has 3 cells"),
+        ("a.csv", 'prompt\n"[{""role"": ""user"""', "line 2: 'prompt' begins like a list of messages"),
         ("a.parquet", "PAR1", "as Parquet"),
         (
             "a.jsonl",
@@ -100,6 +103,13 @@ WITH_A_CALL = [user("Q"), reply("", tool_calls=[CALL]), {"role": "tool", "conten
         ({"prompt": "Q", "completion": "A", "system": "S"}, [SYSTEM, user("Q"), reply("A")], "plaintext"),
         ({"prompt": [user("Q")], "completion": [reply("A")]}, [user("Q"), reply("A")], "chatpair"),
         ({"messages": [SYSTEM, user("Q"), reply("A")]}, [SYSTEM, user("Q"), reply("A")], "messages"),
+        ({"messages": repr([user("Q"), reply("A")])}, [user("Q"), reply("A")], "messages"),
+        ({"instruction": "Q", "input": 0, "output": "A"}, [user("Q\n\n0"), reply("A")], "plaintext"),
+        (
+            {"messages": [user("q"), reply("a"), user("Q")], "response": {"from": "gpt", "value": "A"}},
+            [user("q"), reply("a", weight=0), user("Q"), reply("A")],
+            "chatpair",
+        ),
         ({"messages": json.dumps([user("Q"), reply("A")])}, [user("Q"), reply("A")], "messages"),
         (
             {"instruction": "Q", "input": "I", "output": "A", "history": [["q", "a"]]},
@@ -151,6 +161,11 @@ def test_preference_layouts(read, row):
         ({"prompt": "Q", "response": "A", "output": "B"}, "sft", "response and output. Set tasks.response_key"),
         ({"prompt": "Q", "reply": "A"}, "sft", "Set tasks.response_key to one of: prompt, reply"),
         ({"prompt": "Q", "good": "A", "bad": "B"}, "preference", "Set tasks.chosen_key"),
+        (
+            {"chosen": [SYSTEM, user("Q"), reply("A")], "rejected": [SYSTEM, user("R"), reply("A")]},
+            "preference",
+            "one prompt",
+        ),
         ({"prompt": "Q", "chosen": "A", "rejected": ""}, "preference", "'rejected' must be text"),
     ],
 )

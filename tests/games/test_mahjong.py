@@ -3,6 +3,7 @@
 import copy
 import functools
 import random
+import re
 from collections import Counter
 
 import numpy as np
@@ -126,6 +127,7 @@ def test_a_win_beats_a_pong_and_a_pong_beats_a_chi(answers, mover, winner):
         assert (game.seat, game.phase, options(game)) == (seat, CLAIM, [offered, PASS])  # only the next seat may chi
         game.play(answer)
     assert (None if game.over else game.seat, game.winner) == (mover, winner)
+    assert (game.pongs[2], "overruled" in game.moves[1][-1]) == (mover == 2, mover != 1)
 
 
 def test_of_two_winners_the_nearer_one_wins():
@@ -203,5 +205,5 @@ def test_each_reward_is_a_setting(seed):
         assert match.outcome(seat) == {
             "fan": pytest.approx(2 * game.fan * (1 if match.won(seat) else -1 / 3)),
             "closest": 5 * (game.winner is None and distances[seat] == min(distances)),
-            "pong": 0.5 * match.log(seat).count("; pong "),
+            "pong": 0.5 * len(re.findall(r"; pong \w+;", match.log(seat))),
         }

@@ -55,6 +55,8 @@ def test_eval_scores_the_base_model_or_a_checkpoint_as_the_run_did(project, algo
             assert column(buffer, f"SELECT value FROM metrics WHERE name = '{metric}'") == [pytest.approx(score)]
             assert column(buffer, "SELECT DISTINCT split FROM experiences") == ["eval"]
     project.finish(project.start("eval", "--checkpoint", str(project.folder)), expect=2)
+    project.finish(project.start("eval", *checkpoint, "model.lora={}"), expect=2)
+    assert "was trained with model.lora=null" in project.output()
     assert "is no whole checkpoint" in project.output() and "Traceback" not in project.output()
 
 

@@ -7,8 +7,10 @@ from typing import Any
 
 from rollbook.buffer.schema import EVAL
 from rollbook.buffer.storages.base import Storage
+from rollbook.experience import EXPERT
 
 EXAMPLES = 3
+_TRAINING = "split = 'train'"  # in a check's query, this stands for the records that the run is judged by
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,9 @@ class Patient:
     """A run under examination, with the totals by policy version that several checks need."""
 
     def __init__(self, storage: Storage) -> None:
-        self.storage = storage
+        self.storage, self._training = storage, _TRAINING
+        if self.rows(f"SELECT 1 FROM groups WHERE id LIKE '{EXPERT}:%' LIMIT 1"):  # they would dilute every share
+            self._training += f" AND group_id NOT LIKE '{EXPERT}:%'"
         self.records, self.episodes, self.tokens, self.groups = (Counter[int]() for _ in range(4))
         for version, records, episodes, tokens in self.rows(
             "SELECT coalesce(policy_version, 0), count(*), sum(CASE WHEN turn = 0 THEN 1 ELSE 0 END), "
@@ -66,18 +70,19 @@ class Patient:
         ):
             self.records[version], self.episodes[version], self.tokens[version] = records, episodes, tokens
         for version, groups in self.rows(
-            f"SELECT coalesce(policy_version, 0), count(*) FROM groups WHERE state < {EVAL} GROUP BY 1"
+            f"SELECT coalesce(policy_version, 0), count(*) FROM groups WHERE state < {EVAL} "
+            f"AND id NOT LIKE '{EXPERT}:%' GROUP BY 1"
         ):
             self.groups[version] = groups
         self.early, self.recent = quarters(sorted(self.records))
 
     def rows(self, sql: str) -> list[Any]:
-        with self.storage.query(sql) as (_, rows):
+        with self.storage.query(sql.replace(_TRAINING, self._training)) as (_, rows):
             return list(rows)
 
     def listing(self, sql: str, add: Callable[[dict[str, Any]], dict[Any, Any]] | None = None) -> Listing:
         """Count a query's rows, also by their `version`. `add` gives what each row adds to the sums."""
-        listing = Listing(" ".join(sql.split()))
+        listing = Listing(" ".join(sql.replace(_TRAINING, self._training).split()))
         with self.storage.query(listing.sql) as (columns, rows):
             for values in rows:
                 row = dict(zip(columns, values, strict=True))

@@ -56,8 +56,8 @@ def reward_tracks_length(patient: Patient) -> Finding | None:
         abs(correlation) >= 0.85,
         f"In {found.count:,} of {every.count:,} groups with a spread, {'longer' if correlation > 0 else 'shorter'} "
         f"episodes score higher. Within groups, reward and length correlate at {correlation:+.2f}.",
-        "Check that explorer.reward pays for what you want. The operator length_penalty adds or, lowered, "
-        "takes away a pull toward short replies.",
+        "Check that explorer.reward, or a DPO dataset, pays for what you want. The operator length_penalty "
+        "adds or, lowered, takes away a pull toward short replies.",
     )
 
 
@@ -92,7 +92,7 @@ def eval_in_training(patient: Patient) -> Finding | None:
         return None
     found = patient.listing(
         f"""SELECT substr(prompt, 1, 60) AS prompt, min(task_id) AS task_id, min(group_id) AS group_id
-        FROM experiences WHERE split = 'train' AND turn = 0 AND prompt IN ({telling})
+        FROM experiences WHERE split <> 'eval' AND turn = 0 AND prompt IN ({telling})
         GROUP BY experiences.prompt ORDER BY 3"""
     )
     if not found.count:
@@ -101,7 +101,7 @@ def eval_in_training(patient: Patient) -> Finding | None:
     return found.finding(
         "eval_in_training",
         found.count >= 0.01 * held_out and not unsure,
-        f"{found.count:,} of {held_out:,} held-out prompts also occur in training, which flatters eval/reward."
+        f"{found.count:,} of {held_out:,} held-out prompts also occur in training, which flatters their score."
         + (" Only their text was compared, and not their images or other inputs." if unsure else ""),
         "Take these tasks out of tasks.path or tasks.eval_path.",
     )

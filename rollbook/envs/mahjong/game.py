@@ -27,6 +27,7 @@ class Game:
         self.over, self.fan = False, 0
         self.winner: int | None = None
         self.moves: list[list[str]] = [[], [], [], []]  # what each seat drew and did
+        self.pongs = [0, 0, 0, 0]
         self._min_fan, self._legal = min_fan, bytearray(ACTIONS)
         self._fans: dict[int, int] = {}  # of the wins that are on offer
         self._unasked: list[tuple[int, bytearray]] = []
@@ -134,6 +135,9 @@ class Game:
             self.seat, self._legal = self._unasked.pop()
             return
         seat, action = min(self._claims, key=lambda claim: _rank(claim[1]), default=(0, PASS))
+        for other, claim in self._claims:
+            if claim != PASS and other != seat:
+                self.moves[other][-1] += ", overruled"
         tile, giver = self.pending, self.hands[self.player]
         if action == WIN:
             self.hands[seat].add(tile)
@@ -152,6 +156,7 @@ class Game:
     def _meld(self, seat: int, action: int) -> None:
         hand, tile, source = self.hands[seat], self.pending, (seat - self.player) % 4
         hand.add(tile)
+        self.pongs[seat] += action == PONG
         if CHI <= action < PONG:
             first = tile - (action - CHI)
             hand.lay([first, first + 1, first + 2])

@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from rollbook.envs.mahjong.codes import PONG
 from rollbook.envs.mahjong.game import Game
 from rollbook.envs.mahjong.greedy import greedy
 from rollbook.explorer.workflows.self_play import Match, SelfPlay
@@ -28,7 +27,6 @@ class _Deal(Match):
 
     def __init__(self, settings: Mahjong, game: Game) -> None:
         self._settings, self._game = settings, game
-        self._pongs = [0, 0, 0, 0]
         self._distances = [hand.distance for hand in game.hands]  # as last rewarded
 
     def turn(self) -> tuple[Any, Any, Any] | None:
@@ -37,7 +35,6 @@ class _Deal(Match):
 
     def play(self, action: int) -> dict[Any, float]:
         game, rewards = self._game, {}
-        self._pongs[game.seat] += action == PONG
         game.play(action)
         for seat, hand in enumerate(game.hands):  # a claim takes effect only when the last seat has answered
             if steps := self._distances[seat] - hand.distance:
@@ -50,7 +47,7 @@ class _Deal(Match):
     def outcome(self, seat: int) -> dict[str, float]:
         game, settings = self._game, self._settings
         closest = game.winner is None and self._distances[seat] == min(self._distances)
-        pongs = self._pongs[seat]
+        pongs = game.pongs[seat]
         fan = game.fan if seat == game.winner else -game.fan / 3
         return {
             "fan": settings.fan_reward * fan,

@@ -18,6 +18,7 @@ class Match(ABC):
     """One game, from its start."""
 
     seats: Sequence[Any]
+    timed_out = False  # by a step limit of the game's own
 
     @abstractmethod
     def turn(self) -> tuple[Any, np.ndarray, np.ndarray] | None:
@@ -80,7 +81,7 @@ class SelfPlay(Options):
                 for seat, reward in match.play(action).items():
                     if seat in seats:
                         seats[seat].reward_step(reward)
-            stop_reason = "max_env_steps" if match.turn() else "game_over"
+            stop_reason = "max_env_steps" if match.turn() or match.timed_out else "game_over"
             for seat, player in seats.items():
                 info = {"metrics": {metric: float(match.won(seat))}}
                 player.finish(match.outcome(seat), match.log(seat), stop_reason, info)
