@@ -1,6 +1,7 @@
 """The object through which a workflow talks to the model. It records every call, and lets no cut-off pass."""
 
 import asyncio
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -94,9 +95,11 @@ class Chat(Session):
         try:
             generation = await asyncio.shield(generating)
         except asyncio.CancelledError:
-            await asyncio.sleep(0)  # the engine must have the request before it can abort it
-            self._engine.abort(request)
-            self._record(request, await generating, asked)
+            while not generating.done():  # the engine may not have the request yet, and a second cancellation may come
+                self._engine.abort(request)
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait([generating], timeout=0.01)
+            self._record(request, generating.result(), asked)
             raise
         reply = self._record(request, generation, asked)
         if generation.finish_reason != "stop":

@@ -71,7 +71,7 @@ def test_the_gradient_is_that_of_the_papers_objective_with_kl():
 
 def test_importance_weights_are_truncated_and_never_overflow():
     logprobs = torch.tensor([-1.0, -1.0, -1.0], requires_grad=True)
-    tokens = Tokens(logprobs, torch.tensor([-1.5, -3.0, -200.0]), None, -torch.ones(3))
+    tokens = Tokens(logprobs, torch.tensor([-1.5, -3.0, -200.0]), -torch.ones(3))
     loss, figures = GRPO().loss(tokens)
     loss.sum().backward()
     assert logprobs.grad.tolist() == pytest.approx([np.exp(0.5), 2, 2])

@@ -165,7 +165,9 @@ def test_a_flaky_workflow_is_tried_again_a_bounded_number_of_times():
 
 
 def test_a_generation_that_times_out_is_stored_as_aborted_and_is_not_judged():
-    options = {"model": {"max_response_tokens": 1000}, "timeout": 0.1, "truncated_reward": 0}
-    rollout = roll(size=1, policy=endless(tiny.policy()), **options)
-    assert [(r.finish_reason, r.reward) for r in rollout.group.experiences] == [("abort", None)]
+    options = {"model": {"max_response_tokens": 1000}, "timeout": 1, "truncated_reward": 0}
+    policy = endless(tiny.policy())
+    policy.module.lm_head.register_forward_hook(lambda *_: time.sleep(0.01))
+    rollout = roll(size=16, policy=policy, **options)
+    assert [(r.finish_reason, r.reward) for r in rollout.group.experiences] == [("abort", None)] * 16
     assert "TimeoutError" in rollout.failures[0].error
