@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 EXTRAS := alfworld,datasets,lora,mahjong,postgres,ray,swanlab,tensorboard,textworld,video,wandb
+IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
+# The real model takes every core.
+ALONE := tests/runs/test_real_model.py
 
 .PHONY: demo test test-all lint
 
@@ -9,10 +12,11 @@ demo: .venv/.installed
 	$(BIN)/rollbook run configs/quickstart.yaml
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -q -m "not slow and not gpu and not torchvision"
+	$(IN_PARALLEL) -m "not slow and not gpu and not torchvision"
 
 test-all: test .venv-vision/.installed
-	$(BIN)/pytest -q -m "slow and not gpu"
+	$(IN_PARALLEL) -m "slow and not gpu" --ignore $(ALONE)
+	$(BIN)/pytest -q $(ALONE)
 	.venv-vision/bin/pytest -q -m torchvision tests/agents/test_vision.py
 
 lint: .venv/.installed-dev

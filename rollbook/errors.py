@@ -29,7 +29,8 @@ class LeaseLost(RollbookError):
 def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the nearest choice, or all of them when none is near."""
     choices = sorted(choices)
-    if nearest := difflib.get_close_matches(word.lower(), choices, n=1):
+    shuffled = [choice for choice in choices if sorted(choice) == sorted(word.lower())]  # two letters swapped
+    if nearest := shuffled or difflib.get_close_matches(word.lower(), choices, n=1):
         return f"Did you mean '{prefix}{nearest[0]}'?"
     return f"The choices are: {', '.join(choices)}." if choices else "There are none."
 

@@ -87,7 +87,7 @@ def test_records_that_the_model_cannot_score_are_dropped_with_the_reason(project
 def test_a_model_that_cannot_be_loaded_is_a_short_message(project):
     (project.folder / "empty").mkdir()
     project.run(f"model.path={project.folder / 'empty'}", expect=2)
-    assert "Cannot load model.path" in project.output() and "Traceback" not in project.output()
+    assert "Cannot load the model" in project.output() and "Traceback" not in project.output()
 
 
 @pytest.mark.slow
