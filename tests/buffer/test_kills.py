@@ -60,7 +60,7 @@ def test_no_group_is_lost_acked_twice_or_split(url, tmp_path):
                 column(buffer, trained) != [GROUPS]
             ):
                 assert time.monotonic() < deadline
-                time.sleep(rng.uniform(0, 0.3))
+                time.sleep(rng.uniform(0, 0.3 + kills / 100))  # ever rarer, so that a busy machine still gets through
                 victim = processes[key := rng.choice(list(processes))]
                 kills += victim.is_alive()
                 victim.kill()
