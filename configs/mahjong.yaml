@@ -8,13 +8,14 @@ tasks:
 explorer:
   workflow: {name: mahjong, eval_opponents: [random, greedy]}
   group_size: 16  # deals; with four seats each, 64 episodes share a baseline
+  concurrency: 512
 evaluation:
   temperature: 0
 trainer:
   algorithm: {name: grpo, step_weight: 2.0, step_discount: 0.7, kl_coef: 0.002, aggregate: token_mean}
-  steps: 200
+  steps: 100
   groups_per_step: 8
   mini_batches: 8
   learning_rate: 2.0e-3
 sync:
-  max_staleness: 1  # the explorer plays the next batch while the trainer learns from this one
+  max_staleness: 3  # the explorer plays on while the trainer learns

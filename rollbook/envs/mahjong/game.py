@@ -103,7 +103,10 @@ class Game:
     def _can_win(self, seat: int, tile: int, drawn: bool, about_kong: bool) -> bool:
         if (hand := self.hands[seat]).distance:
             return False
-        last_of_its_kind = self.phase != ROB and sum(each.shown[tile] + each.discards[tile] for each in self.hands) == 3
+        a, b, c, d = self.hands
+        shown = a.shown[tile] + b.shown[tile] + c.shown[tile] + d.shown[tile]
+        discarded = a.discards[tile] + b.discards[tile] + c.discards[tile] + d.discards[tile]
+        last_of_its_kind = self.phase != ROB and shown + discarded == 3
         if (fan := hand.fan(tile, drawn, last_of_its_kind, about_kong, not self.wall, seat, 0)) is None:
             return False
         self._fans[seat] = fan + hand.flowers

@@ -48,6 +48,9 @@ class Hand:
 
     def fan(self, tile: int, held: bool, *circumstances: Any) -> int | None:
         """The fan of a win on `tile`, without flowers, or None if that is no win. `held`: it is in the hand already."""
+        # Only the knitted hands and the thirteen orphans, which have one meld at most, win on a tile with no neighbour.
+        if len(self.melds) > 1 and sum(self.counts[max(0, tile - 1) : tile + 2]) == held:
+            return None
         names = self.names.copy()
         if held:
             names.remove(NAMES[tile])

@@ -1,6 +1,7 @@
 """Batches the decisions of concurrent games: all that wait when the loop next comes round go in one forward pass."""
 
 import asyncio
+import sys
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ class DecisionEngine:
     session = Table
 
     def __init__(self, policy: GamePolicy) -> None:
+        # Games keep the interpreter busy, and the thread that stores groups needs its lock back after every row.
+        sys.setswitchinterval(1e-4)
         self.version, self._policy = 0, policy
         self._waiting: defaultdict[tuple[float, object, object], list[_Question]] = defaultdict(list)
 
