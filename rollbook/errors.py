@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import importlib.util
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -43,3 +44,9 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise ConfigError(
             f"This needs {error.name}, which is not installed. In Rollbook's folder, run: pip install '.[{extra}]'"
         ) from error
+
+
+def require_extra(package: str) -> None:
+    """Check for a package that another process will import. The extra that installs it has its name."""
+    if importlib.util.find_spec(package) is None:
+        import_extra(package, package)

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rollbook.buffer.storages import segments
 from rollbook.data import jsonl
 from rollbook.errors import ConfigError
 
@@ -23,15 +24,12 @@ ROW_GROUP_BYTES = 32 * 2**20
 Row = dict[str, Any]
 Columns = Mapping[str, Any]
 
-_INPUT = pa.struct(
-    [("name", pa.string()), ("dtype", pa.string()), ("shape", pa.list_(pa.int64())), ("data", pa.binary())]
-)
 _ARROW = {
     str: pa.string(),
     int: pa.int64(),
     float: pa.float64(),
     "json": pa.string(),
-    "inputs": pa.list_(_INPUT),
+    "inputs": segments.INPUTS,
     "messages": pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())])),
 }
 _FORMULA = tuple("=+-@\t\r\n'")  # with the apostrophe itself, so that the guard can be undone

@@ -4,7 +4,6 @@ Their engines are not thread-safe, overwrite `sys.argv` and map memory that they
 all the games, and keep finished ones to load the next into.
 """
 
-import importlib.util
 import re
 import threading
 import uuid
@@ -14,7 +13,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field, PrivateAttr
 
-from rollbook.errors import import_extra
+from rollbook.errors import require_extra
 from rollbook.hosting import Host
 from rollbook.plugins import Options
 
@@ -38,8 +37,7 @@ class TextGame(Options):
     _score: float = PrivateAttr(0.0)
 
     def model_post_init(self, _: Any) -> None:
-        if importlib.util.find_spec(self.package) is None:
-            import_extra(self.package, self.package)
+        require_extra(self.package)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
         self.close()

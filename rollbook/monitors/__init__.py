@@ -1,13 +1,13 @@
 """Monitors copy the `metrics` view to a dashboard. Each runs in a process of its own, so none can stop training."""
 
-import importlib.util
+import importlib
 import uuid
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from pydantic import PrivateAttr
 
-from rollbook.errors import import_extra
+from rollbook.errors import require_extra
 from rollbook.plugins import Options
 
 
@@ -16,8 +16,7 @@ class _Monitor(Options):
     _client: Any = PrivateAttr(None)
 
     def model_post_init(self, _: Any) -> None:
-        if importlib.util.find_spec(self.package) is None:
-            import_extra(self.package, self.package)
+        require_extra(self.package)
 
 
 class TensorBoard(_Monitor):

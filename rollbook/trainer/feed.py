@@ -48,7 +48,7 @@ class Feed:
         expert, step = self._config.trainer.expert, self.last_step + 1
         if not expert or not self._examples:
             return self._from_buffer(policy)
-        warming = step <= min(expert.warmup_steps, self._worker.plan.steps) and not self._worker.stopping.is_set()
+        warming = step <= self._worker.plan.first_version and not self._worker.stopping.is_set()
         if batch := Loaded() if warming else self._from_buffer(policy):
             count = self._worker.plan.groups_per_step if warming else expert.groups_per_step
             self._expert = self._expert or self._examples.take(policy, count)  # after a rejected batch they are kept

@@ -16,7 +16,7 @@ _NUMBERS = {
     **dict.fromkeys(("turn", "policy_version", "top_k"), pa.int32()),
     **dict.fromkeys(("reward", "priority", "temperature", "top_p"), pa.float64()),
 }
-_INPUTS = pa.list_(
+INPUTS = pa.list_(
     pa.struct([("name", pa.string()), ("dtype", pa.string()), ("shape", pa.list_(pa.int64())), ("data", pa.binary())])
 )
 
@@ -41,7 +41,7 @@ def encode(groups: Sequence[tuple[int, Group]]) -> pa.Buffer:
         columns[name] = pa.array([getattr(record, name) for record in records], kind)
     for name, dtype in TOKEN_ARRAYS.items():
         columns[name] = _lists([getattr(record, name) for record in records], dtype)
-    columns["inputs"] = pa.array([_input_rows(record) for record in records], _INPUTS)
+    columns["inputs"] = pa.array([_input_rows(record) for record in records], INPUTS)
     columns["exact"] = pa.array([json.dumps(each) if each else None for each in exact], pa.string())
     sink = pa.BufferOutputStream()
     options = {"use_dictionary": False, "write_statistics": False, "store_schema": False}
