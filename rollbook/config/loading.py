@@ -1,5 +1,6 @@
 """From a YAML file and `key=value` overrides to a checked Config whose paths are all absolute."""
 
+import copy
 import os
 import re
 from collections.abc import Sequence
@@ -39,13 +40,18 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.012
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     """Read a config, and check every key and component before any model loads."""
-    settings = _anchor("", read_settings(path), path.resolve().parent)
+    return make_config(_anchor("", read_settings(path), path.resolve().parent), overrides, f"In {path}: ")
+
+
+def make_config(settings: dict[str, Any], overrides: Sequence[str], place: str = "") -> Config:
+    """The same from settings whose paths are absolute already. `place` starts the message of a mistake."""
+    settings = copy.deepcopy(settings)
     for override in overrides:
         _override(settings, override)
     try:
         config = Config.model_validate(settings)
     except ValidationError as error:
-        raise ConfigError(f"In {path}: {plugins.explain(error, Config)}") from error
+        raise ConfigError(place + plugins.explain(error, Config)) from error
     for kind, spec in config.components():
         plugins.check(kind, spec)
     return config
@@ -70,16 +76,16 @@ def read_settings(path: Path) -> dict[str, Any]:
 def _parse(text: bytes | str, source: str) -> Any:
     budget = MAX_VALUES
 
-    def copy(value: Any, depth: int) -> Any:  # which also parts what YAML's aliases share
+    def bounded(value: Any, depth: int) -> Any:  # which also parts what YAML's aliases share
         nonlocal budget
         if (budget := budget - 1) < 0 or depth > MAX_DEPTH:
             raise RecursionError
         if isinstance(value, dict):
-            return {str(key): copy(item, depth + 1) for key, item in value.items()}
-        return [copy(item, depth + 1) for item in value] if isinstance(value, list) else value
+            return {str(key): bounded(item, depth + 1) for key, item in value.items()}
+        return [bounded(item, depth + 1) for item in value] if isinstance(value, list) else value
 
     try:
-        return copy(yaml.load(text, _Loader), 0)
+        return bounded(yaml.load(text, _Loader), 0)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"{source}{line} is not valid YAML: {error.problem}.") from error
