@@ -6,9 +6,13 @@ import importlib.util
 from collections.abc import Iterable
 from types import ModuleType
 
+USER_ERROR = 2  # the exit code after which the launcher does not restart a worker
+
 
 class RollbookError(Exception):
     """Something the user can put right. Restarting the worker would not help."""
+
+    exit_code = USER_ERROR
 
 
 class ConfigError(RollbookError, ValueError):
@@ -46,7 +50,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
         ) from error
 
 
-def require_extra(package: str) -> None:
-    """Check for a package that another process will import. The extra that installs it has its name."""
+def require_extra(package: str, extra: str | None = None) -> None:
+    """Check for a package that is imported later, or by another process. By default its extra has its name."""
     if importlib.util.find_spec(package) is None:
-        import_extra(package, package)
+        import_extra(package, extra or package)

@@ -1,6 +1,7 @@
 """A child process for work that is heavy, is not thread-safe, or may have to be stopped by force."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -12,6 +13,8 @@ from typing import Any
 
 from rollbook.errors import ConfigError
 from rollbook.plugins import describe_failure
+
+RAY_ADDRESS = "ROLLBOOK_RAY_ADDRESS"  # the variable by which a side knows that the Ray launcher has started it
 
 
 class Host:
@@ -47,6 +50,16 @@ class Host:
                 process.kill()
 
 
+def outcome_of(function: Callable[..., Any], arguments: tuple[Any, ...]) -> bytes:
+    """The result and the failure, for another process. It may not be able to rebuild a user's exception class."""
+    try:
+        return pickle.dumps((function(*arguments), None))
+    except Exception as error:
+        failure = ConfigError(error) if isinstance(error, ConfigError) else RuntimeError(describe_failure(error))
+        failure.add_note(traceback.format_exc())
+        return pickle.dumps((None, failure))
+
+
 def _start() -> tuple["subprocess.Popen[bytes]", Connection]:
     ours, theirs = Pipe()
     with theirs:
@@ -63,12 +76,7 @@ def _serve(connection: Connection) -> None:
             function, arguments = connection.recv()
         except (EOFError, ConnectionError):
             return
-        try:
-            connection.send((function(*arguments), None))
-        except Exception as error:  # which may be of a class that the parent cannot rebuild
-            failure = ConfigError(error) if isinstance(error, ConfigError) else RuntimeError(describe_failure(error))
-            failure.add_note(traceback.format_exc())
-            connection.send((None, failure))
+        connection.send_bytes(outcome_of(function, arguments))
 
 
 def _end_with_parent() -> None:

@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import os
 import sys
 import traceback
 from collections.abc import Mapping
@@ -30,7 +31,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "rloo": "trainer.algorithms.variants:RLOO",
         "sft": "trainer.algorithms.offline:SFT",
     },
-    "engine": {"torch": "explorer.engines:Torch"},
+    "engine": {"torch": "explorer.engines:Torch", "vllm": "explorer.engines:Vllm"},
     "env": {"alfworld": "envs.alfworld:AlfWorld", "textworld": "envs.textworld:TextWorld"},
     "function": {},
     "monitor": {"swanlab": "monitors:SwanLab", "tensorboard": "monitors:TensorBoard", "wandb": "monitors:Wandb"},
@@ -80,6 +81,8 @@ BUILT_IN: dict[str, dict[str, str]] = {
 }
 _ARGUMENTS = {"operator": 1, "reward": 2, "workflow": 2}  # how many Rollbook passes to a function of this kind
 SUPPLIED = {"reward": ("messages", "records"), "tool": ("task",)}  # passed by name, if the function declares them
+
+COPIES = "ROLLBOOK_PLUGIN_COPIES"  # the variable that names the folder under which they have their own paths
 
 Spec = str | Mapping[str, Any]
 
@@ -196,7 +199,7 @@ def _check_call(kind: str, target: Any, options: dict[str, Any]) -> None:
 def _find(name: str) -> Any:
     source, _, attribute = name.rpartition(":")
     try:
-        module = _load_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
+        module = _load_file(on_this_machine(source)) if source.endswith(".py") else importlib.import_module(source)
     except ConfigError:  # such as a missing extra, which says what to do
         raise
     except Exception as error:
@@ -205,6 +208,13 @@ def _find(name: str) -> Any:
         public = [each for each in vars(module) if not each.startswith("_")]
         raise ConfigError(f"{source} has no '{attribute}'. {suggest(attribute, public)}")
     return getattr(module, attribute)
+
+
+def on_this_machine(source: str) -> Path:
+    """A plugin's file, or the copy of it that the Ray launcher has brought here."""
+    path = Path(source).absolute()
+    copy = Path(os.environ.get(COPIES, "/"), path.relative_to("/"))
+    return (copy if copy.exists() else path).resolve()
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 Workers fork from a server that has imported torch, so they start in a fraction of a second and can still be killed.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -33,6 +34,7 @@ forks.set_forkserver_preload(
 def _command(arguments, output):
     import torch
 
+    gc.freeze()  # else each collection would walk, and so copy, all that the fork server has imported
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)

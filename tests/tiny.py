@@ -6,6 +6,8 @@ from tokenizers import Tokenizer, decoders, models, processors
 
 from rollbook.policy.language import LanguagePolicy
 from rollbook.policy.vocabulary import Vocabulary
+from rollbook.sync.tensors import tensors_of, write_tensors
+from rollbook.sync.weights import Weights
 
 SPECIAL = ["<unk>", "<s>", "<|end|>", "</s>", "<|user|>", "<|assistant|>"]
 TOKENS = [*SPECIAL, *"0123456789+ go", "go"]
@@ -64,6 +66,10 @@ def model(architecture="llama", seed=0):
 def policy(architecture="llama", seed=0, template=TEMPLATE, **options):
     made = model(architecture, seed)
     return LanguagePolicy(made, Vocabulary(tokenizer(template), made.generation_config), **options)
+
+
+def published(module, path, version):
+    return Weights(version, {str(path): write_tensors(tensors_of(module), path)})
 
 
 def save(folder):

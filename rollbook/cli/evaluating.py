@@ -9,12 +9,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rollbook import plugins
 from rollbook.buffer.control.plan import Plan
 from rollbook.buffer.control.worker import Worker
 from rollbook.buffer.storages import SqliteStorage
 from rollbook.cli import output, runs, summary
-from rollbook.cli.sides import start_logging
+from rollbook.cli.process_setup import start_logging
 from rollbook.config import Config, load_config
 from rollbook.data.schedule import read_held_out
 from rollbook.data.tasks import Tasks
@@ -43,28 +42,29 @@ def evaluate(path: Path, overrides: Sequence[str], checkpoint: Path | None) -> N
 
 
 async def _generate(config: Config, worker: Worker, sets: Sequence[Tasks], weights: "Weights | None") -> None:
-    from rollbook.explorer import evaluation
+    from rollbook.explorer import engines, evaluation
     from rollbook.explorer.rollout import Rollouts
+    from rollbook.explorer.watching import watched
 
-    engine = plugins.build("engine", config.explorer.engine).start(config)
-    if weights:
-        await engine.load(weights)
-    await evaluation.evaluate(config, worker, Rollouts(config, engine), sets, engine.version)
+    async with engines.running(config) as engine, watched(engine, config):
+        if weights:
+            await engine.load(weights)
+        await evaluation.evaluate(config, worker, Rollouts(config, engine), sets, engine.version)
 
 
 def _measure(config: Config, worker: Worker, sets: Sequence[Tasks], weights: "Weights | None") -> None:
+    from rollbook.sync.tensors import copy_into
     from rollbook.trainer import held_out
-    from rollbook.trainer.loop import make_learner
+    from rollbook.trainer.team import Team
 
-    learner = make_learner(config)
-    if weights:
-        weights.copy_to(learner.policy.module)
-    held_out.evaluate(config, worker, learner, sets, weights.version if weights else 0, final=True)
+    with Team(config, alone=True) as team:
+        if weights:
+            copy_into(team.policy.module, dict(weights.read()))
+        held_out.evaluate(config, worker, team, sets, weights.version if weights else 0, final=True)
 
 
 def _weights(config: Config, checkpoint: Path) -> "Weights":
-    from rollbook.sync.weights import DamagedWeights
-    from rollbook.trainer.checkpoints import open_checkpoint
+    from rollbook.trainer.checkpoints import DAMAGE, weights_in
 
     trained = (runs.settings_of(str(checkpoint.resolve().parent.parent)) or {}).get("model", {})
     for key, value in config.model.model_dump(mode="json", include={"path", "lora"}).items():
@@ -73,8 +73,8 @@ def _weights(config: Config, checkpoint: Path) -> "Weights":
                 f"{checkpoint} was trained with model.{key}={json.dumps(trained[key])}. Set that here too."
             )
     try:
-        return open_checkpoint(checkpoint.resolve())[0]
-    except (DamagedWeights, OSError, ValueError, KeyError) as error:
+        return weights_in(checkpoint.resolve())
+    except DAMAGE as error:
         raise ConfigError(
             f"{checkpoint} is no whole checkpoint ({error}). Name a folder such as RUN/checkpoints/step-000030; "
             "for a finished, merged model, set model.path=RUN/model."

@@ -8,9 +8,7 @@ from typing import Annotated
 
 import typer
 
-from rollbook.errors import RollbookError
-
-USER_ERROR = 2  # the exit code after which the launcher does not restart a worker
+from rollbook.errors import USER_ERROR, RollbookError
 
 app = typer.Typer(
     help="RL fine-tuning with the experience buffer at its centre.",
@@ -49,10 +47,11 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 
 @app.command()
 def run(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Start the explorer and the trainer as two processes, or resume the run in run_dir."""
-    from rollbook.cli.launcher import launch
+    """Start the explorers and the trainer as separate processes, or resume the run in run_dir."""
+    from rollbook.cli.launching.supervising import launch
+    from rollbook.config import load_config
 
-    raise typer.Exit(launch(config, overrides or []))
+    raise typer.Exit(launch(load_config(config, overrides or [])))
 
 
 @app.command()
@@ -65,7 +64,7 @@ def explore(config: ConfigFile, overrides: Overrides = None, launched: Launched 
 
 @app.command()
 def train(config: ConfigFile, overrides: Overrides = None, launched: Launched = False) -> None:
-    """Run the trainer alone."""
+    """Run the trainer alone, or under torchrun one of its ranks."""
     from rollbook.cli.sides import run_side
 
     raise typer.Exit(run_side("trainer", config, overrides or [], launched))
@@ -194,4 +193,5 @@ def main() -> None:
         sys.stderr.write(f"error: {printable(str(error))}\n")
         sys.stderr.flush()
         sys.stdout.flush()
-        os._exit(USER_ERROR)  # at once: a stuck thread of the user's must not keep the process alive
+        # At once: a stuck thread of the user's must not keep the process alive.
+        os._exit(getattr(error, "exit_code", USER_ERROR))

@@ -7,7 +7,7 @@ from rollbook.analysis.episodes import conversation
 from rollbook.config.sections import Config
 from rollbook.experience import Experience
 from rollbook.explorer.episode import Episode
-from rollbook.explorer.judging import Judge
+from rollbook.explorer.judging import Judges
 from rollbook.task import Task
 
 _OF_THE_OLD_REWARD = ("rewards", "error")
@@ -15,17 +15,12 @@ _OF_THE_OLD_REWARD = ("rewards", "error")
 
 class Rejudge:
     def __init__(self, config: Config) -> None:
-        """As in a run, a set that has its own reward keeps it."""
-        sets = (each for each in (*config.tasks.sources, *config.evaluation.sets) if each.reward is not None)
-        explorers = {"": config.explorer} | {each.name: config.explorer.for_set(each) for each in sets}
-        self._judges = {name: [Judge(*judge, own) for judge in own.judges()] for name, own in explorers.items()}
+        self._judges = Judges(config)
 
     async def __call__(self, task: Task, finished: Sequence[Sequence[Experience]]) -> list[list[Experience]]:
         """One group's episodes with their new rewards. It raises what a reward raised on its last try."""
         episodes = [_episode(task, records) for records in finished]
-        judges = self._judges.get(task.id.partition(":")[0], self._judges[""])
-        jobs = [(judge, part) for judge in judges for part in ([episodes] if judge.batch else zip(episodes))]
-        await asyncio.gather(*(judge.score(task, part) for judge, part in jobs))
+        await asyncio.gather(*(self._judges.score(task, episodes, batch) for batch in (False, True)))
         for episode in episodes:
             if episode.error:
                 raise episode.error[1]

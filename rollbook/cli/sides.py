@@ -14,7 +14,7 @@ from rollbook.buffer.control.plan import Plan
 from rollbook.buffer.control.worker import Worker
 from rollbook.buffer.storages.base import Storage
 from rollbook.cli import belonging, runs, summary
-from rollbook.cli.output import printable
+from rollbook.cli.process_setup import start_logging, stop_on_signals
 from rollbook.config import Config, load_config
 from rollbook.config.pinning import SECTIONS, pinned_settings
 from rollbook.data.schedule import read_for
@@ -26,11 +26,29 @@ log = logging.getLogger("rollbook")
 
 def run_side(role: str, path: Path, overrides: Sequence[str], launched: bool) -> int:
     """Return the exit code: 0, or 128 plus the signal that stopped it."""
-    if launched:  # the launcher hands over the config that it read, since the file may have been edited since
-        config = Config.model_validate_json(sys.stdin.buffer.readline())
+    worker_id = None
+    if launched:
+        worker_id, config = (
+            sys.stdin.buffer.readline().decode().strip(),
+            Config.model_validate_json(sys.stdin.buffer.readline()),
+        )
         threading.Thread(target=_die_with_launcher, daemon=True).start()
     else:
         config = load_config(path, overrides)
+    if role == "trainer" and int(os.environ.get("RANK", 0)):
+        from rollbook.trainer.team import follow
+
+        follow(config)
+        return 0
+    if role == "trainer" and config.launcher.ranks > 1 and "RANK" not in os.environ:
+        from rollbook.cli.launching.supervising import launch
+
+        return launch(config, [role])
+    return _join(role, config, worker_id)
+
+
+def _join(role: str, config: Config, worker_id: str | None) -> int:
+    launched = worker_id is not None
     if role == "explorer" and config.purpose != "rollouts":
         raise ConfigError(
             "This algorithm learns from the dataset in tasks.path, and needs no explorer. Use `rollbook train`."
@@ -48,7 +66,7 @@ def run_side(role: str, path: Path, overrides: Sequence[str], launched: bool) ->
     try:
         with runs.open_to_work(config) as storage:
             belonging.check(config, storage)
-            with Worker(storage, role, plan_of(config, storage), settings) as worker:
+            with Worker(storage, role, plan_of(config, storage), settings, worker_id) as worker:
                 belonging.record(config, storage)
                 runs.write_config(config)
                 received = stop_on_signals(worker.stopping)
@@ -81,37 +99,6 @@ def plan_of(config: Config, storage: Storage) -> Plan:
         first_version=min(config.trainer.expert.warmup_steps, config.trainer.steps) if config.trainer.expert else 0,
         lockstep=config.sync.lockstep,
     )
-
-
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
-
-
-def start_logging(config: Config, name: str) -> None:
-    """Progress goes to the terminal. `logs/<name>.log` has it too, and the tracebacks."""
-    log.setLevel(logging.DEBUG)
-    log.propagate = False
-    terminal, file = logging.StreamHandler(), logging.FileHandler(config.run_dir / "logs" / f"{name}.log", "a", "utf-8")
-    terminal.setLevel(logging.INFO)
-    terminal.setFormatter(_Formatter(f"%(asctime)s {name:8} %(message)s", "%H:%M:%S"))
-    file.setFormatter(_Formatter("%(asctime)s %(process)d %(levelname)s %(message)s"))
-    log.handlers = [terminal, file]
-
-
-def stop_on_signals(stopping: threading.Event) -> list[int]:
-    """SIGTERM or Ctrl-C sets `stopping`, and a second Ctrl-C ends the process. The list gains each signal."""
-    received: list[int] = []
-
-    def handle(number: int, _: object) -> None:
-        if number == signal.SIGINT and number in received:
-            os._exit(128 + number)
-        received.append(number)
-        stopping.set()
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, handle)
-    return received
 
 
 async def _until_stopped(work: Coroutine[Any, Any, None], worker: Worker) -> None:

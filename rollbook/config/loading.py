@@ -108,10 +108,14 @@ def _override(settings: dict[str, Any], override: str) -> None:
         if parent in COMPONENTS and parent not in ("operators", "monitors") and not isinstance(place.get(name), dict):
             default = Config.model_fields[parents[0]].annotation.model_fields[name].default  # type: ignore[union-attr]
             place[name] = {"name": place.get(name, default)}
+        if parent == "launcher" and isinstance(place.get(name), str):
+            place[name] = {"name": place[name]}
         if place.get(name) is None:
             place[name] = {}
         if not isinstance(place := place[name], dict):
             raise ConfigError(f"Cannot set {key}: {parent} has no keys. Set it whole, as {parent}=...")
+    if key == "launcher" and isinstance(value, str) and isinstance(place.get(last), dict):
+        value = place[last] | {"name": value}  # its counts hold under either
     place[last] = value
 
 
@@ -153,6 +157,7 @@ _SOURCES = ("tasks.path", "tasks.eval_path", "trainer.expert.path", *(f"{each}.p
 # Overrides that are text whatever they look like, so that quotes and colons in them need no YAML escapes.
 _VERBATIM = {
     *("run_dir", "model.path", "model.chat_template", "buffer.url", "buffer.where"),
+    *("launcher.address", "sync.host"),
     *_SOURCES,
     *(f"tasks.{name}" for name in Columns.model_fields),
 }

@@ -1,5 +1,6 @@
 """Every config key, with its default and its limits. docs/config.md is generated from these models."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -8,11 +9,14 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from rollbook import plugins
 from rollbook.buffer.storages import SCHEMES, scheme_of
+from rollbook.config.launcher import Launcher
 from rollbook.config.task_sets import Columns, Expert, TaskSet
 from rollbook.config.values import Component, Count, Device, Purpose, Real, Seconds, Source, Whole
 from rollbook.errors import ConfigError
 from rollbook.experience import EXPERT
 from rollbook.plugins import Options
+
+log = logging.getLogger(__name__)
 
 # Where components are named, and of what kind.
 COMPONENTS = {
@@ -42,8 +46,8 @@ class Model(Options):
     max_prompt_tokens: Count | None = Field(None, description="A longer prompt ends its episode, marked.")
     max_response_tokens: Count = Field(512, description="The cap on one reply.")
     chat_template: str | None = Field(None, description="Jinja text, or a file of it, in place of the tokenizer's.")
-    dtype: Literal["float32", "bfloat16"] = Field(
-        "float32", description="Of the arithmetic. Trained weights stay float32."
+    dtype: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto", description="Of the arithmetic: bfloat16 on CUDA, else float32. Trained weights stay float32."
     )
     lora: Lora | None = Field(None, description="Train adapters alone. `{}` takes the defaults.")
 
@@ -51,7 +55,7 @@ class Model(Options):
     def _language_model_is_named(self) -> Self:
         if self.path is None and plugins.split("policy", self.policy)[0] == "language":
             raise ValueError("'model.path' is required.")
-        if (self.lora or self.dtype != "float32") and plugins.split("policy", self.policy)[0] == "game":
+        if (self.lora or self.dtype == "bfloat16") and plugins.split("policy", self.policy)[0] == "game":
             raise ValueError("lora and dtype are for language models.")
         return self
 
@@ -76,7 +80,7 @@ class Judging(Options):
 
 
 class Explorer(Options):
-    engine: Component = Field("torch", description="What generates.")
+    engine: Component = Field("torch", description="What generates: torch or vllm.")
     workflow: Component = Field("single_turn", description="What an episode is.")
     reward: Component = Field("math", description="What judges a finished episode, or a list of such.")
     group_size: Count = Field(8, le=4096, description="Episodes a task.")
@@ -182,11 +186,26 @@ class Trainer(Options):
 
 
 class Sync(Options):
-    method: Literal["checkpoint"] = Field("checkpoint", description="Weights travel as files in `run_dir`.")
+    method: Literal["checkpoint", "nccl"] = Field("checkpoint", description="Files in `run_dir`, or a broadcast.")
+    host: str | None = Field(None, min_length=1, description="The trainer's address for `nccl`. Null: its rank 0's.")
     interval: Count = Field(1, description="Publish weights every this many steps.")
     max_staleness: Whole | None = Field(
         0, description="Bound on `step - 1 - policy_version`. By default `interval - 1`. Null: no bound."
     )
+    take_turns: bool | None = Field(
+        None, description="The engine sleeps while the trainer works. Null: in lockstep on one GPU."
+    )
+
+    @field_validator("method", mode="before")
+    @classmethod
+    def _older_names(cls, given: Any) -> Any:
+        name = given.lower() if isinstance(given, str) else given
+        if name not in ("offline", "online"):
+            return name
+        log.warning(
+            "sync.method '%s' is an older name of '%s'", name, new := "nccl" if name == "online" else "checkpoint"
+        )
+        return new
 
     @model_validator(mode="after")
     def _bound_fits_interval(self) -> Self:
@@ -197,6 +216,8 @@ class Sync(Options):
                 f"max_staleness must be at least interval - 1 = {self.interval - 1}, or the steps between two syncs "
                 "would have nothing to train on."
             )
+        if self.take_turns and not self.lockstep:
+            raise ValueError("take_turns needs lockstep. Remove max_staleness.")
         return self
 
     @property
@@ -218,9 +239,19 @@ class Config(Options):
     buffer: Buffer = Buffer()
     trainer: Trainer = Trainer()
     sync: Sync = Field(default_factory=Sync)
+    launcher: Launcher = Launcher()
 
     @field_validator(
-        "operators", "monitors", "tasks", "explorer", "evaluation", "buffer", "trainer", "sync", mode="before"
+        "operators",
+        "monitors",
+        "tasks",
+        "explorer",
+        "evaluation",
+        "buffer",
+        "trainer",
+        "sync",
+        "launcher",
+        mode="before",
     )
     @classmethod
     def _empty_section(cls, value: Any, info: Any) -> Any:

@@ -11,7 +11,7 @@ from rollbook import media
 from rollbook.calling import in_thread
 from rollbook.experience import Experience, finite
 from rollbook.explorer import prompts
-from rollbook.explorer.engines import Generation, LanguageEngine, Request
+from rollbook.explorer.engines.base import Generation, LanguageEngine, Request
 from rollbook.explorer.episode import Episode, parts_of
 from rollbook.explorer.session import CutOff, Session, Settings
 from rollbook.policy import content
@@ -81,10 +81,8 @@ class Chat(Session):
         if not self.messages or not self._records:
             self._opening, self._dropped = len(self.messages) + len(new), 0
         given = [*self.messages, *new]
-        if (
-            self._last and {"role": "assistant", "content": self._last.reply} not in given
-        ):  # the workflow has rewritten the last reply
-            self._last = None
+        if self._last and {"role": "assistant", "content": self._last.reply} not in given:
+            self._last = None  # the workflow has rewritten the last reply
         messages, prompt = self._fit(given) if content.is_text(given) else await in_thread(lambda: self._fit(given))
         request = self._request(prompt)
         asked = "\n\n".join(text_of(message, content.MARKERS) for message in messages[len(messages) - len(new) :])

@@ -4,28 +4,47 @@ import asyncio
 import functools
 import inspect
 import json
+import os
 from collections.abc import Sequence
 from typing import Any
 
 from rollbook import plugins
 from rollbook.calling import call, in_thread
-from rollbook.config.sections import Explorer, Judging
+from rollbook.config.sections import Config, Judging
 from rollbook.explorer.episode import Episode, Parts, parts_of, retried
-from rollbook.hosting import Host
+from rollbook.hosting import RAY_ADDRESS, Host
 from rollbook.task import Task
 
 
+class Judges:
+    """Those of each set of tasks: its own, or else the explorer's."""
+
+    def __init__(self, config: Config) -> None:
+        sets = (each for each in (*config.tasks.sources, *config.evaluation.sets) if each.reward is not None)
+        explorers = {"": config.explorer} | {each.name: config.explorer.for_set(each) for each in sets}
+        self._by_set = {name: [Judge(*judge, config) for judge in own.judges()] for name, own in explorers.items()}
+
+    async def score(self, task: Task, episodes: Sequence[Episode], batch: bool) -> None:
+        """With those that take a whole group, or with those that take one reply."""
+        judges = self._by_set.get(task.id.partition(":")[0], self._by_set[""])
+        parts = [episodes] if batch else [[episode] for episode in episodes]
+        await asyncio.gather(
+            *(each.score(task, part) for each in judges if each.batch == batch for part in parts if part)
+        )
+
+
 class Judge:
-    def __init__(self, spec: plugins.Spec, options: Judging, explorer: Explorer) -> None:
+    def __init__(self, spec: plugins.Spec, options: Judging, config: Config) -> None:
+        explorer = config.explorer
         self._spec, self._options, self._explorer = json.dumps(spec), options, explorer
         target, _ = plugins.check("reward", spec)
         self.batch: bool = getattr(target, "batch", False) if options.batch is None else options.batch
         declared = inspect.signature(target.__call__ if inspect.isclass(target) else target).parameters
         self._extras = [name for name in plugins.SUPPLIED["reward"] if name in declared]
         self._function = None if options.workers else plugins.build("reward", spec)
-        self._hosts: asyncio.Queue[Host] = asyncio.Queue()
+        self._hosts: asyncio.Queue[Any] = asyncio.Queue()
         for _ in range(options.workers):
-            self._hosts.put_nowait(Host())
+            self._hosts.put_nowait(_new_host(config))
         self._slots = asyncio.Semaphore(getattr(self._function, "concurrency", None) or explorer.concurrency)
 
     async def score(self, task: Task, episodes: Sequence[Episode]) -> None:
@@ -58,6 +77,14 @@ class Judge:
             return await in_thread(lambda: host.run(timeout, _judge_in_worker, self._spec, arguments, extras))
         finally:
             self._hosts.put_nowait(host)
+
+
+def _new_host(config: Config) -> Any:
+    if RAY_ADDRESS not in os.environ:
+        return Host()
+    from rollbook.explorer.ray_host import RayHost
+
+    return RayHost(config)
 
 
 @functools.cache

@@ -2,8 +2,10 @@
 
 import asyncio
 import math
+import time
 from collections import Counter
 from collections.abc import Awaitable
+from typing import Self
 
 from rollbook.buffer.control import reserving
 from rollbook.buffer.control.reserving import Claim
@@ -15,6 +17,8 @@ from rollbook.explorer.rollout import Rollout, Rollouts
 from rollbook.operators.pipeline import OperatorError, Pipeline
 from rollbook.waiting import Wait
 
+RECHECK = 0.25  # seconds between looks for room that another process has freed
+
 
 class Producer:
     def __init__(self, config: Config, worker: Worker, rollouts: Rollouts, tasks: Schedule) -> None:
@@ -24,37 +28,41 @@ class Producer:
         self._useless: Counter[str] = Counter()  # since the last group that can train, by reason
         self._failed = 0  # tasks in a row
         self._last: asyncio.Task[None] | None = None
+        self._asked: tuple[int, int] | None = None  # the version and the free slots at the last look for room
+        self._wait, self._recheck = Wait(), 0.0
         self.running: dict[Claim, asyncio.Task[None]] = {}
 
-    @property
-    def free_slots(self) -> int:
-        explorer = self._config.explorer
-        return math.ceil((explorer.concurrency - self._rollouts.unfinished) / explorer.group_size)
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
 
     async def refill(self, version: int) -> bool:
         """Start as many tasks as there is room for. Return True if an explorer on its own has stored them all."""
         worker = self._worker
-        arguments = (worker.id, worker.plan, version, self.free_slots)
-        reservation = await worker.write(reserving.reserve, *arguments)
-        for claim in reservation.held:
-            if claim not in self.running:
-                self._start(claim)
-        return reservation.filled
-
-    def collect(self) -> bool:
-        """Forget finished tasks, raise what they raised, and say whether there were any."""
         finished = [claim for claim, task in self.running.items() if task.done()]
         for claim in finished:
             self.running.pop(claim).result()
-        return bool(finished)
+        if finished or self._asked != (version, self._free_slots()):
+            self._wait = Wait()
+        elif time.monotonic() < self._recheck:
+            return False
+        reservation = await worker.write(reserving.reserve, worker.id, worker.plan, version, self._free_slots())
+        for claim in reservation.held:
+            if claim not in self.running:
+                self._start(claim)
+        self._asked, self._recheck = (version, self._free_slots()), time.monotonic() + RECHECK
+        return reservation.filled
 
-    async def pause(self, wait: Wait) -> None:
+    async def pause(self) -> None:
         """Sleep until the next poll, or until a task finishes."""
+        self._worker.doing = f"running {len(self.running)} task(s)" if self.running else "waiting for room"
         if self.running:
-            pause = wait.pause(f"the episodes of {len(self.running)} task(s), each bound by explorer.timeout")
+            pause = self._wait.pause(f"the episodes of {len(self.running)} task(s), each bound by explorer.timeout")
             await asyncio.wait(self.running.values(), timeout=pause, return_when=asyncio.FIRST_COMPLETED)
         else:
-            await asyncio.sleep(wait.pause(lambda: f"room or new weights; {self._worker.report_on('trainer')}"))
+            await asyncio.sleep(self._wait.pause(lambda: f"room or new weights; {self._worker.report_on('trainer')}"))
 
     def cancel(self) -> None:
         """Give up what is in flight. Its tasks are run again if the run goes on."""
@@ -62,6 +70,10 @@ class Producer:
             task = self.running.popitem()[1]
             if not task.cancel() and not task.cancelled():
                 task.exception()  # others often fail as the first did, which has been reported
+
+    def _free_slots(self) -> int:
+        explorer = self._config.explorer
+        return math.ceil((explorer.concurrency - self._rollouts.unfinished) / explorer.group_size)
 
     def _start(self, claim: Claim) -> None:
         task, group_id = self._tasks.task(claim.task_number)

@@ -1,7 +1,9 @@
 """From a task to its group: run the workflow's episodes, and judge those that finish."""
 
 import asyncio
+import functools
 import logging
+import resource
 from collections.abc import Awaitable
 from dataclasses import dataclass
 
@@ -11,9 +13,10 @@ from rollbook.buffer.writing import check_size
 from rollbook.config import Config
 from rollbook.errors import StorageError
 from rollbook.experience import TOKEN_ARRAYS, Group
-from rollbook.explorer.engines import Engine
+from rollbook.explorer.engines.base import Engine
 from rollbook.explorer.episode import Episode, retried
-from rollbook.explorer.recipe import Recipe
+from rollbook.explorer.judging import Judges
+from rollbook.explorer.playbook import Playbook
 from rollbook.explorer.session import CutOff, Settings
 from rollbook.task import Task
 
@@ -30,10 +33,8 @@ class Rollout:
 class Rollouts:
     def __init__(self, config: Config, engine: Engine) -> None:
         self._config, self._explorer, self._engine = config, config.explorer, engine
-        sets = [*config.tasks.sources, *config.evaluation.sets]
-        self._default = Recipe(config.explorer)
-        own = (each for each in sets if each.workflow is not None or each.reward is not None)
-        self._recipes = {each.name: Recipe(config.explorer.for_set(each)) for each in own}
+        self._judges, self._playbook = Judges(config), Playbook(config)
+        _allow_open_files(4 * config.explorer.concurrency + 1024)  # an episode's own event loop takes three
         self._slots = asyncio.Semaphore(config.explorer.concurrency)
         self.unfinished = 0  # episodes that run, wait for a slot, or wait for their group's judges
 
@@ -48,7 +49,7 @@ class Rollouts:
         if judged := [episode for episode in episodes if episode.wants_judging]:
             self.unfinished += len(judged)
             try:
-                await asyncio.gather(*(judge.score(task, judged) for judge in self._recipe(task).judges if judge.batch))
+                await self._judges.score(task, judged, batch=True)
             finally:
                 self.unfinished -= len(judged)
         _fit_in_the_buffer(group_id, episodes)
@@ -67,15 +68,11 @@ class Rollouts:
         episodes: list[Episode] = []
         try:
             async with self._slots:
-                if error := await retried(
-                    lambda: self._play(task, attempt_id, settings, episodes), self._explorer.retries
-                ):
+                play = functools.partial(self._play, task, attempt_id, settings, episodes)
+                if error := await retried(play, self._explorer.retries):
                     for episode in episodes:
                         episode.error = "workflow", error
-                if judged := [episode for episode in episodes if episode.wants_judging]:
-                    await asyncio.gather(
-                        *(j.score(task, [e]) for j in self._recipe(task).judges if not j.batch for e in judged)
-                    )
+                await self._judges.score(task, [each for each in episodes if each.wants_judging], batch=False)
         finally:
             self.unfinished -= 1
         return episodes
@@ -83,7 +80,7 @@ class Rollouts:
     async def _play(self, task: Task, attempt_id: str, settings: Settings, episodes: list[Episode]) -> None:
         """Fills `episodes`, also when the workflow fails."""
         session, result, error = self._engine.session(self._engine, settings, task.id, attempt_id), None, None
-        workflow, episodes[:] = self._recipe(task).workflow(task.workflow), [Episode(attempt_id)]
+        workflow, episodes[:] = self._playbook.workflow(task), [Episode(attempt_id)]
         try:
             result = await calling.within(self._explorer.timeout, session._watch(workflow(task, session)))
         except* CutOff:
@@ -99,8 +96,10 @@ class Rollouts:
             raise error
         session._conclude(recorded, result)
 
-    def _recipe(self, task: Task) -> Recipe:
-        return self._recipes.get(task.id.partition(":")[0], self._default)
+
+def _allow_open_files(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, count), hard), hard))
 
 
 def _fit_in_the_buffer(group_id: str, episodes: list[Episode]) -> None:

@@ -15,7 +15,7 @@ from rollbook import plugins
 from rollbook.errors import ConfigError
 from rollbook.experience import Experience
 from rollbook.policy import Scores
-from rollbook.sync.weights import DamagedWeights, read_tensors, tensors_of, write_tensors
+from rollbook.sync.tensors import DamagedWeights, read_tensors, tensors_of, write_tensors
 
 NEVER = -1e9  # an illegal action's logit. It is finite so that 0 times it is 0.
 WEIGHTS, DESCRIPTION = "model.safetensors", "policy.json"

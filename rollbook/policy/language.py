@@ -40,15 +40,16 @@ class LanguagePolicy:
         self.module, self.vocabulary = model.eval(), vocabulary  # dropout stays off, or training would score otherwise
         self.size: int = model.get_input_embeddings().num_embeddings
         self.hidden_size: int = model.get_output_embeddings().in_features
-        self.max_model_len, self._dtype, self._adapter = context_of(model.config, max_model_len), dtype, adapter
+        self.max_model_len, self.dtype, self._adapter = context_of(model.config, max_model_len), dtype, adapter
         self.sight = Sight(model, vocabulary.processor) if vocabulary.processor else None
         obstacle = probe.enable_tree(model, self.sight) if share_prefixes else "share_prefixes is off"
         self.shares_prefixes = obstacle is None
         if obstacle:
             log.info("this model takes the plain path, without shared prefixes: %s", obstacle)
         if self.sight:  # a sampled placeholder would stand for a picture that is not there
-            never = torch.tensor(self.sight.processor.placeholders, device=model.device)
-            model.get_output_embeddings().register_forward_hook(lambda _, __, out: out.index_fill(-1, never, -1e9))
+            never = torch.tensor(self.sight.processor.placeholders)
+            head = model.get_output_embeddings()
+            head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, never.to(logits.device), -1e9))
 
     def save(self, folder: Path) -> None:
         (self._adapter.save if self._adapter else self.module.save_pretrained)(folder)
@@ -57,13 +58,17 @@ class LanguagePolicy:
     def only_sample(self) -> None:
         """An engine needs no master weights. Buffers, such as RoPE's frequencies, keep their precision."""
         for parameter in self.module.parameters():
-            parameter.data = parameter.data.to(self._dtype)
+            parameter.data = parameter.data.to(self.dtype)
 
     def checkpoint_layers(self) -> None:
         """transformers' own switch works only in training mode, which would also turn dropout on."""
         for layer in self.module.modules():
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+
+    def layers(self) -> list[torch.nn.Module]:
+        """The text decoder's, each of which runs exactly once in a call of `score` on a micro-batch."""
+        return [each for each in tree.decoder_of(self.module).modules() if isinstance(each, GradientCheckpointingLayer)]
 
     def places(self, tokens: np.ndarray, inputs: Mapping[str, np.ndarray]) -> Places:
         """Where a sequence's images and videos are. Raises ValueError if the two do not belong together."""
@@ -113,7 +118,7 @@ class LanguagePolicy:
             apart = zip(*(self.score([record], entropy, hidden) for record in records), strict=True)
             return Scores(*(None if own[0] is None else torch.cat(own) for own in apart))  # type: ignore[arg-type]
         before = [np.flatnonzero(record.action_mask) - 1 for record in records]  # the positions that predict them
-        with torch.autocast(self.module.device.type, self._dtype, enabled=self._dtype != torch.float32):
+        with torch.autocast(self.module.device.type, self.dtype, enabled=self.dtype != torch.float32):
             if self.shares_prefixes:
                 states, rows = self._on_tree(records, before)
                 figures = self._score(states, self.module.get_output_embeddings(), rows, records, entropy)

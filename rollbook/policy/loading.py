@@ -7,21 +7,20 @@ import torch
 
 from rollbook import plugins
 from rollbook.config import Config
+from rollbook.config.sections import Model
 from rollbook.errors import ConfigError
 
 
-def load_policy(config: Config, device_name: str) -> Any:
-    device = choose_device(device_name)
-    if config.purpose == "rollouts" and not config.sync.lockstep and "OMP_NUM_THREADS" not in os.environ:
-        # Both sides compute at once. More threads than cores slow each of them many times over.
-        torch.set_num_threads(max(1, _ALL_THREADS // 2))
+def load_policy(config: Config, device: torch.device) -> Any:
+    if "OMP_NUM_THREADS" not in os.environ:  # more threads than cores slow each process many times over
+        torch.set_num_threads(max(1, _ALL_THREADS // _working_at_once(config)))
     torch.manual_seed(config.seed)  # a policy that starts from random weights starts from the same ones on both sides
     return plugins.build("policy", config.model.policy).load(config.model, device)
 
 
 def load_teacher(config: Config, path: str, student: Any) -> Any:
     model = config.model.model_copy(update={"path": path, "lora": None, "max_model_len": None})
-    teacher = load_policy(config.model_copy(update={"model": model}), config.trainer.device)
+    teacher = load_policy(config.model_copy(update={"model": model}), student.module.device)
     if teacher.vocabulary.tokenizer.get_vocab() != student.vocabulary.tokenizer.get_vocab():
         raise ConfigError(f"The teacher {path} has another tokenizer than model.path, so it cannot score its tokens.")
     if teacher.max_model_len < student.max_model_len:
@@ -30,11 +29,27 @@ def load_teacher(config: Config, path: str, student: Any) -> Any:
     return teacher
 
 
-def choose_device(name: str) -> torch.device:
-    device = torch.device(name if name != "auto" else "cuda" if torch.cuda.is_available() else "cpu")
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise ConfigError(f"The device {name} was asked for, but torch sees {torch.cuda.device_count()} CUDA devices.")
-    return device
+def choose_device(name: str, offset: int = 0) -> torch.device:
+    """`offset` is a trainer's rank on its machine: its ranks take one GPU each, from the one that is named."""
+    count = torch.cuda.device_count()
+    if name == "cpu" or (name == "auto" and not count):
+        return torch.device("cpu")
+    if (index := int(name.partition(":")[2] or 0) + offset) >= count:
+        raise ConfigError(f"The device cuda:{index} was asked for, but torch sees {count} CUDA devices.")
+    return torch.device("cuda", index)
+
+
+def dtype_for(model: Model, device: torch.device) -> torch.dtype:
+    """Of the arithmetic."""
+    if model.dtype != "auto":
+        return torch.bfloat16 if model.dtype == "bfloat16" else torch.float32
+    is_fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if is_fast else torch.float32
+
+
+def _working_at_once(config: Config) -> int:
+    explorers, ranks = config.launcher.explorers if config.purpose == "rollouts" else 0, config.launcher.ranks
+    return max(explorers, ranks) if config.sync.lockstep else explorers + ranks
 
 
 _ALL_THREADS = torch.get_num_threads()

@@ -14,6 +14,7 @@ from rollbook.config.sections import Model
 from rollbook.errors import ConfigError
 from rollbook.policy import Language
 from rollbook.policy.language import LanguagePolicy, context_of
+from rollbook.policy.loading import dtype_for
 from rollbook.policy.lora import Adapter
 from rollbook.policy.processing import Processor
 from rollbook.policy.vocabulary import Vocabulary
@@ -22,8 +23,7 @@ from rollbook.policy.vocabulary import Vocabulary
 def load_language(settings: Model, options: Language, device: torch.device) -> LanguagePolicy:
     with _reading(settings):
         config = transformers.AutoConfig.from_pretrained(settings.path)
-        kind = transformers.AutoModelForImageTextToText if _sees(config) else transformers.AutoModelForCausalLM
-        model = kind.from_pretrained(settings.path, dtype=torch.float32)
+        model = class_for(config).from_pretrained(settings.path, dtype=torch.float32)
         vocabulary = _vocabulary(settings, options, config, model.generation_config)
     frozen_vision = _sees(config) and options.freeze_vision
     adapter = Adapter(model, settings.lora, frozen_vision) if settings.lora else None
@@ -31,7 +31,7 @@ def load_language(settings: Model, options: Language, device: torch.device) -> L
         model.requires_grad_(False)
         model.get_decoder().requires_grad_(True)
         model.get_output_embeddings().requires_grad_(True)
-    arguments = (settings.max_model_len, options.share_prefixes, getattr(torch, settings.dtype), adapter)
+    arguments = (settings.max_model_len, options.share_prefixes, dtype_for(settings, device), adapter)
     return LanguagePolicy(model.to(device), vocabulary, *arguments)
 
 
@@ -45,6 +45,15 @@ def load_vocabulary(settings: Model) -> tuple[Vocabulary, int]:
             generation = None
         vocabulary = _vocabulary(settings, plugins.build("policy", settings.policy), config, generation)
     return vocabulary, context_of(config, settings.max_model_len)
+
+
+def load_text_config(settings: Model) -> Any:
+    with _reading(settings):
+        return transformers.AutoConfig.from_pretrained(settings.path).get_text_config()
+
+
+def class_for(config: Any) -> Any:
+    return transformers.AutoModelForImageTextToText if _sees(config) else transformers.AutoModelForCausalLM
 
 
 def _vocabulary(settings: Model, options: Language, config: Any, generation: Any) -> Vocabulary:

@@ -1,26 +1,34 @@
-"""Checkpoints: `checkpoints/step-N/` holds the weights, the trainer's own state and their checksums. No pickle."""
+"""Checkpoints: `checkpoints/step-N/` holds each rank's rows of the weights and of the optimizer's state. No pickle.
+
+A tensor is its pieces from all the files, joined in order, so any number of ranks can resume from them.
+"""
 
 import json
 import logging
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from rollbook import files
 from rollbook.buffer.control import state
 from rollbook.buffer.control.worker import Worker
 from rollbook.config import Config
 from rollbook.errors import StorageError
-from rollbook.sync.weights import DamagedWeights, Weights, checksum, read_tensors, write_tensors, write_weights
+from rollbook.sync.tensors import DamagedWeights, Tensors, check_fit, read_tensors, tensors_of, write_tensors
+from rollbook.sync.weights import Weights, joined
 from rollbook.trainer.learner import Learner
+from rollbook.trainer.team import Team
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+DAMAGE = (DamagedWeights, OSError, ValueError, LookupError, TypeError)  # what `verified` raises
 
 
 class Checkpoints:
-    def __init__(self, config: Config, worker: Worker, learner: Learner) -> None:
-        self._config, self._worker, self._learner = config, worker, learner
+    def __init__(self, config: Config, worker: Worker, team: Team) -> None:
+        self._config, self._worker, self._team = config, worker, team
         self._folder = config.run_dir / "checkpoints"
         self._saved = 0
         files.sweep(self._folder)
@@ -31,17 +39,10 @@ class Checkpoints:
             return
         self._worker.doing = f"saving step {step}"
         self._worker.storage.save(self._config.run_dir / "book.db")  # first: the log is never behind a checkpoint
-        learner, names = self._learner, list(self._learner.parameters)
-        moments = learner.optimizer.state_dict()["state"]
-        flat = {f"{names[index]}:{kind}": value for index, own in moments.items() for kind, value in own.items()}
-        flat |= {f"{name}:data": each for name, each in learner.head.items()}
         with files.atomic(self._path(step)) as partial:
             partial.mkdir()
-            manifest = {
-                "format": FORMAT,
-                "weights": write_weights(learner.policy.module, partial / "weights.safetensors"),
-                "optimizer": write_tensors(flat, partial / "optimizer.safetensors"),
-            }
+            weights, optimizer = zip(*self._team.run(_write, partial), strict=True)
+            manifest = {"format": FORMAT, "weights": weights, "optimizer": optimizer}  # a checksum for each rank
             (partial / "manifest.json").write_text(json.dumps(manifest))
         self._saved, steps, keep = step, self._steps(), self._config.trainer.keep_checkpoints
         for old in steps[:-keep]:
@@ -52,28 +53,14 @@ class Checkpoints:
         """Load the newest whole checkpoint and return its step, or 0 for the base model."""
         for step in reversed(self._steps()):
             try:
-                self._load(step)
-            except (DamagedWeights, OSError, ValueError, KeyError) as error:
+                paths = [list(verified(self._path(step), kind)) for kind in ("weights", "optimizer")]
+            except DAMAGE as error:
                 log.warning("the checkpoint of step %d is damaged (%s), so an earlier one is used", step, error)
                 continue
+            self._team.work(_read, *paths)
             self._saved = step
             return step
         return 0
-
-    def _load(self, step: int) -> None:
-        folder, learner = self._path(step), self._learner
-        weights, manifest = open_checkpoint(folder)
-        flat = read_tensors(folder / "optimizer.safetensors")
-        if checksum(flat) != manifest["optimizer"]:
-            raise DamagedWeights("the checksum of its optimizer state does not match")
-        weights.copy_to(learner.policy.module)
-        for name, parameter in learner.head.items():
-            parameter.data.copy_(flat.pop(f"{name}:data"))
-        saved, index = learner.optimizer.state_dict(), {name: at for at, name in enumerate(learner.parameters)}
-        for key, value in flat.items():
-            name, _, kind = key.rpartition(":")
-            saved["state"].setdefault(index[name], {})[kind] = value.clone()  # off the file, which will be deleted
-        learner.optimizer.load_state_dict(saved)
 
     def _steps(self) -> list[int]:
         numbers = (path.name.removeprefix("step-") for path in self._folder.glob("step-*"))
@@ -83,11 +70,60 @@ class Checkpoints:
         return self._folder / f"step-{step:06d}"
 
 
-def open_checkpoint(folder: Path) -> tuple[Weights, dict[str, Any]]:
-    """Its weights, checked, and its manifest."""
+def weights_in(folder: Path) -> Weights:
+    return Weights(int(folder.name.removeprefix("step-")), verified(folder, "weights"))
+
+
+def verified(folder: Path, kind: str) -> dict[str, int]:
+    """The paths of a checkpoint's files of one kind, with their checksums."""
     manifest = json.loads((folder / "manifest.json").read_bytes())
     if manifest["format"] > FORMAT:
         raise StorageError(f"{folder} has format {manifest['format']}, from a later release. Upgrade Rollbook.")
-    return Weights(
-        folder / "weights.safetensors", int(folder.name.removeprefix("step-")), manifest["weights"]
-    ), manifest
+    found = {str(_file(folder, kind, rank)): checksum for rank, checksum in enumerate(manifest[kind])}
+    for path, checksum in found.items():
+        read_tensors(Path(path), checksum)
+    return found
+
+
+def _file(folder: Path, kind: str, rank: int) -> Path:
+    return folder / f"{kind}-{rank}.safetensors"
+
+
+def _write(learner: Learner, folder: Path) -> list[tuple[int, int]]:
+    rank, moments = learner.ranks.rank, learner.optimizer.state
+    own = {f"{name}:{kind}": value for name, p in learner.parameters.items() for kind, value in moments[p].items()}
+    own |= {f"{name}:data": each for name, each in learner.head.items()}
+    weights = write_tensors(_rows(tensors_of(learner.policy.module), rank), _file(folder, "weights", rank))
+    return learner.ranks.gather((weights, write_tensors(_rows(own, rank), _file(folder, "optimizer", rank))))
+
+
+def _rows(tensors: dict[str, Any], rank: int) -> Tensors:
+    """What is not sharded goes in rank 0's file alone."""
+    local = {name: each.to_local() for name, each in tensors.items() if hasattr(each, "to_local")}
+    return {name: each for name, each in local.items() if len(each)} if rank else tensors | local
+
+
+@torch.no_grad()
+def _read(learner: Learner, weights: list[str], optimizer: list[str]) -> None:
+    targets, shapes = tensors_of(learner.policy.module), {}
+    for name, whole in joined([read_tensors(Path(path)) for path in weights]):
+        shapes[name] = whole.shape
+        if name in targets and targets[name].shape == whole.shape:
+            targets[name].copy_(_own_rows(whole, targets[name]))
+    check_fit(targets, shapes)
+    for key, whole in joined([read_tensors(Path(path)) for path in optimizer]):
+        name, _, kind = key.rpartition(":")
+        parameter = learner.parameters[name]
+        own = (whole if kind == "step" else _own_rows(whole, parameter)).to(parameter.device)
+        if kind == "data":
+            parameter.copy_(own)
+        else:
+            learner.optimizer.state[parameter][kind] = own.clone()  # off the file, which will be deleted
+
+
+def _own_rows(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    if not hasattr(like, "to_local"):
+        return whole
+    from rollbook.trainer.sharding import split_like
+
+    return split_like(whole, like)

@@ -11,17 +11,17 @@ from rollbook.config import Config
 from rollbook.data.examples import group_of
 from rollbook.data.tasks import Tasks
 from rollbook.errors import RollbookError
-from rollbook.trainer.learner import Learner
+from rollbook.trainer.team import Team
 
 log = logging.getLogger(__name__)
 
 
-def evaluate(config: Config, worker: Worker, learner: Learner, sets: Sequence[Tasks], step: int, final: bool) -> None:
+def evaluate(config: Config, worker: Worker, team: Team, sets: Sequence[Tasks], step: int, final: bool) -> None:
     """If one is due. The examples are stored with the first evaluation, and those that are too long are left out."""
     if not sets or not config.evaluation.is_due(step, worker.storage.read(state.get, state.EVALUATED), final):
         return
     worker.doing = f"evaluating step {step}"
-    policy: Any = learner.policy
+    policy: Any = team.policy
     groups = {
         tasks.settings.name: [group_of(task, f"{task.id}@0", policy.vocabulary, policy.max_model_len) for task in tasks]
         for tasks in sets
@@ -31,7 +31,7 @@ def evaluate(config: Config, worker: Worker, learner: Learner, sets: Sequence[Ta
         fitting = [g for g in own if all(r.finish_reason == "stop" and r.action_mask.any() for r in g.experiences)]
         if not fitting:
             raise RollbookError(f"No held-out example of '{name}' has a reply and fits in model.max_model_len.")
-        figures = learner.measure(fitting) | {"truncated": 1 - len(fitting) / len(own)}
+        figures = team.measure(fitting) | {"truncated": 1 - len(fitting) / len(own)}
         prefix = "eval" if name == "eval" else f"eval/{name}"
         metrics |= {f"{prefix}/{key}": value for key, value in figures.items() if key != "logprob_gap"}
         log.info("step %d: held-out loss %.4f on %d examples of %s", step, figures["loss"], len(fitting), name)

@@ -3,8 +3,10 @@
 import copy
 import itertools
 import math
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +18,9 @@ from rollbook.policy import Policy
 from rollbook.trainer.algorithms.base import Algorithm, Credit
 from rollbook.trainer.algorithms.offline import SFT
 from rollbook.trainer.objective import Objective
+from rollbook.trainer.ranks import Ranks
+
+ALONE = Ranks()
 
 
 class NonFinite(Exception):
@@ -40,7 +45,13 @@ class _Share:
 
 class Learner:
     def __init__(
-        self, policy: Policy, algorithm: Algorithm, settings: Trainer, seed: int = 0, teacher: Policy | None = None
+        self,
+        policy: Policy,
+        algorithm: Algorithm,
+        settings: Trainer,
+        seed: int = 0,
+        teacher: Policy | None = None,
+        ranks: Ranks = ALONE,
     ) -> None:
         """`policy` must still have its first weights. Unless there is a teacher, the reference is a copy of them."""
         self.policy, self._algorithm, self._settings, self._seed = policy, algorithm, settings, seed
@@ -49,7 +60,9 @@ class Learner:
         if settings.gradient_checkpointing and hasattr(policy, "checkpoint_layers"):
             policy.checkpoint_layers()
         head = _value_head(policy) if algorithm.needs_values else None
-        self._objective = Objective(policy, reference, head, settings.micro_batch_tokens)
+        if ranks.size > 1:
+            _shard([policy, *filter(None, [reference])], head, ranks)
+        self.ranks, self._objective = ranks, Objective(policy, reference, head, settings.micro_batch_tokens, ranks)
         own = {name: each for name, each in policy.module.named_parameters() if each.requires_grad}
         self.head = dict(head.named_parameters("value_head")) if head else {}  # which only the trainer has
         self.parameters = own | self.head
@@ -60,6 +73,7 @@ class Learner:
     def step(self, groups: Sequence[Group], step: int) -> Update:
         # The schedule and the random state follow from the step's number, so a checkpoint need not hold them.
         torch.manual_seed(self._seed * 2**31 + step)
+        began = time.monotonic()
         for part, rate in zip(self.optimizer.param_groups, self._rates, strict=False):
             part["lr"] = rate * _schedule(self._settings, step)
         shares, advantages = self._shares(groups), [[0.0] * len(group.experiences) for group in groups]
@@ -76,10 +90,10 @@ class Learner:
         metrics = {name: float(np.mean([each[name] for each in updates if name in each])) for name in names}
         metrics["logprob_gap"] = updates[0].get("logprob_gap", 0.0)
         metrics["tokens"] = sum(int(np.count_nonzero(r.action_mask)) for group in groups for r in group.experiences)
-        metrics |= {"learning_rate": self.optimizer.param_groups[0]["lr"]} | (
-            {"skipped_updates": skipped} if skipped else {}
-        )
-        return Update([*itertools.chain(*advantages)], {f"train/{name}": value for name, value in metrics.items()})
+        metrics["learning_rate"] = self.optimizer.param_groups[0]["lr"]
+        metrics |= {"skipped_updates": skipped} if skipped else {}
+        named = {f"train/{name}": value for name, value in metrics.items()}
+        return Update([*itertools.chain(*advantages)], named | {"time/train": time.monotonic() - began})
 
     def backward(self, groups: Sequence[Group]) -> dict[str, float]:
         """Add the groups' gradient to the parameters', and return the loss and its figures."""
@@ -115,7 +129,10 @@ class Learner:
     ) -> dict[str, float]:
         try:
             figures = self._run(groups, shares, chosen, advantages)
-            norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), self._settings.max_grad_norm).item()
+            for parameter in self.parameters.values():  # one that was not used moves as with any gradient of zero
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            total: Any = torch.nn.utils.clip_grad_norm_(self.parameters.values(), self._settings.max_grad_norm)
+            norm = (total.full_tensor() if self.ranks.size > 1 else total).item()
             if not np.isfinite([norm, figures["loss"]]).all():
                 raise NonFinite(f"the loss is {figures['loss']} and the gradient's norm is {norm}")
             self.optimizer.step()
@@ -147,6 +164,15 @@ def _schedule(settings: Trainer, step: int) -> float:
         return step / settings.warmup_steps
     done = min(1, (step - 1 - settings.warmup_steps) / max(1, (settings.decay_steps or 0) - settings.warmup_steps))
     return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[settings.schedule]
+
+
+def _shard(policies: Sequence[Policy], head: torch.nn.Module | None, ranks: Ranks) -> None:
+    from rollbook.trainer import sharding  # FSDP is slow to import
+
+    for policy in policies:
+        sharding.shard_policy(policy, ranks)
+    if head:
+        sharding.shard(head, ranks)
 
 
 def _value_head(policy: Policy) -> torch.nn.Module:

@@ -1,8 +1,9 @@
 """An algorithm's loss on some groups, and its gradient. Neither depends on how the work is split into passes."""
 
 import itertools
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import ChainMap, Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from rollbook.experience import Experience, Group, episode_reward, episodes
 from rollbook.policy import Policy
 from rollbook.trainer.algorithms.base import Algorithm, Credit, Tokens
+from rollbook.trainer.ranks import Parts, Ranks
 
 Outputs = dict[str, torch.Tensor]  # what the models say of each trained token, by the field of `Tokens`
 
@@ -21,19 +23,27 @@ class Outcome(NamedTuple):
 
 
 class Objective:
-    def __init__(self, policy: Policy, reference: Policy | None, head: torch.nn.Module | None, budget: int) -> None:
-        self._policy, self._reference, self._head, self._budget = policy, reference, head, budget
+    """Every rank gets the same groups and returns the same results, but runs only its own passes.
+
+    A rank that has none left in a round must still run the model with the others. It does so on a spare record.
+    """
+
+    def __init__(
+        self, policy: Policy, reference: Policy | None, head: torch.nn.Module | None, budget: int, ranks: Ranks
+    ) -> None:
+        self._policy, self._reference, self._head, self._budget, self._ranks = policy, reference, head, budget, ranks
 
     @torch.no_grad()
     def values(self, groups: Sequence[Group]) -> list[list[np.ndarray]]:
         """For each group and each of its records, the value before each trained token."""
         records = [record for group in groups for record in group.experiences]
-        found = [np.zeros(0)] * len(records)
+        own: dict[int, np.ndarray] = {}
         for part in self._parts(records):
-            values = self._outputs([records[p] for p in part], False, False)["values"]
-            for position, own in zip(part, values.split(_lengths([records[p] for p in part])), strict=True):
-                found[position] = own.double().cpu().numpy()
-        remaining = iter(found)
+            chosen = _chosen(records, part)
+            values = self._outputs(chosen, False, False)["values"].double().cpu().split(_lengths(chosen))
+            own |= {position: each.numpy() for position, each in zip(part, values, strict=False)}
+        found = ChainMap(*self._ranks.gather(own))
+        remaining = (found.get(position, np.zeros(0)) for position in range(len(records)))
         return [list(itertools.islice(remaining, len(group.experiences))) for group in groups]
 
     def run(
@@ -44,30 +54,47 @@ class Objective:
         parts = self._parts(batch.records)
 
         def outputs(part: list[int], reference: bool = algorithm.needs_reference) -> Outputs:
-            return self._outputs([batch.records[p] for p in part], algorithm.entropy_coef > 0, reference)
+            return self._outputs(_chosen(batch.records, part), algorithm.entropy_coef > 0, reference)
 
-        if not algorithm.coupled or len(parts) == 1:
-            for part in parts:
+        if algorithm.coupled and len(parts) * self._ranks.size > 1:
+            self._run_coupled(batch, parts, outputs, scale)
+            return batch.outcome([batch.sums])
+        for part in parts:
+            if part:
                 batch.add(part, outputs(part), scale)
-            return batch.outcome()
-        # The loss ties tokens of different passes together. So they are all scored without a graph first, and each
-        # pass is then run again to carry its share of the gradient back.
+            elif unused := [each for each in outputs(part).values() if each.requires_grad]:
+                torch.autograd.backward(unused, list(map(torch.zeros_like, unused)))
+        return batch.outcome(self._ranks.gather(batch.sums))
+
+    def _run_coupled(self, batch: "_Batch", parts: Parts, outputs: Callable[..., Outputs], scale: float) -> None:
+        """The loss ties tokens of different passes together.
+
+        So all are scored without a graph first, and each pass is run again to carry its share of the gradient back.
+        """
         with torch.no_grad():
             scored = [outputs(part) for part in parts]
-        leaves = [{name: each.requires_grad_(name != "reference") for name, each in own.items()} for own in scored]
-        batch.add(
-            [*itertools.chain(*parts)], {name: torch.cat([own[name] for own in leaves]) for name in leaves[0]}, scale
-        )
-        for part, own in zip(parts, leaves, strict=True):
-            if used := [name for name, leaf in own.items() if leaf.grad is not None]:
-                again = outputs(part, "exact_kl" in used)
-                torch.autograd.backward([again[name] for name in used], [own[name].grad for name in used])
-        return batch.outcome()
+        own = [(part, {name: t.cpu() for name, t in each.items()}) for part, each in zip(parts, scored, strict=True)]
+        passes = [(part, each) for theirs in self._ranks.gather(own) for part, each in theirs if part]
+        leaves = {
+            name: torch.cat([each[name] for _, each in passes]).to(first.device).requires_grad_(name != "reference")
+            for name, first in scored[0].items()
+        }
+        batch.add([position for part, _ in passes for position in part], leaves, scale)
+        sizes, places = [len(each["logprobs"]) for _, each in passes], [part for part, _ in passes]
+        gradients = {name: leaf.grad.split(sizes) for name, leaf in leaves.items() if leaf.grad is not None}
+        for part in parts if gradients else ():
+            again = outputs(part, "exact_kl" in gradients)
+            shares = [each[places.index(part)] if part else torch.zeros_like(again[n]) for n, each in gradients.items()]
+            torch.autograd.backward([again[name] for name in gradients], shares)
 
-    def _parts(self, records: Sequence[Experience]) -> list[list[int]]:
-        trained = [position for position, record in enumerate(records) if record.action_mask.any()]
-        parts = self._policy.micro_batches([records[position] for position in trained], self._budget)
-        return [[trained[index] for index in part] for part in parts]
+    def _parts(self, records: Sequence[Experience]) -> Parts:
+        """This rank's passes."""
+        positions = [position for position, record in enumerate(records) if record.action_mask.any()]
+        trained = [records[position] for position in positions]
+        parts = self._ranks.balance(lambda budget: self._policy.micro_batches(trained, budget), self._budget)
+        if self._ranks.size > 1:  # so that sequences beyond the budget run side by side
+            parts.sort(key=lambda part: -max(len(trained[index].tokens) for index in part))
+        return self._ranks.deal([[positions[index] for index in part] for part in parts])
 
     def _outputs(self, records: list[Experience], entropy: bool, with_reference: bool) -> Outputs:
         with torch.no_grad():
@@ -83,6 +110,16 @@ class Objective:
         if reference and scores.distribution is not None and reference.distribution is not None:
             outputs["exact_kl"] = (scores.distribution.exp() * (scores.distribution - reference.distribution)).sum(-1)
         return {name: each for name, each in outputs.items() if isinstance(each, torch.Tensor)}
+
+
+@dataclass
+class _Sums:
+    """Over one rank's passes."""
+
+    loss: float = 0.0
+    tokens: int = 0
+    figures: Counter[str] = field(default_factory=Counter)
+    advantages: dict[int, float] = field(default_factory=dict)  # of records, where the loss has made them
 
 
 class _Batch:
@@ -104,8 +141,7 @@ class _Batch:
                 self._rewards.append(episode_reward(group.experiences[p] for p in positions) or 0.0)
             self._episodes += own
             self._sizes.append(len(members))
-        self._sums: Counter[str] = Counter()
-        self._loss, self._count = 0.0, 0
+        self.sums = _Sums()
 
     def add(self, positions: list[int], outputs: Outputs, scale: float) -> None:
         records, logprobs = [self.records[position] for position in positions], outputs["logprobs"]
@@ -130,18 +166,28 @@ class _Batch:
         loss, figures = self._algorithm.total(tokens, spread([self._weights[position] for position in positions]))
         if loss.requires_grad and torch.is_grad_enabled():
             (scale * loss).backward()
-        self._loss, self._count = self._loss + loss.item(), self._count + len(logprobs)
+        self.sums.loss += loss.item()
+        self.sums.tokens += len(logprobs)
         figures["logprob_gap"] = (logprobs - tokens.sampled).abs()
-        self._sums.update({name: each.expand_as(logprobs).sum().item() for name, each in figures.items()})
-        for position, own in zip(
-            positions, figures["advantage"].split(lengths) if "advantage" in figures else (), strict=False
-        ):
-            self._advantages[position] = own.mean().item()
+        self.sums.figures.update({name: each.expand_as(logprobs).sum().item() for name, each in figures.items()})
+        if "advantage" in figures:
+            means = (own.mean().item() for own in figures["advantage"].split(lengths))
+            self.sums.advantages.update(zip(positions, means, strict=True))
 
-    def outcome(self) -> Outcome:
-        return Outcome(
-            {name: value / self._count for name, value in self._sums.items()} | {"loss": self._loss}, self._advantages
-        )
+    def outcome(self, sums: Sequence[_Sums]) -> Outcome:
+        tokens, figures = sum(each.tokens for each in sums), Counter[str]()
+        for each in sums:
+            figures.update(each.figures)
+        means = {name: value / tokens for name, value in figures.items()} | {"loss": sum(each.loss for each in sums)}
+        found = ChainMap(*(each.advantages for each in sums))
+        return Outcome(means, [found.get(position, given) for position, given in enumerate(self._advantages)])
+
+
+def _chosen(records: Sequence[Experience], part: list[int]) -> list[Experience]:
+    """For an empty part, the spare record."""
+    if part:
+        return [records[position] for position in part]
+    return [min((each for each in records if each.action_mask.any()), key=lambda record: len(record.tokens))]
 
 
 def _lengths(records: Sequence[Experience]) -> list[int]:

@@ -64,12 +64,12 @@ class Prompted(TorchEngine):
 
     def _step(self, batch):
         for job in batch:
-            if not job.logprobs:
-                text = self.vocabulary.decode(job.request.tokens)
+            if not job.reply.tokens:
+                text = self.vocabulary.decode(job.reply.request.tokens)
                 turn = text.count("<|im_start|>assistant") - 1
                 reply = self._script(text) if callable(self._script) else self._script[min(turn, len(self._script) - 1)]
                 job.lines = self.vocabulary.encode(reply + END)
-            job.rng = _Noise(job.lines[len(job.logprobs)])
+            job.rng = _Noise(job.lines[len(job.reply.tokens)])
         return super()._step(batch)
 
 

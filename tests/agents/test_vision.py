@@ -14,10 +14,10 @@ from rollbook import Task, media
 from rollbook.buffer import writing
 from rollbook.config.sections import Model
 from rollbook.errors import ConfigError
-from rollbook.explorer.engines import Request
+from rollbook.explorer.engines.base import Request
 from rollbook.explorer.engines.torch_engine import TorchEngine
 from rollbook.policy import Language
-from rollbook.sync.weights import Weights, write_weights
+from tests import tiny
 from tests.agents import seeing, stage
 from tests.agents.test_tools import call
 from tests.model.test_scoring import gradients
@@ -142,7 +142,7 @@ def test_a_generation_carries_on_over_a_sync_and_no_picture_stays_cached(folder_
     [asked] = ask(on, image(0), text("a?"), size=1)
     for parameter in later.module.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter)
-    weights = Weights(tmp_path / "1", 1, write_weights(later.module, tmp_path / "1"))
+    weights = tiny.published(later.module, tmp_path / "1", 1)
     prompt = asked.tokens[~asked.action_mask].tolist()
 
     async def run():

@@ -1,11 +1,12 @@
+"""What is particular to the torch engine. tests/engines has what all engines must do."""
+
 import asyncio
 
 import pytest
 import torch
 
-from rollbook.explorer.engines import Request
+from rollbook.explorer.engines.base import Request
 from rollbook.explorer.engines.torch_engine import TorchEngine
-from rollbook.sync.weights import Weights, write_weights
 from tests import tiny
 from tests.model.test_scoring import reference
 from tests.records import record
@@ -55,13 +56,6 @@ def test_logprobs_equal_the_plain_models_whatever_its_generation_config_says(arc
     torch.testing.assert_close(sampled(generations), expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("options", [{"temperature": 0.6}, {"top_k": 4}, {"top_p": 0.7, "temperature": 1.4}], ids=str)
-def test_the_importance_ratio_is_one_with_unchanged_weights(options):
-    policy, requests = tiny.policy(), many(**options)
-    generations = generate(TorchEngine(policy), requests)
-    torch.testing.assert_close(sampled(generations), policy.score(as_records(requests, generations)).logprobs)
-
-
 @pytest.mark.parametrize(
     "limits", [{"max_batch": 1}, {"max_batch": 5}, {"cache_tokens": 8}, {"cache_tokens": 60}], ids=str
 )
@@ -72,30 +66,6 @@ def test_what_is_sampled_depends_on_the_seed_and_not_on_the_batch_or_the_cache(l
     assert [each.tokens for each in alone] == [each.tokens for each in together]
     torch.testing.assert_close(sampled(alone), sampled(together))
     assert len({tuple(each.tokens) for each in together}) > 30
-
-
-def test_every_eos_id_means_stop_and_is_part_of_the_reply():
-    generations = generate(TorchEngine(tiny.policy()), many(40))
-    stopped = [each for each in generations if each.finish_reason == "stop"]
-    assert {(each.tokens[-1], each.stop_reason) for each in stopped} == {(tiny.END, "eos"), (tiny.OTHER_END, "eos")}
-    assert not {tiny.END, tiny.OTHER_END} & {token for each in generations for token in each.tokens[:-1]}
-
-
-def test_the_token_cap_and_a_full_context_are_both_length_and_can_be_told_apart():
-    engine = TorchEngine(endless(tiny.policy(max_model_len=12)))
-    capped, full = generate(engine, [Request(tokens=PROMPT, max_tokens=cap, seed=0) for cap in (3, 100)])
-    assert (capped.finish_reason, capped.stop_reason, len(capped.tokens)) == ("length", "max_response_tokens", 3)
-    assert (full.finish_reason, full.stop_reason, len(full.tokens)) == ("length", "max_model_len", 5)
-    with pytest.raises(ValueError, match="12 tokens"):
-        generate(engine, [Request(tokens=[1] * 12, max_tokens=1, seed=0)])
-
-
-def test_a_stop_string_that_spans_tokens_ends_the_reply_at_once():
-    engine = TorchEngine(endless(tiny.policy()))
-    [free] = generate(engine, many(1))
-    stop = engine.vocabulary.decode(free.tokens[4:7])
-    [stopped] = generate(engine, many(1, stop=["never", stop]))
-    assert (stopped.tokens, stopped.finish_reason, stopped.stop_reason) == (free.tokens[:7], "stop", stop)
 
 
 def test_each_prefix_is_computed_once_and_finished_sequences_retire():
@@ -124,7 +94,7 @@ def test_a_late_request_joins_the_batch_and_an_aborted_one_returns_what_it_has()
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2_softcap"])
 def test_a_sync_mid_request_leaves_no_cache_and_each_token_names_its_version(architecture, tmp_path):
     old, new, path = tiny.model(architecture), tiny.model(architecture, seed=1), tmp_path / "weights"
-    weights = Weights(path, 3, write_weights(new, path))
+    weights = tiny.published(new, path, 3)
 
     async def scenario(engine, long, short):
         running = asyncio.create_task(engine.generate(long))

@@ -1,6 +1,7 @@
 """The sides at their own pace."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from rollbook.buffer.control.plan import Plan
 from rollbook.buffer.control.worker import Worker
 from rollbook.cli import runs
 from rollbook.config import load_config
-from rollbook.sync.checkpoint import Publisher, Subscriber
+from rollbook.sync.publishing import Publisher, Subscriber
 from tests.conftest import DURABLE
 from tests.project import PLUGINS, until
 from tests.records import column
@@ -86,8 +87,8 @@ def test_weights_that_an_explorer_is_loading_are_not_removed(project):
 
     class Overtaken:
         async def load(self, weights):
-            publisher.publish(module, 2)
-            publisher.publish(module, 3)
+            publisher.publish(2)
+            publisher.publish(3)
             assert on_disk() == [weights.version, 3] == [1, 3]
 
     with (
@@ -95,9 +96,9 @@ def test_weights_that_an_explorer_is_loading_are_not_removed(project):
         Worker(storage, "trainer", Plan(1, 1), {}) as trainer,
         Worker(storage, "explorer", Plan(1, 1), {}) as explorer,
     ):
-        publisher = Publisher(config, trainer)
-        publisher.publish(module, 1)
+        publisher = Publisher(config, trainer, SimpleNamespace(weights=module.state_dict))
+        publisher.publish(1)
         assert asyncio.run(Subscriber(config, explorer).follow(storage.read(state.get, state.PUBLISHED), Overtaken()))
-        publisher.publish(module, 4)
+        publisher.publish(4)
         assert on_disk() == [4]
         assert "explorer" in storage.write(roster.describe, "explorer")

@@ -77,7 +77,10 @@ def test_more_steps_continue_a_finished_run_and_no_evaluation_is_repeated(projec
 
 def test_damaged_checkpoints_and_weights_are_rebuilt_from_the_log(project, unbroken):
     project.run(*SETTINGS, "trainer.steps=5")
-    for path in [project.run_dir / "checkpoints/step-000005/optimizer.safetensors", *project.run_dir.glob("weights/*")]:
+    for path in [
+        project.run_dir / "checkpoints/step-000005/optimizer-0.safetensors",
+        *project.run_dir.glob("weights/*"),
+    ]:
         content = bytearray(path.read_bytes())
         content[-9] ^= 1
         path.write_bytes(content)

@@ -108,23 +108,25 @@ def describe(db: Database, role: str) -> str:
     return "; ".join(reports) or f"no {role} is running: start one with `rollbook {command}`"
 
 
-def pin_published(db: Database, worker_id: str) -> dict[str, int] | None:
+def pin_published(db: Database, worker_id: str) -> dict[str, Any] | None:
     """The newest weights, which the trainer will not delete until this worker unpins them."""
     db.serialize()
-    published: dict[str, int] | None = state.get(db, state.PUBLISHED)
+    published: dict[str, Any] | None = state.get(db, state.PUBLISHED)
     db.execute(workers.update().where(workers.c.id == worker_id).values(loading=published and published["version"]))
     return published
 
 
-def unpin(db: Database, worker_id: str) -> None:
+def unpin(db: Database, worker_id: str, seconds: float) -> None:
+    db.serialize()
+    state.put(db, state.LOAD_SECONDS, seconds)
     db.execute(workers.update().where(workers.c.id == worker_id).values(loading=None))
 
 
-def announce(db: Database, published: dict[str, int]) -> set[int]:
-    """Make weights the newest, and return the versions whose files must stay."""
+def announce(db: Database, published: dict[str, Any]) -> dict[str, int | None]:
+    """Make weights the newest. Return each living worker's id, with the version that must stay for it."""
     db.serialize()
     state.put(db, state.PUBLISHED, published)
-    return {published["version"], *(row.loading for row in reap(db) if row.loading is not None)}
+    return {row.id: row.loading for row in reap(db)}
 
 
 def _enter(db: Database, worker: Identity, doing: str) -> None:

@@ -12,11 +12,12 @@ from rollbook.buffer.text import storable
 EVALUATED = "evaluated"  # the newest version that has been evaluated
 FINISHED = "finished"  # {step, trainer}, once a trainer has ended the run
 HALTED = "halted"  # why the run cannot go on; the next worker to join clears it
+LOAD_SECONDS = "load_seconds"  # that an explorer last took to load weights
 NEXT_EXAMPLE = "next_example"  # how many written examples the trainer has taken
 NEXT_TASK = "next_task"  # how many task numbers have been handed out
 OLDEST_CHECKPOINT = "oldest_checkpoint"  # its step; 0 stands for the base model
 PLAN = "plan"  # {trainer, plan}: what the last trainer to join asked for
-PUBLISHED = "published"  # {version, checksum} of the newest weights
+PUBLISHED = "published"  # {version, checksum} of the newest weights, with an address if they are broadcast
 RUN_DIR = "run_dir"  # the folder that the run was last started in
 TASK_COUNT = "task_count"  # rows in the task file
 

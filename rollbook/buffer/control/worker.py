@@ -21,8 +21,10 @@ HEARTBEAT = 2.0
 class Worker:
     """Joins on entry, sends heartbeats that say what it is `doing`, and frees what it holds on exit."""
 
-    def __init__(self, storage: Storage, role: str, plan: Plan, settings: dict[str, dict[str, Any]]) -> None:
-        self.storage, self.plan, self.id = storage, plan, uuid.uuid4().hex
+    def __init__(
+        self, storage: Storage, role: str, plan: Plan, settings: dict[str, dict[str, Any]], id: str | None = None
+    ) -> None:
+        self.storage, self.plan, self.id = storage, plan, id or uuid.uuid4().hex
         self.doing = "starting"
         self.stopping = threading.Event()  # set from outside, to ask for a clean stop
         start = roster.process_start(os.getpid()) or 0.0

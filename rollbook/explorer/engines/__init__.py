@@ -1,64 +1,33 @@
-"""What the explorer needs of an engine. This module imports no torch, so that a config is checked quickly."""
+"""The built-in engines' options. This module imports no torch, so that a config is checked quickly."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, Self
 
-import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from rollbook.errors import ConfigError
-from rollbook.experience import FinishReason
+from rollbook import plugins
+from rollbook.config import Config
+from rollbook.errors import ConfigError, require_extra
+from rollbook.explorer.engines.base import Engine
 from rollbook.plugins import Options
-from rollbook.policy.vocabulary import Vocabulary
 
-if TYPE_CHECKING:
-    from rollbook.config import Config
-    from rollbook.explorer.session import Session
-    from rollbook.sync.weights import Weights
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Request:
-    tokens: Sequence[int]
-    max_tokens: int
-    seed: int  # of this request's sampling noise
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    stop: Sequence[str] = ()
-    inputs: Mapping[str, np.ndarray] = field(default_factory=dict)
+# Arguments of vLLM's on which the agreement with the trainer rests, or which have keys of their own.
+_OURS = (
+    *("model", "dtype", "max_model_len", "logprobs_mode", "weight_transfer_config", "mm_processor_kwargs"),
+    *("tensor_parallel_size", "gpu_memory_utilization"),
+)
 
 
-@dataclass(frozen=True)
-class Generation:
-    tokens: list[int]  # as sampled, with the EOS or the stop string
-    logprobs: list[float]
-    versions: list[int]  # of the weights that sampled each token
-    finish_reason: FinishReason
-    stop_reason: str
-
-
-class Engine(Protocol):
-    version: int
-
-    @property
-    def session(self) -> "Callable[..., Session]":
-        """The class of what a workflow gets: a chat, or a game's table."""
-
-    async def load(self, weights: "Weights") -> None:
-        """Switch weights. Running requests carry on under the new ones, and nothing cached survives."""
-
-
-class LanguageEngine(Engine, Protocol):
-    vocabulary: Vocabulary
-    max_model_len: int
-
-    async def generate(self, request: Request) -> Generation:
-        """Concurrent calls are batched. A prompt must leave room in the context for one token."""
-
-    def abort(self, request: Request) -> None:
-        """Make a running `generate` return what it has, with the finish reason `abort`."""
+@asynccontextmanager
+async def running(config: Config) -> AsyncIterator[Engine]:
+    """The configured engine, with the weights of `model.path`."""
+    engine: Engine = plugins.build("engine", config.explorer.engine).start(config)
+    try:
+        await engine.open()
+        yield engine
+    finally:
+        await engine.close()
 
 
 class Torch(Options):
@@ -67,11 +36,11 @@ class Torch(Options):
     max_batch: int = Field(128, ge=1)  # sequences that decode together
     cache_tokens: int = Field(32_768, ge=1)  # tokens whose keys and values are held; one longer request still runs
 
-    def start(self, config: "Config") -> Engine:
+    def start(self, config: Config) -> Engine:
         from rollbook.policy.game import GamePolicy
-        from rollbook.policy.loading import load_policy
+        from rollbook.policy.loading import choose_device, load_policy
 
-        if isinstance(policy := load_policy(config, config.explorer.device), GamePolicy):
+        if isinstance(policy := load_policy(config, choose_device(config.explorer.device)), GamePolicy):
             from rollbook.explorer.engines.decisions import DecisionEngine
 
             if config.explorer.top_k or config.explorer.top_p < 1:
@@ -80,3 +49,36 @@ class Torch(Options):
         from rollbook.explorer.engines.torch_engine import TorchEngine  # transformers is slow to import
 
         return TorchEngine(policy, self.max_batch, self.cache_tokens)
+
+
+class Vllm(Options):
+    """vLLM, inside the explorer or as a server."""
+
+    url: str | None = Field(None, pattern=r"^https?://[^/@\s]+(/\S*)?$")  # of a server that this explorer has to itself
+    api_key_env: str = "VLLM_API_KEY"  # the variable that holds the server's key, if it has one
+    tensor_parallel_size: int = Field(1, ge=1)
+    gpu_memory_utilization: float | None = Field(None, gt=0, le=1)  # by default 0.5 beside a trainer, else vLLM's own
+    arguments: dict[str, Any] = {}  # noqa: RUF012  # further ones of vLLM's engine
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        if self.url and (self.arguments or self.gpu_memory_utilization or self.tensor_parallel_size > 1):
+            raise ValueError("with a url, the engine's settings belong on the server's command line.")
+        if taken := [name for name in _OURS if name in self.arguments]:
+            raise ValueError(f"'{taken[0]}' cannot be among the arguments: it follows from the rest of the config.")
+        return self
+
+    def start(self, config: Config) -> Engine:
+        if plugins.split("policy", config.model.policy)[0] != "language":
+            raise ConfigError("vLLM serves language models alone. Set explorer.engine to torch.")
+        if any(0 < (each.temperature or 0) < 0.01 for each in (config.explorer, config.evaluation)):
+            raise ConfigError("vLLM samples at no temperature between 0 and 0.01.")
+        require_extra("aiohttp" if self.url else "vllm", "vllm")
+        from rollbook.explorer.engines.vllm_engine import VllmEngine
+        from rollbook.explorer.engines.vllm_inside import Inside
+
+        if not self.url:
+            return VllmEngine(config, lambda context: Inside(config, self, context))
+        from rollbook.explorer.engines.vllm_server import Server
+
+        return VllmEngine(config, lambda context: Server(config, self, context))

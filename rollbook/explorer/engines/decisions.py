@@ -8,8 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from rollbook.calling import in_thread
+from rollbook.explorer.engines.base import Engine
 from rollbook.explorer.table import Table
 from rollbook.policy.game import GamePolicy
+from rollbook.sync.tensors import copy_into
 from rollbook.sync.weights import Weights
 
 
@@ -20,7 +23,7 @@ class _Question(NamedTuple):
     answer: "asyncio.Future[tuple[int, float, int]]"
 
 
-class DecisionEngine:
+class DecisionEngine(Engine):
     """The network is small, so it runs on the event loop: a thread's hand-over would cost more than the pass."""
 
     session = Table
@@ -28,7 +31,7 @@ class DecisionEngine:
     def __init__(self, policy: GamePolicy) -> None:
         # Games keep the interpreter busy, and the thread that stores groups needs its lock back after every row.
         sys.setswitchinterval(1e-4)
-        self.version, self._policy = 0, policy
+        self._policy = policy
         self._waiting: defaultdict[tuple[float, object, object], list[_Question]] = defaultdict(list)
 
     def decide(
@@ -43,7 +46,7 @@ class DecisionEngine:
         return question.answer
 
     async def load(self, weights: Weights) -> None:
-        weights.copy_to(self._policy.module)
+        copy_into(self._policy.module, await in_thread(lambda: dict(weights.read())))
         self.version = weights.version
 
     def _answer_all(self) -> None:

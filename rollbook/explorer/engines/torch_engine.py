@@ -7,40 +7,44 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from rollbook.experience import FinishReason
+from rollbook.calling import in_thread
 from rollbook.explorer.chat import Chat
-from rollbook.explorer.engines import Generation, Request
+from rollbook.explorer.engines.base import Generation, LanguageEngine, Reply, Request
 from rollbook.explorer.engines.decoders import Cursor, TreeDecoder, plain_logits
 from rollbook.policy.distribution import Sampling, sample
 from rollbook.policy.language import LanguagePolicy
-from rollbook.sync.weights import Weights
+from rollbook.sync.tensors import Tensors, copy_into
+from rollbook.sync.weights import CPU, Weights
 
 
 class _Job:
-    def __init__(self, request: Request, policy: LanguagePolicy) -> None:
-        self.request, self.prompt_length = request, len(request.tokens)
-        self.room = min(request.max_tokens, policy.max_model_len - self.prompt_length)
+    def __init__(self, reply: Reply, policy: LanguagePolicy) -> None:
+        self.reply, request = reply, reply.request
         places = policy.places(tokens := np.array(request.tokens), request.inputs)
         self.cursor = Cursor((policy.keys(tokens, places) if policy.shares_prefixes else tokens).tolist(), places)
         self.prompt_hash = hash(tuple(self.cursor.tokens))
         self.sampling = Sampling(request.temperature, request.top_p, request.top_k)
         self.rng = np.random.default_rng(request.seed)
-        self.logprobs: list[float] = []
-        self.versions: list[int] = []
         self.done: asyncio.Future[Generation] = asyncio.get_running_loop().create_future()
 
-    def finish(self, finish_reason: FinishReason, stop_reason: str) -> None:
-        tokens = self.cursor.tokens[self.prompt_length :]
-        self.done.set_result(Generation(tokens, self.logprobs, self.versions, finish_reason, stop_reason))
+    def advance(self, token: int, logprob: float, version: int) -> None:
+        self.cursor.tokens.append(token)
+        self.reply.add(token, logprob, version)
+        if self.reply.ending:
+            self.done.set_result(self.reply.ending)
 
 
-class TorchEngine:
+class TorchEngine(LanguageEngine):
     """Scheduling runs on the event loop, and the model on one thread beside it."""
 
     session = Chat
 
     def __init__(self, policy: LanguagePolicy, max_batch: int = 128, cache_tokens: int = 32_768) -> None:
-        self.vocabulary, self.max_model_len, self.version = policy.vocabulary, policy.max_model_len, 0
+        self.vocabulary, self.max_model_len, self._device = (
+            policy.vocabulary,
+            policy.max_model_len,
+            policy.module.device,
+        )
         self._policy, self._max_batch, self._cache_tokens = policy, max_batch, cache_tokens
         policy.only_sample()
         self._decoder = TreeDecoder(policy, cache_tokens)
@@ -51,11 +55,7 @@ class TorchEngine:
         self._driver: asyncio.Task[None] | None = None
 
     async def generate(self, request: Request) -> Generation:
-        if not 0 < len(request.tokens) < self.max_model_len or request.max_tokens < 1:
-            raise ValueError(f"a prompt of {len(request.tokens)} tokens cannot be answered in {self.max_model_len}")
-        if not 0 <= min(request.tokens) <= max(request.tokens) < self._policy.size:
-            raise ValueError("the prompt holds a token id that the model does not have")
-        job = self._jobs[request] = _Job(request, self._policy)
+        job = self._jobs[request] = _Job(Reply(request, self, self._policy.size), self._policy)
         self._waiting.append(job)
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
@@ -66,10 +66,17 @@ class TorchEngine:
 
     def abort(self, request: Request) -> None:
         if (job := self._jobs.get(request)) and not job.done.done():
-            job.finish("abort", "abort")
+            job.done.set_result(job.reply.ended("abort", "abort"))
 
     async def load(self, weights: Weights) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._load, weights))
+        tensors = await in_thread(lambda: dict(weights.read(self._device)))  # all of them, before any is used
+        await asyncio.wrap_future(self._thread.submit(self._load, tensors, weights.version))
+
+    async def sleep(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._move, CPU))
+
+    async def wake(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._move, self._device))
 
     async def _drive(self) -> None:
         while batch := self._schedule():
@@ -82,7 +89,7 @@ class TorchEngine:
                 continue
             for job, (token, logprob) in zip(batch, drawn, strict=True):
                 if not job.done.done():
-                    self._advance(job, token, logprob, version)
+                    job.advance(token, logprob, version)
 
     def _schedule(self) -> list[_Job]:
         """Retire what has finished, and admit what the batch and the cache have room for."""
@@ -97,24 +104,6 @@ class TorchEngine:
         self._running = running
         return running
 
-    def _advance(self, job: _Job, token: int, logprob: float, version: int) -> None:
-        job.cursor.tokens.append(token)
-        job.logprobs.append(logprob)
-        job.versions.append(version)
-        if token in self.vocabulary.eos_ids:
-            job.finish("stop", "eos")
-        elif stop := self._stop_string(job):
-            job.finish("stop", stop)
-        elif len(job.logprobs) == job.room:
-            job.finish("length", "max_response_tokens" if job.room == job.request.max_tokens else "max_model_len")
-
-    def _stop_string(self, job: _Job) -> str | None:
-        if not job.request.stop:
-            return None
-        reach = min(len(job.logprobs), 1 + max(len(stop.encode()) for stop in job.request.stop))  # a token has a byte
-        tail = self.vocabulary.decode(job.cursor.tokens[-reach:])
-        return min((stop for stop in job.request.stop if stop in tail), key=tail.find, default=None)
-
     @torch.inference_mode()
     def _step(self, batch: list[_Job]) -> tuple[int, list[tuple[int, float]]]:
         cursors = [job.cursor for job in batch]
@@ -128,9 +117,14 @@ class TorchEngine:
             logits, rows = torch.stack([plain_logits(self._policy, each) for each in cursors]), list(range(len(batch)))
         return self.version, sample(logits, rows, [job.sampling for job in batch], [job.rng for job in batch])
 
-    def _load(self, weights: Weights) -> None:
-        weights.copy_to(self._policy.module)
-        self.version = weights.version
+    def _move(self, device: torch.device) -> None:
+        self._decoder.clear()
+        self._policy.module.to(device)
+        torch.cuda.empty_cache()
+
+    def _load(self, tensors: Tensors, version: int) -> None:
+        copy_into(self._policy.module, tensors)
+        self.version = version
         self._decoder.clear()
         for job in self._running:
             job.cursor.forget()
@@ -138,4 +132,5 @@ class TorchEngine:
 
 def _most_slots(jobs: list[_Job]) -> int:
     """The most that these jobs can need of the cache. A group's members share their prompt."""
-    return sum(job.room for job in jobs) + sum({job.prompt_hash: job.prompt_length for job in jobs}.values())
+    prompts = {job.prompt_hash: len(job.reply.request.tokens) for job in jobs}
+    return sum(job.reply.room for job in jobs) + sum(prompts.values())

@@ -1,0 +1,194 @@
+"""vLLM as an engine. It is asked for token ids and logprobs alone; endings and versions are decided here.
+
+A sync stops the running requests, and sends each again with what it has sampled so far. So a token's version is known
+for certain, and no cache outlives its weights.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from dataclasses import asdict, dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from rollbook import media
+from rollbook.calling import in_thread
+from rollbook.config import Config
+from rollbook.errors import ConfigError
+from rollbook.explorer.chat import Chat
+from rollbook.explorer.engines.base import EngineLost, Generation, LanguageEngine, Reply, Request
+from rollbook.policy.pretrained import load_text_config, load_vocabulary
+from rollbook.sync.tensors import DamagedWeights
+from rollbook.sync.weights import Weights
+
+CHECK_EVERY = 2.0  # seconds
+_ARCHITECTURE = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
+
+
+@dataclass(frozen=True)
+class Piece:
+    tokens: Sequence[int]
+    logprobs: Sequence[float]
+    prompt: Sequence[int] | None  # as vLLM ran it, in a stream's first piece at least
+
+
+class Backend(Protocol):
+    """vLLM's own calls, which are the same in a process and over HTTP. Any of them may raise EngineLost."""
+
+    async def open(self, opening: dict[str, Any]) -> None: ...
+
+    def stream(
+        self, tokens: list[int], images: list[np.ndarray], sampling: dict[str, Any]
+    ) -> AsyncGenerator[Piece, None]:
+        """Closing it aborts the request."""
+
+    async def update(self, weights: dict[str, Any]) -> None:
+        """Pause, clear every cache, have the workers read the weights, and resume."""
+
+    async def check(self) -> None:
+        """Raises EngineLost unless vLLM is alive, and has had no weights but ours since `open`."""
+
+    async def sleep(self) -> None: ...
+
+    async def wake(self) -> None: ...
+
+    async def close(self) -> None: ...
+
+
+class VllmEngine(LanguageEngine):
+    session = Chat
+
+    def __init__(self, config: Config, backend: Callable[[int], Backend]) -> None:
+        """`backend` takes the context's length."""
+        self.vocabulary, self.max_model_len = load_vocabulary(config.model)
+        self._text_config, self._lora = load_text_config(config.model), config.model.lora
+        self._backend = backend(self.max_model_len)
+        self._serving, self._lost = asyncio.Event(), asyncio.get_running_loop().create_future()
+        self._streams: set[asyncio.Task[None]] = set()
+        self._aborted: dict[Request, asyncio.Future[None]] = {}
+
+    async def open(self) -> None:
+        opening = {
+            "architecture": {key: getattr(self._text_config, key, None) for key in _ARCHITECTURE},
+            "max_model_len": self.max_model_len,
+            "lora_scale": self._lora.alpha / self._lora.rank if self._lora else 0.0,
+        }
+        await self._backend.open(opening)
+        self._serving.set()
+
+    async def generate(self, request: Request) -> Generation:
+        reply = Reply(request, self, self._text_config.vocab_size)
+        aborted = self._aborted[request] = asyncio.get_running_loop().create_future()
+        generating = asyncio.create_task(self._generate(reply))
+        try:
+            await asyncio.wait([generating, aborted], return_when=asyncio.FIRST_COMPLETED)
+            return generating.result() if generating.done() else reply.ended("abort", "abort")
+        finally:
+            generating.cancel()
+            del self._aborted[request]
+
+    def abort(self, request: Request) -> None:
+        if (aborted := self._aborted.get(request)) and not aborted.done():
+            aborted.set_result(None)
+
+    async def load(self, weights: Weights) -> None:
+        """After a failure vLLM holds a mix of versions, so requests wait until a later call succeeds."""
+        self._serving.clear()
+        for stream in self._streams:
+            stream.cancel()
+        await asyncio.gather(*self._streams, return_exceptions=True)
+        await self._backend.check()
+        try:
+            await self._backend.update(asdict(weights))
+        except Exception as error:
+            await self._backend.check()
+            _, damaged, cause = str(error).partition(f"{DamagedWeights.__name__}: ")
+            if damaged:
+                raise DamagedWeights(cause.partition("', please check")[0]) from error
+            raise ConfigError(f"vLLM cannot take the trainer's weights: {error}") from error
+        self.version = weights.version
+        self._serving.set()
+
+    async def watch(self) -> None:
+        while not self._lost.done():
+            await self._backend.check()
+            await asyncio.wait([self._lost], timeout=CHECK_EVERY)
+        raise self._lost.result()
+
+    async def sleep(self) -> None:
+        await self._backend.sleep()
+
+    async def wake(self) -> None:
+        await self._backend.wake()
+
+    async def close(self) -> None:
+        await self._backend.close()
+
+    async def _generate(self, reply: Reply) -> Generation:
+        request = reply.request
+        images = media.from_inputs(request.inputs)
+        prompt = await in_thread(lambda: self._unexpanded(request.tokens, images)) if images else list(request.tokens)
+        while True:
+            while not self._serving.is_set():
+                await self._serving.wait()
+            stream = asyncio.create_task(self._stream(reply, prompt, [each.pixels for each in images]))
+            self._streams.add(stream)
+            stream.add_done_callback(self._streams.discard)
+            try:
+                await asyncio.wait([stream])
+            finally:
+                stream.cancel()
+            try:
+                if not stream.cancelled():
+                    failure = stream.exception()
+                    await self._backend.check()  # tokens from weights that are not ours must not pass
+                    if failure:
+                        raise failure
+                if reply.ending or not stream.cancelled():  # without an ending, somebody else has had vLLM abort it
+                    return reply.ending or reply.ended("abort", "abort")
+            except EngineLost as error:
+                self._serving.clear()
+                if not self._lost.done():
+                    self._lost.set_result(error)
+
+    async def _stream(self, reply: Reply, prompt: list[int], images: list[np.ndarray]) -> None:
+        request, version, sampled = reply.request, self.version, reply.tokens.copy()
+        async with aclosing(self._backend.stream(prompt + sampled, images, self._sampling(reply))) as pieces:
+            async for piece in pieces:
+                if images and piece.prompt and list(piece.prompt) != [*request.tokens, *sampled]:
+                    raise ConfigError(
+                        "vLLM makes other tokens of an image than the trainer does. A server needs "
+                        "model.policy.processor as its --mm-processor-kwargs; else use the torch engine."
+                    )
+                for token, logprob in zip(piece.tokens, piece.logprobs, strict=True):
+                    reply.add(token, logprob if request.temperature else 0.0, version)
+                    if reply.ending:
+                        return
+
+    def _sampling(self, reply: Reply) -> dict[str, Any]:
+        request, processor = reply.request, self.vocabulary.processor
+        return {
+            "temperature": request.temperature,
+            "top_p": request.top_p,
+            "top_k": request.top_k,
+            "seed": (request.seed + len(reply.tokens)) % 2**63,
+            "max_tokens": reply.room - len(reply.tokens),
+            "logprobs": 0,  # of the sampled token alone
+            "detokenize": False,
+            "ignore_eos": True,
+            "stop_token_ids": sorted(self.vocabulary.eos_ids),
+            "logit_bias": dict.fromkeys(processor.placeholders, -100.0) if processor else None,
+        }
+
+    def _unexpanded(self, tokens: Sequence[int], images: list[media.Medium]) -> list[int]:
+        """vLLM wants each image's marker, and writes the image's tokens itself."""
+        if not (processor := self.vocabulary.processor):
+            raise ValueError("this model takes text only")
+        if any(each.kind == "video" for each in images):
+            raise ConfigError("Rollbook sends no video to vLLM. Set explorer.engine to torch.")
+        prompt, marker = list(tokens), self.vocabulary.encode(processor.markers["image"])
+        for place, image in reversed(processor.locate(np.array(tokens), images)):
+            start = place - processor.span(image).start
+            prompt[start : start + len(processor.ids(image))] = marker
+        return prompt

@@ -1,0 +1,115 @@
+"""vLLM's asynchronous engine, started by the explorer. Its scheduler and workers are processes of the explorer's."""
+
+import contextlib
+import importlib
+import logging
+import os
+import uuid
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from rollbook import plugins
+from rollbook.config import Config
+from rollbook.errors import ConfigError, suggest
+from rollbook.explorer.engines import Vllm
+from rollbook.explorer.engines.base import EngineLost
+from rollbook.explorer.engines.vllm_engine import Piece
+from rollbook.policy.loading import choose_device, dtype_for
+from rollbook.sync import VLLM_BACKEND, turns
+
+log = logging.getLogger(__name__)
+
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",  # where its workers listen for each other
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # this process has threads
+}
+
+
+class Inside:
+    def __init__(self, config: Config, options: Vllm, max_model_len: int) -> None:
+        for name, value in _ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+        self._vllm = vllm = importlib.import_module("vllm")  # it reads the environment as it is imported
+        for name in options.arguments.keys() - (known := vllm.AsyncEngineArgs.__dataclass_fields__.keys()):
+            raise ConfigError(f"vLLM has no argument '{name}'. {suggest(name, known)[:200]}")
+        arguments = _arguments(config, options, max_model_len)
+        log.info("starting vLLM %s", vllm.__version__)
+        try:
+            self._engine = vllm.AsyncLLMEngine.from_engine_args(vllm.AsyncEngineArgs(**arguments))
+        except Exception as error:
+            raise ConfigError(f"vLLM did not start; its own log is above. {error}") from error
+
+    async def open(self, opening: dict[str, Any]) -> None:
+        await self._engine.collective_rpc("init_weight_transfer_engine", kwargs={"init_info": opening})
+
+    async def stream(
+        self, tokens: list[int], images: list[np.ndarray], sampling: dict[str, Any]
+    ) -> AsyncGenerator[Piece, None]:
+        prompt: dict[str, Any] = {"prompt_token_ids": tokens}
+        if images:
+            prompt["multi_modal_data"] = {"image": list(map(Image.fromarray, images))}
+        [rendered] = await self._engine.renderer.render_cmpl_async([prompt])
+        parameters = self._vllm.SamplingParams(
+            **sampling, output_kind=self._vllm.sampling_params.RequestOutputKind.DELTA
+        )
+        async with contextlib.aclosing(self._engine.generate(rendered, parameters, uuid.uuid4().hex)) as results:
+            async for result in results:
+                [new] = result.outputs
+                logprobs = [own[token].logprob for token, own in zip(new.token_ids, new.logprobs or (), strict=True)]
+                yield Piece(new.token_ids, logprobs, result.prompt_token_ids)
+
+    async def update(self, weights: dict[str, Any]) -> None:
+        engine = self._engine
+        await engine.pause_generation(mode="abort", clear_cache=True)
+        await engine.start_weight_update()
+        await engine.collective_rpc("update_weights", kwargs={"update_info": weights})
+        await engine.finish_weight_update()
+        await engine.resume_generation()
+
+    async def check(self) -> None:
+        if self._engine.errored:
+            raise EngineLost("vLLM has died; its own log is above.")
+
+    async def sleep(self) -> None:
+        await self._engine.sleep(level=1)
+
+    async def wake(self) -> None:
+        await self._engine.wake_up()
+
+    async def close(self) -> None:
+        self._engine.shutdown()
+
+
+def _arguments(config: Config, options: Vllm, max_model_len: int) -> dict[str, Any]:
+    device = choose_device(config.explorer.device)
+    on_gpu, takes_turns = device.type == "cuda", turns.are_taken(config)
+    if not on_gpu and torch.cuda.device_count():
+        raise ConfigError("vLLM runs on the device that it was built for. Leave explorer.device at auto.")
+    if device.index:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(torch.cuda.device_count())))
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[device.index :])
+    arguments = {
+        "model": config.model.path,
+        "dtype": str(dtype_for(config.model, device)).removeprefix("torch."),
+        "max_model_len": max_model_len,
+        "logprobs_mode": "processed_logprobs",
+        "weight_transfer_config": {"backend": VLLM_BACKEND},
+        "mm_processor_kwargs": plugins.build("policy", config.model.policy).processor or None,
+        "tensor_parallel_size": options.tensor_parallel_size,
+        "seed": config.seed,
+        "generation_config": "vllm",
+        "disable_log_stats": True,
+        "enable_sleep_mode": on_gpu and takes_turns,
+    }
+    if not on_gpu:  # there it would compile for minutes, and take most of the machine's memory
+        arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": 2**30}
+    if share := options.gpu_memory_utilization or (0.5 if on_gpu and takes_turns else None):
+        arguments["gpu_memory_utilization"] = share
+    return arguments | options.arguments

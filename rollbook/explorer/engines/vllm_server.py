@@ -1,0 +1,164 @@
+"""A vLLM server, through its token-in, token-out route and its routes for RL."""
+
+import asyncio
+import base64
+import io
+import json
+import os
+import shlex
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiohttp
+import numpy as np
+from PIL import Image
+
+from rollbook import plugins
+from rollbook.calling import in_thread
+from rollbook.config import Config
+from rollbook.errors import ConfigError
+from rollbook.explorer.engines import Vllm
+from rollbook.explorer.engines.base import EngineLost
+from rollbook.explorer.engines.vllm_engine import Piece
+from rollbook.sync import VLLM_BACKEND
+from rollbook.waiting import Wait
+
+START_TIMEOUT = 900.0  # seconds for a server to come up
+SILENCE = 600.0  # seconds without an answer to a call other than a request; loading weights is the longest
+
+
+class Server:
+    def __init__(self, config: Config, options: Vllm, max_model_len: int) -> None:
+        self._url, self._key_name = (options.url or "").rstrip("/").removesuffix("/v1"), options.api_key_env
+        self._label = f"rollbook-{uuid.uuid4().hex}"  # the server's name for its weights while they are ours
+        self._command = command(config, max_model_len)
+        key = os.environ.get(options.api_key_env)
+        self._http = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),  # the server closes idle ones after 5 s
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=aiohttp.ClientTimeout(sock_connect=30),
+            read_bufsize=2**24,  # a line may repeat a whole prompt
+        )
+
+    async def open(self, opening: dict[str, Any]) -> None:
+        """Take the server over. If an earlier run has changed its weights, it goes back to those on disk."""
+        before = await self._await_start()
+        await self._set_up("init_weight_transfer_engine", {"init_info": opening})
+        await self._call("update_weight_version", {"new_version": self._label})
+        await self.wake()
+        if before != "default":
+            await self.update({"version": 0})
+        await self._set_up("inference/v1/generate", {"token_ids": [0], "sampling_params": {"max_tokens": 1}})
+
+    async def stream(
+        self, tokens: list[int], images: list[np.ndarray], sampling: dict[str, Any]
+    ) -> AsyncGenerator[Piece, None]:
+        body: dict[str, Any] = {"token_ids": tokens, "sampling_params": sampling, "stream": True}
+        if images:
+            body |= {"content_parts": await in_thread(lambda: list(map(_as_part, images))), "return_token_ids": True}
+        async with self._request("inference/v1/generate", body) as response:
+            async for line in response.content:
+                if not line.startswith(b"data: {"):
+                    continue
+                if "error" in (chunk := json.loads(line.removeprefix(b"data: "))):
+                    raise RuntimeError(f"vLLM failed: {chunk['error']['message']}")
+                for choice in chunk["choices"]:
+                    logprobs = [each["logprob"] for each in (choice["logprobs"] or {}).get("content") or ()]
+                    yield Piece(choice["token_ids"], logprobs, chunk.get("prompt_token_ids"))
+
+    async def update(self, weights: dict[str, Any]) -> None:
+        await self._call("pause?mode=abort&clear_cache=true", {})
+        await self._call("start_weight_update", {})
+        await self._call("update_weights", {"update_info": weights})
+        await self._call("finish_weight_update", {})
+        await self._call("resume", {})
+
+    async def check(self) -> None:
+        try:
+            label = (await self._call("weight_info"))["weight_version"]
+        except RuntimeError as error:
+            raise EngineLost(f"The vLLM server at {self._url} has failed: {error}") from error
+        if label != self._label:
+            cause = "has been restarted" if label == "default" else "has been taken over. Each explorer needs its own"
+            raise EngineLost(f"The vLLM server at {self._url} {cause}.")
+
+    async def sleep(self) -> None:
+        await self._call("sleep?level=1", {})
+
+    async def wake(self) -> None:
+        if (await self._call("is_sleeping"))["is_sleeping"]:
+            await self._call("wake_up", {})
+
+    async def close(self) -> None:
+        await self._http.close()
+
+    async def _await_start(self) -> str:
+        wait = Wait(START_TIMEOUT)
+        while True:
+            try:
+                return str((await self._set_up("weight_info"))["weight_version"])
+            except EngineLost as error:
+                if wait.over:
+                    raise ConfigError(f"{error} Start it with: {self._command}") from error
+            await asyncio.sleep(wait.pause(f"a vLLM server at {self._url}. Start one with: {self._command}"))
+
+    async def _set_up(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        try:
+            return await self._call(route, body)
+        except RuntimeError as error:
+            raise ConfigError(
+                f"The server at {self._url} cannot serve this run: {error}. "
+                f"Start it where Rollbook is installed, with: {self._command}"
+            ) from error
+
+    async def _call(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        try:
+            async with asyncio.timeout(SILENCE), self._request(route, body) as response:
+                return await response.json()
+        except TimeoutError as error:
+            raise EngineLost(f"The vLLM server at {self._url} has been silent for {SILENCE:.0f} s.") from error
+
+    @asynccontextmanager
+    async def _request(self, route: str, body: dict[str, Any] | None) -> AsyncIterator[aiohttp.ClientResponse]:
+        """GET if there is no body."""
+        try:
+            async with self._http.request(
+                "GET" if body is None else "POST", f"{self._url}/{route}", json=body
+            ) as answer:
+                if answer.status == 401:
+                    raise ConfigError(f"The vLLM server at {self._url} wants a key. Put it in {self._key_name}.")
+                if not answer.ok:
+                    raise RuntimeError(f"/{route} gave {answer.status}, {_message(await answer.text())}")
+                yield answer
+        except aiohttp.ContentTypeError as error:
+            raise RuntimeError(f"/{route} gave no JSON") from error
+        except aiohttp.ClientError as error:
+            raise EngineLost(f"The vLLM server at {self._url} does not answer: {error}.") from error
+
+
+def command(config: Config, max_model_len: int) -> str:
+    """The one that starts a server for this config."""
+    words = [
+        *("vllm", "serve", config.model.path or "", "--host", "127.0.0.1", "--max-model-len", str(max_model_len)),
+        *("--enable-scale-out", "--logprobs-mode", "processed_logprobs"),
+        f"--weight-transfer-config.backend={VLLM_BACKEND}",
+    ]
+    if config.model.dtype != "auto":
+        words += ["--dtype", config.model.dtype]
+    if processor := plugins.build("policy", config.model.policy).processor:
+        words += ["--mm-processor-kwargs", json.dumps(processor)]
+    return f"VLLM_SERVER_DEV_MODE=1 {shlex.join(words)}"
+
+
+def _as_part(pixels: np.ndarray) -> dict[str, str]:
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG", compress_level=1)
+    return {"type": "image_url", "url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
+
+
+def _message(text: str) -> str:
+    try:
+        return str(json.loads(text)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return text[:200]

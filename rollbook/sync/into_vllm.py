@@ -1,0 +1,118 @@
+"""A backend for vLLM's weight-transfer API. It runs in each of vLLM's workers, and serves both sync methods.
+
+vLLM rebuilds a layer from all of its tensors at once, under the names that they have on disk. So what the trainer
+does not send is added from `model.path`, LoRA's adapters are merged, and the names are translated.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from transformers.core_model_loading import revert_weight_conversion
+from vllm.distributed.weight_transfer.base import WeightTransferEngine
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+from rollbook.policy.pretrained import class_for
+from rollbook.sync.tensors import DamagedWeights, tensors_of
+from rollbook.sync.weights import Weights
+
+Named = Iterator[tuple[str, torch.Tensor]]
+
+
+@dataclass
+class Opening:
+    """What an explorer expects of the engine."""
+
+    architecture: dict[str, Any]
+    max_model_len: int
+    lora_scale: float
+
+
+class Transfer(WeightTransferEngine):
+    init_info_cls, update_info_cls = Opening, Weights
+
+    def init_transfer_engine(self, opening: Opening) -> None:
+        model, text = self.model_config, self.model_config.hf_config.get_text_config()
+        if model.logprobs_mode != "processed_logprobs":
+            raise ValueError("its logprobs are not those of the sampled distribution")
+        if model.max_model_len < opening.max_model_len:
+            raise ValueError(f"its context of {model.max_model_len} tokens is less than model.max_model_len")
+        if any(getattr(text, key, None) != value for key, value in opening.architecture.items()):
+            raise ValueError(f"it serves {model.model}, which is another model than model.path")
+        self._lora_scale = opening.lora_scale
+
+    def start_weight_update(self) -> None:
+        """All is done in one call, so that a transfer that breaks off leaves an engine that can take the next."""
+
+    def finish_weight_update(self) -> None: ...
+
+    def shutdown(self) -> None: ...
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        self.receive_weights(self.parse_update_info(update_info))
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+
+    @torch.no_grad()
+    def receive_weights(self, weights: Weights) -> None:
+        parallel = self.parallel_config
+        worker = parallel.data_parallel_index * parallel.world_size + parallel.rank
+        sent = weights.read(self.device, worker, parallel.world_size_across_dp)
+        initialize_layerwise_reload(self.model)
+        try:
+            self.model.load_weights(self._as_on_disk(self._completed(sent)))
+        except DamagedWeights as error:  # only its text reaches the explorer
+            raise RuntimeError(f"{DamagedWeights.__name__}: {error}") from None
+        finally:
+            finalize_layerwise_reload(self.model, self.model_config)
+
+    def _completed(self, sent: Named) -> Named:
+        missing = dict.fromkeys(tensors_of(self._skeleton, frozen=True))
+        adapters: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+        for name, tensor in sent:
+            layer, is_adapter, part = name.partition(".lora_")
+            if is_adapter:
+                adapters[f"{layer}.weight"][part.partition(".")[0]] = tensor
+            else:
+                del missing[name]
+                yield name, tensor
+        for name in missing:
+            tensor = self._first_weights[name]
+            if adapter := adapters.pop(name, None):
+                tensor = tensor.to(self.device).float() + self._lora_scale * self._change(name, adapter)
+            yield name, tensor
+        if adapters:
+            raise ValueError(f"the adapters of {', '.join(adapters)} fit no layer")
+
+    def _change(self, name: str, adapter: dict[str, torch.Tensor]) -> torch.Tensor:
+        down, up = (adapter[part].to(self.device).float() for part in sorted(adapter))
+        layer = self._skeleton.get_submodule(name.removesuffix(".weight"))
+        change = up.flatten(1) @ down.flatten(1)
+        transposed = isinstance(layer, torch.nn.Embedding | transformers.Conv1D)
+        return (change.T if transposed else change).reshape(layer.weight.shape)
+
+    def _as_on_disk(self, tensors: Named) -> Named:
+        """A tied output head goes under both its names, or vLLM would keep the old one."""
+        has_head = any(name.endswith("lm_head") for name, _ in self.model.named_modules())
+        names = defaultdict(list)
+        for name, parameter in (state := self._skeleton.state_dict(keep_vars=True)).items():
+            names[id(parameter)].append(name)
+        for name, tensor in tensors:
+            for alias in names[id(state[name])] if has_head else [name]:
+                yield from revert_weight_conversion(self._skeleton, {alias: tensor}).items()
+
+    @functools.cached_property
+    def _skeleton(self) -> Any:
+        config = transformers.AutoConfig.from_pretrained(self.model_config.model)
+        with torch.device("meta"):
+            return class_for(config).from_config(config)
+
+    @functools.cached_property
+    def _first_weights(self) -> dict[str, torch.Tensor]:
+        """In the file's own dtype, so that they stay mapped from it."""
+        model = type(self._skeleton).from_pretrained(self.model_config.model, dtype="auto")
+        return tensors_of(model, frozen=True)

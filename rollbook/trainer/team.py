@@ -1,0 +1,131 @@
+"""The trainer's ranks as one learner. Rank 0 runs the loop, and has the others run each call on the model with it."""
+
+import contextlib
+import signal
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import torch
+
+from rollbook import plugins
+from rollbook.config import Config
+from rollbook.errors import RollbookError
+from rollbook.experience import Group
+from rollbook.policy.loading import choose_device, dtype_for, load_policy, load_teacher
+from rollbook.sync.tensors import Tensors, copy_into, tensors_of
+from rollbook.sync.turns import TrainerTurns
+from rollbook.sync.weights import CPU
+from rollbook.trainer.learner import Learner, NonFinite, Update
+from rollbook.trainer.ranks import Ranks
+
+T = TypeVar("T")
+
+
+class LeaderLost(RollbookError):
+    exit_code = 1
+
+
+class Team:
+    def __init__(self, config: Config, alone: bool = False) -> None:
+        self._config, self._turns, device = config, TrainerTurns(config), config.trainer.device
+        self._ranks = Ranks(device=choose_device(device)) if alone else Ranks.join(device)
+        with self._turns.take():
+            self._ranks.share("load")
+            self._learner = make_learner(config, self._ranks)
+            self.run(_free_memory)  # which also waits for every rank
+        self.policy, self.device = self._learner.policy, self._ranks.device
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if not failure:  # else the others may be amid a call, and end when this process does
+            self._ranks.share(None)
+            self._ranks.leave()
+
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a module-level function with each rank's learner, and return rank 0's result."""
+        self._ranks.share((function, arguments))
+        return function(self._learner, *arguments)
+
+    def work(self, function: Callable[..., T], *arguments: Any) -> T:
+        """The same, for one that needs the GPU's memory."""
+        with self._turns.take():
+            result = self.run(function, *arguments)
+            if self._turns.are_taken:
+                self.run(_free_memory)
+        return result
+
+    def step(self, groups: Sequence[Group], step: int) -> Update:
+        if isinstance(update := self.work(_step, groups, step), NonFinite):
+            raise update
+        return update
+
+    def measure(self, groups: Sequence[Group]) -> dict[str, float]:
+        return self.work(Learner.measure, groups)
+
+    def weights(self) -> Tensors:
+        """As engines hold them: whole, and rounded to the dtype of the arithmetic."""
+        return self.run(_whole_weights, getattr(self.policy, "dtype", None))
+
+    def save(self, folder: Path) -> None:
+        """This may change the policy, so it comes last."""
+        policy = self.policy
+        if self._ranks.size > 1:
+            policy = load_policy(self._config, CPU)
+            copy_into(policy.module, self.run(_whole_weights, None))
+        policy.save(folder)
+
+
+def follow(config: Config) -> None:
+    """The life of every rank but 0. It is rank 0 that decides when to stop, so signals are left to it."""
+    ranks = Ranks.join(config.trainer.device)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    _next_order(ranks)
+    learner = make_learner(config, ranks)
+    while order := _next_order(ranks):
+        function, arguments = order
+        function(learner, *arguments)
+    ranks.leave()
+
+
+def make_learner(config: Config, ranks: Ranks) -> Learner:
+    """A language model that is to be sharded may not fit on one GPU, so it gets there only as its shards."""
+    device = ranks.device
+    if ranks.size > 1 and plugins.split("policy", config.model.policy)[0] == "language":
+        dtype = str(dtype_for(config.model, device)).removeprefix("torch.")
+        config, device = config.model_copy(update={"model": config.model.model_copy(update={"dtype": dtype})}), CPU
+    policy, algorithm = load_policy(config, device), plugins.build("algorithm", config.trainer.algorithm)
+    teacher = load_teacher(config, algorithm.teacher, policy) if hasattr(algorithm, "teacher") else None
+    return Learner(policy, algorithm, config.trainer, config.seed, teacher, ranks)
+
+
+def _next_order(ranks: Ranks) -> Any:
+    with contextlib.suppress(RuntimeError):
+        return ranks.share(None)
+    raise LeaderLost(f"The trainer's rank {ranks.rank} stops, since another has ended.")
+
+
+def _step(learner: Learner, groups: Sequence[Group], step: int) -> Update | NonFinite:
+    """Every rank meets a non-finite loss at once, and is then ready for the next order."""
+    try:
+        return learner.step(groups, step)
+    except NonFinite as error:
+        return error.with_traceback(None)
+
+
+def _whole_weights(learner: Learner, dtype: torch.dtype | None) -> Tensors:
+    found = {}
+    for name, tensor in tensors_of(learner.policy.module).items():
+        rounded: Any = tensor.detach().to(dtype if dtype and tensor.requires_grad else tensor.dtype)
+        whole = rounded.full_tensor() if hasattr(rounded, "full_tensor") else rounded
+        if learner.ranks.rank == 0:
+            found[name] = whole.cpu()
+    return found
+
+
+def _free_memory(learner: Learner) -> None:
+    torch.cuda.empty_cache()
+    learner.ranks.gather("freed")

@@ -1,0 +1,177 @@
+"""What every engine must do: the torch engine, vLLM inside the explorer, and a vLLM server."""
+
+import asyncio
+import contextlib
+import itertools
+import uuid
+
+import numpy as np
+import pytest
+import torch
+
+from rollbook.explorer.engines.base import Request
+from rollbook.sync import broadcast
+from rollbook.sync.tensors import DamagedWeights, tensors_of
+from rollbook.sync.weights import Weights
+from tests import tiny
+from tests.engines.rig import CONTEXT
+from tests.model.test_engine import PROMPT, as_records, many, sampled
+
+LONG = np.random.default_rng(0).integers(6, 21, size=300).tolist()  # more than two blocks of vLLM's cache
+VERSIONS = itertools.count(1)
+
+
+@pytest.fixture
+def policy(rig, tmp_path):
+    """New weights, which the engine has."""
+    trained = rig.trained(version := next(VERSIONS))
+    rig.run(rig.engine.load(tiny.published(trained.module, tmp_path / "weights", version)))
+    return trained
+
+
+@pytest.fixture
+def endless(rig, monkeypatch):
+    monkeypatch.setattr(rig.engine.vocabulary, "eos_ids", set())
+
+
+def assert_agree(rig, policy, requests):
+    generations = rig.generate(requests)
+    expected = policy.score(as_records(requests, generations)).logprobs
+    torch.testing.assert_close(sampled(generations), expected, atol=1e-3, rtol=0)
+    assert {version for each in generations for version in each.versions} == {rig.engine.version}
+    return generations
+
+
+def test_it_starts_with_the_weights_on_disk_whatever_the_generation_config_says(rig):
+    from rollbook.policy.loading import load_policy
+
+    assert_agree(rig, load_policy(rig.config, torch.device("cpu")), many())
+
+
+@pytest.mark.parametrize(
+    "options", [{"temperature": 0.6}, {"top_k": 4}, {"top_p": 0.7, "temperature": 1.4}, {"temperature": 0}], ids=str
+)
+def test_the_importance_ratio_is_one_with_unchanged_weights(rig, policy, options):
+    assert_agree(rig, policy, many(**options))
+
+
+def test_one_seed_repeats_and_others_differ(rig, policy):
+    first, second = ([each.tokens for each in rig.generate(many(16, tokens=PROMPT))] for _ in range(2))
+    assert first == second
+    assert len(set(map(tuple, first))) > 10
+
+
+def test_every_eos_id_means_stop_and_is_part_of_the_reply(rig, policy):
+    generations = rig.generate(many(40, temperature=3))
+    stopped = [each for each in generations if each.finish_reason == "stop"]
+    assert {(each.tokens[-1], each.stop_reason) for each in stopped} == {(tiny.END, "eos"), (tiny.OTHER_END, "eos")}
+    assert not {tiny.END, tiny.OTHER_END} & {token for each in generations for token in each.tokens[:-1]}
+
+
+def test_the_token_cap_and_a_full_context_are_both_length_and_can_be_told_apart(rig, endless):
+    capped, full = rig.generate([Request(tokens=[7] * (CONTEXT - 5), max_tokens=cap, seed=0) for cap in (3, 100)])
+    assert (capped.finish_reason, capped.stop_reason, len(capped.tokens)) == ("length", "max_response_tokens", 3)
+    assert (full.finish_reason, full.stop_reason, len(full.tokens)) == ("length", "max_model_len", 5)
+
+
+@pytest.mark.parametrize(("tokens", "cause"), [([7] * CONTEXT, "400 tokens"), ([7, 99], "token id"), ([], "0 tokens")])
+def test_a_prompt_that_cannot_be_answered_is_refused(rig, tokens, cause):
+    with pytest.raises(ValueError, match=cause):
+        rig.generate([Request(tokens=tokens, max_tokens=1, seed=0)])
+
+
+def test_a_stop_string_that_spans_tokens_ends_the_reply_at_once(rig, policy, endless):
+    [free] = rig.generate(many(1, temperature=3))
+    stop = rig.engine.vocabulary.decode(free.tokens[3:7])
+    [stopped] = rig.generate(many(1, temperature=3, stop=["never", stop]))
+    assert (stopped.tokens, stopped.finish_reason, stopped.stop_reason) == (free.tokens[:7], "stop", stop)
+
+
+async def after_some_tokens(engine, request):
+    running = asyncio.create_task(engine.generate(request))
+    await engine.generate(many(1, max_tokens=8)[0])
+    return running
+
+
+def test_an_aborted_request_returns_what_it_has(rig, policy, endless):
+    async def scenario(engine, request):
+        running = await after_some_tokens(engine, request)
+        engine.abort(request)
+        return await running
+
+    requests = many(1, max_tokens=390)
+    aborted = rig.run(scenario(rig.engine, *requests))
+    assert (aborted.finish_reason, aborted.stop_reason) == ("abort", "abort")
+    assert 0 < len(aborted.tokens) < 390
+    expected = policy.score(as_records(requests, [aborted])).logprobs
+    torch.testing.assert_close(sampled([aborted]), expected, atol=1e-3, rtol=0)
+
+
+def test_a_request_that_spans_a_sync_carries_on_and_each_token_names_its_version(rig, policy, endless, tmp_path):
+    async def scenario(engine, request):
+        running = await after_some_tokens(engine, request)
+        await engine.load(tiny.published(later.module, tmp_path / "later", 1000))
+        return await running
+
+    later, before, requests = rig.trained(1000), rig.engine.version, many(1, tokens=LONG[:200], max_tokens=150)
+    spanning = rig.run(scenario(rig.engine, *requests))
+    assert (len(spanning.tokens), spanning.versions) == (150, sorted(spanning.versions))
+    assert set(spanning.versions) == {before, 1000}
+    old, new = (each.score(as_records(requests, [spanning])).logprobs for each in (policy, later))
+    expected = torch.where(torch.tensor(spanning.versions) == 1000, new, old)
+    torch.testing.assert_close(sampled([spanning]), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["checkpoint", "nccl"])
+def test_after_each_sync_a_long_prompt_has_the_trainers_logprobs(rig, method, tmp_path, monkeypatch):
+    monkeypatch.setattr(broadcast, "BUCKET_BYTES", 100_000)
+    link = uuid.uuid4().hex
+    with contextlib.closing(broadcast.Sender("127.0.0.1", torch.device("cpu"))) as sender:
+        for version in itertools.islice(VERSIONS, 3):
+            policy = rig.trained(version)
+            sender.offer(version, tensors_of(policy.module))
+            weights = Weights(version, address=sender.address, link=link)
+            rig.run(
+                rig.engine.load(weights if method == "nccl" else tiny.published(policy.module, tmp_path / "w", version))
+            )
+            assert rig.engine.version == version
+            assert_agree(rig, policy, many(4, tokens=LONG, temperature=0.7))
+
+
+def test_a_broadcast_that_breaks_off_samples_nothing_from_mixed_weights(rig, policy, endless, monkeypatch, tmp_path):
+    class Failing(list):
+        """Its second reading, which is the sending, ends early."""
+
+        readings = 0
+
+        def __iter__(self):
+            self.readings += 1
+            for number, bucket in enumerate(super().__iter__()):
+                if self.readings > 1 and number == 3:
+                    sender.keep([], [])
+                    raise RuntimeError("the trainer dies")
+                yield bucket
+
+    async def scenario(engine):
+        with pytest.raises(DamagedWeights, match="did not send version 2000"):
+            await engine.load(Weights(2000, address=sender.address, link=uuid.uuid4().hex))
+        running = asyncio.gather(*map(engine.generate, requests))
+        await asyncio.wait([running], timeout=1)
+        await engine.load(tiny.published(later.module, tmp_path / "later", 2001))
+        return await running
+
+    monkeypatch.setattr(broadcast, "BUCKET_BYTES", 100_000)
+    later, requests = rig.trained(2000), many(2)
+    with contextlib.closing(broadcast.Sender("127.0.0.1", torch.device("cpu"))) as sender:
+        sender.offer(2000, tensors_of(later.module))
+        sender._versions[2000] = Failing(sender._versions[2000])
+        generations = rig.run(scenario(rig.engine))
+    old, new = (each.score(as_records(requests, generations)).logprobs for each in (policy, later))
+    is_new = torch.tensor([version == 2001 for each in generations for version in each.versions])
+    torch.testing.assert_close(sampled(generations), torch.where(is_new, new, old), atol=1e-3, rtol=0)
+
+
+def test_it_wakes_with_the_weights_that_it_slept_with(rig, policy):
+    rig.run(rig.engine.sleep())
+    rig.run(rig.engine.wake())
+    assert_agree(rig, policy, many())

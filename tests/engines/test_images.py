@@ -1,0 +1,51 @@
+"""Images on vLLM, against the trainer."""
+
+import contextlib
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from rollbook import media
+from rollbook.explorer import prompts
+from rollbook.explorer.engines.base import Request
+from rollbook.policy import content
+from tests import tiny
+from tests.agents import seeing
+from tests.engines import rig as rigs
+from tests.engines.test_contract import assert_agree
+
+pytestmark = pytest.mark.vllm
+
+
+def save_model(folder):
+    config, processor, processor.chat_template = seeing.MAKERS["idefics3"]()
+    config.text_config.update(rigs.SIZES)
+    config.vision_config.update({"hidden_size": 64, "num_attention_heads": 2})
+    torch.manual_seed(0)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+def asking(vocabulary, *sizes):
+    pictures = [np.random.default_rng(size).integers(256, size=(*size, 3), dtype=np.uint8) for size in sizes]
+    message = content.load({"role": "user", "content": [part for each in pictures for part in (each, "What?")] or "?"})
+    prompt = prompts.build(vocabulary, [message], [], None)
+    return Request(tokens=prompt.tokens, inputs=media.to_inputs(prompt.media), max_tokens=12, seed=0, temperature=0.7)
+
+
+@pytest.mark.parametrize("form", ["vllm", "server"])
+def test_images_have_the_trainers_logprobs_and_no_cache_of_them_survives_a_sync(form, tmp_path):
+    model, engine = save_model(tmp_path / "model"), {"name": "vllm", "arguments": rigs.ARGUMENTS}
+    with contextlib.ExitStack() as stack:
+        if form == "server":
+            running = stack.enter_context(rigs.server(rigs.config_for(model, "vllm"), tmp_path / "log"))
+            engine = {"name": "vllm", "url": running.url}
+        rig = stack.enter_context(rigs.Rig(rigs.config_for(model, engine)))
+        requests = [asking(rig.engine.vocabulary, *sizes) for sizes in ([(16, 16)], [(32, 20), (16, 32)], [])]
+        for version in (1, 2):
+            policy = rig.trained(version)
+            rig.run(rig.engine.load(tiny.published(policy.module, tmp_path / "weights", version)))
+            assert_agree(rig, policy, requests)

@@ -1,0 +1,66 @@
+"""Runs against one real server. The last test ends it."""
+
+import os
+import signal
+
+import pytest
+import torch
+
+from rollbook.errors import ConfigError
+from rollbook.explorer.engines.base import EngineLost
+from rollbook.policy.loading import load_policy
+from tests import tiny
+from tests.engines.rig import Rig, config_for
+from tests.engines.test_contract import LONG, assert_agree
+from tests.model.test_engine import many
+from tests.project import Project, until
+
+pytestmark = pytest.mark.vllm
+
+
+@pytest.fixture
+def engine(server):
+    return {"name": "vllm", "url": server.url}
+
+
+def test_lora_is_merged_in_and_the_next_explorer_starts_from_the_weights_on_disk(model, engine, tmp_path):
+    with Rig(config_for(model, engine, lora={"rank": 4, "targets": ["q_proj", "down_proj"]})) as first:
+        for version in (1, 2):
+            policy = first.trained(version)
+            first.run(first.engine.load(tiny.published(policy.module, tmp_path / "weights", version)))
+            assert_agree(first, policy, many(4, tokens=LONG, temperature=0.7))
+        with Rig(config_for(model, engine)) as second:
+            assert_agree(second, load_policy(second.config, torch.device("cpu")), many())
+            with pytest.raises(EngineLost, match="taken over"):
+                first.run(first.engine.watch())
+
+
+def test_a_server_that_does_not_suit_the_config_is_refused_with_the_command_to_start_one(model, tiny_model, engine):
+    for config, cause in (
+        (config_for(tiny_model, engine), "another model"),
+        (config_for(model, engine, max_model_len=500), "context of 400"),
+        (config_for(model, {"name": "vllm", "url": f"{engine['url']}/elsewhere"}), "404"),
+    ):
+        with pytest.raises(ConfigError, match=f"(?s){cause}.*vllm serve"), Rig(config):
+            pass
+
+
+def test_a_run_scores_what_it_sampled_and_a_dead_server_is_reported_with_no_episode_blamed(model, server, tmp_path):
+    settings = (f"explorer.engine={{name: vllm, url: '{server.url}'}}", "sync.method=nccl", "sync.take_turns=true")
+    with Project(tmp_path, model) as project:
+        project.run(*settings, "explorer.temperature=0.7")
+        assert max(project.metric("train/logprob_gap").values()) < 1e-3
+        endings = project.query("SELECT DISTINCT finish_reason, stop_reason FROM experiences ORDER BY 1")
+        assert [tuple(row.values()) for row in endings] == [("length", "max_response_tokens"), ("stop", "eos")]
+
+        _, explorer = (
+            project.start(side, *settings, "explorer.temperature=0.7", "trainer.steps=9999")
+            for side in ("train", "explore")
+        )
+        until(lambda: project.step() > 5)
+        os.killpg(server.pid, signal.SIGKILL)
+        project.finish(explorer, expect=1)
+        assert f"The vLLM server at {server.url}" in project.output() and "Traceback" not in project.output()
+        assert project.query("SELECT * FROM failures") == []
+        assert max(project.metric("train/logprob_gap").values()) < 1e-3
+        project.check_accounts(0)
