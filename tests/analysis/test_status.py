@@ -78,4 +78,4 @@ def test_status_show_and_doctor_import_nothing_heavy(finished):
         result = subprocess.run([*command, *arguments[1:]], capture_output=True, text=True)
         imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
         assert result.stdout
-        assert not imported & {"torch", "transformers", "ray", "pyarrow", "fastapi"}
+        assert not imported & {"torch", "transformers", "ray", "pyarrow", "fastapi", "sqlalchemy.dialects.postgresql"}

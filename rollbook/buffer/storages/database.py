@@ -1,5 +1,6 @@
 """A storage that is an SQL database. Transactions receive it, with a transaction open."""
 
+import importlib
 import json
 import threading
 from abc import abstractmethod
@@ -7,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
 
 from rollbook.buffer import migrations, packing
 from rollbook.buffer.schema import FORMAT
@@ -66,14 +66,15 @@ class Database(Storage):
         text, values, order = prepared
         values = values | parameters
         if order is not None:  # SQLite, which takes a list as JSON
-            values = [json.dumps(value) if isinstance(value := values[name], list) else value for name in order]
+            values = [json.dumps(value) if isinstance(value, list) else value for value in map(values.get, order)]
         cursor = self.driver.execute(text, values)
         return cursor.fetchall() if cursor.description else []
 
     def upsert(self, table: sa.Table, rows: Sequence[dict[str, Any]]) -> None:
         """Insert rows, replacing those with the same primary key."""
         if rows:
-            insert = (sqlite if self.dialect == "sqlite" else postgresql).insert(table)
+            # Only the dialect in use: importing PostgreSQL's would add a tenth to the time of `rollbook status`.
+            insert = importlib.import_module(f"sqlalchemy.dialects.{self.dialect}").insert(table)
             rest = {column.name: insert.excluded[column.name] for column in table.c if not column.primary_key}
             self.execute(insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=rest), rows)
 
