@@ -3,13 +3,10 @@
 import asyncio
 import shlex
 import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from rollbook import files, plugins
 from rollbook.analysis import applying
@@ -23,7 +20,9 @@ from rollbook.cli.rejudging import Rejudge
 from rollbook.cli.sides import run_side
 from rollbook.cli.summary import command
 from rollbook.config import Config, load_config
+from rollbook.config.loading import make_config
 from rollbook.config.pinning import SECTIONS, pinned_settings
+from rollbook.config.values import Purpose
 from rollbook.data.schedule import RunTasks
 from rollbook.errors import ConfigError
 from rollbook.operators.pipeline import Pipeline
@@ -35,7 +34,7 @@ TASK_PLACES = ("tasks.path", "tasks.eval_path", "tasks.sources", "evaluation.set
 TASK_FILES = (*TASK_PLACES, "tasks.prompt_key", "tasks.answer_key", "tasks.workflow_key")
 LIMITS = ("explorer.timeout", "explorer.reward_timeout", "explorer.retries", "explorer.concurrency")
 APPLY = (*VERDICTS, *TASK_FILES, *LIMITS, "trainer.algorithm")
-REPLAY = (*VERDICTS, "seed", "model", "trainer", "buffer.url", "buffer.storage", *TASK_PLACES)
+REPLAY = (*VERDICTS, "seed", "model", "trainer", "buffer.url", "buffer.storage", "launcher", *TASK_PLACES)
 
 
 def apply(run: str, overrides: Sequence[str], into: Path | None) -> None:
@@ -76,8 +75,11 @@ def replay(run: str, into: Path, exclude: str | None, overrides: Sequence[str]) 
             raise
     reports.emit(reports.fork(fork, exclude is not None))
     code = run_side("trainer", into / runs.CONFIG, [], launched=False)
-    path, more = shlex.quote(str(into / runs.CONFIG)), max(config.trainer.steps, fork.outline.step + 10)
-    print(f"Finish it: {command()} train {path}" if code else f"Continue: {command()} run {path} trainer.steps={more}")
+    path = shlex.quote(str(into / runs.CONFIG))
+    if code:
+        print(f"Finish it: {command()} train {path}")
+    else:
+        print(f"Continue: {command()} run {path} trainer.steps={max(config.trainer.steps, fork.outline.step + 10)}")
     return code
 
 
@@ -103,20 +105,19 @@ def _tasks(config: Config, source: Storage, overrides: Sequence[str]) -> dict[st
 
 def _config_for_apply(settings: dict[str, Any], overrides: Sequence[str]) -> Config:
     """Only what `apply` uses, so that it needs neither the run's other components nor, on a bare buffer, a config."""
-    used: dict[str, Any] = {"run_dir": ".", "model": {"path": "unused"}}
-    judging = (REWARD, *TASK_FILES, "explorer.workflow")  # the workflow says whether a task needs a prompt
-    for key in {*APPLY, *judging} if _sets(overrides, REWARD) else {*APPLY} - {*judging}:
-        section, _, name = key.rpartition(".")
-        given = settings.get(section, {}) if section else settings
-        if name in given:
-            (used.setdefault(section, {}) if section else used)[name] = given[name]
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, runs.CONFIG)
-        path.write_text(yaml.safe_dump(used))
-        try:
-            return load_config(path, overrides)
-        except ConfigError as error:
-            raise ConfigError(str(error).removeprefix(f"In {path}: ")) from error
+    keys = set(APPLY)
+    if _sets(overrides, REWARD):
+        keys.add("explorer.workflow")  # it says whether a task needs a prompt
+    else:
+        keys -= {REWARD, *TASK_FILES}
+    used: dict[str, Any] = {"run_dir": str(Path.cwd()), "model": {"path": "unused"}}
+    for key in keys:
+        section, _, name = key.partition(".")
+        if not name and section in settings:
+            used[section] = settings[section]
+        elif name in settings.get(section, {}):
+            used.setdefault(section, {})[name] = settings[section][name]
+    return make_config(used, overrides)
 
 
 def _config_for_replay(run: str, into: Path, overrides: Sequence[str]) -> Config:
@@ -133,13 +134,18 @@ def _config_for_replay(run: str, into: Path, overrides: Sequence[str]) -> Config
             "replay takes each step's examples from the log, so trainer.expert cannot come, go or change its counts. "
             "To train without them, use --exclude \"group_id LIKE 'expert:%'\"."
         )
-    logged = settings["trainer"]["algorithm"]
-    if (
-        plugins.label("algorithm", logged) in ("sft", "dpo")
-        and config.purpose != plugins.check("algorithm", logged)[0].purpose
-    ):
+    if _purpose_of(settings["trainer"]["algorithm"]) not in (None, "rollouts", config.purpose):
         raise ConfigError("This run's log holds written examples, which another kind of algorithm cannot learn from.")
     return config
+
+
+def _purpose_of(algorithm: plugins.Spec) -> Purpose | None:
+    """None if it no longer loads. That must not stop a replay which names another algorithm in its place."""
+    try:
+        target, _ = plugins.check("algorithm", algorithm)
+    except ConfigError:
+        return None
+    return getattr(target, "purpose", None)
 
 
 @contextmanager

@@ -1,17 +1,13 @@
 """`rollbook import`: whole records as they are, or a dataset's rows through the model's tokenizer."""
 
-import itertools
 import re
-import tempfile
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import yaml
-
-from rollbook.buffer import browsing, writing
+from rollbook.buffer.writing import Entry
 from rollbook.cli import runs
-from rollbook.config import Config, load_config
+from rollbook.config import Config
+from rollbook.config.loading import make_config
 from rollbook.config.task_sets import Columns, TaskSet
 from rollbook.data import importing, origins
 from rollbook.data.examples import check_template, group_of
@@ -21,16 +17,18 @@ from rollbook.errors import ConfigError
 
 
 def fill(file: Path, run: str, overrides: Sequence[str]) -> None:
-    columns = folded(next(origins.rows_of(file), ("", {}))[1]).keys()
+    _, first_row = next(origins.rows_of(file), ("", {}))
+    columns = folded(first_row).keys()
     if not columns or columns & {"tokens", "action_mask"}:
         if overrides:
             raise ConfigError(f"{file} holds whole records, to which no setting applies.")
         count = importing.check(file)
         with runs.open_to_fill(run) as storage:
-            new = importing.store(file, storage)
+            new = importing.store(importing.entries_of(file), storage)
     else:
         count, new = _fill_from_dataset(file, run, _config(run, overrides), "rejected" in columns)
-    print(f"Stored {new:,} groups." + (f" {count - new:,} were there already, and are unchanged." * (new < count)))
+    known = f" {count - new:,} were there already, and are unchanged." if new < count else ""
+    print(f"Stored {new:,} groups.{known}")
 
 
 def _fill_from_dataset(file: Path, run: str, config: Config, has_pairs: bool) -> tuple[int, int]:
@@ -42,16 +40,21 @@ def _fill_from_dataset(file: Path, run: str, config: Config, has_pairs: bool) ->
     print(tasks.report)
     vocabulary, limit = load_vocabulary(config.model)
     check_template(tasks, vocabulary)
-    # The digest keeps two files of one name apart, and makes a second import of one file a no-op.
-    groups = (group_of(task, f"{task.id}:{tasks.fingerprint[-12:]}", vocabulary, limit) for task in tasks)
-    counts: Counter[str] = Counter()
+    too_long = 0
+
+    def entries() -> Iterator[Entry]:
+        nonlocal too_long
+        for task in tasks:
+            # The digest keeps two files of one name apart, and makes a second import of one file a no-op.
+            group = group_of(task, f"{task.id}:{tasks.fingerprint[-12:]}", vocabulary, limit)
+            too_long += any(record.truncate_status for record in group.experiences)
+            yield Entry(group)
+
     with runs.open_to_fill(run) as storage:
-        while page := list(itertools.islice(groups, browsing.PAGE)):
-            counts["new"] += len(storage.write(writing.put, list(map(writing.Entry, page))) or ())
-            counts["long"] += sum(any(record.truncate_status for record in group.experiences) for group in page)
-    if counts["long"]:
-        print(f"{counts['long']:,} rows are longer than {limit:,} tokens. They are stored whole, and will not train.")
-    return len(tasks), counts["new"]
+        new = importing.store(entries(), storage)
+    if too_long:
+        print(f"{too_long:,} rows are longer than {limit:,} tokens. They are stored whole, and will not train.")
+    return len(tasks), new
 
 
 def _config(run: str, overrides: Sequence[str]) -> Config:
@@ -63,6 +66,4 @@ def _config(run: str, overrides: Sequence[str]) -> Config:
         )
     if odd := [each for each in overrides if not each.startswith(("model.", "tasks."))]:
         raise ConfigError(f"import takes settings under model and tasks, not '{odd[0]}'.")
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, runs.CONFIG)).write_text(yaml.safe_dump({"run_dir": ".", "model": model}))
-        return load_config(path, overrides)
+    return make_config({"run_dir": str(Path.cwd()), "model": model}, overrides)

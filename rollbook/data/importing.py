@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rollbook.buffer import browsing, writing
 from rollbook.buffer.storages.base import Storage
 from rollbook.data import record_rows, row_files
@@ -16,23 +18,24 @@ from rollbook.experience import MAX_GROUP_RECORDS
 
 def check(path: Path) -> int:
     """Read the whole file, so that a bad row is found before anything is stored. Return its number of groups."""
-    if not (count := sum(1 for _ in _entries(path))):
+    if not (count := sum(1 for _ in entries_of(path))):
         raise ConfigError(f"{path} holds no records.")
     return count
 
 
-def store(path: Path, storage: Storage) -> int:
+def store(entries: Iterator[writing.Entry], storage: Storage) -> int:
     """Return how many groups were new. One whose id is taken is left as it was, so a second try is safe."""
-    entries, stored = _entries(path), 0
+    stored = 0
     while page := list(itertools.islice(entries, browsing.PAGE)):
         stored += len(storage.write(writing.put, page) or ())
     return stored
 
 
-def _entries(path: Path) -> Iterator[writing.Entry]:
+def entries_of(path: Path) -> Iterator[writing.Entry]:
     seen = set()
     for group_id, own in itertools.groupby(_rows(path), key=lambda placed: placed[1]["group_id"]):
-        rows, records, arrays = [], [], {}  # type: ignore[var-annotated]
+        rows, records = [], []
+        arrays: dict[Any, np.ndarray] = {}
         for place, row in itertools.islice(own, MAX_GROUP_RECORDS + 1):
             with _blaming(place):
                 if group_id in seen:
@@ -55,9 +58,9 @@ def _rows(path: Path) -> Iterator[tuple[str, Row]]:
 
 
 def _typed(row: Row) -> dict[str, Any]:
-    for name in row.keys() - record_rows.COLUMNS.keys():
-        hint = suggest(name, record_rows.COLUMNS)
-        raise ValueError(f"a record has no column '{name:.80}', and values of your own belong in info. {hint}")
+    if unknown := [name for name in row if name not in record_rows.COLUMNS]:
+        hint = suggest(unknown[0], record_rows.COLUMNS)
+        raise ValueError(f"a record has no column '{unknown[0]:.80}', and values of your own belong in info. {hint}")
     if missing := [name for name in record_rows.REQUIRED if name not in row]:
         raise ValueError(f"it has no {' or '.join(missing)}")
     return {name: row_files.typed(name, value, record_rows.COLUMNS[name]) for name, value in row.items()}

@@ -79,7 +79,7 @@ def test_any_text_survives_every_format(tmp_path_factory, texts):
         buffer.put([Group(id="'=a", experiences=[made])])
     for suffix in SUFFIXES:
         exporting.export(connect(url), folder / f"one.{suffix}", "records", None)
-        [entry] = importing._entries(folder / f"one.{suffix}")
+        [entry] = importing.entries_of(folder / f"one.{suffix}")
         assert entry.group == Group(id="'=a", experiences=[made])
 
 
@@ -161,7 +161,7 @@ def test_memory_does_not_follow_the_size_of_the_run(tmp_path, monkeypatch, suffi
     with closing(connect(url)) as source, closing(connect(f"sqlite:///{tmp_path}/new.db")) as target:
         tracemalloc.start()
         exporting.export(source, tmp_path / f"big.{suffix}", "records", None)
-        assert importing.store(tmp_path / f"big.{suffix}", target) == 600
+        assert importing.store(importing.entries_of(tmp_path / f"big.{suffix}"), target) == 600
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert peak < 600 * 50_000 / 2

@@ -216,6 +216,18 @@ def test_a_mistake_is_named_and_leaves_nothing(finished, rollbook, tmp_path, arg
     assert list(tmp_path.iterdir()) == []
 
 
+def test_an_offline_algorithm_of_ones_own_is_replaced_by_its_kind_alone_even_once_it_is_gone(
+    project, new, rollbook, tmp_path
+):
+    mine = project.folder / "mine.py"
+    mine.write_text("from rollbook.trainer.algorithms.offline import SFT\n\nclass Mine(SFT): ...\n")
+    project.finish(project.start("train", f"trainer.algorithm={mine}:Mine", "trainer.steps=2"))
+    refusal = rollbook("replay", project.run_dir, "--into", tmp_path / "no", "trainer.algorithm=grpo", expect=2).err
+    assert "holds written examples" in refusal
+    mine.unlink()
+    assert same_weights(new.of(project.run_dir, "trainer.algorithm=sft"), project)
+
+
 def test_it_needs_a_runs_folder_and_a_new_one(finished, rollbook, tmp_path):
     url = f"sqlite:///{finished.run_dir}/book.db"
     assert "needs a run's folder" in rollbook("replay", url, "--into", tmp_path / "new", expect=2).err
