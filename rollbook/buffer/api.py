@@ -75,7 +75,8 @@ class Buffer:
         self._prepare(selection)
         token, wait = uuid.uuid4().hex, Wait(timeout)
         while True:
-            least = 1 if (last_try := wait.over) else count
+            last_try = wait.over
+            least = 1 if last_try else count
             arguments = (selection, count, least, self._releases, token, float(ttl))
             seqs = self._storage.write(leasing.lease, *arguments, durable=False)
             if seqs or last_try:
@@ -137,15 +138,15 @@ class Lease:
         use = leasing.Ack(self._token, loaded.seqs, loaded.record_ids, self._max_uses, step, priorities=updates)
         if self._end(leasing.ack, use):
             buffer._releases = 0
-            if buffer._keep_steps is not None:
-                buffer._storage.write(retention.prune, buffer._keep_steps)
-                buffer._storage.write(retention.reclaim)
+            retention.enforce(buffer._storage, buffer._keep_steps)
 
     def release(self) -> None:
         """Hand the groups back unused."""
-        self._buffer._releases += self._end(leasing.release, self._loaded.seqs, self._token)
+        if self._end(leasing.release, self._loaded.seqs, self._token):
+            self._buffer._releases += 1
 
     def _end(self, transaction: Any, *arguments: Any) -> bool:
+        """Return whether the lease held any group. An empty one ends without a transaction."""
         if self._ended:
             raise LeaseLost("This lease has already been acked or released.")
         if self._loaded.seqs:

@@ -7,7 +7,15 @@ from rollbook.buffer.control import state
 from rollbook.buffer.expressions import CLOCK, among
 from rollbook.buffer.leasing import CORRUPT
 from rollbook.buffer.schema import DROPPED, EVAL, PRUNED, SPENT, acks, groups, payloads, records, uses
+from rollbook.buffer.storages.base import Storage
 from rollbook.buffer.storages.database import Database
+
+
+def enforce(storage: Storage, keep_steps: int | None) -> None:
+    """Files go only after the commit that forgets their groups, so a crash never leaves a group without its file."""
+    if keep_steps is not None:
+        storage.write(prune, keep_steps)
+        storage.write(_reclaim)
 
 
 def prune(db: Database, keep_steps: int) -> None:
@@ -22,15 +30,14 @@ def prune(db: Database, keep_steps: int) -> None:
         groups.c.last_used.between(1, through),  # from 1, which spares the evaluation before training
         groups.c.dropped_by.is_distinct_from(CORRUPT),
     )
-    seqs = {"seqs": list(db.execute(finished).scalars())}
-    if seqs["seqs"]:
-        db.execute(groups.update().where(among(groups.c.seq)).values(state=PRUNED, tally=None, screened_by=None), seqs)
-        db.execute(records.delete().where(among(records.c.group_seq)), seqs)
-        db.execute(payloads.delete().where(among(payloads.c.group_seq)), seqs)
-        media_store.prune(db, seqs["seqs"])
+    if seqs := list(db.execute(finished).scalars()):
+        emptied = groups.update().where(among(groups.c.seq)).values(state=PRUNED, tally=None, screened_by=None)
+        db.execute(emptied, {"seqs": seqs})
+        for table in (records, payloads):
+            db.execute(table.delete().where(among(table.c.group_seq)), {"seqs": seqs})
+        media_store.prune(db, seqs)
         db.execute(uses.delete().where(uses.c.ack <= through))
 
 
-def reclaim(db: Database) -> None:
-    """Free what pruned groups held outside the database. It runs after `prune` has committed."""
+def _reclaim(db: Database) -> None:
     db.reclaim()

@@ -10,65 +10,119 @@ from typing import Any
 from rollbook.buffer.control import state, stepping
 from rollbook.buffer.control.worker import Worker
 from rollbook.buffer.writing import Entry, count_waiting
+from rollbook.config import Config
 from rollbook.data.examples import check_template, group_of
 from rollbook.data.schedule import Schedule
 from rollbook.errors import ConfigError
+from rollbook.experience import Group
 from rollbook.operators.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
 
 class Examples:
-    """`cursor` counts the examples taken. It is stored in the transaction that stores them."""
+    """What the feed asks of a run's written examples, with the answers of a run that has none."""
 
-    def __init__(self, worker: Worker, schedule: Schedule, pipeline: Pipeline, epochs: int | None) -> None:
-        self._worker, self._schedule, self._pipeline = worker, schedule, pipeline
-        self._end = epochs * len(schedule) if epochs else None
-        self._checked = False
-        self._useless: Counter[str] = Counter()  # since the last one that can train, by reason
-        self._async = asyncio.Runner()
-        self.cursor: int = worker.storage.read(state.get, state.NEXT_EXAMPLE) or 0
+    def __init__(self) -> None:
+        self.cursor = 0  # counts the examples taken; it is stored in the transaction that stores them
+        self.unstored: list[Entry] = []  # of the running step, to be stored with its commit
 
     def top_up(self, policy: Any) -> None:
-        """Store examples until a step's worth is waiting, or there are no more."""
-        storage, plan, entries = self._worker.storage, self._worker.plan, self._entries(policy)
-        while storage.read(count_waiting, plan.groups_per_step) < plan.groups_per_step and (
-            entry := next(entries, None)
-        ):
-            outside = storage.write(stepping.store_examples, [entry], self.cursor, plan.where, durable=False)
-            self._count("buffer.where" if outside else entry.dropped_by)
+        """Put in the buffer what the next step should find there."""
 
-    def take(self, policy: Any, count: int) -> list[Entry]:
-        """The next `count` examples that can train, with the dropped ones among them. None is stored yet."""
-        taken, entries = [], self._entries(policy)
-        while count:
-            taken.append(entry := next(entries))
-            self._count(entry.dropped_by)
-            count -= not entry.dropped_by
-        return taken
+    def is_warm_up(self, step: int) -> bool:
+        """Whether the step takes nothing from the buffer."""
+        return False
+
+    def to_add(self, policy: Any, step: int) -> list[Group]:
+        """The groups that the step trains on beside those from the buffer."""
+        return []
+
+
+def examples_of(config: Config, worker: Worker, schedule: Schedule | None, pipeline: Pipeline) -> Examples:
+    if not schedule:
+        return Examples()
+    if expert := config.trainer.expert:
+        return _Expert(worker, schedule, expert.groups_per_step)
+    return _Dataset(worker, schedule, pipeline, config.tasks.epochs)
+
+
+class _Scheduled(Examples):
+    """Examples that are tokenized and screened in the order of a schedule."""
+
+    def __init__(self, worker: Worker, schedule: Schedule, pipeline: Pipeline, epochs: int | None) -> None:
+        super().__init__()
+        self.cursor = worker.storage.read(state.get, state.NEXT_EXAMPLE) or 0
+        self._worker, self._schedule, self._pipeline = worker, schedule, pipeline
+        self._end = epochs * len(schedule) if epochs else None
+        self._unchecked = list(schedule.sets)  # against the chat template, which comes with the policy
+        self._useless: Counter[str] = Counter()  # since the last one that can train, by reason
+        self._async = asyncio.Runner()
 
     def _entries(self, policy: Any) -> Iterator[Entry]:
         """The next examples with their verdicts, those that are dropped included."""
         if not hasattr(policy, "vocabulary"):
             raise ConfigError("Learning from a dataset of conversations needs a language model as model.policy.")
-        for tasks in () if self._checked else self._schedule.sets:
-            check_template(tasks, policy.vocabulary)
-        self._checked = True
+        while self._unchecked:
+            check_template(self._unchecked.pop(0), policy.vocabulary)
         while self._end is None or self.cursor < self._end:
             group = group_of(*self._schedule.task(self.cursor), policy.vocabulary, policy.max_model_len)
             verdict = self._async.run(self._pipeline.screen(group))
             self.cursor += 1
-            yield Entry(group, replace(verdict, tally={k: v for k, v in verdict.tally.items() if "/" in k}))
+            of_operators = {name: count for name, count in verdict.tally.items() if "/" in name}  # it is no rollout
+            yield Entry(group, replace(verdict, tally=of_operators))
 
     def _count(self, useless: str | None) -> None:
         """End the run when a whole epoch has given nothing to train on."""
-        self._useless = self._useless + Counter([useless]) if useless else Counter()
+        if not useless:
+            self._useless.clear()
+            return
+        self._useless[useless] += 1
         streak, epoch = self._useless.total(), len(self._schedule)
-        if streak and not streak % 1000:
+        if streak % 1000 == 0:
             log.warning("the last %d examples were all kept from training", streak)
         if streak >= 2 * epoch or streak == self.cursor == epoch:
             reasons = ", ".join(f"{count} by {reason}" for reason, count in self._useless.most_common())
-            hint = " They are longer than model.max_model_len." * ("response_truncated" in self._useless)
-            raise self._worker.halt(
-                f"{self._useless.total()} examples in a row were kept from training: {reasons}.{hint}"
-            )
+            hint = " They are longer than model.max_model_len." if "response_truncated" in self._useless else ""
+            raise self._worker.halt(f"{streak} examples in a row were kept from training: {reasons}.{hint}")
+
+
+class _Dataset(_Scheduled):
+    """The data of an algorithm that generates nothing. It goes through the operators and the buffer, as rollouts do."""
+
+    def top_up(self, policy: Any) -> None:
+        storage, plan, entries = self._worker.storage, self._worker.plan, self._entries(policy)
+        while storage.read(count_waiting, plan.groups_per_step) < plan.groups_per_step:
+            if (entry := next(entries, None)) is None:
+                return
+            outside = storage.write(stepping.store_examples, [entry], self.cursor, plan.where, durable=False)
+            self._count("buffer.where" if outside else entry.dropped_by)
+
+
+class _Expert(_Scheduled):
+    """`trainer.expert`: whole batches during the warm-up, and then a few examples in each. No operator sees them."""
+
+    def __init__(self, worker: Worker, schedule: Schedule, per_step: int) -> None:
+        no_operators = Pipeline([], truncated_reward=None, needs_reward=False, timeout=0)
+        super().__init__(worker, schedule, no_operators, epochs=None)
+        self._per_step = per_step
+
+    def is_warm_up(self, step: int) -> bool:
+        return step <= self._worker.plan.first_version
+
+    def to_add(self, policy: Any, step: int) -> list[Group]:
+        if not self.unstored:  # after a rejected batch they are kept
+            count = self._worker.plan.groups_per_step if self.is_warm_up(step) else self._per_step
+            self.unstored = self._take(policy, count)
+        return [entry.group for entry in self.unstored if not entry.dropped_by]
+
+    def _take(self, policy: Any, count: int) -> list[Entry]:
+        """The next `count` examples that can train, with the dropped ones among them."""
+        taken, entries = [], self._entries(policy)
+        while count:
+            entry = next(entries)
+            taken.append(entry)
+            self._count(entry.dropped_by)
+            if not entry.dropped_by:
+                count -= 1
+        return taken

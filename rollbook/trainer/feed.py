@@ -10,14 +10,13 @@ from rollbook.buffer import leasing, picking, reading, retention, strategies
 from rollbook.buffer.control import roster, stepping
 from rollbook.buffer.control.worker import Worker
 from rollbook.buffer.reading import Loaded
-from rollbook.buffer.writing import Entry
 from rollbook.config import Config
 from rollbook.data.schedule import Schedule
 from rollbook.errors import StorageError
 from rollbook.experience import Group, finite
 from rollbook.operators.pipeline import Pipeline
 from rollbook.policy import Policy
-from rollbook.trainer.examples import Examples
+from rollbook.trainer.examples import examples_of
 from rollbook.trainer.learner import Update
 from rollbook.waiting import Wait
 
@@ -36,31 +35,31 @@ class Feed:
         order = strategies.order_of(self._strategy, config.seed)
         self._selection = picking.Selection(order, config.buffer.max_uses, screened_only=True)
         self._rejected: Counter[str] = Counter()
-        self._expert: list[Entry] = []  # of the running step
-        pipeline = Pipeline([], None, False, 0) if config.trainer.expert else self._pipeline
-        epochs = None if config.trainer.expert else config.tasks.epochs
-        self._examples = Examples(worker, examples, pipeline, epochs) if examples else None
+        self._examples = examples_of(config, worker, examples, self._pipeline)
         self._storage.write(picking.create_index, order)
         self.last_step = self._storage.write(stepping.begin, worker.id, worker.plan, self._pipeline.signature)
 
     def next_batch(self, policy: Policy) -> Loaded | None:
         """Block until the next step's groups are there. None: the run has ended, or was asked to stop."""
-        expert, step = self._config.trainer.expert, self.last_step + 1
-        if not expert or not self._examples:
-            return self._from_buffer(policy)
-        warming = step <= self._worker.plan.first_version and not self._worker.stopping.is_set()
-        if batch := Loaded() if warming else self._from_buffer(policy):
-            count = self._worker.plan.groups_per_step if warming else expert.groups_per_step
-            self._expert = self._expert or self._examples.take(policy, count)  # after a rejected batch they are kept
-            batch.groups += [each.group for each in self._expert if not each.dropped_by]
+        step = self.last_step + 1
+        if self._examples.is_warm_up(step):
+            batch = None if self._worker.stopping.is_set() else Loaded()
+        else:
+            batch = self._from_buffer(policy)
+        if batch:
+            batch.groups += self._examples.to_add(policy, step)
         return batch
 
     def _from_buffer(self, policy: Policy) -> Loaded | None:
         worker, step = self._worker, self.last_step + 1
-        wait, newest, recheck, cause = Wait(), None, 0.0, ""
+        wait, newest, recheck = Wait(), None, 0.0
+        cause = ""
+
+        def notice() -> str:
+            return f"{cause}; {worker.report_on('explorer')}"
+
         while step <= worker.plan.steps and not worker.stopping.is_set():
-            if self._examples and not self._config.trainer.expert:
-                self._examples.top_up(policy)
+            self._examples.top_up(policy)
             before, newest = newest, self._storage.read(stepping.newest)
             if newest != before or time.monotonic() >= recheck:
                 offer = self._storage.write(stepping.take, worker.id, worker.plan, self._selection, step, durable=False)
@@ -79,21 +78,21 @@ class Feed:
                     return None
                 cause, recheck = f"{offer.waiting_for} for step {step}", time.monotonic() + RECHECK
                 worker.doing = f"waiting for {cause}"
-            wait.sleep(lambda cause=cause: f"{cause}; {worker.report_on('explorer')}")  # type: ignore[misc]
+            wait.sleep(notice)
         return None
 
     def commit(self, batch: Loaded, update: Update, seconds: float) -> dict[str, float]:
         """Make the step part of the log, and return all its metrics."""
-        step, worker = self.last_step + 1, self._worker
+        step, worker, examples = self.last_step + 1, self._worker, self._examples
         versions = [r.policy_version for g in batch.groups for r in g.experiences if r.policy_version is not None]
         metrics = update.metrics | {"time/step": seconds, "train/staleness": step - 1 - min(versions, default=step - 1)}
         priorities = self._priorities(batch, update.advantages)
         use = leasing.Ack(
             worker.id, batch.seqs, batch.record_ids, worker.plan.max_uses, step, update.advantages, priorities
         )
-        cursor = self._examples.cursor if self._examples else 0
-        metrics = self._storage.write(stepping.commit, worker.plan, use, metrics, self._expert, cursor)
-        self.last_step, self._rejected, self._expert = step, Counter(), []
+        metrics = self._storage.write(stepping.commit, worker.plan, use, metrics, examples.unstored, examples.cursor)
+        self.last_step, examples.unstored = step, []
+        self._rejected.clear()
         return metrics
 
     def reject(self, seqs: list[int], reason: str, detail: str) -> None:
@@ -116,9 +115,7 @@ class Feed:
 
     def prune(self) -> None:
         _, keep_steps = self._storage.limits(None, self._config.buffer.keep_steps)
-        if keep_steps is not None:
-            self._storage.write(retention.prune, keep_steps)
-            self._storage.write(retention.reclaim)
+        retention.enforce(self._storage, keep_steps)
 
     def _screen(self, seqs: list[int]) -> None:
         """Give verdicts to groups that no explorer screened with these operators."""
@@ -144,9 +141,12 @@ class Feed:
         return bool(loaded.damaged)
 
     def _priorities(self, batch: Loaded, advantages: list[float]) -> dict[int, float]:
+        if not hasattr(self._strategy, "after_training"):
+            return {}
         priorities, start = {}, 0
         for seq, group in zip(batch.seqs, batch.groups, strict=False):  # expert examples come last, and have none
-            own = advantages[start : (start := start + len(group.experiences))]
-            if (priority := getattr(self._strategy, "after_training", lambda *_: None)(group, own)) is not None:
+            end = start + len(group.experiences)
+            if (priority := self._strategy.after_training(group, advantages[start:end])) is not None:
                 priorities[seq] = finite("a strategy's priority", priority)
+            start = end
         return priorities
