@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
@@ -132,6 +132,12 @@ def same(left: Any, right: Any) -> bool:
     return bool(left == right)
 
 
+def frozen(array: np.ndarray) -> np.ndarray:
+    """The same array, made read-only."""
+    array.setflags(write=False)
+    return array
+
+
 def finite(name: str, value: Any) -> float:
     """`value` as a float. NaN, infinity and things that are no number are refused."""
     try:
@@ -169,8 +175,7 @@ def _per_token(name: str, value: Any) -> np.ndarray:
         raise ValueError(f"{name} holds values that are not {array.dtype}")
     if dtype is np.int32 and array.size and array.min() < 0:
         raise ValueError(f"{name} holds a negative number")
-    array.flags.writeable = False
-    return array
+    return frozen(array)
 
 
 def _inputs(name: str, value: Any) -> dict[str, np.ndarray]:
@@ -182,8 +187,7 @@ def _inputs(name: str, value: Any) -> dict[str, np.ndarray]:
         if not isinstance(key, str) or not key.isprintable() or array.dtype.kind not in "biuf":
             raise ValueError(f"{name} must map names to arrays of numbers, but {key!r} holds {array.dtype}")
         if array.flags.writeable or array.base is not None:  # a frozen array, an image say, is shared between records
-            array = array.copy()
-            array.flags.writeable = False
+            array = frozen(array.copy())
         arrays[key] = array
     return arrays
 
@@ -210,10 +214,7 @@ def as_json(name: str, value: Any, depth: int = 0) -> Any:
 
 FIELDS = tuple(each.name for each in fields(Experience))
 _OPTIONAL = {each.name for each in fields(Experience) if each.default is None}
-_CHOICES = {
-    "finish_reason": ("stop", "length", "abort", "error"),
-    "truncate_status": ("prompt_truncated", "response_truncated"),
-}
+_CHOICES = {"finish_reason": get_args(FinishReason), "truncate_status": get_args(TruncateStatus)}
 _CONVERTERS: dict[str, Any] = {
     **dict.fromkeys(FIELDS, _text),
     **dict.fromkeys(TOKEN_ARRAYS, _per_token),

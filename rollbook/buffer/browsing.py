@@ -11,7 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from rollbook.buffer import reading, verdict
-from rollbook.buffer.expressions import among
+from rollbook.buffer.expressions import LAST_SEQ, among
 from rollbook.buffer.packing import Damaged
 from rollbook.buffer.schema import EVAL, PRUNED, groups, payloads, records
 from rollbook.buffer.storages.base import Storage
@@ -109,14 +109,15 @@ def matching(storage: Storage, condition: str) -> Iterator[tuple[int, set[int]]]
 
 
 def last_seq(db: Database) -> int:
-    return db.execute(sa.select(sa.func.max(groups.c.seq))).scalar() or 0
+    return db.execute(LAST_SEQ).scalar() or 0
 
 
 def _verdict(row: dict[str, Any], group: Group, packed: bytes, dropped: dict[int, Any]) -> Verdict:
     """A packed verdict says nothing more of a dropped record, so its reason, reward and info come from `records`."""
     judged = dict(enumerate(group.experiences)) | verdict.apply(packed, group.experiences)
     reasons: list[str | None] = [None] * len(judged)
-    for position, (reasons[position], reward, info) in dropped.items():
+    for position, (reason, reward, info) in dropped.items():
+        reasons[position] = reason
         judged[position] = judged[position].replace(reward=reward, info=json.loads(info))
     whole = row["dropped_by"] if all(reasons) else None
     tally = json.loads(row["tally"] or "{}")

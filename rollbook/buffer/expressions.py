@@ -57,5 +57,6 @@ def matches(condition: str) -> sa.ColumnElement[bool]:
 
 NOW = _Now()  # seconds since 1970 by the database's clock, the only one that all machines share
 CLOCK = sa.select(sa.func.coalesce(sa.func.max(acks.c.id), sa.literal_column("0"))).scalar_subquery()
+LAST_SEQ = sa.select(sa.func.max(groups.c.seq))
 UNLEASED = sa.or_(groups.c.lease_until.is_(None), groups.c.lease_until <= NOW)
 NO_LEASE = {"lease": sa.null(), "lease_until": sa.null()}

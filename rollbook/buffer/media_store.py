@@ -11,7 +11,7 @@ from rollbook.buffer.expressions import among
 from rollbook.buffer.packing import Damaged, seal, unseal
 from rollbook.buffer.schema import media, media_uses
 from rollbook.buffer.storages.database import Database
-from rollbook.experience import Experience, Group, trusted
+from rollbook.experience import Experience, Group, frozen, trusted
 from rollbook.media import digest, is_medium
 
 
@@ -75,6 +75,4 @@ def _unpack(blob: bytes | None) -> np.ndarray:
     if blob is None:
         raise Damaged("one of its images or videos is missing")
     (dtype, shape), offset = unseal(blob)
-    array = np.frombuffer(zlib.decompress(blob[offset:]), dtype).reshape(shape).copy()
-    array.setflags(write=False)
-    return array
+    return frozen(np.frombuffer(zlib.decompress(blob[offset:]), dtype).reshape(shape).copy())

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from rollbook.buffer.text import storable
-from rollbook.experience import Experience, trusted
+from rollbook.experience import Experience, frozen, trusted
 
 SCALARS = (
     *("finish_reason", "truncate_status", "stop_reason", "reward", "priority", "policy_version"),
@@ -83,17 +83,22 @@ def pack(records: Sequence[Experience]) -> bytes:
     sparse: dict[str, Any] = {}
     for name, dtype in _SPARSE.items():
         given = [getattr(record, name) for record in records]
-        if len(absent := [position for position, array in enumerate(given) if array is None]) < len(records):
-            for position in absent:
-                given[position] = np.zeros(len(records[position].tokens), dtype)
-            whole = np.concatenate(given, dtype=dtype)
-            if name == "step_rewards":
-                arrays += [places := np.flatnonzero(whole).astype(_INT), whole[places]]
-                sparse[name] = len(places), absent
-            else:
-                on_mask_only = not (whole.astype(np.bool_) > mask).any()
-                arrays.append(whole[mask] if on_mask_only else whole)
-                sparse[name] = "mask" if on_mask_only else "all", absent
+        absent = [position for position, array in enumerate(given) if array is None]
+        if len(absent) == len(records):
+            continue
+        for position in absent:
+            given[position] = np.zeros(len(records[position].tokens), dtype)
+        whole = np.concatenate(given, dtype=dtype)
+        if name == "step_rewards":
+            places = np.flatnonzero(whole).astype(_INT)
+            arrays += [places, whole[places]]
+            sparse[name] = len(places), absent
+        elif (whole.astype(np.bool_) > mask).any():  # it is not 0 off the mask
+            arrays.append(whole)
+            sparse[name] = "all", absent
+        else:
+            arrays.append(whole[mask])
+            sparse[name] = "mask", absent
     layouts = [(dtype, shape) for dtype, shape, _ in inputs]
     return seal([entries, width, len(arrays[1]), sparse, layouts], [*arrays, *(data for _, _, data in inputs)])
 
@@ -113,22 +118,26 @@ def unpack(blob: bytes, texts: Sequence[tuple[str, str]]) -> list[Experience]:
     # Each per-token array is rebuilt once for the whole group, and a record's is a slice of it.
     starts = list(itertools.accumulate((entry[0] for entry in entries), initial=0))
     tokens = np.empty(starts[-1], np.int32)
-    own, used = take(np.dtype(width), len(tokens) - sum(entry[2] for entry in entries)).astype(np.int32), 0
+    unshared = take(np.dtype(width), len(tokens) - sum(entry[2] for entry in entries)).astype(np.int32)
+    used = 0
     for entry, start in zip(entries, starts, strict=False):
         length, parent, shared = entry[:3]
         tokens[start : start + shared] = tokens[starts[parent] : starts[parent] + shared]
-        tokens[start + shared : start + length] = own[used : (used := used + length - shared)]
+        tokens[start + shared : start + length] = unshared[used : used + length - shared]
+        used += length - shared
     mask = mask_of(take(_INT, flips).tolist(), len(tokens))
-    wholes = {"tokens": _frozen(tokens), "action_mask": _frozen(mask)}
+    wholes = {"tokens": frozen(tokens), "action_mask": frozen(mask)}
     for name, (kept, _) in sparse.items():
         whole = np.zeros(len(tokens), _SPARSE[name])
         if kept == "all":
             whole[:] = take(whole.dtype, len(whole))
-        else:
-            places, count = (mask, np.count_nonzero(mask)) if kept == "mask" else (take(_INT, kept), kept)
-            whole[places] = take(whole.dtype, int(count))
-        wholes[name] = _frozen(whole)
-    inputs = [_frozen(take(np.dtype(dtype), math.prod(shape)).reshape(shape).copy()) for dtype, shape in layouts]
+        elif kept == "mask":
+            whole[mask] = take(whole.dtype, int(np.count_nonzero(mask)))
+        else:  # a count of places, which come before their values
+            places = take(_INT, kept)
+            whole[places] = take(whole.dtype, kept)
+        wholes[name] = frozen(whole)
+    inputs = [frozen(take(np.dtype(dtype), math.prod(shape)).reshape(shape).copy()) for dtype, shape in layouts]
 
     records: list[Experience] = []
     for entry, start, (prompt, response) in zip(entries, starts, texts, strict=False):
@@ -156,11 +165,6 @@ def mask_of(flips: list[int], length: int) -> np.ndarray:
     for start, end in zip(flips[::2], [*flips[1::2], length], strict=False):
         mask[start:end] = True
     return mask
-
-
-def _frozen(array: np.ndarray) -> np.ndarray:
-    array.setflags(write=False)
-    return array
 
 
 def _content(array: np.ndarray) -> tuple[str, tuple[int, ...], bytes]:

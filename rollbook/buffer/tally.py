@@ -25,8 +25,10 @@ def tally_of(episodes: Sequence[Sequence[Experience]]) -> Counter[str]:
     sums["reward"], sums["surprise"] = sum(rewards), -float(np.concatenate([[], *scored]).sum())
     sums["truncated"] = sum(any(record.truncate_status for record in episode) for episode in episodes)
     sums["response_tokens"] = sum(int(np.count_nonzero(record.action_mask)) for record in records)
-    for own in (episode[-1].info.get("metrics") for episode in episodes):
-        for name, value in own.items() if isinstance(own, dict) else ():
+    for episode in episodes:
+        if not isinstance(own := episode[-1].info.get("metrics"), dict):
+            continue
+        for name, value in own.items():
             if isinstance(value, int | float):
                 sums[f"sum:{name}"] += value
                 sums[f"count:{name}"] += 1
@@ -34,6 +36,6 @@ def tally_of(episodes: Sequence[Sequence[Experience]]) -> Counter[str]:
 
 
 def means(total: Mapping[str, float], prefix: str) -> dict[str, float]:
-    users = {key[4:]: (key, f"count:{key[4:]}") for key in total if key.startswith("sum:")}
-    pairs = (users | _MEANS).items()
+    users = [key.removeprefix("sum:") for key in total if key.startswith("sum:")]
+    pairs = ({name: (f"sum:{name}", f"count:{name}") for name in users} | _MEANS).items()
     return {f"{prefix}/{name}": total.get(part, 0) / total[whole] for name, (part, whole) in pairs if total.get(whole)}

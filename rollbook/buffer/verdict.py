@@ -37,8 +37,13 @@ def apply(packed: bytes, generated: Sequence[Experience]) -> dict[int, Experienc
     return kept
 
 
+def changed_fields(before: Experience, after: Experience) -> dict[str, Any]:
+    """The new value of each field that operators changed."""
+    return {name: getattr(after, name) for name in CHANGEABLE if not same(getattr(before, name), getattr(after, name))}
+
+
 def _changes(before: Experience, after: Experience) -> dict[str, Any]:
-    changes = {n: getattr(after, n) for n in CHANGEABLE if not same(getattr(before, n), getattr(after, n))}
+    changes = changed_fields(before, after)
     if "action_mask" in changes:
         changes["action_mask"] = flips_of(after.action_mask).tolist()
     return changes

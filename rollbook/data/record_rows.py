@@ -8,9 +8,9 @@ import numpy as np
 
 from rollbook.buffer.browsing import Stored
 from rollbook.buffer.text import storable
-from rollbook.buffer.verdict import CHANGEABLE, Verdict
+from rollbook.buffer.verdict import CHANGEABLE, Verdict, changed_fields
 from rollbook.buffer.writing import Entry
-from rollbook.experience import FIELDS, TOKEN_ARRAYS, Experience, Group, same
+from rollbook.experience import FIELDS, TOKEN_ARRAYS, Experience, Group, frozen
 
 IMPORTED = "imported"  # no operators have this signature, so a trainer screens such groups with its own
 
@@ -19,9 +19,10 @@ Row = dict[str, Any]
 
 def _kind(name: str, annotation: Any) -> Any:
     special = {**TOKEN_ARRAYS, "inputs": "inputs", "info": "json"}
-    return special.get(name) or next(
-        (kind for kind in (float, int) if kind in (annotation, *get_args(annotation))), str
-    )
+    if name in special:
+        return special[name]
+    allowed = (annotation, *get_args(annotation))
+    return next((kind for kind in (float, int) if kind in allowed), str)
 
 
 _OF_FIELDS = {each.name: _kind(each.name, each.type) for each in fields(Experience)}
@@ -46,7 +47,6 @@ def rows_of(stored: Stored, positions: Iterable[int]) -> Iterator[Row]:
         row = {name: getattr(record, name) for name in FIELDS}
         texts = {name: value for name, value in row.items() if isinstance(value, str)}
         exact = {name: text for name, text in texts.items() if storable(text) != text or _looks_absent(name, text)}
-        changed = {name: getattr(judged, name) for name in CHANGEABLE if not same(row[name], getattr(judged, name))}
         yield row | {
             **{name: storable(text) for name, text in exact.items()},
             "group_id": stored.row["id"],
@@ -54,7 +54,7 @@ def rows_of(stored: Stored, positions: Iterable[int]) -> Iterator[Row]:
             "group_priority": stored.row["priority"],
             "dropped_by": reasons[position],
             "inputs": [_input_row(name, array) for name, array in record.inputs.items()],
-            "verdict": changed or None,
+            "verdict": changed_fields(record, judged) or None,
             "exact": exact or None,
         }
 
@@ -79,13 +79,16 @@ def records_of(row: Row, arrays: dict[Any, np.ndarray]) -> tuple[Experience, Exp
 
 def entry_of(rows: Sequence[Row], records: Sequence[tuple[Experience, Experience]]) -> Entry:
     """One group's rows, and what `records_of` made of each."""
-    first, (generated, judged) = rows[0], zip(*records, strict=True)
+    first = rows[0]
+    generated, judged = zip(*records, strict=True)
     if len({(row.get("split", "train"), row.get("group_priority", 0.0)) for row in rows}) > 1:
         raise ValueError(f"the rows of group {first['group_id']} differ in split or group_priority")
     group = Group(id=first["group_id"], experiences=generated, priority=first.get("group_priority", 0.0))
     reasons = [storable(row.get("dropped_by", "")) or None for row in rows]
-    if first.get("split") == "eval" or not (any(reasons) or any("verdict" in row for row in rows)):
-        return Entry(group, evaluation=first.get("split") == "eval")
+    if first.get("split") == "eval":
+        return Entry(group, evaluation=True)
+    if not any(reasons) and not any("verdict" in row for row in rows):
+        return Entry(group)
     whole = max(reasons, key=reasons.count) if all(reasons) else None
     return Entry(group, Verdict(judged, reasons, whole, group.priority, {}, IMPORTED))
 
@@ -103,9 +106,9 @@ def _inputs(rows: Any, arrays: dict[Any, np.ndarray]) -> dict[str, np.ndarray]:
     named = {}
     try:
         for row in rows:
-            if (key := (row["dtype"], tuple(row["shape"]), row["data"])) not in arrays:
-                arrays[key] = np.frombuffer(row["data"], str(row["dtype"])).reshape(row["shape"]).copy()
-                arrays[key].flags.writeable = False
+            key = row["dtype"], tuple(row["shape"]), row["data"]
+            if key not in arrays:
+                arrays[key] = frozen(np.frombuffer(row["data"], str(row["dtype"])).reshape(row["shape"]).copy())
             named[row["name"]] = arrays[key]
     except (TypeError, ValueError, KeyError, SyntaxError) as error:
         raise ValueError(f"inputs must be a list of name, dtype, shape and data that agree ({error})") from error

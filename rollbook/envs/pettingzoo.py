@@ -5,23 +5,18 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from rollbook import plugins
+from rollbook.explorer.workflows.environment import EnvSpec
 from rollbook.explorer.workflows.self_play import Match, SelfPlay
 
 
 class PettingZoo(SelfPlay):
     """A seat's reward is the sum of what the environment gives it. It wins if that is above every other seat's."""
 
-    env: Any
+    env: EnvSpec
     eval_opponents: list[Literal["random"]] = Field(["random"], min_length=1)
-
-    @field_validator("env")
-    @classmethod
-    def _exists(cls, spec: Any) -> Any:
-        plugins.check("env", spec)
-        return spec
 
     def begin(self, seed: int) -> Match:
         factory, options = plugins.check("env", self.env)

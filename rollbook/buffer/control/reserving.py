@@ -59,10 +59,9 @@ def reserve(db: Database, worker_id: str, plan: Plan, version: int, slots: int) 
     living = {row.id: row.role for row in roster.reap(db)}
     asked, handed_out, task_count = state.get_many(db, state.PLAN, state.NEXT_TASK, state.TASK_COUNT)
     handed_out = handed_out or 0
-    tasks_left = plan.tasks_left(handed_out, task_count)
     if asked and asked["trainer"] in living:  # a running trainer knows best what it needs
         plan = Plan(**asked["plan"])
-        tasks_left = plan.tasks_left(handed_out, task_count)
+    tasks_left = plan.tasks_left(handed_out, task_count)
     out = db.execute(sa.select(claims).order_by(claims.c.task_number)).all()
     held = [Claim(row.task_number, row.attempt) for row in out if row.worker == worker_id]
 
@@ -109,7 +108,7 @@ def store_evaluation(
 def put_failures(db: Database, failures: Sequence[Failure]) -> None:
     if failures:
         now = db.execute(sa.select(NOW)).scalar()
-        texts = [
-            {**asdict(each), "error": storable(each.error), "traceback": storable(each.traceback)} for each in failures
-        ]
-        db.upsert(task_failures, [{**row, "created_at": now} for row in texts])
+        rows = [asdict(failure) for failure in failures]
+        for row in rows:
+            row.update(error=storable(row["error"]), traceback=storable(row["traceback"]), created_at=now)
+        db.upsert(task_failures, rows)

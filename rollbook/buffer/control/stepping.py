@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from rollbook.buffer import leasing, picking, writing
 from rollbook.buffer.control import roster, state
 from rollbook.buffer.control.plan import Plan
-from rollbook.buffer.expressions import CLOCK, UNLEASED, among, matches
+from rollbook.buffer.expressions import CLOCK, LAST_SEQ, UNLEASED, among, matches
 from rollbook.buffer.schema import DROPPED, NEW, OPEN, PARKED, PRUNED, acks, claims, groups, uses, workers
 from rollbook.buffer.storages.database import Database
 from rollbook.buffer.tally import means
@@ -24,7 +24,6 @@ STALE = "stale"
 SCREENING_PAGE = 64
 
 _UNUSED = (groups.c.state == OPEN, groups.c.use_count == 0)
-_NEWEST = sa.select(sa.func.max(groups.c.seq))
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def begin(db: Database, trainer_id: str, plan: Plan, signature: str) -> int:
 
 def newest(db: Database) -> int | None:
     """A cheap sign that groups have arrived."""
-    return db.execute(_NEWEST).scalar()
+    return db.execute(LAST_SEQ).scalar()
 
 
 def take(db: Database, trainer_id: str, plan: Plan, selection: picking.Selection, step: int) -> Offer:
@@ -169,7 +168,7 @@ def untrained(db: Database) -> dict[str, int]:
     reason = sa.func.coalesce(groups.c.dropped_by, sa.literal_column("'buffer.where'"))
     kept_out = sa.or_(groups.c.state == PARKED, groups.c.dropped_by.is_not(None))
     query = sa.select(reason, sa.func.count()).where(groups.c.state.in_((PARKED, DROPPED, PRUNED)), kept_out)
-    return {name: count for name, count in db.execute(query.group_by(reason))}  # noqa: C416
+    return dict(db.execute(query.group_by(reason)).all())
 
 
 def _drop_stale(db: Database, oldest: int) -> bool:

@@ -68,9 +68,8 @@ def fenced(storage: Storage, seconds: float, most_characters: int) -> Iterator[S
             except Exception as error:
                 if time.monotonic() < deadline:
                     raise
-                raise StorageError(
-                    f"The query was stopped after {seconds:g} s. `rollbook sql` has no limit."
-                ) from error
+                stopped = f"The query was stopped after {seconds:g} s. `rollbook sql` has no limit."
+                raise StorageError(stopped) from error
 
         yield select
 

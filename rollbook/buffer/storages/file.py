@@ -9,8 +9,9 @@ import pyarrow as pa
 import sqlalchemy as sa
 
 from rollbook import files
+from rollbook.buffer.expressions import LAST_SEQ
 from rollbook.buffer.packing import Damaged, seal, unseal
-from rollbook.buffer.schema import groups, payloads
+from rollbook.buffer.schema import payloads
 from rollbook.buffer.storages import segments
 from rollbook.buffer.storages.sqlite import SqliteStorage
 from rollbook.errors import StorageError
@@ -84,7 +85,7 @@ class FileStorage(SqliteStorage):
 
     def _hide_unacknowledged(self) -> None:
         files.sweep(self._segments)
-        self._hide_from((self.execute(sa.select(sa.func.max(groups.c.seq))).scalar() or 0) + 1)
+        self._hide_from((self.execute(LAST_SEQ).scalar() or 0) + 1)
 
     def _hide_from(self, seq: int) -> None:
         for first in reversed(self._listing()):

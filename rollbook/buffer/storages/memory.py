@@ -52,5 +52,5 @@ def _in_use(db: Memory) -> bool:
 
 
 def _take_over(db: Memory) -> None:
-    migrations.stored_format(db.connection)
+    migrations.stored_format(db.connection)  # which refuses an image from a later release
     migrations.upgrade(db.connection)

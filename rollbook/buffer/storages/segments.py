@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollbook.buffer.text import storable, storable_json
-from rollbook.experience import FIELDS, MAX_GROUP_RECORDS, TOKEN_ARRAYS, Experience, Group, trusted
+from rollbook.experience import FIELDS, MAX_GROUP_RECORDS, TOKEN_ARRAYS, Experience, Group, frozen, trusted
 
 _TEXTS = ("task_id", "episode_id", "prompt", "response", "finish_reason", "stop_reason", "truncate_status")
 _NUMBERS = {
@@ -72,9 +72,7 @@ def _lists(arrays: Sequence[np.ndarray | None], dtype: Any) -> pa.Array:
 
 
 def _array(values: pa.Array) -> np.ndarray:
-    array: np.ndarray = values.to_numpy(zero_copy_only=False).copy()
-    array.setflags(write=False)
-    return array
+    return frozen(values.to_numpy(zero_copy_only=False).copy())
 
 
 def _input_rows(record: Experience) -> list[tuple[Any, ...]]:

@@ -8,13 +8,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from rollbook.buffer.expressions import LAST_SEQ
 from rollbook.buffer.schema import groups
 from rollbook.buffer.storages.base import Rows
 from rollbook.buffer.storages.database import RETRY_SECONDS, Database
 from rollbook.errors import StorageError
 from rollbook.waiting import Wait
 
-_LAST_SEQ = sa.select(sa.func.max(groups.c.seq))
 _READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
 
 
@@ -36,7 +36,7 @@ class SqliteStorage(Database):
         self.driver.executemany(f"INSERT INTO {table.name} VALUES ({', '.join('?' * len(table.c))})", rows)
 
     def insert_groups(self, rows: Sequence[dict[str, Any]]) -> dict[str, int]:
-        first = (self.fetch(_LAST_SEQ)[0][0] or 0) + 1
+        first = (self.fetch(LAST_SEQ)[0][0] or 0) + 1
         names = groups.c.keys()[1:]
         self.insert_rows(groups, [(seq, *map(row.get, names)) for seq, row in enumerate(rows, first)])
         return {row["id"]: seq for seq, row in enumerate(rows, first)}
@@ -51,9 +51,8 @@ class SqliteStorage(Database):
         return _busy(error.orig)
 
     def _reader(self) -> sqlite3.Connection:
-        return sqlite3.connect(
-            f"{self._path.as_uri()}?mode=ro", uri=True, isolation_level=None, check_same_thread=False
-        )
+        uri = f"{self._path.as_uri()}?mode=ro"
+        return sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
 
     def _writer(self) -> sqlite3.Connection:
         try:

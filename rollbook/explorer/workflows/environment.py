@@ -4,9 +4,9 @@ import contextlib
 import functools
 import re
 import zlib
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field
 
 from rollbook import plugins
 from rollbook.calling import Lane
@@ -19,21 +19,23 @@ from rollbook.task import Task
 CLOSE_TIMEOUT = 30.0
 
 
+def _checked(spec: Any) -> Any:
+    plugins.check("env", spec)
+    return spec
+
+
+EnvSpec = Annotated[Any, AfterValidator(_checked)]  # an option that names an environment
+
+
 class Environment(Options):
     """Each episode makes its own environment. Its reward is the sum of the steps' rewards."""
 
-    env: Any
+    env: EnvSpec
     max_env_steps: int = Field(30, ge=1)
     history: bool = True  # false shows the model the latest observation alone
     system_prompt: str | None = None
     action_pattern: re.Pattern[str] = re.compile(r"(?s)<action>(.*?)</action>")
     judged: bool = False  # whether `explorer.reward` adds its score
-
-    @field_validator("env")
-    @classmethod
-    def _exists(cls, spec: Any) -> Any:
-        plugins.check("env", spec)
-        return spec
 
     async def __call__(self, task: Task, chat: Chat) -> dict[str, float] | None:
         factory, options = plugins.check("env", self.env)
@@ -57,9 +59,8 @@ class Environment(Options):
             reply = await chat.send(opening(None if chat.messages else self.system_prompt, as_content(observation)))
             stop = chat._records[-1].stop_reason
             step = await lane.call(env.step, self._action(reply, stop if stop in chat._settings.stop else ""))
-            observation, reward, done, timed_out, _ = _unpacked(
-                "step", "observation, reward, terminated, truncated, info", step
-            )
+            names = "observation, reward, terminated, truncated, info"
+            observation, reward, done, timed_out, _ = _unpacked("step", names, step)
             chat.reward_step(reward)
             chat.info.update(env_done=bool(done), env_rounds=rounds)
             if done or timed_out:
@@ -69,10 +70,11 @@ class Environment(Options):
 
     def _action(self, reply: str, stop: str | None) -> str:
         """The pattern's last match, which may end in the stop string that the reply has lost; else the whole reply."""
-        matches = [
-            match[min(1, self.action_pattern.groups)] for match in self.action_pattern.finditer(f"{reply}{stop}")
-        ]
-        return (matches[-1] or "" if matches else reply).strip()
+        matches = list(self.action_pattern.finditer(f"{reply}{stop}"))
+        if not matches:
+            return reply.strip()
+        action = matches[-1][1 if self.action_pattern.groups else 0]
+        return (action or "").strip()
 
 
 def _unpacked(method: str, names: str, result: Any) -> tuple[Any, ...]:
