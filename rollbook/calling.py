@@ -14,6 +14,8 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
+_starting = threading.Lock()  # so that two threads do not each start a shared loop
+
 
 class Lane:
     """One thread, with an event loop, for the calls on one object. They run one at a time, and hold up nothing else."""
@@ -21,7 +23,8 @@ class Lane:
     def __init__(self, shared_loop: bool = False) -> None:
         """With `shared_loop`, async calls run on the loop that all users' code shares."""
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._runner, self._turn = None if shared_loop else asyncio.Runner(loop_factory=_new_loop), asyncio.Lock()
+        self._runner = None if shared_loop else asyncio.Runner(loop_factory=_new_loop)
+        self._turn = asyncio.Lock()
 
     def __enter__(self) -> Self:
         _start(self._work)
@@ -133,6 +136,7 @@ async def _tamed(awaitable: Awaitable[Any]) -> Any:
 
 @functools.cache
 def _shared_loop(process: int) -> asyncio.AbstractEventLoop:
+    """One for each process id, because a fork does not inherit the thread that runs its parent's."""
     loop = _new_loop()
     _start(loop.run_forever)
     return loop
@@ -153,6 +157,3 @@ def _new_loop() -> asyncio.AbstractEventLoop:
 
 def _start(job: Callable[[], None]) -> None:
     threading.Thread(target=job, daemon=True).start()
-
-
-_starting = threading.Lock()

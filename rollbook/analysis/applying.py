@@ -41,7 +41,9 @@ async def apply(source: Storage, reviser: Reviser, algorithm: Any, target: Stora
         algorithm = None
         del outcome.counts[FLIPPED], outcome.counts[ZEROED]
     for page in browsing.pages(source):
-        before = [stored for stored in page if stored.group and not stored.expert and (target or not stored.evaluation)]
+        before = [stored for stored in page if stored.group and not stored.expert]
+        if not target:
+            before = [stored for stored in before if not stored.evaluation]
         after = await reviser.revise(before)
         for old, new in zip(before, after, strict=True):
             if not old.evaluation:

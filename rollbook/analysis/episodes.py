@@ -40,7 +40,8 @@ def find(db: Database, group_id: str) -> Told:
         raise RollbookError(f"There is no group '{group_id}'. {hint}")
     [stored] = browsing.read(db, [seq])
     if not stored.group:
-        raise RollbookError(f"The {stored.damage or f'group {group_id} was pruned by retention (buffer.keep_steps)'}.")
+        cause = stored.damage or f"group {group_id} was pruned by retention (buffer.keep_steps)"
+        raise RollbookError(f"The {cause}.")
     first = seq * MAX_GROUP_RECORDS
     query = (
         sa.select(uses.c.record_id, acks.c.step, uses.c.advantage)

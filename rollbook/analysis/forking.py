@@ -195,7 +195,8 @@ class Fork:
             values[f"{role}_settings"] = (values.get(f"{role}_settings") or {}) | settings
         handed_out = max(self._attempts, default=-1) + 1
         values |= {state.NEXT_TASK: handed_out, state.EVALUATED: self._evaluated, state.OLDEST_CHECKPOINT: self.start}
-        values |= {state.NEXT_EXAMPLE: self._examples} if self._examples else {}
+        if self._examples:
+            values[state.NEXT_EXAMPLE] = self._examples
         attempts = ((number, self._attempts.get(number, 0)) for number in range(handed_out))
         target.write(history.put_state, values, {number: own for number, own in attempts if own is not None})
 

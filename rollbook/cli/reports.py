@@ -25,7 +25,8 @@ def status(now: Mapping[str, Any]) -> Iterator[str]:
     yield f"versions  {_listed(now['versions'], '{name} {value}')}"
     for worker in now["workers"]:
         notes = [worker["doing"] if worker["alive"] else f"dead; it was {worker['doing']}"]
-        notes += [f"silent for {worker['silent_seconds']:.0f} s"] * (worker["silent_seconds"] > 10)
+        if worker["silent_seconds"] > 10:
+            notes.append(f"silent for {worker['silent_seconds']:.0f} s")
         yield f"{worker['role']:9} process {worker['pid']} on {worker['host']}: {', '.join(notes)}"
     if not now["workers"]:
         yield "workers   none"
@@ -127,6 +128,5 @@ def _reward(value: float | None) -> str:
 
 
 def _listed(values: Mapping[str, Any], form: str) -> str:
-    return (
-        ", ".join(form.format(name=name, value=value) for name, value in values.items() if value is not None) or "none"
-    )
+    parts = [form.format(name=name, value=value) for name, value in values.items() if value is not None]
+    return ", ".join(parts) or "none"

@@ -1,1 +1,1 @@
-"""Users' files in."""
+"""Users' files in, and exports out."""

@@ -24,10 +24,10 @@ Message = dict[str, Any]
 
 def parsed(column: str, value: Any) -> Any:
     """Messages that a CSV cell holds as JSON, or as pandas writes them. Any other value is returned as it is."""
-    if not isinstance(value, str) or not _WRITTEN_OUT.match(value):
+    if not isinstance(value, str) or not (opening := _WRITTEN_OUT.match(value)):
         return value
     try:
-        found = ast.literal_eval(value) if _WRITTEN_OUT.match(value)[1] == "'" else json.loads(value)  # type: ignore[index]
+        found = ast.literal_eval(value) if opening[1] == "'" else json.loads(value)
     except (ValueError, SyntaxError, RecursionError, MemoryError):
         raise ValueError(f"'{column}' begins like a list of messages, but is not valid JSON") from None
     return found if all(map(_is_message, found)) else value
@@ -60,11 +60,13 @@ def tools_of(value: Any) -> list[dict[str, Any]]:
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise ValueError(f"'tools' must be a list of schemas, not {json.dumps(tools):.60}")
     wrapped = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-    if not all(
-        isinstance(tool["function"], dict) and isinstance(tool["function"].get("name"), str) for tool in wrapped
-    ):
+    if not all(_is_named(tool["function"]) for tool in wrapped):
         raise ValueError("each of the 'tools' needs a name")
     return wrapped
+
+
+def _is_named(function: Any) -> bool:
+    return isinstance(function, dict) and isinstance(function.get("name"), str)
 
 
 def _is_message(value: Any) -> bool:
@@ -77,7 +79,8 @@ def _is_message(value: Any) -> bool:
 
 def _message(given: Message) -> Message:
     rest = dict(given)
-    spelled, content = rest.pop("role", rest.pop("from", "")), rest.pop("content", rest.pop("value", None)) or ""
+    spelled = rest.pop("role", rest.pop("from", ""))
+    content = rest.pop("content", rest.pop("value", None)) or ""
     if (role := ROLES.get(spelled.lower())) is None:
         raise ValueError(f"a message has the role '{spelled:.40}'. The roles are {', '.join(ROLES)}")
     calls = rest.pop("tool_calls", None) or rest.pop("function_call", None)
@@ -89,8 +92,8 @@ def _message(given: Message) -> Message:
 
 
 def _call(given: Any) -> dict[str, Any]:
-    function = given.get("function", given) if isinstance(given, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+    function: Any = given.get("function", given) if isinstance(given, dict) else None
+    if not _is_named(function):
         raise ValueError(f"a tool call needs a name and arguments, not {json.dumps(given):.60}")
     arguments = function.get("arguments") or {}
     arguments = _json("arguments", arguments) if isinstance(arguments, str) else arguments

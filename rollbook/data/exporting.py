@@ -48,7 +48,8 @@ def export(storage: Storage, path: Path, layout: str, where: str | None) -> Expo
                 own = _sft(usable, flat) if layout == "sft" else _preference(usable, flat, done.left_out)
             for row in own:
                 done.rows += 1
-                done.guarded += sum(map(row_files.is_guarded, row.values())) if flat and layout != "records" else 0
+                if flat and layout != "records":
+                    done.guarded += sum(map(row_files.is_guarded, row.values()))
                 yield row
         if not done.rows:
             why = ", ".join(f"{count:,} {what}" for what, count in done.left_out.items())
@@ -70,31 +71,32 @@ def _usable(stored: Stored, positions: set[int], flat: bool, imitated: bool, lef
     """The whole episodes that have a matching record and are fit to learn from."""
     usable: list[Episode] = []
     for own in episodes(stored.generated):
-        if not positions.isdisjoint(own):
-            episode = [stored.judged[position] for position in own]
-            faults = {
-                "held-out episodes": stored.evaluation,
-                "episodes that were cut off or failed": ending(episode),
-                "episodes with images or other inputs": any(record.inputs for record in episode),
-                "episodes without text": not (episode[0].prompt and episode[-1].response and len(episode[0].tokens)),
-                "written conversations of several turns": len(episode) == 1 and episode[0].info.get("num_turns", 0) > 2,
-                "rejected replies of written pairs": imitated
-                and episode[0].logprobs is None
-                and episode[0].reward == 0,
-                "episodes of several turns, which CSV cannot hold": flat and len(episode) > 1,
-            }
-            if fault := next((name for name, present in faults.items() if present), None):
-                left_out[fault] += 1
-            else:
-                usable.append(episode)
+        if positions.isdisjoint(own):
+            continue
+        episode = [stored.judged[position] for position in own]
+        first = episode[0]
+        faults = {
+            "held-out episodes": stored.evaluation,
+            "episodes that were cut off or failed": ending(episode),
+            "episodes with images or other inputs": any(record.inputs for record in episode),
+            "episodes without text": not (first.prompt and episode[-1].response and len(first.tokens)),
+            "written conversations of several turns": len(episode) == 1 and first.info.get("num_turns", 0) > 2,
+            "rejected replies of written pairs": imitated and first.logprobs is None and first.reward == 0,
+            "episodes of several turns, which CSV cannot hold": flat and len(episode) > 1,
+        }
+        if fault := next((name for name, present in faults.items() if present), None):
+            left_out[fault] += 1
+        else:
+            usable.append(episode)
     return usable
 
 
 def _sft(usable: list[Episode], flat: bool) -> Iterator[Row]:
     for messages in map(conversation, usable):
-        yield (
-            {"prompt": messages[0]["content"], "completion": messages[1]["content"]} if flat else {"messages": messages}
-        )
+        if flat:
+            yield {"prompt": messages[0]["content"], "completion": messages[1]["content"]}
+        else:
+            yield {"messages": messages}
 
 
 def _preference(usable: list[Episode], flat: bool, left_out: Counter[str]) -> Iterator[Row]:
@@ -106,7 +108,8 @@ def _preference(usable: list[Episode], flat: bool, left_out: Counter[str]) -> It
         else:
             by_prompt.setdefault(episode[0].prompt, []).append((reward, conversation(episode)))
     for rivals in by_prompt.values():
-        (low, worst), (high, best) = (pick(rivals, key=lambda rival: rival[0]) for pick in (min, max))
+        low, worst = min(rivals, key=lambda rival: rival[0])
+        high, best = max(rivals, key=lambda rival: rival[0])
         if low == high or worst == best:
             left_out["groups with no better and worse episode"] += 1
             continue

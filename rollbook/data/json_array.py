@@ -12,7 +12,8 @@ _SPACE = re.compile(r"\s*")
 def rows_in(file: TextIO, limit: int) -> Iterator[tuple[int, Any]]:
     """Each item with the line that it starts on. Raises JSONDecodeError with the file's own line, or ValueError."""
     decode = json.JSONDecoder().raw_decode
-    text, at, line, expected = "", 0, 1, "["
+    text, at, line = "", 0, 1
+    expected = "["  # the signs that may come next; none after the list's end
 
     def advance(to: int) -> None:
         nonlocal at, line

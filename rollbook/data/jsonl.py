@@ -18,8 +18,10 @@ def read_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         with path.open(encoding="utf-8-sig") as file:
             is_list = file.read(4096).lstrip().startswith("[")
             file.seek(0)
-            for number, row in json_array.rows_in(file, MAX_LINE_CHARACTERS) if is_list else ():
-                yield number, row
+            if is_list:
+                for number, row in json_array.rows_in(file, MAX_LINE_CHARACTERS):
+                    yield number, row
+                return
             while line := file.readline(MAX_LINE_CHARACTERS + 1):
                 number += 1
                 if len(line) > MAX_LINE_CHARACTERS:

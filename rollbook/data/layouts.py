@@ -44,28 +44,27 @@ class Layout:
         nested = {f"{c}.{key}": None for row in rows for c, v in row.items() if isinstance(v, dict) for key in v}
         known = [c for c in (*present, *nested) if purpose != "preference" or not _is_spare(c, present)]
         columns = {key: _column(name, known, key, getattr(settings, key)) for key in _SETTINGS[purpose]}
-        for key in ("chosen_key", "rejected_key"):
-            if key in columns and columns[key] is None:
-                raise ConfigError(f"{name} has no {key[:-4]} column. Set tasks.{key} to one of: {', '.join(present)}.")
+        for side in ("chosen", "rejected"):
+            if purpose == "preference" and columns[f"{side}_key"] is None:
+                raise ConfigError(f"{name} has no {side} column. Set tasks.{side}_key to one of: {', '.join(present)}.")
         return cls(purpose, columns, present)
 
     def describe(self, row: Mapping[str, Any]) -> str:
         """The prompt type, and the columns."""
         prompt, *replies = (isinstance(_value(folded(row), column), list | dict) for column in self.columns.values())
         kind = "chatpair" if prompt and any(replies) else "messages" if prompt or any(replies) else "plaintext"
-        named = [f"{key[:-4]} in '{column}'" for key, column in self.columns.items() if column]
+        named = [f"{key.removesuffix('_key')} in '{column}'" for key, column in self.columns.items() if column]
+        if not named:
+            return "no prompt"
         used = {*_COMPANIONS, *(_plain(column).partition(".")[0] for column in self.columns.values() if column)}
-        used |= {"input", "history"} if "instruction" in used else set()
+        if "instruction" in used:  # Alpaca
+            used |= {"input", "history"}
         unused = ", ".join(column for column in self.present if _plain(column) not in used)
-        return (
-            ", ".join([kind, *named]) + f"; not shown to the model: {unused:.200}" * bool(unused)
-            if named
-            else "no prompt"
-        )
+        return ", ".join([kind, *named]) + (f"; not shown to the model: {unused:.200}" if unused else "")
 
     def read(self, row: Mapping[str, Any], needs_prompt: bool) -> tuple[Any, Any, list[dict[str, Any]]]:
         """A folded row's prompt, answer and tools. Raises ValueError with the cause."""
-        tools, answer = tools_of(row.get("tools") or row.get("functions")), None
+        tools = tools_of(row.get("tools") or row.get("functions"))
         if self.purpose == "preference":
             return *self._pair(row), tools
         if self.purpose == "sft":
@@ -74,9 +73,7 @@ class Layout:
         if not needs_prompt and _value(row, self.columns["prompt_key"]) is None:
             return None, answer, tools
         prompt = self._prompt(row)
-        if (
-            len(prompt) > 1 and prompt[-1]["role"] == "assistant"
-        ):  # a finished conversation, whose last reply is withheld
+        if len(prompt) > 1 and prompt[-1]["role"] == "assistant":  # a finished conversation: withhold its last reply
             *prompt, reply = prompt
             answer = reply if answer is None else answer
         answer = reply_text(answer)
@@ -115,10 +112,8 @@ class Layout:
                 raise ValueError("a pair of texts needs a column with its prompt; or else write each side as messages")
             prompt = self._prompt(row)
         else:  # each side is a whole conversation, and the prompt is what they share
-            shared = itertools.takewhile(
-                lambda pair: pair[0] == pair[1], zip(sides[0][:-1], sides[1][:-1], strict=False)
-            )
-            prompt = [message for message, _ in shared]
+            in_step = zip(sides[0][:-1], sides[1][:-1], strict=False)
+            prompt = [message for message, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], in_step)]
             sides = [side[len(prompt) :] for side in sides]
             prompt = prompt and _with_system(row, prompt)
         if not prompt or any(side[0]["role"] != "assistant" for side in sides):
@@ -153,7 +148,8 @@ def _is_spare(column: str, present: Sequence[str]) -> bool:
 def _value(row: Mapping[str, Any], column: str | None) -> Any:
     if column is None:
         return None
-    outer, _, inner = (plain := _plain(column)).partition(".")
+    plain = _plain(column)
+    outer, _, inner = plain.partition(".")
     if plain not in row and isinstance(row.get(outer), dict):
         return folded(row[outer]).get(inner)
     return parsed(column, row.get(plain))
@@ -165,9 +161,9 @@ def _plain(name: str) -> str:
 
 def _with_system(row: Mapping[str, Any], messages: list[Message]) -> list[Message]:
     system = row.get("system") or row.get("system_prompt")
-    return (
-        messages_of("system", system, "system") + messages if system and messages[0]["role"] != "system" else messages
-    )
+    if not system or messages[0]["role"] == "system":
+        return messages
+    return messages_of("system", system, "system") + messages
 
 
 def _has_reply(messages: Sequence[Message]) -> bool:

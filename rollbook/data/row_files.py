@@ -68,9 +68,10 @@ def typed(name: str, value: Any, kind: Any) -> Any:
         raise ValueError(f"{name} must be a number, not {value!r:.80}")
     if kind is int and isinstance(value, float) and value.is_integer():  # a data frame's column that had gaps
         return int(value)
-    for each in value if kind == "inputs" and isinstance(value, list) else ():
-        if isinstance(each, dict) and isinstance(each.get("data"), str):
-            each["data"] = base64.b64decode(each["data"], validate=True)
+    if kind == "inputs" and isinstance(value, list):
+        for each in value:
+            if isinstance(each, dict) and isinstance(each.get("data"), str):
+                each["data"] = base64.b64decode(each["data"], validate=True)
     return value
 
 
@@ -87,7 +88,8 @@ def _write_parquet(path: Path, columns: Columns, rows: Iterable[Row]) -> None:
         size = 0
         for row in rows:
             batch.append(row | {name: _json(row[name]) for name in as_text if row[name] is not None})
-            if (size := size + _size(batch[-1])) >= ROW_GROUP_BYTES:
+            size += _size(batch[-1])
+            if size >= ROW_GROUP_BYTES:
                 writer.write_table(pa.Table.from_pylist(batch, schema))
                 batch, size = [], 0
         writer.write_table(pa.Table.from_pylist(batch, schema))
@@ -125,9 +127,8 @@ def read_csv(path: Path, exported: bool = True) -> Iterator[tuple[int, Row]]:
     line = 1
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            delimiter = max(
-                ",;\t", key=file.read(2**16).lstrip().partition("\n")[0].count
-            )  # no column's name holds one
+            first_line = file.read(2**16).lstrip().partition("\n")[0]
+            delimiter = max(",;\t", key=first_line.count)  # no column's name holds one
             file.seek(0)
             reader = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=not exported)
             header: list[str] = []
@@ -135,19 +136,15 @@ def read_csv(path: Path, exported: bool = True) -> Iterator[tuple[int, Row]]:
                 if not any(cell.strip() for cell in cells):
                     pass
                 elif not header:
-                    if len(set(filter(None, header := cells))) < len(list(filter(None, header))):
+                    header = cells
+                    names = [name for name in header if name]
+                    if len(set(names)) < len(names):
                         raise csv.Error("a column's name appears twice")
                 elif len(cells) != len(header):
                     raise csv.Error(f"it has {len(cells)} cells, but the header, on the first line, has {len(header)}")
                 else:
-                    yield (
-                        line,
-                        {
-                            name: _unguarded(cell) if exported else cell
-                            for name, cell in zip(header, cells, strict=True)
-                            if cell
-                        },
-                    )
+                    values = map(_unguarded, cells) if exported else cells
+                    yield line, {name: value for name, value in zip(header, values, strict=True) if value}
                 line = reader.line_num + 1
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error

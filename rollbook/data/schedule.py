@@ -63,7 +63,8 @@ class RunTasks:
 
     def pinned(self) -> dict[str, str]:
         keys = {"train": "tasks.path", "eval": "tasks.eval_path"}
-        return {keys.get(name := each.settings.name, f"the set {name}"): each.fingerprint for each in self}
+        fingerprints = {each.settings.name: each.fingerprint for each in self}
+        return {keys.get(name, f"the set {name}"): fingerprint for name, fingerprint in fingerprints.items()}
 
 
 def read_for(role: str, config: Config) -> RunTasks | None:
@@ -72,10 +73,9 @@ def read_for(role: str, config: Config) -> RunTasks | None:
         return RunTasks.read(config)
     if config.purpose != "rollouts":
         return RunTasks.read(config) if config.train_sets() else RunTasks(Schedule([]), read_held_out(config))
-    expert = config.trainer.expert
-    return (
-        RunTasks(Schedule([Tasks(expert.as_set(), "sft")], config.tasks.shuffle, config.seed), []) if expert else None
-    )
+    if not (expert := config.trainer.expert):
+        return None
+    return RunTasks(Schedule([Tasks(expert.as_set(), "sft")], config.tasks.shuffle, config.seed), [])
 
 
 def read_held_out(config: Config) -> list[Tasks]:
@@ -85,6 +85,5 @@ def read_held_out(config: Config) -> list[Tasks]:
 def _read(own: TaskSet, config: Config) -> Tasks:
     explorer = config.explorer.for_set(own)
     asks = config.purpose == "rollouts" and plugins.split("workflow", explorer.workflow)[0] in NEED_A_PROMPT
-    return Tasks(
-        own, config.purpose, explorer.workflow, asks and any(spec["name"] == "math" for spec, _ in explorer.judges())
-    )
+    needs_answer = asks and any(spec["name"] == "math" for spec, _ in explorer.judges())
+    return Tasks(own, config.purpose, explorer.workflow, needs_answer)

@@ -42,16 +42,19 @@ class Tasks(Sequence[Task]):
         if not (first := list(itertools.islice(rows, SAMPLE_ROWS))):
             raise ConfigError(f"{name} holds no tasks.")
         self._layout = Layout.find(name, [row for _, row in first], purpose, settings)
-        self._file, self._ends, digest = tempfile.TemporaryFile(), array.array("q", [0]), hashlib.sha256()  # noqa: SIM115
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._ends = array.array("q", [0])  # row N lies between entries N and N + 1
+        digest = hashlib.sha256()
         weakref.finalize(self, self._file.close)
         self._needs_answer = needs_answer
         self.specimens: dict[object, int] = {}  # the first row of each kind that asks something more of a template
         for place, row in itertools.chain(first, rows):
             try:
                 self.specimens.setdefault(_kind(self._task(0, row)), len(self))
-                digest.update(line := json.dumps(row).encode())
+                line = json.dumps(row).encode()
             except (ValueError, TypeError, RecursionError) as error:
                 raise ConfigError(f"{name}, {place}: {str(error).removesuffix('.')}.") from error
+            digest.update(line)
             self._ends.append(self._ends[-1] + self._file.write(line))
         self._file.flush()
         # By the rows, so that a resume notices other tasks, but not other line endings or another folder.
@@ -62,10 +65,11 @@ class Tasks(Sequence[Task]):
         return len(self._ends) - 1
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(rows := range(len(self))[index], range):
-            return [self[each] for each in rows]
-        start, end = self._ends[rows : rows + 2]
-        return self._task(rows, json.loads(os.pread(self._file.fileno(), end - start, start)))
+        if isinstance(index, slice):
+            return [self[row] for row in range(len(self))[index]]
+        row = range(len(self))[index]  # which counts a negative index from the end, and raises IndexError
+        start, end = self._ends[row : row + 2]
+        return self._task(row, json.loads(os.pread(self._file.fileno(), end - start, start)))
 
     def _task(self, index: int, row: Mapping[str, Any]) -> Task:
         plain, key = folded(row), self.settings.workflow_key
@@ -76,9 +80,8 @@ class Tasks(Sequence[Task]):
                 "the math reward needs an answer, and this row has none. tasks.answer_key names its column"
             )
         prompt = None if prompt is None else with_media(prompt, plain, self._folder)
-        return Task(
-            id=f"{self.settings.name}:{index}", prompt=prompt, answer=answer, row=row, tools=tools, workflow=own
-        )
+        task_id = f"{self.settings.name}:{index}"
+        return Task(id=task_id, prompt=prompt, answer=answer, row=row, tools=tools, workflow=own)
 
     def _own_workflow(self, named: Any) -> str | None:
         """The workflow that a row names, unless that is the config's own, whose options then apply."""

@@ -44,7 +44,8 @@ class TextGame(Options):
         with _lock:
             self._host = min(range(self.processes), key=lambda number: len(_playing[number]))
             _playing[self._host].add(self._key)
-        self._score, state = 0.0, self._ask(_begin, self, seed or 0, options or {})
+        state = self._ask(_begin, self, seed or 0, options or {})
+        self._score = 0.0
         return self._observation(state), state
 
     def step(self, action: str) -> Step:
@@ -84,7 +85,8 @@ class TextGame(Options):
 def _begin(game: TextGame, seed: int, row: dict[str, Any]) -> dict[str, Any]:
     idle = _idle[type(game)]
     env = game.start(idle.pop() if idle else None, seed, row)
-    _live[game._key] = env, (summary := _summary(game, env.reset()))
+    summary = _summary(game, env.reset())
+    _live[game._key] = env, summary
     return summary
 
 
@@ -92,9 +94,12 @@ def _step(game: TextGame, command: str) -> dict[str, Any]:
     if game._key not in _live:
         raise RuntimeError("the game was lost with its process")
     env, summary = _live[game._key]
-    listed = {_plain(each): each for each in summary["admissible_commands"]}.get(command := _plain(command))
-    playable = listed or game.accepts(command)
-    summary = _summary(game, env.step(listed or command)[0]) if playable else summary | {"text": "Nothing happens."}
+    command = _plain(command)
+    listed = {_plain(each): each for each in summary["admissible_commands"]}.get(command)
+    if listed or game.accepts(command):
+        summary = _summary(game, env.step(listed or command)[0])
+    else:
+        summary = summary | {"text": "Nothing happens."}
     _live[game._key] = env, summary
     return dict(summary)
 

@@ -87,8 +87,11 @@ def _unseen(db: Database, key: str) -> tuple[Steps, list[int]]:
         query = sa.select(measurements).where(condition, measurements.c.step > cursors[side])
         rows = db.execute(query.order_by(measurements.c.step).limit(PAGE)).all()
         steps = [(step, {r.name: r.value for r in own}) for step, own in itertools.groupby(rows, lambda row: row.step)]
-        steps = steps[:-1] if len(rows) == PAGE and len(steps) > 1 else steps  # the last may be cut
-        found, cursors[side] = found + steps, steps[-1][0] if steps else cursors[side]
+        if len(rows) == PAGE and len(steps) > 1:  # the last may be cut
+            steps.pop()
+        if steps:
+            found += steps
+            cursors[side] = steps[-1][0]
     return sorted(found, key=lambda each: each[0]), cursors
 
 

@@ -45,14 +45,9 @@ class Pipeline:
     def of(cls, config: Config) -> "Pipeline":
         needs_reward = plugins.build("algorithm", config.trainer.algorithm).needs_reward
         truncated_reward = config.explorer.truncated_reward if config.purpose == "rollouts" else None
-        own = ["rollbook.operators.library:rejected_side"] * (config.purpose == "sft")
-        return cls(
-            [*own, *config.operators],
-            truncated_reward,
-            needs_reward,
-            config.explorer.timeout,
-            config.purpose == "preference",
-        )
+        own = ["rollbook.operators.library:rejected_side"] if config.purpose == "sft" else []
+        whole = config.purpose == "preference"
+        return cls([*own, *config.operators], truncated_reward, needs_reward, config.explorer.timeout, whole)
 
     async def screen(self, group: Group) -> Verdict:
         generated = group.experiences
@@ -77,18 +72,19 @@ class Pipeline:
             records = [kept.get(position, record) for position, record in enumerate(records)]
 
         last_operator = next(reversed(dropped.values())) if len(dropped) == len(records) else None
-        unfit = self._unfit(records, list(endings), dropped, barred)
-        dropped |= unfit
+        dropped |= self._unfit(records, list(endings), dropped, barred)
         if self.whole:
             emptied = [_why_empty(record) for record in records if not record.action_mask.any()]
-            for cause in [*dropped.values(), *emptied][:1]:
-                dropped = dict.fromkeys(range(len(records)), cause) | dropped
-        whole = len(dropped) == len(records)
+            if causes := [*dropped.values(), *emptied]:
+                dropped = dict.fromkeys(range(len(records)), causes[0]) | dropped
+        group_dropped_by = None
+        if len(dropped) == len(records):
+            group_dropped_by = last_operator or Counter(dropped.values()).most_common(1)[0][0]
         priorities = [r.priority for p, r in enumerate(records) if r.priority is not None and p not in dropped]
         return Verdict(
             records=records,
             dropped_by=[dropped.get(position) for position in range(len(records))],
-            group_dropped_by=(last_operator or Counter(dropped.values()).most_common(1)[0][0]) if whole else None,
+            group_dropped_by=group_dropped_by,
             priority=max(priorities, default=group.priority),
             tally=tally,
             signature=self.signature,

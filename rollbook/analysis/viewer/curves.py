@@ -11,16 +11,17 @@ from rollbook.buffer.text import storable
 
 POINTS = 300
 USUAL = (
-    *(
-        "rollout/reward",
-        "eval/reward",
-        "eval/loss",
-        "eval/win_rate",
-        "train/loss",
-        "rollout/truncated",
-        "rollout/response_tokens",
-    ),
-    *("rollout/entropy", "train/logprob_gap", "train/grad_norm", "time/step"),
+    "rollout/reward",
+    "eval/reward",
+    "eval/loss",
+    "eval/win_rate",
+    "train/loss",
+    "rollout/truncated",
+    "rollout/response_tokens",
+    "rollout/entropy",
+    "train/logprob_gap",
+    "train/grad_norm",
+    "time/step",
 )
 
 

@@ -39,9 +39,8 @@ def condition(kind: str, text: str, where: str) -> str:
     if kind and kind not in KINDS:
         raise RollbookError(f"The kinds of record are: {', '.join(KINDS)}.")
     pattern = _literal("%" + re.sub(r"[%_!]", r"!\g<0>", text) + "%")
-    holds = " OR ".join(
-        f"lower({name}) LIKE lower({pattern}) ESCAPE '!'" for name in ("group_id", "prompt", "response")
-    )
+    searched = ("group_id", "prompt", "response")
+    holds = " OR ".join(f"lower({name}) LIKE lower({pattern}) ESCAPE '!'" for name in searched)
     return " AND ".join(f"({part}\n)" for part in (KINDS.get(kind), text and holds, where.strip()) if part)
 
 
@@ -55,13 +54,13 @@ def search(storage: Storage, wanted: str, before: int) -> Found:
         while before > 1 and len(seqs) < PAGE and (width == WINDOWS[0] or time.monotonic() < deadline):
             low = max(1, before - width)
             window = f"id >= {low * MAX_GROUP_RECORDS} AND id < {before * MAX_GROUP_RECORDS}"
-            inner = f"SELECT * FROM experiences WHERE {window}"
-            query = (
-                f"SELECT DISTINCT id / {MAX_GROUP_RECORDS} FROM ({inner}) AS experiences WHERE {wanted} ORDER BY 1 DESC"
-            )
+            inside = f"(SELECT * FROM experiences WHERE {window}) AS experiences"
+            query = f"SELECT DISTINCT id / {MAX_GROUP_RECORDS} FROM {inside} WHERE {wanted} ORDER BY 1 DESC"
             seqs += [seq for (seq,) in select(query, PAGE - len(seqs))[1]]
             before, width = low, min(2 * width, WINDOWS[1])
-    return seqs, seqs[-1] if len(seqs) == PAGE else before if before > 1 else 0
+    if len(seqs) < PAGE and before > 1:  # time ran out
+        return seqs, before
+    return _page(seqs)
 
 
 def of_task(storage: Storage, task_id: str, before: int) -> Found:

@@ -1,6 +1,7 @@
 """What the group page shows beyond `rollbook show`: each token with its logprob and mask, and the pictures."""
 
 import base64
+import contextlib
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,14 +34,13 @@ class Speller:
         self._tokenizer: Any = None
 
     def load(self) -> Any:
-        for model in self._models if self._tokenizer is None else ():
-            try:
+        for model in self._models:
+            if self._tokenizer is not None:
+                break
+            with contextlib.suppress(Exception):  # tokenizers raises nothing narrower
                 own = Path(model, "tokenizer.json")
                 path = str(own) if own.is_file() else try_to_load_from_cache(model, own.name)
                 self._tokenizer = Tokenizer.from_file(str(path))
-            except Exception:  # tokenizers raises nothing narrower
-                continue
-            break
         return self._tokenizer
 
     def spell(self, record: Experience, since: int, start: int) -> tuple[str, list[str]] | None:
@@ -72,9 +72,8 @@ def side_by_side(told: Told, first: int, speller: Speller) -> dict[str, Any]:
             record = generated[turn["position"]]
             turn |= _tokens(record, earlier, turn["spans"], speller)
             new = [name for name in record.inputs if not (earlier and name in earlier.inputs)]
-            turn["pictures"] = {
-                name: _place(record.inputs[name], pictures) for name in new if _is_picture(name, record)
-            }
+            names = [name for name in new if _is_picture(name, record)]
+            turn["pictures"] = {name: _place(record.inputs[name], pictures) for name in names}
             tokens, earlier = tokens + len(turn["pieces"]), record
         shown.append(episode)
     return group | {"episodes": shown, "total": len(group["episodes"]), "pictures": [urls for _, urls in pictures]}

@@ -35,14 +35,14 @@ class Trl(Options):
             self._function = plugins.build("function", self.function)
         prompt, count = task.prompt, len(responses)
         completions: list[Any] = responses
-        if isinstance(prompt, list) if self.conversational is None else self.conversational:
+        conversational = isinstance(prompt, list) if self.conversational is None else self.conversational
+        if conversational:
             prompt = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
             shown = sum(message["role"] == "assistant" for message in prompt)
             completions = [list(own[_replies(own)[shown:][0] :]) for own in messages]
         columns = {"solution": task.answer, **task.row}  # TRL's own rewards read the answer under that name, as text
-        columns["solution"] = (
-            str(columns["solution"]) if isinstance(columns["solution"], int | float) else columns["solution"]
-        )
+        if isinstance(columns["solution"], int | float):
+            columns["solution"] = str(columns["solution"])
         given = {name: [value] * count for name, value in columns.items() if name not in ("prompt", "completion")}
         given |= {"prompts": [prompt] * count, "completions": completions}
         given["completion_ids"] = [[t for r in own for t in r.tokens[r.action_mask].tolist()] for own in records]

@@ -13,6 +13,8 @@ from rollbook.explorer.table import Table
 from rollbook.plugins import Options
 from rollbook.task import Task
 
+_SEEDS_PER_TASK = 4096  # one for each member of its group
+
 
 class Match(ABC):
     """One game, from its start."""
@@ -61,7 +63,7 @@ class SelfPlay(Options):
         if not isinstance(table, Table):
             raise TypeError("this workflow needs a game policy: set model.policy to {name: game, network: ...}")
         seed = zlib.crc32(task.id.encode()) if task.row.get("seed") is None else int(task.row["seed"])
-        seed = seed * 4096 + table.member
+        seed = seed * _SEEDS_PER_TASK + table.member
         if not table.evaluating:
             await self._play(table, seed, None, "win_rate")
             return
@@ -71,7 +73,8 @@ class SelfPlay(Options):
     async def _play(self, table: Table, seed: int, opponent: str | None, metric: str) -> None:
         match, rng = self.begin(seed), random.Random(seed)
         try:
-            own = [match.seats[(seed // 4096 + seed) % len(match.seats)]] if opponent else match.seats
+            rotation = seed // _SEEDS_PER_TASK + seed  # it moves on with the task, and with the member
+            own = [match.seats[rotation % len(match.seats)]] if opponent else match.seats
             seats = {seat: table.seat(f"{seat} against {opponent}" if opponent else seat) for seat in own}
             for _ in range(self.max_env_steps):
                 if (turn := match.turn()) is None:

@@ -71,8 +71,9 @@ class ToolAgent(Options):
     async def _answer(self, chat: Chat, tools: Tools, calls: list[Call]) -> list[Message]:
         """Run a reply's calls side by side, and give a message for each, in their order."""
         limit = self.max_parallel_calls
-        surplus = f"{len(calls) - limit} more call(s) were not run: a reply may make {limit}"
-        calls = calls[:limit] + [Call(problem=surplus)] * (len(calls) > limit)
+        if len(calls) > limit:
+            surplus = f"{len(calls) - limit} more call(s) were not run: a reply may make {limit}"
+            calls = [*calls[:limit], Call(problem=surplus)]
         results = await asyncio.gather(*(self._run(chat, tools, call) for call in calls))
         noted = []
         for call, (message, reward) in zip(calls, results, strict=True):
@@ -85,10 +86,10 @@ class ToolAgent(Options):
     async def _run(self, chat: Chat, tools: Tools, call: Call) -> tuple[Message, float | None]:
         named = {"role": "tool"} | ({"name": call.name} if call.name else {})
         try:
-            if call.problem or call.name not in tools:
-                raise ValueError(
-                    call.problem or f"there is no tool named {call.name}. {suggest(call.name or '', tools)}"
-                )
+            if call.problem:
+                raise ValueError(call.problem)
+            if call.name not in tools:
+                raise ValueError(f"there is no tool named {call.name}. {suggest(call.name or '', tools)}")
             signature, function, lane = tools[call.name]
             bound = functools.partial(function, **signature.check(call.arguments))
         except ValueError as error:

@@ -76,19 +76,21 @@ class Algorithm(Options):
 
         The weights come from all the groups of an update, so its gradient does not depend on how it is split.
         """
-        weights, count, tokens = [], 0, 0
+        weights: list[float] = []
+        episode_count = token_count = 0
         for group in groups:
-            lengths, own = (
-                [int(np.count_nonzero(each.action_mask)) for each in group.experiences],
-                [1.0] * len(group.experiences),
-            )
-            for positions in episodes(group.experiences):
-                length = sum(lengths[position] for position in positions)
-                count, tokens = count + 1, tokens + length
-                for position in positions if self.aggregate == "episode_mean" else ():
-                    own[position] = 1 / max(1, length)
+            records = group.experiences
+            own = [1.0] * len(records)
+            for positions in episodes(records):
+                length = sum(int(np.count_nonzero(records[position].action_mask)) for position in positions)
+                episode_count += 1
+                token_count += length
+                if self.aggregate == "episode_mean":
+                    for position in positions:
+                        own[position] = 1 / max(1, length)
             weights += own
-        return [weight / max(1, tokens if self.aggregate == "token_mean" else count) for weight in weights]
+        divisor = max(1, token_count if self.aggregate == "token_mean" else episode_count)
+        return [weight / divisor for weight in weights]
 
     def total(self, tokens: Tokens, weights: "Tensor") -> "tuple[Tensor, Figures]":
         """The weighted loss, with the KL penalty and the entropy bonus."""

@@ -1,6 +1,5 @@
 """GRPO: an episode's advantage is its reward against its group's, under a clipped importance ratio."""
 
-import itertools
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -68,8 +67,8 @@ def _returns(group: Group, discount: float) -> list[np.ndarray]:
         for position in reversed(positions):
             mask, rewards = records[position].action_mask, records[position].step_rewards
             own = [0.0] * np.count_nonzero(mask) if rewards is None else rewards[mask].tolist()
-            backwards = list(
-                itertools.accumulate(reversed(own), lambda rest, now: now + discount * rest, initial=later)
-            )
-            later, returns[position] = backwards[-1], np.array(backwards[:0:-1])
+            returns[position] = np.empty(len(own))
+            for at in reversed(range(len(own))):
+                later = own[at] + discount * later
+                returns[position][at] = later
     return returns

@@ -55,9 +55,8 @@ class PPO(Clipped):
         advantages = [np.zeros(len(own)) for own in values]
         for positions in episodes(records):
             rewards = {p: _step_rewards(records[p]) for p in positions}
-            outcome = (episode_reward(records[p] for p in positions) or 0.0) - sum(
-                own.sum() for own in rewards.values()
-            )
+            whole = episode_reward(records[p] for p in positions) or 0.0
+            outcome = whole - sum(own.sum() for own in rewards.values())  # what falls on the last token
             later, next_value = 0.0, 0.0
             for position in reversed(positions):
                 for at in reversed(range(len(values[position]))):
