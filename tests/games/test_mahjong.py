@@ -43,7 +43,7 @@ def arranged(*hands, wall="J3 J3 J3 J2 J2 J2", min_fan=0):
         for name in names.split():
             hand.add(NAMES.index(name))
         hand.settle()
-    game.wall = [34 if name == "flower" else NAMES.index(name) for name in reversed(wall.split())]
+    game._wall = [34 if name == "flower" else NAMES.index(name) for name in reversed(wall.split())]
     game._begin_turn(0, after_kong=False)
     return game
 
@@ -65,7 +65,7 @@ def makes_sets_and_a_pair(counts, pair=False):
 @given(st.integers(0, 2**32))
 def test_tiles_are_conserved_and_every_hand_has_its_size(seed):
     for game in states(seed):
-        tiles = Counter(min(tile, 34) for tile in [*game.wall, *[game.pending] * (game.pending != codes.NO_TILE)])
+        tiles = Counter(min(tile, 34) for tile in [*game._wall, *[game.pending] * (game.pending != codes.NO_TILE)])
         for hand in game.hands:
             tiles.update({tile: hand.counts[tile] + hand.melded[tile] + hand.discards[tile] for tile in range(34)})
             tiles[34] += hand.flowers
@@ -105,11 +105,11 @@ def test_a_win_is_offered_for_every_plain_winning_hand_and_all_kinds_of_move_occ
 def test_a_seat_sees_nothing_of_other_hands_or_of_the_wall(seed):
     *_, game = (copy.deepcopy(state) for _, state in zip(range(1 + seed % 20), states(seed), strict=False))
     before = game.observe()
-    game.wall.reverse()
+    game._wall.reverse()
     for hand in (hand for seat, hand in enumerate(game.hands) if seat != game.seat):
         hand.counts, hand.melded, hand.names, hand.distance = hand.counts[::-1], hand.melded[::-1], [], 9
     assert np.array_equal(game.observe(), before) and len(before) == codes.OBSERVATION
-    assert bytes(before[:34]) == game.hands[game.seat].counts and before[codes.WALL] == len(game.wall)
+    assert bytes(before[:34]) == game.hands[game.seat].counts and before[codes.WALL] == len(game._wall)
 
 
 RUN, PAIR = "W2 W3 B1 B4 B7 T1 T4 T7 F1 F2 F3 F4 J1", "W1 W1 B2 B5 B8 T2 T5 T8 F1 F2 F3 F4 J1"

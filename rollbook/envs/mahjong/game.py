@@ -19,10 +19,10 @@ class Game:
     """
 
     def __init__(self, seed: int | str = 0, min_fan: int = 0) -> None:
-        self.wall = list(codes.TILES)  # drawn from its end; replacements come from its start
-        random.Random(seed).shuffle(self.wall)
+        self._wall = list(codes.TILES)  # drawn from its end; replacements come from its start
+        random.Random(seed).shuffle(self._wall)
         self.hands = [Hand() for _ in range(4)]
-        self.seat = self.player = 0  # who is asked, and whose turn it is
+        self.seat = self._player = 0  # who is asked, and whose turn it is
         self.phase, self.pending = TURN, NO_TILE
         self.over, self.fan = False, 0
         self.winner: int | None = None
@@ -48,7 +48,7 @@ class Game:
         a, b, c, d = self.hands[self.seat :] + self.hands[: self.seat]
         planes = (a.counts, a.melded, b.shown, c.shown, d.shown, a.discards, b.discards, c.discards, d.discards)
         seats = (a.flowers, b.flowers, c.flowers, d.flowers, len(a.melds), len(b.melds), len(c.melds), len(d.melds))
-        facts = (len(self.wall), (self.player - self.seat) % 4, self.phase, self.pending, self.seat)
+        facts = (len(self._wall), (self._player - self.seat) % 4, self.phase, self.pending, self.seat)
         return np.frombuffer(b"".join((*planes, bytes(seats + facts))), np.uint8)
 
     def play(self, action: int) -> None:
@@ -76,8 +76,8 @@ class Game:
 
     def _draw(self, hand: Hand, end: int) -> int | None:
         """Flowers are set aside and replaced. None: the wall is exhausted."""
-        while self.wall:
-            if (tile := self.wall.pop(end)) < KINDS:
+        while self._wall:
+            if (tile := self._wall.pop(end)) < KINDS:
                 hand.add(tile)
                 return tile
             hand.flowers, end = hand.flowers + 1, 0
@@ -87,14 +87,14 @@ class Game:
         hand = self.hands[seat]
         if after_kong:
             hand.settle()
-        self.seat, self.player, self.phase, self.pending = seat, seat, TURN, NO_TILE
+        self.seat, self._player, self.phase, self.pending = seat, seat, TURN, NO_TILE
         if (tile := self._draw(hand, 0 if after_kong else -1)) is None:
             self._end(None)
             return
         self.moves[seat].append(f"draw {NAMES[tile]}")
         self._legal = legal = hand.counts.translate(_ANY) + _NO_OTHER_ACTION
         legal[WIN] = self._can_win(seat, tile, True, after_kong)
-        if self.wall and (hand.melds or 4 in hand.counts):
+        if self._wall and (hand.melds or 4 in hand.counts):
             pongs = [NAMES.index(name) for kind, name, _ in hand.melds if kind == "PENG"]
             fours = [kind for kind in range(KINDS) if hand.counts[kind] == 4] if 4 in hand.counts else []
             for kind in pongs + fours:
@@ -107,7 +107,7 @@ class Game:
         shown = a.shown[tile] + b.shown[tile] + c.shown[tile] + d.shown[tile]
         discarded = a.discards[tile] + b.discards[tile] + c.discards[tile] + d.discards[tile]
         last_of_its_kind = self.phase != ROB and shown + discarded == 3
-        if (fan := hand.fan(tile, drawn, last_of_its_kind, about_kong, not self.wall, seat, 0)) is None:
+        if (fan := hand.fan(tile, drawn, last_of_its_kind, about_kong, not self._wall, seat, 0)) is None:
             return False
         self._fans[seat] = fan + hand.flowers
         return fan >= self._min_fan
@@ -115,9 +115,9 @@ class Game:
     def _offer(self, tile: int, phase: int) -> None:
         """The last discard, and a tile that is added to a pong, can be claimed only to win."""
         self.phase, self.pending, self._claims = phase, tile, []
-        melding = phase == CLAIM and bool(self.wall)
+        melding = phase == CLAIM and bool(self._wall)
         for distance in (3, 2, 1):  # asked from the list's end
-            seat = (self.player + distance) % 4
+            seat = (self._player + distance) % 4
             hand, options = self.hands[seat], []
             if melding and hand.counts[tile] > 1:
                 options = [PONG, KONG + tile] if hand.counts[tile] == 3 else [PONG]
@@ -141,7 +141,7 @@ class Game:
         for other, claim in self._claims:
             if claim != PASS and other != seat:
                 self.moves[other][-1] += ", overruled"
-        tile, giver = self.pending, self.hands[self.player]
+        tile, giver = self.pending, self.hands[self._player]
         if action == WIN:
             self.hands[seat].add(tile)
             self._end(seat)
@@ -149,15 +149,15 @@ class Game:
             self._meld(seat, action)
         elif self.phase == CLAIM:
             giver.discards[tile] += 1
-            self._begin_turn((self.player + 1) % 4, after_kong=False)
+            self._begin_turn((self._player + 1) % 4, after_kong=False)
         else:
             giver.add(tile)
             giver.lay([tile])
             giver.melds = [("GANG", *meld[1:]) if meld[:2] == ("PENG", NAMES[tile]) else meld for meld in giver.melds]
-            self._begin_turn(self.player, after_kong=True)
+            self._begin_turn(self._player, after_kong=True)
 
     def _meld(self, seat: int, action: int) -> None:
-        hand, tile, source = self.hands[seat], self.pending, (seat - self.player) % 4
+        hand, tile, source = self.hands[seat], self.pending, (seat - self._player) % 4
         hand.add(tile)
         self.pongs[seat] += action == PONG
         if CHI <= action < PONG:
@@ -170,7 +170,7 @@ class Game:
         if action < CHI:
             self._begin_turn(seat, after_kong=True)
         else:
-            self.seat, self.player, self.phase, self.pending = seat, seat, TURN, NO_TILE
+            self.seat, self._player, self.phase, self.pending = seat, seat, TURN, NO_TILE
             self._legal = hand.counts.translate(_ANY) + _NO_OTHER_ACTION
 
     def _end(self, winner: int | None) -> None:

@@ -19,13 +19,13 @@ class Clipped(Algorithm):
     clip_high: float = Field(0.2, ge=0)
     importance_cap: float = Field(2.0, ge=1)
 
-    def log_ratio(self, tokens: Tokens) -> "Tensor":
+    def _log_ratio(self, tokens: Tokens) -> "Tensor":
         return (tokens.logprobs - tokens.sampled).detach()
 
     def loss(self, tokens: Tokens) -> "tuple[Tensor, Figures]":
         # The weight is the importance ratio truncated at the cap, and zero where PPO's clip would bind. Through
         # `exp(x - x.detach())`, which is 1, the loss has PPO's gradient and cannot overflow.
-        ratio = self.log_ratio(tokens).exp()
+        ratio = self._log_ratio(tokens).exp()
         gains, bounded = tokens.advantages > 0, ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
         clipped = (gains & (ratio > bounded)) | ((tokens.advantages < 0) & (ratio < bounded))
         weight = ratio.clamp(max=self.importance_cap)

@@ -36,8 +36,8 @@ class GSPO(GRPO):
     clip_low: float = Field(3e-4, ge=0, le=1)
     clip_high: float = Field(4e-4, ge=0)
 
-    def log_ratio(self, tokens: Tokens) -> "Tensor":
-        own = super().log_ratio(tokens)
+    def _log_ratio(self, tokens: Tokens) -> "Tensor":
+        own = super()._log_ratio(tokens)
         return (tokens.episode_sums(own) / tokens.episode_sums(own.new_ones(len(own))))[tokens.episodes]
 
 
