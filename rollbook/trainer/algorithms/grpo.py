@@ -1,6 +1,5 @@
 """GRPO: an episode's advantage is its reward against its group's, under a clipped importance ratio."""
 
-import itertools
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,13 +19,13 @@ class Clipped(Algorithm):
     clip_high: float = Field(0.2, ge=0)
     importance_cap: float = Field(2.0, ge=1)
 
-    def log_ratio(self, tokens: Tokens) -> "Tensor":
+    def _log_ratio(self, tokens: Tokens) -> "Tensor":
         return (tokens.logprobs - tokens.sampled).detach()
 
     def loss(self, tokens: Tokens) -> "tuple[Tensor, Figures]":
         # The weight is the importance ratio truncated at the cap, and zero where PPO's clip would bind. Through
         # `exp(x - x.detach())`, which is 1, the loss has PPO's gradient and cannot overflow.
-        ratio = self.log_ratio(tokens).exp()
+        ratio = self._log_ratio(tokens).exp()
         gains, bounded = tokens.advantages > 0, ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
         clipped = (gains & (ratio > bounded)) | ((tokens.advantages < 0) & (ratio < bounded))
         weight = ratio.clamp(max=self.importance_cap)
@@ -68,8 +67,8 @@ def _returns(group: Group, discount: float) -> list[np.ndarray]:
         for position in reversed(positions):
             mask, rewards = records[position].action_mask, records[position].step_rewards
             own = [0.0] * np.count_nonzero(mask) if rewards is None else rewards[mask].tolist()
-            backwards = list(
-                itertools.accumulate(reversed(own), lambda rest, now: now + discount * rest, initial=later)
-            )
-            later, returns[position] = backwards[-1], np.array(backwards[:0:-1])
+            returns[position] = np.empty(len(own))
+            for at in reversed(range(len(own))):
+                later = own[at] + discount * later
+                returns[position][at] = later
     return returns
