@@ -1,0 +1,72 @@
+"""Every config that ships runs. One that `TABLE` does not list runs for two steps on the tiny model."""
+
+import json
+from importlib import resources
+from pathlib import Path
+
+import pytest
+
+from rollbook.config import load_config
+from tests.manual import ROOT, STEPS, Reader, RunBy, With, source_of
+
+
+def alfworld_games(folder):
+    from tests.agents.test_text_games import PROBLEM
+
+    data = resources.files("alfworld") / "data"
+    game = {"pddl_domain": (data / "alfred.pddl").read_text(), "grammar": (data / "alfred.twl2").read_text()}
+    for split in ("train", "valid_unseen"):
+        (trial := folder / "alfworld/json_2.1.1" / split / "apple/trial").mkdir(parents=True)
+        (trial / "game.tw-pddl").write_text(json.dumps(game | {"pddl_problem": PROBLEM, "solvable": True}))
+
+
+FEW = ("trainer.groups_per_step=1", "explorer.group_size=2")
+ONE_GAME = ("tasks.path.count=1", "tasks.eval_path={name: seeds, count: 1}", "explorer.workflow.env.processes=1")
+SHORT_GAMES = ("explorer.workflow.max_env_steps=2", "explorer.workflow.env={name: alfworld, processes: 1}")
+WARM_UP_AND_RL = ("trainer.expert.warmup_steps=1", "tasks.eval_path.count=2", "explorer.reward=math")
+
+TABLE = {
+    "configs/alfworld.yaml": With(*FEW, *SHORT_GAMES, model="bytes", prepare=alfworld_games, slow=True),
+    "configs/calculator.yaml": With(*FEW, *WARM_UP_AND_RL, "model.max_model_len=1024", model="bytes"),  # a token a byte
+    "configs/gsm8k.yaml": RunBy(
+        "tests/data/test_samples.py::test_the_gsm8k_config_runs_with_a_small_model_and_local_files"
+    ),
+    "configs/mahjong.yaml": RunBy("tests/games/test_self_play.py::test_mahjong_is_learned"),
+    "configs/quickstart.yaml": RunBy("tests/runs/test_real_model.py::test_the_quickstart_learns"),
+    "configs/textworld.yaml": With(*FEW, *ONE_GAME, model="bytes", slow=True),
+    "configs/vision.yaml": With(*FEW, "tasks.eval_path.count=1", model="vision"),
+    "examples/nim.yaml": RunBy("tests/games/test_self_play.py::test_the_example_game_is_short_and_is_learned"),
+}
+
+FOUND = [path for folder in ("configs", "examples") for path in sorted((ROOT / folder).rglob("*.y*ml"))]
+CONFIGS = {name: TABLE.get(name, With()) for name in (path.relative_to(ROOT).as_posix() for path in FOUND)}
+HERE = [
+    pytest.param(name, marks=[pytest.mark.slow] * how.slow) for name, how in CONFIGS.items() if isinstance(how, With)
+]
+
+
+def test_the_table_names_only_configs_that_exist():
+    assert TABLE.keys() <= CONFIGS.keys()
+
+
+@pytest.mark.parametrize("name", HERE)
+def test_a_config_runs(name, tmp_path, tiny_model):
+    with Reader(tmp_path, tiny_model) as reader:
+        overrides = [f"run_dir={reader.run_dir}", *reader.prepare(CONFIGS[name])]
+        if isinstance(held_out := load_config(ROOT / name, overrides).tasks.eval_path, Path):
+            (few := tmp_path / held_out.name).write_text("".join(held_out.read_text().splitlines(True)[:4]))
+            overrides.append(f"tasks.eval_path={few}")
+        settings = reader.run_small(ROOT / name, *overrides)
+        if CONFIGS[name].model == "tiny":  # the others earn no reward
+            assert max(reader.metric("train/grad_norm").values()) > 0
+        if settings.tasks.eval_path:
+            assert STEPS in (reader.metric("eval/reward") or reader.metric("eval/loss"))
+
+
+@pytest.mark.parametrize("name", [name for name, how in CONFIGS.items() if not isinstance(how, With)])
+def test_a_config_that_runs_elsewhere_is_valid_and_its_test_exists(name):
+    how = CONFIGS[name]
+    assert load_config(ROOT / name).trainer.steps > 0
+    if how.test:
+        source = source_of(how.test)
+        assert name in source or not isinstance(how, RunBy)
