@@ -1,5 +1,6 @@
 """The one plugin mechanism: a built-in name, `module:object` or `file.py:object`, with or without options."""
 
+import difflib
 import functools
 import hashlib
 import importlib
@@ -152,7 +153,10 @@ def explain(error: ValidationError, model: type[BaseModel]) -> str:
             keys = _keys(model)
             elsewhere = [other for other in keys if other.rpartition(".")[2] == path[-1]]
             beside = [other.rpartition(".")[2] for other in keys if other.split(".")[:-1] == path[:-1]]
-            hint = suggest(key, elsewhere) if elsewhere else suggest(path[-1], beside, key.removesuffix(path[-1]))
+            if elsewhere and not difflib.get_close_matches(path[-1], beside, cutoff=0.85):
+                hint = f"Did you mean '{difflib.get_close_matches(key, elsewhere, n=1, cutoff=0)[0]}'?"
+            else:
+                hint = suggest(path[-1], beside, key.removesuffix(path[-1]))
             lines.append(f"Unknown key '{key}'. {hint}")
         elif problem["type"] == "missing":
             lines.append(f"'{key}' is required.")

@@ -3,7 +3,6 @@
 Every worker imports this module, so it imports nothing heavy.
 """
 
-import gc
 import itertools
 import os
 import re
@@ -136,7 +135,6 @@ STAND_INS = {"bytes": _bytes, "vision": _vision}
 
 
 def _at_home(folder, arguments, output):
-    gc.freeze()  # a full collection would copy the pages of all that the fork server imported, in over half a second
     os.chdir(folder)
     sys.path.append(str(folder))
     os.environ.update(HOME=str(folder), ALFWORLD_DATA=str(folder / "alfworld"))

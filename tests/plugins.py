@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from rollbook.buffer.storages import SqliteStorage
+from rollbook.explorer.engines import Torch
 from rollbook.policy import Scores
 from rollbook.trainer.algorithms.grpo import GRPO
 
@@ -67,6 +68,38 @@ class SlowGRPO(GRPO):
     def weights(self, groups):
         time.sleep(self.seconds)
         return super().weights(groups)
+
+
+def _note(log, word):
+    with open(log, "a") as file:
+        file.write(f"{word} ")
+
+
+class NotingGRPO(GRPO):
+    log: str
+
+    def weights(self, groups):
+        _note(self.log, "step")
+        return super().weights(groups)
+
+
+class NotingEngine(Torch):
+    log: str
+
+    def start(self, config):
+        engine = super().start(config)
+        sleep, wake = engine.sleep, engine.wake
+
+        async def noted_sleep():
+            await sleep()
+            _note(self.log, "sleep")
+
+        async def noted_wake():
+            _note(self.log, "wake")
+            await wake()
+
+        engine.sleep, engine.wake = noted_sleep, noted_wake
+        return engine
 
 
 class PoisonedGRPO(GRPO):

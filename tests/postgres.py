@@ -1,4 +1,4 @@
-"""A throwaway PostgreSQL server on loopback."""
+"""A throwaway PostgreSQL server on loopback, or on an address of a test's own network."""
 
 import itertools
 import os
@@ -22,8 +22,8 @@ def programs():
 
 
 class Server:
-    def __init__(self, folder):
-        self._folder, self._numbers = folder, itertools.count()
+    def __init__(self, folder, host):
+        self._folder, self._host, self._numbers = folder, host, itertools.count()
         self._user = "postgres" if os.geteuid() == 0 else None  # the server refuses to run as root
         if self._user:
             shutil.chown(folder, self._user)
@@ -31,16 +31,17 @@ class Server:
             probe.bind(("127.0.0.1", 0))
             self.port = probe.getsockname()[1]
         self._run("initdb", "--auth=trust", "--username=rollbook", "--encoding=UTF8", "--no-locale", "--no-sync")
+        Path(folder, "data/pg_hba.conf").write_text("host all all samenet trust\n")
 
     def start(self):
-        options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories=''"
+        options = f"-p {self.port} -c listen_addresses={self._host} -c unix_socket_directories=''"
         self._run("pg_ctl", "start", "--wait", "--log", f"{self._folder}/log", "-o", options)
 
     def crash(self):
         self._run("pg_ctl", "stop", "--wait", "--mode=immediate")
 
     def url(self, database):
-        return f"postgresql://rollbook@127.0.0.1:{self.port}/{database}"
+        return f"postgresql://rollbook@{self._host}:{self.port}/{database}"
 
     def execute(self, statement):
         with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
@@ -57,9 +58,9 @@ class Server:
 
 
 @contextmanager
-def server():
+def server(host="127.0.0.1"):
     with tempfile.TemporaryDirectory(prefix="rollbook-postgres-") as folder:
-        running = Server(folder)
+        running = Server(folder, host)
         running.start()
         try:
             yield running

@@ -16,6 +16,7 @@ import yaml
 
 from rollbook import RollbookError
 from rollbook.cli import runs
+from rollbook.cli.launching.local import free_port, of_rank
 from rollbook.cli.main import main
 
 PLUGINS = Path(__file__).with_name("plugins.py")
@@ -25,17 +26,17 @@ forks.set_forkserver_preload(
     [
         *("rollbook.cli.sides", "rollbook.explorer.loop", "rollbook.explorer.engines.torch_engine"),
         *("rollbook.trainer.loop", "rollbook.buffer.storages.file", "rollbook.buffer.storages.postgres"),
-        *("alembic.command", "torch._dynamo", "transformers.models.llama.modeling_llama"),
+        *("alembic.command", "rollbook.trainer.sharding", "torch._dynamo", "transformers.models.llama.modeling_llama"),
         *("transformers.models.auto.tokenization_auto", "transformers.models.auto.modeling_auto"),
     ]
 )
 
 
-def _command(arguments, output):
+def _command(arguments, output, variables=()):
     import torch
 
     gc.freeze()  # else each collection would walk, and so copy, all that the fork server has imported
-    os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ.update(variables, OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
     descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
@@ -56,7 +57,7 @@ class Project:
     def __init__(self, folder, model):
         folder.mkdir(exist_ok=True)
         self.folder, self.run_dir, self.config = folder, folder / "run", folder / "config.yaml"
-        self._processes = []
+        self.model, self._processes = model, []
         self.write_tasks([{} for _ in range(40)])
         self.write_tasks([{} for _ in range(4)], "eval.jsonl", first=100)
         settings = {
@@ -79,12 +80,18 @@ class Project:
         lines = (json.dumps({"question": f"{n}+1", "answer": n + 1} | row) for n, row in enumerate(rows, first))
         (self.folder / name).write_text("\n".join(lines))
 
-    def start(self, command, *overrides):
+    def start(self, command, *overrides, variables=()):
         arguments = [command, str(self.config), *overrides]
-        process = forks.Process(target=_command, args=(arguments, self.folder / f"{command}.out"), daemon=True)
+        output = self.folder / f"{command}.out"
+        process = forks.Process(target=_command, args=(arguments, output, variables), daemon=True)
         process.start()
         self._processes.append(process)
         return process
+
+    def start_ranks(self, size, *overrides):
+        """A trainer of several processes, as torchrun would start them."""
+        master = "127.0.0.1", free_port("127.0.0.1")
+        return [self.start("train", *overrides, variables=of_rank(rank, size, rank, master)) for rank in range(size)]
 
     def finish(self, *processes, expect=0, timeout=90):
         deadline = time.monotonic() + timeout

@@ -60,7 +60,7 @@ def test_a_config_runs(name, tmp_path, tiny_model):
         if CONFIGS[name].model == "tiny":  # the others earn no reward
             assert max(reader.metric("train/grad_norm").values()) > 0
         if settings.tasks.eval_path:
-            assert STEPS in (reader.metric("eval/reward") or reader.metric("eval/loss"))
+            assert list(reader.metric("eval/reward") or reader.metric("eval/loss")) == [0, STEPS]
 
 
 @pytest.mark.parametrize("name", [name for name, how in CONFIGS.items() if not isinstance(how, With)])

@@ -79,8 +79,7 @@ def _workers(db: Database) -> list[dict[str, Any]]:
 def _alive(worker: sa.Row[Any]) -> bool:
     if worker.host != roster.this_host():
         return bool(worker.silence <= roster.SILENCE)
-    start = roster.process_start(worker.pid)
-    return start is not None and abs(start - worker.process_start) <= 1.5
+    return roster.is_running(worker)
 
 
 def _by_state(db: Database) -> dict[str, int]:

@@ -112,7 +112,8 @@ def _override(settings: dict[str, Any], override: str) -> None:
             place[name] = {"name": place[name]}
         if place.get(name) is None:
             place[name] = {}
-        if not isinstance(place := place[name], dict):
+        place = place[name]
+        if not isinstance(place, dict):
             raise ConfigError(f"Cannot set {key}: {parent} has no keys. Set it whole, as {parent}=...")
     if key == "launcher" and isinstance(value, str) and isinstance(place.get(last), dict):
         value = place[last] | {"name": value}  # its counts hold under either

@@ -5,6 +5,7 @@ does not send is added from `model.path`, LoRA's adapters are merged, and the na
 """
 
 import functools
+import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,6 +22,9 @@ from rollbook.sync.tensors import DamagedWeights, tensors_of
 from rollbook.sync.weights import Weights
 
 Named = Iterator[tuple[str, torch.Tensor]]
+
+# It would warn at every sync of each layer that has only buffers. Parameters that get nothing are an error here.
+logging.getLogger(finalize_layerwise_reload.__module__).addFilter(lambda record: "Failed to load" not in record.msg)
 
 
 @dataclass
@@ -62,13 +66,16 @@ class Transfer(WeightTransferEngine):
         parallel = self.parallel_config
         worker = parallel.data_parallel_index * parallel.world_size + parallel.rank
         sent = weights.read(self.device, worker, parallel.world_size_across_dp)
+        expected = {name for name, _ in self.model.named_parameters()}
         initialize_layerwise_reload(self.model)
         try:
-            self.model.load_weights(self._as_on_disk(self._completed(sent)))
+            loaded = self.model.load_weights(self._as_on_disk(self._completed(sent)))
         except DamagedWeights as error:  # only its text reaches the explorer
             raise RuntimeError(f"{DamagedWeights.__name__}: {error}") from None
         finally:
             finalize_layerwise_reload(self.model, self.model_config)
+        if loaded is not None and not self.model_config.quantization and (left := expected - loaded):
+            raise ValueError(f"nothing was loaded into {', '.join(sorted(left)[:3])}")
 
     def _completed(self, sent: Named) -> Named:
         missing = dict.fromkeys(tensors_of(self._skeleton, frozen=True))

@@ -78,7 +78,7 @@ def server(config, log, *flags):
     port = free_port("127.0.0.1")
     words += ["--port", str(port), "--enforce-eager", *(f"--{name}={value}" for name, value in ARGUMENTS.items())]
     env = os.environ | dict([variable.split("=")]) | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    env |= {"GLOO_SOCKET_IFNAME": "lo"}
+    env |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     start = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry", "--model", *words, *flags]
     with log.open("w") as file, subprocess.Popen(start, env=env, stdout=file, stderr=file, start_new_session=True) as p:
         try:

@@ -62,7 +62,7 @@ def test_one_seed_repeats_and_others_differ(rig, policy):
 
 
 def test_every_eos_id_means_stop_and_is_part_of_the_reply(rig, policy):
-    generations = rig.generate(many(40, temperature=3))
+    generations = rig.generate(many(100, temperature=2))
     stopped = [each for each in generations if each.finish_reason == "stop"]
     assert {(each.tokens[-1], each.stop_reason) for each in stopped} == {(tiny.END, "eos"), (tiny.OTHER_END, "eos")}
     assert not {tiny.END, tiny.OTHER_END} & {token for each in generations for token in each.tokens[:-1]}
@@ -81,9 +81,9 @@ def test_a_prompt_that_cannot_be_answered_is_refused(rig, tokens, cause):
 
 
 def test_a_stop_string_that_spans_tokens_ends_the_reply_at_once(rig, policy, endless):
-    [free] = rig.generate(many(1, temperature=3))
+    [free] = rig.generate(many(1, temperature=2))
     stop = rig.engine.vocabulary.decode(free.tokens[3:7])
-    [stopped] = rig.generate(many(1, temperature=3, stop=["never", stop]))
+    [stopped] = rig.generate(many(1, temperature=2, stop=["never", stop]))
     assert (stopped.tokens, stopped.finish_reason, stopped.stop_reason) == (free.tokens[:7], "stop", stop)
 
 

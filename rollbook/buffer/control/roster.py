@@ -42,6 +42,12 @@ def process_start(pid: int) -> float | None:
         return None
 
 
+def is_running(worker: sa.Row[Any]) -> bool:
+    """For a worker of this host."""
+    start = process_start(worker.pid)
+    return start is not None and abs(start - worker.process_start) <= 1.5
+
+
 def join(db: Database, worker: Identity, settings: dict[str, dict[str, Any]]) -> None:
     """`settings` has the pinned ones by role: the worker's own, and the other side's if its config speaks for both."""
     db.serialize()
@@ -86,9 +92,7 @@ def reap(db: Database) -> list[sa.Row[Any]]:
     for row in db.execute(sa.select(workers, (NOW - workers.c.heartbeat).label("silence"))).all():
         dead = row.silence > SILENCE
         if row.host == host:
-            start = process_start(row.pid)
-            gone = start is None or abs(start - row.process_start) > 1.5
-            dead = gone or (dead and row.role != "trainer")  # a paused trainer could wake and write checkpoints
+            dead = not is_running(row) or (dead and row.role != "trainer")  # a paused one may yet write checkpoints
         if dead:
             leave(db, row.id)
         else:

@@ -24,7 +24,11 @@ _INSERT_GROUPS = sa.text(
 )
 # A peer that vanishes is noticed within a minute, and does not keep its locks.
 _DEFAULTS = {"connect_timeout": "10", "keepalives_idle": "20", "keepalives_interval": "10", "keepalives_count": "3"}
-_SESSION = "SET idle_in_transaction_session_timeout = '60s'; SET jit = off"
+# A machine that vanishes amid a transaction must not keep its locks for the hours that TCP would take to notice.
+_SESSION = """
+    SET idle_in_transaction_session_timeout = '60s'; SET tcp_user_timeout = '60s';
+    SET tcp_keepalives_idle = 20; SET tcp_keepalives_interval = 10; SET tcp_keepalives_count = 3; SET jit = off
+"""
 # Every transaction is written to use an index. Plans made while the tables are new and small would scan them instead.
 _SESSION += "; SET enable_seqscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off"
 

@@ -71,8 +71,8 @@ class Vllm(Options):
     def start(self, config: Config) -> Engine:
         if plugins.split("policy", config.model.policy)[0] != "language":
             raise ConfigError("vLLM serves language models alone. Set explorer.engine to torch.")
-        if any(0 < (each.temperature or 0) < 0.01 for each in (config.explorer, config.evaluation)):
-            raise ConfigError("vLLM samples at no temperature between 0 and 0.01.")
+        if any(each.temperature and not 0.01 <= each.temperature <= 2 for each in (config.explorer, config.evaluation)):
+            raise ConfigError("vLLM takes a temperature of 0, or from 0.01 to 2.")
         require_extra("aiohttp" if self.url else "vllm", "vllm")
         from rollbook.explorer.engines.vllm_engine import VllmEngine
         from rollbook.explorer.engines.vllm_inside import Inside

@@ -1,6 +1,7 @@
 """vLLM's asynchronous engine, started by the explorer. Its scheduler and workers are processes of the explorer's."""
 
 import contextlib
+import gc
 import importlib
 import logging
 import os
@@ -29,6 +30,7 @@ _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_LOGGING_LEVEL": "WARNING",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # this process has threads
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the CPU build then runs a single worker in the scheduler's process
 }
 
 
@@ -84,7 +86,9 @@ class Inside:
         await self._engine.wake_up()
 
     async def close(self) -> None:
-        self._engine.shutdown()
+        self._engine.shutdown(timeout=0)
+        del self._engine  # now: at exit its finalizer would fail
+        gc.collect()
 
 
 def _arguments(config: Config, options: Vllm, max_model_len: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Run by tests/runs/test_ray.py, in a network namespace that has only loopback: Ray probes other addresses."""
+"""Run by test_ray.py, in a network namespace that has only loopback."""
 
 import socket
 import sys

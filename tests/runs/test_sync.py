@@ -1,0 +1,134 @@
+"""Weights by broadcast, on gloo, and two sides that take turns at one device."""
+
+import contextlib
+import os
+import signal
+from datetime import timedelta
+
+import psutil
+import pytest
+import torch
+
+from rollbook.config import load_config
+from rollbook.errors import ConfigError
+from rollbook.sync import broadcast
+from rollbook.sync.tensors import DamagedWeights
+from rollbook.sync.weights import CPU, Weights
+from tests.project import PLUGINS, Project, forks, until
+
+NCCL = "sync.method=nccl"
+
+
+@pytest.fixture(scope="module")
+def by_files(tmp_path_factory, tiny_model):
+    with Project(tmp_path_factory.mktemp("files"), tiny_model) as project:
+        project.run("trainer.steps=12")
+        yield project
+
+
+@pytest.fixture
+def sender(monkeypatch):
+    monkeypatch.setattr(broadcast, "BUCKET_BYTES", 2**20)
+    monkeypatch.setattr(broadcast, "TIMEOUT", timedelta(seconds=3))
+    with contextlib.closing(broadcast.Sender("127.0.0.1", CPU)) as made:
+        yield made
+
+
+def test_tensors_of_any_type_and_size_arrive_as_they_were_when_offered(sender):
+    torch.manual_seed(0)
+    odd = {"flags": torch.rand(3) > 0.5, "one": torch.tensor(7), "half": torch.rand(5, 3).bfloat16().T}
+    tensors = odd | {"large": torch.rand(400_000), "empty": torch.zeros(0, 4), "last": torch.rand(9).double()}
+    expected = {name: each.clone() for name, each in tensors.items()}
+    sender.offer(1, tensors)
+    tensors["large"] += 1
+    for _ in range(2):  # the second time over the same link
+        found = dict(Weights(1, address=sender.address, link="a/0").read())
+        torch.testing.assert_close(found, expected, atol=0, rtol=0)
+    sender.keep([2], ["a"])
+    with pytest.raises(DamagedWeights, match="holds that version"):
+        dict(Weights(1, address=sender.address, link="a/0").read())
+
+
+def test_the_sender_listens_on_loopback_alone(sender):
+    sender.offer(1, {"a": torch.ones(1)})
+    dict(Weights(1, address=sender.address, link="a/0").read())
+    assert {each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"} == {"127.0.0.1"}
+
+
+def _fail_mid_broadcast(address, how):
+    for _ in Weights(1, address=address, link="doomed/0").read():
+        os.kill(os.getpid(), how)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "freezes"])
+def test_a_receiver_that_fails_mid_broadcast_holds_up_neither_the_sender_nor_another(sender, how):
+    sender.offer(1, {str(number): torch.ones(2**18) for number in range(40)})
+    doomed = forks.Process(target=_fail_mid_broadcast, args=(sender.address, how), daemon=True)
+    doomed.start()
+    until(lambda: not doomed.is_alive() or psutil.Process(doomed.pid).status() == psutil.STATUS_STOPPED)
+    sender.offer(2, {"a": torch.ones(3)})
+    assert dict(Weights(2, address=sender.address, link="other/0").read())["a"].tolist() == [1, 1, 1]
+    until(lambda: not any(thread.is_alive() for thread in sender._sending))
+    doomed.kill()
+
+
+def test_a_run_by_broadcast_is_the_run_by_files_whichever_side_is_killed(project, by_files):
+    settings = (NCCL, "trainer.steps=12")
+    sides = {command: project.start(command, *settings) for command in ("train", "explore")}
+    for step, victim in ((2, "explore"), (5, "train"), (8, "explore")):
+        until(lambda step=step: project.step() >= step)
+        sides[victim].kill()
+        sides[victim].join()
+        assert not list(project.run_dir.glob("weights/*")) or project.step() == 12
+        sides[victim] = project.start(victim, *settings)
+    project.finish(*sides.values())
+    assert project.history() == by_files.history()
+    assert project.metric("eval/reward") == by_files.metric("eval/reward")
+    assert project.metric("time/publish") and project.metric("time/load_weights")
+
+
+def test_an_explorer_that_joins_late_gets_the_current_weights(project):
+    settings = (NCCL, "trainer.steps=100000", "sync.max_staleness=null", "buffer.capacity=40", "explorer.concurrency=6")
+    trainer, first = project.start("train", *settings), project.start("explore", *settings)
+    until(lambda: project.step() >= 3)
+    project.start("explore", *settings)
+    until(lambda: len(project.query("SELECT 1 FROM workers WHERE role = 'explorer' AND doing != 'starting'")) == 2)
+    first.kill()
+    step = project.step()
+    until(lambda: project.query(f"SELECT 1 FROM experiences WHERE policy_version > {step + 5}"))
+    trainer.terminate()
+    project.finish(trainer, expect=143)
+
+
+def test_sides_that_take_turns_never_work_at_once_and_make_the_same_run(project, by_files):
+    log = project.folder / "turns"
+    project.run(
+        *("sync.take_turns=true", "trainer.steps=12", f"explorer.engine={{name: {PLUGINS}:NotingEngine, log: {log}}}"),
+        f"trainer.algorithm={{name: {PLUGINS}:NotingGRPO, log: {log}}}",
+    )
+    assert project.history() == by_files.history()
+    notes = log.read_text()
+    assert notes.count("sleep step wake ") == 12 and not notes.replace("step ", "").replace("sleep wake ", "")
+
+
+@pytest.mark.parametrize(("older", "name"), [("online", "nccl"), ("offline", "checkpoint")])
+def test_older_names_are_accepted_with_a_warning(project, older, name, caplog):
+    assert load_config(project.config, [f"sync.method={older}"]).sync.method == name
+    assert f"'{older}' is an older name of '{name}'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        (["sync.take_turns=true", "sync.max_staleness=2"], "needs lockstep"),
+        (["launcher.address=auto"], "need `name: ray`"),
+        (["launcher=ray", "launcher.trainer.gpus=2"], "Raise `ranks`"),
+        (["launcher.explorer.gpus=0.5"], "whole numbers"),
+        (["launcher.rank=2"], "Did you mean 'launcher.ranks'"),
+        (["explorer.engine={name: vllm, url: 'http://127.0.0.1:1', tensor_parallel_size: 2}"], "server's command line"),
+        (["explorer.engine={name: vllm, arguments: {logprobs_mode: raw_logprobs}}"], "follows from the rest"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(project, overrides, cause):
+    with pytest.raises(ConfigError, match=cause):
+        load_config(project.config, overrides)
