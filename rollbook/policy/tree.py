@@ -1,12 +1,10 @@
 """Run a transformers model on a prefix tree, so that what sequences share is computed once.
 
 Every distinct prefix is a node with a slot for its keys and values. The nodes go through the model as one flat row,
-and attention lets each see only the slots on its own path. Queries are taken in small blocks, each against the slots
-that its paths touch, so no mask is quadratic in the size of the batch. Training, prefill and decoding all use this.
+and attention lets each see only the slots on its own path. Training, prefill and decoding all use this.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +14,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from rollbook.buffer.packing import shared_prefix
+from rollbook.policy.attention import Attention, Branch
 
 IMPLEMENTATION = "rollbook_tree"
-BLOCK_QUERIES = 256
-BLOCK_BRANCHES = 16
 
 # Takes a layer's number and its new keys and values, and returns those of all slots. Shapes: [heads, slots, width].
 Keep = Callable[[int, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
@@ -27,14 +24,6 @@ Keep = Callable[[int, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Ten
 
 class Unsupported(Exception):
     """The model's attention does something that the tree does not reproduce."""
-
-
-@dataclass(frozen=True)
-class Branch:
-    """The slots from the root to a node, of which the last `len(tokens)` are to be computed."""
-
-    path: np.ndarray
-    tokens: np.ndarray
 
 
 def merge(sequences: Sequence[np.ndarray]) -> list[Branch]:
@@ -63,61 +52,16 @@ def hidden_states(
     """
     device = model.device
     if inputs is None:
-        arrays = {"input_ids": [each.tokens for each in branches], "position_ids": list(map(_positions, branches))}
+        arrays = {"input_ids": [each.tokens for each in branches], "position_ids": [b.positions for b in branches]}
         inputs = {name: torch.tensor(np.concatenate(own), device=device).long()[None] for name, own in arrays.items()}
-    blocks = [_Block(block, device) for block in _blocks(branches)]
     output = decoder_of(model)(
         **inputs,
         attention_mask=torch.ones(1, 1, 1, 1, device=device),  # with four axes, the model builds no mask of its own
         use_cache=False,
-        tree=(blocks, keep),
+        tree=(Attention(branches), keep),
     )
     hidden: torch.Tensor = output.last_hidden_state[0]
     return hidden
-
-
-class _Block:
-    def __init__(self, branches: Sequence[Branch], device: torch.device) -> None:
-        paths = np.concatenate([branch.path for branch in branches])
-        slots, columns = np.unique(paths, return_inverse=True)
-        on_path = np.zeros((len(branches), len(slots)), np.bool_)
-        on_path[np.repeat(np.arange(len(branches)), [len(branch.path) for branch in branches]), columns] = True
-        self._key_positions = np.empty(len(slots), np.int64)
-        self._key_positions[columns] = np.concatenate([np.arange(len(branch.path)) for branch in branches])
-        self._positions = np.concatenate([_positions(branch) for branch in branches])[:, None]
-        on_path = on_path.repeat([len(branch.tokens) for branch in branches], axis=0)
-        self._visible = on_path & (self._key_positions <= self._positions)
-        self._masks: dict[int | None, torch.Tensor] = {}
-        self.slots, self.size = torch.from_numpy(slots).to(device), len(self._positions)
-        self.span = slice(slots[0], slots[-1] + 1) if slots[-1] - slots[0] + 1 == len(slots) else None
-
-    def select(self, states: torch.Tensor) -> torch.Tensor:
-        return (states[:, self.span] if self.span else states.index_select(1, self.slots))[None]
-
-    def mask(self, window: int | None, dtype: torch.dtype) -> torch.Tensor:
-        """Additive, and made once for all layers: autograd would keep a converted copy for each of them."""
-        if window not in self._masks:
-            visible = self._visible & (self._positions - self._key_positions < window) if window else self._visible
-            self._masks[window] = torch.from_numpy(np.where(visible, 0, -np.inf)).to(self.slots.device, dtype)
-        return self._masks[window]
-
-
-def _positions(branch: Branch) -> np.ndarray:
-    return np.arange(len(branch.path) - len(branch.tokens), len(branch.path))
-
-
-def _blocks(branches: Sequence[Branch]) -> Iterator[list[Branch]]:
-    block: list[Branch] = []
-    size = 0
-    for branch in branches:
-        for start in range(0, len(branch.tokens), BLOCK_QUERIES):
-            tokens = branch.tokens[start : start + BLOCK_QUERIES]
-            if size + len(tokens) > BLOCK_QUERIES or len(block) == BLOCK_BRANCHES:
-                yield block
-                block, size = [], 0
-            block.append(Branch(branch.path[: len(branch.path) - len(branch.tokens) + start + len(tokens)], tokens))
-            size += len(tokens)
-    yield block
 
 
 def _attend(
@@ -131,21 +75,10 @@ def _attend(
 ) -> tuple[torch.Tensor, None]:
     if tree is None:
         return sdpa_attention_forward(module, query, key, value, mask, **options)
-    blocks, keep = tree
+    attention, keep = tree
     window = _window(module, options)
     keys, values = keep(module.layer_idx, key[0], value[0]) if keep else (key[0], value[0])
-    outputs = [
-        torch.nn.functional.scaled_dot_product_attention(
-            queries,
-            block.select(keys),
-            block.select(values),
-            attn_mask=block.mask(window, query.dtype),
-            scale=options.get("scaling"),
-            enable_gqa=query.shape[1] != key.shape[1],
-        ).transpose(1, 2)
-        for block, queries in zip(blocks, query.split([block.size for block in blocks], dim=2), strict=True)
-    ]
-    return torch.cat(outputs, dim=1), None
+    return attention(query[0], keys, values, window, options.get("scaling"))[None], None
 
 
 def _window(module: Any, options: dict[str, Any]) -> int | None:

@@ -7,17 +7,18 @@ does not send is added from `model.path`, LoRA's adapters are merged, and the na
 import functools
 import logging
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
-from vllm.distributed.weight_transfer.base import WeightTransferEngine
+from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransferEngineFactory
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
 from rollbook.policy.pretrained import class_for
+from rollbook.sync import VLLM_BACKEND
 from rollbook.sync.tensors import DamagedWeights, tensors_of
 from rollbook.sync.weights import Weights
 
@@ -36,10 +37,32 @@ class Opening:
     lora_scale: float
 
 
+class Extension:
+    """vLLM mixes this into its worker."""
+
+    weight_transfer_engine: "Transfer"
+
+    def rollbook_outcome(self) -> dict[str, Any]:
+        return self.weight_transfer_engine.outcome
+
+
 class Transfer(WeightTransferEngine):
+    """A failure is kept in `outcome`. Raised in several workers, it would put vLLM's later calls out of step."""
+
     init_info_cls, update_info_cls = Opening, Weights
 
     def init_transfer_engine(self, opening: Opening) -> None:
+        self._attempt(self._check, opening)
+        self._lora_scale = opening.lora_scale
+
+    def _attempt(self, function: Callable[[Any], None], argument: Any) -> None:
+        self.outcome: dict[str, Any] = {}
+        try:
+            function(argument)
+        except Exception as error:
+            self.outcome = {"failure": str(error) or repr(error), "damaged": isinstance(error, DamagedWeights)}
+
+    def _check(self, opening: Opening) -> None:
         model, text = self.model_config, self.model_config.hf_config.get_text_config()
         if model.logprobs_mode != "processed_logprobs":
             raise ValueError("its logprobs are not those of the sampled distribution")
@@ -47,7 +70,6 @@ class Transfer(WeightTransferEngine):
             raise ValueError(f"its context of {model.max_model_len} tokens is less than model.max_model_len")
         if any(getattr(text, key, None) != value for key, value in opening.architecture.items()):
             raise ValueError(f"it serves {model.model}, which is another model than model.path")
-        self._lora_scale = opening.lora_scale
 
     def start_weight_update(self) -> None:
         """All is done in one call, so that a transfer that breaks off leaves an engine that can take the next."""
@@ -57,7 +79,7 @@ class Transfer(WeightTransferEngine):
     def shutdown(self) -> None: ...
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
-        self.receive_weights(self.parse_update_info(update_info))
+        self._attempt(self.receive_weights, self.parse_update_info(update_info))
         if self.device.type != "cpu":
             torch.accelerator.synchronize()
 
@@ -70,8 +92,6 @@ class Transfer(WeightTransferEngine):
         initialize_layerwise_reload(self.model)
         try:
             loaded = self.model.load_weights(self._as_on_disk(self._completed(sent)))
-        except DamagedWeights as error:  # only its text reaches the explorer
-            raise RuntimeError(f"{DamagedWeights.__name__}: {error}") from None
         finally:
             finalize_layerwise_reload(self.model, self.model_config)
         if loaded is not None and not self.model_config.quantization and (left := expected - loaded):
@@ -123,3 +143,6 @@ class Transfer(WeightTransferEngine):
         """In the file's own dtype, so that they stay mapped from it."""
         model = type(self._skeleton).from_pretrained(self.model_config.model, dtype="auto")
         return tensors_of(model, frozen=True)
+
+
+WeightTransferEngineFactory.register_engine(VLLM_BACKEND, Transfer)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from rollbook.policy import language, tree
+from rollbook.policy import attention, language
 from tests import tiny
 from tests.records import record
 
@@ -53,7 +53,7 @@ def gradients(module, logprobs):
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_logprobs_and_gradients_equal_the_padded_reference(architecture, small_blocks, monkeypatch):
     if small_blocks:
-        monkeypatch.setattr(tree, "BLOCK_QUERIES", 4)
+        monkeypatch.setattr(attention, "BLOCK_QUERIES", 4)
         monkeypatch.setattr(language, "CHUNK_LOGITS", 7 * len(tiny.TOKENS))
     policy, plain = tiny.policy(architecture), tiny.model(architecture)
     records = batch()[:12] + batch(temperature=0.6)[12:]

@@ -15,7 +15,7 @@ from rollbook.plugins import Options
 # Arguments of vLLM's on which the agreement with the trainer rests, or which have keys of their own.
 _OURS = (
     *("model", "dtype", "max_model_len", "logprobs_mode", "weight_transfer_config", "mm_processor_kwargs"),
-    *("tensor_parallel_size", "gpu_memory_utilization"),
+    *("tensor_parallel_size", "gpu_memory_utilization", "worker_extension_cls"),
 )
 
 

@@ -25,6 +25,15 @@ from rollbook.sync.weights import Weights
 CHECK_EVERY = 2.0  # seconds
 _ARCHITECTURE = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
 
+Outcomes = list[dict[str, Any]]  # of each worker's last call of the transfer backend
+
+
+def raise_failure(outcomes: Outcomes) -> None:
+    for outcome in filter(None, outcomes):
+        if outcome["damaged"]:
+            raise DamagedWeights(outcome["failure"])
+        raise ConfigError(f"vLLM cannot serve this run: {outcome['failure']}.")
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -43,7 +52,7 @@ class Backend(Protocol):
     ) -> AsyncGenerator[Piece, None]:
         """Closing it aborts the request."""
 
-    async def update(self, weights: dict[str, Any]) -> None:
+    async def update(self, weights: dict[str, Any]) -> Outcomes:
         """Pause, clear every cache, have the workers read the weights, and resume."""
 
     async def check(self) -> None:
@@ -100,13 +109,11 @@ class VllmEngine(LanguageEngine):
         await asyncio.gather(*self._streams, return_exceptions=True)
         await self._backend.check()
         try:
-            await self._backend.update(asdict(weights))
+            outcomes = await self._backend.update(asdict(weights))
         except Exception as error:
             await self._backend.check()
-            _, damaged, cause = str(error).partition(f"{DamagedWeights.__name__}: ")
-            if damaged:
-                raise DamagedWeights(cause.partition("', please check")[0]) from error
-            raise ConfigError(f"vLLM cannot take the trainer's weights: {error}") from error
+            raise EngineLost(f"vLLM failed as it took new weights: {error}") from error
+        raise_failure(outcomes)
         self.version = weights.version
         self._serving.set()
 

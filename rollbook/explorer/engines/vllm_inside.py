@@ -18,9 +18,9 @@ from rollbook.config import Config
 from rollbook.errors import ConfigError, suggest
 from rollbook.explorer.engines import Vllm
 from rollbook.explorer.engines.base import EngineLost
-from rollbook.explorer.engines.vllm_engine import Piece
+from rollbook.explorer.engines.vllm_engine import Outcomes, Piece, raise_failure
 from rollbook.policy.loading import choose_device, dtype_for
-from rollbook.sync import VLLM_BACKEND, turns
+from rollbook.sync import VLLM_BACKEND, VLLM_EXTENSION, turns
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +50,7 @@ class Inside:
 
     async def open(self, opening: dict[str, Any]) -> None:
         await self._engine.collective_rpc("init_weight_transfer_engine", kwargs={"init_info": opening})
+        raise_failure(await self._engine.collective_rpc("rollbook_outcome"))
 
     async def stream(
         self, tokens: list[int], images: list[np.ndarray], sampling: dict[str, Any]
@@ -67,13 +68,14 @@ class Inside:
                 logprobs = [own[token].logprob for token, own in zip(new.token_ids, new.logprobs or (), strict=True)]
                 yield Piece(new.token_ids, logprobs, result.prompt_token_ids)
 
-    async def update(self, weights: dict[str, Any]) -> None:
+    async def update(self, weights: dict[str, Any]) -> Outcomes:
         engine = self._engine
         await engine.pause_generation(mode="abort", clear_cache=True)
         await engine.start_weight_update()
         await engine.collective_rpc("update_weights", kwargs={"update_info": weights})
         await engine.finish_weight_update()
         await engine.resume_generation()
+        return list(await engine.collective_rpc("rollbook_outcome"))
 
     async def check(self) -> None:
         if self._engine.errored:
@@ -105,6 +107,7 @@ def _arguments(config: Config, options: Vllm, max_model_len: int) -> dict[str, A
         "max_model_len": max_model_len,
         "logprobs_mode": "processed_logprobs",
         "weight_transfer_config": {"backend": VLLM_BACKEND},
+        "worker_extension_cls": VLLM_EXTENSION,
         "mm_processor_kwargs": plugins.build("policy", config.model.policy).processor or None,
         "tensor_parallel_size": options.tensor_parallel_size,
         "seed": config.seed,

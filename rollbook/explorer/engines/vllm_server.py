@@ -21,8 +21,8 @@ from rollbook.config import Config
 from rollbook.errors import ConfigError
 from rollbook.explorer.engines import Vllm
 from rollbook.explorer.engines.base import EngineLost
-from rollbook.explorer.engines.vllm_engine import Piece
-from rollbook.sync import VLLM_BACKEND
+from rollbook.explorer.engines.vllm_engine import Outcomes, Piece, raise_failure
+from rollbook.sync import VLLM_BACKEND, VLLM_EXTENSION
 from rollbook.waiting import Wait
 
 START_TIMEOUT = 900.0  # seconds for a server to come up
@@ -44,13 +44,19 @@ class Server:
 
     async def open(self, opening: dict[str, Any]) -> None:
         """Take the server over. If an earlier run has changed its weights, it goes back to those on disk."""
-        before = await self._await_start()
-        await self._set_up("init_weight_transfer_engine", {"init_info": opening})
-        await self._call("update_weight_version", {"new_version": self._label})
-        await self.wake()
-        if before != "default":
-            await self.update({"version": 0})
-        await self._set_up("inference/v1/generate", {"token_ids": [0], "sampling_params": {"max_tokens": 1}})
+        try:
+            before = await self._await_start()
+            await self._call("init_weight_transfer_engine", {"init_info": opening})
+            raise_failure(await self._outcomes())
+            await self._call("update_weight_version", {"new_version": self._label})
+            await self.wake()
+            if before != "default":
+                raise_failure(await self.update({"version": 0}))
+            await self._call("inference/v1/generate", {"token_ids": [0], "sampling_params": {"max_tokens": 1}})
+        except (RuntimeError, ConfigError) as error:
+            raise ConfigError(
+                f"At {self._url}: {str(error).rstrip('.')}. Start a server where Rollbook is installed: {self._command}"
+            ) from error
 
     async def stream(
         self, tokens: list[int], images: list[np.ndarray], sampling: dict[str, Any]
@@ -68,12 +74,13 @@ class Server:
                     logprobs = [each["logprob"] for each in (choice["logprobs"] or {}).get("content") or ()]
                     yield Piece(choice["token_ids"], logprobs, chunk.get("prompt_token_ids"))
 
-    async def update(self, weights: dict[str, Any]) -> None:
+    async def update(self, weights: dict[str, Any]) -> Outcomes:
         await self._call("pause?mode=abort&clear_cache=true", {})
         await self._call("start_weight_update", {})
         await self._call("update_weights", {"update_info": weights})
         await self._call("finish_weight_update", {})
         await self._call("resume", {})
+        return await self._outcomes()
 
     async def check(self) -> None:
         try:
@@ -98,20 +105,14 @@ class Server:
         wait = Wait(START_TIMEOUT)
         while True:
             try:
-                return str((await self._set_up("weight_info"))["weight_version"])
+                return str((await self._call("weight_info"))["weight_version"])
             except EngineLost as error:
                 if wait.over:
-                    raise ConfigError(f"{error} Start it with: {self._command}") from error
+                    raise ConfigError(f"nothing has answered for {START_TIMEOUT:.0f} s") from error
             await asyncio.sleep(wait.pause(f"a vLLM server at {self._url}. Start one with: {self._command}"))
 
-    async def _set_up(self, route: str, body: dict[str, Any] | None = None) -> Any:
-        try:
-            return await self._call(route, body)
-        except RuntimeError as error:
-            raise ConfigError(
-                f"The server at {self._url} cannot serve this run: {error}. "
-                f"Start it where Rollbook is installed, with: {self._command}"
-            ) from error
+    async def _outcomes(self) -> Outcomes:
+        return list((await self._call("collective_rpc", {"method": "rollbook_outcome"}))["results"])
 
     async def _call(self, route: str, body: dict[str, Any] | None = None) -> Any:
         try:
@@ -128,7 +129,7 @@ class Server:
                 "GET" if body is None else "POST", f"{self._url}/{route}", json=body
             ) as answer:
                 if answer.status == 401:
-                    raise ConfigError(f"The vLLM server at {self._url} wants a key. Put it in {self._key_name}.")
+                    raise ConfigError(f"the server wants a key, so put it in {self._key_name}")
                 if not answer.ok:
                     raise RuntimeError(f"/{route} gave {answer.status}, {_message(await answer.text())}")
                 yield answer
@@ -143,7 +144,7 @@ def command(config: Config, max_model_len: int) -> str:
     words = [
         *("vllm", "serve", config.model.path or "", "--host", "127.0.0.1", "--max-model-len", str(max_model_len)),
         *("--enable-scale-out", "--logprobs-mode", "processed_logprobs"),
-        f"--weight-transfer-config.backend={VLLM_BACKEND}",
+        *("--weight-transfer-config.backend", VLLM_BACKEND, "--worker-extension-cls", VLLM_EXTENSION),
     ]
     if config.model.dtype != "auto":
         words += ["--dtype", config.model.dtype]
