@@ -2,7 +2,6 @@
 run_dir: runs/gsm8k
 model:
   path: Qwen/Qwen2.5-1.5B-Instruct
-  dtype: bfloat16
   max_model_len: 1024
   max_response_tokens: 512
 tasks:

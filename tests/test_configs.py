@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from rollbook.config import load_config
-from tests.manual import ROOT, STEPS, Reader, RunBy, With, source_of
+from tests.manual import ROOT, STEPS, Needs, Reader, RunBy, With, source_of
 
 
 def alfworld_games(folder):
@@ -24,6 +24,7 @@ FEW = ("trainer.groups_per_step=1", "explorer.group_size=2")
 ONE_GAME = ("tasks.path.count=1", "tasks.eval_path={name: seeds, count: 1}", "explorer.workflow.env.processes=1")
 SHORT_GAMES = ("explorer.workflow.max_env_steps=2", "explorer.workflow.env={name: alfworld, processes: 1}")
 WARM_UP_AND_RL = ("trainer.expert.warmup_steps=1", "tasks.eval_path.count=2", "explorer.reward=math")
+ON_VLLM = "tests/engines/test_vllm_server.py::test_the_gpu_configs_run_when_scaled_down"
 
 TABLE = {
     "configs/alfworld.yaml": With(*FEW, *SHORT_GAMES, model="bytes", prepare=alfworld_games, slow=True),
@@ -32,6 +33,8 @@ TABLE = {
         "tests/data/test_samples.py::test_the_gsm8k_config_runs_with_a_small_model_and_local_files"
     ),
     "configs/mahjong.yaml": RunBy("tests/games/test_self_play.py::test_mahjong_is_learned"),
+    "configs/one_gpu.yaml": Needs("vLLM", ON_VLLM),
+    "configs/two_nodes.yaml": Needs("vLLM", ON_VLLM),
     "configs/quickstart.yaml": RunBy("tests/runs/test_real_model.py::test_the_quickstart_learns"),
     "configs/textworld.yaml": With(*FEW, *ONE_GAME, model="bytes", slow=True),
     "configs/vision.yaml": With(*FEW, "tasks.eval_path.count=1", model="vision"),

@@ -26,6 +26,7 @@ from tests.project import until
 from tests.records import read_tasks
 
 HERE, GAMES = "tests/test_docs.py::", "tests/games/test_self_play.py::"
+RANKS = "tests/runs/test_ranks.py::"
 COMPONENTS = RunBy(HERE + "test_the_workflow_tool_and_reward_examples_run")
 OPERATORS = RunBy(HERE + "test_the_operator_example_runs")
 NIM = RunBy(GAMES + "test_the_example_game_is_short_and_is_learned")
@@ -50,6 +51,13 @@ TABLE = {
         "tests/analysis/test_queries.py::test_each_query_has_rows_and_their_totals_are_the_runs"
     ),
     ("docs/rewards.md", "shortest"): COMPONENTS,
+    ("docs/scaling.md", "ranks: 2"): Needs(
+        "the launcher", RANKS + "test_when_one_rank_is_killed_the_launcher_restarts_them_all"
+    ),
+    ("docs/scaling.md", "torchrun"): Needs("eight devices", RANKS + "test_under_torchrun"),
+    ("docs/vllm.md", "vllm"): Needs(
+        "vLLM", "tests/engines/test_vllm_server.py::test_the_docs_command_is_the_one_tested"
+    ),
     ("docs/sql.md", "-- Cut-offs"): RunBy(HERE + "test_the_sql_examples_run"),
     ("docs/vision.md", "cat.png"): RunBy(HERE + "test_the_rows_with_pictures_are_read"),
     ("docs/workflows.md", "def think_again"): COMPONENTS,

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 BLOCK_QUERIES = 256
 BLOCK_BRANCHES = 16
+ENOUGH_QUERIES = 64  # another branch would only add keys that most of the block cannot see
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,7 @@ def _blocks(branches: Sequence[Branch]) -> Iterator[list[Branch]]:
     for branch in branches:
         for start in range(0, len(branch.tokens), BLOCK_QUERIES):
             tokens = branch.tokens[start : start + BLOCK_QUERIES]
-            if size + len(tokens) > BLOCK_QUERIES or len(block) == BLOCK_BRANCHES:
+            if size + len(tokens) > BLOCK_QUERIES or len(block) == BLOCK_BRANCHES or size >= ENOUGH_QUERIES:
                 yield block
                 block, size = [], 0
             block.append(Branch(branch.path[: len(branch.path) - len(branch.tokens) + start + len(tokens)], tokens))

@@ -15,7 +15,7 @@ from transformers import GradientCheckpointingLayer
 from rollbook import media
 from rollbook.errors import ConfigError
 from rollbook.experience import Experience
-from rollbook.policy import Scores, batching, distribution, probe, tree
+from rollbook.policy import Scores, batching, cpu, distribution, probe, tree
 from rollbook.policy.distribution import Sampling
 from rollbook.policy.lora import Adapter
 from rollbook.policy.sight import Places, Sight
@@ -59,6 +59,8 @@ class LanguagePolicy:
         """An engine needs no master weights. Buffers, such as RoPE's frequencies, keep their precision."""
         for parameter in self.module.parameters():
             parameter.data = parameter.data.to(self.dtype)
+        if self.module.device.type == "cpu":
+            cpu.speed_up_linear_layers(self.module)
 
     def checkpoint_layers(self) -> None:
         """transformers' own switch works only in training mode, which would also turn dropout on."""

@@ -2,18 +2,21 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 import torch
 
+from rollbook.config import load_config
 from rollbook.errors import ConfigError
 from rollbook.explorer.engines.base import EngineLost
 from rollbook.policy.loading import load_policy
 from tests import tiny
 from tests.engines.rig import Rig, config_for
 from tests.engines.test_contract import LONG, assert_agree
+from tests.manual import examples
 from tests.model.test_engine import many
-from tests.project import Project, until
+from tests.project import PLUGINS, Project, until
 
 pytestmark = pytest.mark.vllm
 
@@ -43,6 +46,28 @@ def test_a_server_that_does_not_suit_the_config_is_refused_with_the_command_to_s
     ):
         with pytest.raises(ConfigError, match=f"(?s){cause}.*vllm serve"), Rig(config):
             pass
+
+
+def test_the_docs_command_is_the_one_tested():
+    from rollbook.explorer.engines.vllm_server import command  # which needs aiohttp
+
+    [written] = [each.text for each in examples("docs/vllm.md") if "vllm serve" in each.text]
+    assert written.replace("\\", "").split() == command(load_config(Path("configs/one_gpu.yaml")), 1024).split()
+
+
+@pytest.mark.parametrize("name", ["one_gpu", "two_nodes"])
+def test_the_gpu_configs_run_when_scaled_down(name, model, engine, tmp_path):
+    """On this server and without Ray, which has tests of its own."""
+    with Project(tmp_path, model) as project:
+        project.config = Path(f"configs/{name}.yaml").resolve()
+        project.run(
+            *(f"run_dir={project.run_dir}", f"model={{path: {model}, max_model_len: 256, max_response_tokens: 12}}"),
+            *(f"tasks.path={tmp_path}/train.jsonl", f"tasks.eval_path={tmp_path}/eval.jsonl", "buffer.url=null"),
+            *(f"explorer.engine={engine}", f"explorer.reward={PLUGINS}:ones", "launcher={}"),
+            *("trainer.steps=2", "trainer.groups_per_step=2"),
+        )
+        assert list(project.metric("eval/reward")) == [0, 2]
+        assert project.metric("train/logprob_gap")[1] < 1e-3
 
 
 def test_a_run_scores_what_it_sampled_and_a_dead_server_is_reported_with_no_episode_blamed(model, server, tmp_path):

@@ -72,7 +72,8 @@ def cluster(folder):
     script = (
         f"hostname other && mount -t tmpfs none {folder}/private && ip link set lo up && "
         "until ip link set far up 2>/dev/null; do sleep 0.1; done && "
-        f"ip addr add {OTHER}/24 dev far && {shlex.join(START)} --address={ADDRESS} --node-ip-address={OTHER} --num-cpus=3"
+        f"ip addr add {OTHER}/24 dev far && "
+        f"{shlex.join(START)} --address={ADDRESS} --node-ip-address={OTHER} --num-cpus=3"
     )
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
@@ -108,7 +109,8 @@ def main(model, folder):
         ray.get(taken.ready())
         launcher = project.launch(
             *(url, "trainer.steps=30", "sync={method: nccl, max_staleness: 1}", "trainer.save_every=4"),
-            f"launcher={{name: ray, address: '{ADDRESS}', explorers: 2, ranks: 2, trainer: {{cpus: 2}}, judge: {{cpus: 0}}}}",
+            f"launcher={{name: ray, address: '{ADDRESS}', explorers: 2, ranks: 2}}",
+            *("launcher.trainer.cpus=2", "launcher.judge.cpus=0"),
             f"explorer.reward={{name: '{private}/mine.py:reward', workers: 1}}",
             f"operators=['{private}/scoring.py:keep']",
         )
