@@ -1,43 +1,65 @@
 """Seconds a GRPO step and peak memory: `rollbook run` beside TRL's GRPOTrainer, one after the other, on the CPU.
 
 Both sides read one config: the same model in float32, tasks in the same order, the same reward and learning rate.
-Every sample is trained, and a cut-off one scores 0. Neither has a KL term or gradient checkpointing, or saves a
-checkpoint in a timed step. Rollbook's step includes the buffer and the weight sync, and its memory is that of all
-its processes over the whole run. The sides draw different samples, so the table gives the tokens that each sampled.
+Every sample is trained, whatever its advantage, and a cut-off one scores 0. Neither has a KL term or gradient
+checkpointing, or saves a checkpoint in a timed step. Rollbook's step includes the buffer and the weight sync, and its
+memory is that of all its processes over the whole run. The sides draw different samples, so the table gives the tokens
+that each sampled.
 """
 
 import argparse
 import json
 import os
 import sys
+import time
 from importlib.metadata import version
 from pathlib import Path
 from statistics import mean, median
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 import rollbook
-from benchmarks.measuring import ROOT, Ratio, print_ratios, print_table, run_for_peak_memory, scratch
+from benchmarks.measuring import (
+    MODEL,
+    ROOT,
+    Ratio,
+    flop_rate,
+    gsm8k,
+    print_ratios,
+    print_table,
+    run_for_peak_memory,
+    scratch,
+)
+from benchmarks.sides import timed_engine
+from rollbook.buffer import reading
+from rollbook.buffer.control import stepping
 
 WARM_UP = 1  # steps
-TARGET = 3
-STEPS = """
-    SELECT value AS seconds, count(*) AS samples, sum(response_tokens) AS tokens
-    FROM metrics JOIN training_log USING (step) JOIN experiences ON experiences.id = experience_id
-    WHERE name = 'time/step' GROUP BY step, value ORDER BY step
-"""
+Steps = list[dict[str, float]]
 
 
-def work(folder: Path, model: str, steps: int) -> dict[str, Any]:
+class Work(NamedTuple):
+    groups: int
+    new_tokens: int
+    steps: int
+    speed: tuple[float, float]  # must and aim
+    memory: tuple[float, ...] = ()
+
+
+WORKS = {"sums": Work(4, 16, 5, (5, 8), (0.7, 0.5)), "gsm8k": Work(2, 128, 2, (2, 3))}
+
+
+def settings(folder: Path, name: str, steps: int) -> dict[str, Any]:
+    work, tasks = WORKS[name], gsm8k() if name == "gsm8k" else ROOT / "configs" / "sums" / "train.jsonl"
+    engine = f"{timed_engine.__name__}:Timed"
     return {
         "run_dir": str(folder / "run"),
-        "seed": 0,
         "max_restarts": 0,
-        "model": {"path": model, "max_model_len": 256, "max_response_tokens": 16},
-        "tasks": {"path": str(ROOT / "configs" / "sums" / "train.jsonl")},
-        "explorer": {"reward": "math", "group_size": 8, "temperature": 1.0, "truncated_reward": 0.0},
-        "trainer": {"steps": steps, "groups_per_step": 4, "learning_rate": 3e-6, "save_every": steps + 1},
+        "model": {"path": MODEL, "max_model_len": 512, "max_response_tokens": work.new_tokens},
+        "tasks": {"path": str(tasks)},
+        "explorer": {"engine": engine, "reward": "math", "group_size": 8, "temperature": 1.0, "truncated_reward": 0.0},
+        "trainer": {"steps": steps, "groups_per_step": work.groups, "learning_rate": 3e-6, "save_every": steps + 1},
     }
 
 
@@ -47,35 +69,87 @@ def run(folder: Path, *arguments: str | Path) -> int:
     return run_for_peak_memory([sys.executable, "-m", *map(str, arguments)], env, folder / "output.log")
 
 
-def row(name: str, steps: list[dict[str, float]], memory: int) -> list[str]:
+def our_steps(run_dir: Path) -> Steps:
+    generating, steps = timed_engine.seconds_by_version(run_dir), []
+    with rollbook.open_buffer(f"sqlite:///{run_dir}/book.db") as buffer:
+        for row in buffer.query("SELECT step, created_at FROM acks ORDER BY step"):
+            metrics = buffer.query(f"SELECT name, value FROM metrics WHERE step = {row['step']}")
+            step = {each["name"]: each["value"] for each in metrics}
+            groups = buffer._storage.read(reading.load, buffer._storage.read(stepping.logged, row["step"])).groups
+            records = [record for group in groups for record in group.experiences]
+            step |= {"seconds": step["time/step"], "samples": len(records), "tokens": step["train/tokens"]}
+            step |= {"generating": generating[row["step"] - 1], "end": row["created_at"], "flop": flop(records)}
+            steps.append(step)
+    return steps
+
+
+def flop(records: list[rollbook.Experience]) -> float:
+    """The products with weights that cannot be avoided: each distinct prefix once in sampling and thrice in training."""
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(MODEL)
+    heads = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
+    body = config.num_hidden_layers * config.hidden_size * (heads + 3 * config.intermediate_size)
+    prefixes = [(r.tokens[:end].tobytes(), r.action_mask[end]) for r in records for end in range(1, len(r.tokens))]
+    scored = {prefix for prefix, is_sampled in prefixes if is_sampled}
+    return 8 * (body * len(dict(prefixes)) + config.vocab_size * config.hidden_size * len(scored))
+
+
+def row(name: str, steps: Steps, memory: int) -> list[str]:
     seconds = [step["seconds"] for step in steps]
     counts = [f"{mean(step[key] for step in steps):.0f}" for key in ("samples", "tokens")]
     return [name, f"{median(seconds):.2f}", f"{min(seconds):.2f}-{max(seconds):.2f}", *counts, f"{memory / 1e9:.2f}"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=5, help="timed steps, after one to warm up")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    options = parser.parse_args()
+def print_shares(steps: Steps, rate: float) -> None:
+    def share(*names: str) -> float:
+        return sum(step[name] for step in steps for name in names) / sum(step["seconds"] for step in steps)
 
+    shares = {
+        "generating": share("generating"),
+        "training": share("time/train"),
+        "sync": share("time/publish", "time/load_weights"),
+        "all else: buffer, rewards, polling": 1
+        - share("generating", "time/train", "time/publish", "time/load_weights"),
+        f"unavoidable products at {rate / 1e9:.0f} GFLOPS": share("flop") / rate,
+    }
+    print_table(("of Rollbook's step", "share"), [(name, f"{value:.1%}") for name, value in shares.items()])
+
+
+def compare(name: str, count: int, alone: bool) -> None:
+    work, theirs = WORKS[name], []
     with scratch() as folder:
         config = folder / "config.yaml"
-        config.write_text(yaml.safe_dump(work(folder, options.model, WARM_UP + options.steps)))
-        their_memory = run(folder, "benchmarks.sides.trl_grpo", config, folder / "trl.json")
-        theirs = json.loads((folder / "trl.json").read_text())[WARM_UP:]
+        config.write_text(yaml.safe_dump(settings(folder, name, WARM_UP + count)))
+        if not alone:
+            their_memory = run(folder, "benchmarks.sides.trl_grpo", config, folder / "trl.json")
+            theirs = json.loads((folder / "trl.json").read_text())[WARM_UP:]
+        rate, began = flop_rate(), time.time()
         our_memory = run(folder, "rollbook.cli", "run", config)
-        with rollbook.open_buffer(f"sqlite:///{folder}/run/book.db") as buffer:
-            ours = buffer.query(STEPS)[WARM_UP:]
+        rate, (first, *ours) = max(rate, flop_rate()), our_steps(folder / "run")
 
-    print(f"\n{options.model}, torch {version('torch')}, {os.cpu_count()} cores; median of {options.steps} step(s)")
+    print(f"\n{name}: {MODEL}, torch {version('torch')}, {os.cpu_count()} cores; median of {count} step(s)")
     header = ("", "seconds a step", "range", "samples a step", "tokens sampled a step", "peak memory, GB")
-    print_table(header, [row("Rollbook", ours, our_memory), row(f"TRL {version('trl')}", theirs, their_memory)])
-    speed = median(step["seconds"] for step in theirs) / median(step["seconds"] for step in ours)
-    memory = their_memory / our_memory
-    print_ratios(
-        [Ratio("TRL's step time over Rollbook's", speed, TARGET), Ratio("TRL's memory over Rollbook's", memory)]
-    )
+    peer = [row(f"TRL {version('trl')}", theirs, their_memory)] if theirs else []
+    print_table(header, [row("Rollbook", ours, our_memory), *peer])
+    print_shares(ours, rate)
+    if os.environ.get("X"): print([{k: round(v, 2) for k, v in s.items() if k.startswith(("time", "gen"))} for s in [first, *ours]])
+    working = first["end"] - began - first["time/train"] - first["generating"]
+    print(f"\nFrom the command to the first step's start: {working:.1f} s; to its end: {first['end'] - began:.1f} s")
+    if theirs:
+        speed = median(step["seconds"] for step in theirs) / median(step["seconds"] for step in ours)
+        memory = Ratio("Rollbook's memory over TRL's", our_memory / their_memory, *work.memory, at_most=True)
+        print_ratios([Ratio("TRL's step time over Rollbook's", speed, *work.speed), memory])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work", nargs="+", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--steps", type=int, help="timed steps, after one to warm up")
+    parser.add_argument("--alone", action="store_true", help="leave TRL out")
+    options = parser.parse_args()
+    for name in options.work:
+        compare(name, options.steps or WORKS[name].steps, options.alone)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import os
 import subprocess
 import tempfile
 import time
@@ -12,6 +13,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,25 @@ def scratch() -> Iterator[Path]:
     (ROOT / "runs").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="benchmark-", dir=ROOT / "runs") as folder:
         yield Path(folder)
+
+
+def flop_rate() -> float:
+    """The best that this machine does on a large float32 product, in operations a second."""
+    import torch
+
+    matrix, seconds = torch.randn(2048, 2048), []
+    for _ in range(8):
+        began = time.perf_counter()
+        matrix @ matrix
+        seconds.append(time.perf_counter() - began)
+    return 2 * 2048**3 / min(seconds)
+
+
+def gsm8k() -> Path:
+    path = Path(os.environ.get("ROLLBOOK_SAMPLES", ""), "gsm8k", "train.jsonl").resolve()
+    if not path.exists():
+        raise SystemExit("Set ROLLBOOK_SAMPLES to a folder that has GSM8K's training file as gsm8k/train.jsonl.")
+    return path
 
 
 def run_for_peak_memory(command: Sequence[str], env: Mapping[str, str], log: Path) -> int:

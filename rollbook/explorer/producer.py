@@ -48,11 +48,15 @@ class Producer:
             self._wait = Wait()
         elif time.monotonic() < self._recheck:
             return False
+        began = time.monotonic()
         reservation = await worker.write(reserving.reserve, worker.id, worker.plan, version, self._free_slots())
         for claim in reservation.held:
             if claim not in self.running:
                 self._start(claim)
-        self._asked, self._recheck = (version, self._free_slots()), time.monotonic() + RECHECK
+        self._asked, now = (version, self._free_slots()), time.monotonic()
+        self._recheck = now + min(
+            max(RECHECK, 20 * (now - began)), 5
+        )  # many explorers queue for one lock, and back off
         return reservation.filled
 
     async def pause(self) -> None:

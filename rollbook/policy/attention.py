@@ -15,7 +15,7 @@ import torch
 log = logging.getLogger(__name__)
 
 BLOCK_QUERIES = 256
-BLOCK_BRANCHES = 16
+BLOCK_BRANCHES = 8
 ENOUGH_QUERIES = 64  # another branch would only add keys that most of the block cannot see
 
 
@@ -78,17 +78,19 @@ class Blocked:
     def __call__(
         self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, window: int | None, scale: float | None
     ) -> torch.Tensor:
-        outputs = [
-            torch.nn.functional.scaled_dot_product_attention(
-                own[None],
+        """In a small block, the heads that share their keys go in as one run of queries, for larger products."""
+        outputs = []
+        for block, own in zip(self._blocks, queries.split([block.size for block in self._blocks], 1), strict=True):
+            sharing = len(queries) // len(keys) if block.size < 2 * ENOUGH_QUERIES else 1
+            output = torch.nn.functional.scaled_dot_product_attention(
+                own.reshape(1, len(queries) // sharing, sharing * block.size, -1),
                 block.select(keys),
                 block.select(values),
-                attn_mask=block.mask(window, queries.dtype),
+                attn_mask=block.mask(window, queries.dtype, sharing),
                 scale=scale,
-                enable_gqa=len(queries) != len(keys),
-            )[0].transpose(0, 1)
-            for block, own in zip(self._blocks, queries.split([block.size for block in self._blocks], 1), strict=True)
-        ]
+                enable_gqa=len(queries) != sharing * len(keys),
+            )
+            outputs.append(output.reshape(len(queries), block.size, -1).transpose(0, 1))
         return torch.cat(outputs)
 
 
@@ -124,19 +126,20 @@ class _Block:
         self._positions = np.concatenate([branch.positions for branch in branches])[:, None]
         on_path = on_path.repeat([len(branch.tokens) for branch in branches], axis=0)
         self._visible = on_path & (self._key_positions <= self._positions)
-        self._masks: dict[int | None, torch.Tensor] = {}
+        self._masks: dict[tuple[int | None, int], torch.Tensor] = {}
         self.slots, self.size = torch.from_numpy(slots).to(device), len(self._positions)
         self.span = slice(slots[0], slots[-1] + 1) if slots[-1] - slots[0] + 1 == len(slots) else None
 
     def select(self, states: torch.Tensor) -> torch.Tensor:
         return (states[:, self.span] if self.span else states.index_select(1, self.slots))[None]
 
-    def mask(self, window: int | None, dtype: torch.dtype) -> torch.Tensor:
+    def mask(self, window: int | None, dtype: torch.dtype, repeats: int) -> torch.Tensor:
         """Additive, and made once for all layers: autograd would keep a converted copy for each of them."""
-        if window not in self._masks:
+        if (window, repeats) not in self._masks:
             visible = self._visible & (self._positions - self._key_positions < window) if window else self._visible
-            self._masks[window] = torch.from_numpy(np.where(visible, 0, -np.inf)).to(self.slots.device, dtype)
-        return self._masks[window]
+            mask = torch.from_numpy(np.where(visible, np.float32(0), -np.inf)).to(self.slots.device, dtype)
+            self._masks[window, repeats] = mask.repeat(repeats, 1)
+        return self._masks[window, repeats]
 
 
 def _chained(branches: Sequence[Branch]) -> list[Branch]:

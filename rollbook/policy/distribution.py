@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,10 +22,26 @@ def score(logits: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor, sampli
     """
     scaled, kept = _shape(logits, sampling)
     if kept is None:
-        return scaled.log_softmax(-1)[rows, tokens]
+        return _Chosen.apply(scaled, rows, tokens)  # type: ignore[no-any-return]
     chosen = scaled[rows, tokens]
     total = scaled.masked_fill(~kept, -math.inf).logsumexp(-1)[rows]
     return chosen - torch.where(kept[rows, tokens], total, torch.logaddexp(total, chosen))
+
+
+class _Chosen(torch.autograd.Function):
+    """`logits.log_softmax(-1)[rows, tokens]`, whose backward pass needs no new tensor of the logits' size."""
+
+    @staticmethod
+    def forward(context: Any, logits: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        logprobs = logits.log_softmax(-1)
+        context.save_for_backward(logprobs, rows, tokens)
+        return logprobs[rows, tokens]
+
+    @staticmethod
+    def backward(context: Any, *given: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        (logprobs, rows, tokens), [gradient] = context.saved_tensors, given
+        by_row = gradient.new_zeros(len(logprobs)).index_add_(0, rows, gradient)
+        return logprobs.exp_().mul_(-by_row[:, None]).index_put_((rows, tokens), gradient, accumulate=True), None, None
 
 
 def entropy(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
@@ -49,10 +65,9 @@ def sample(
         alike[sampling].append(index)
     drawn: dict[int, tuple[int, float]] = {}
     for sampling, indices in alike.items():
-        distinct, row = torch.tensor([rows[index] for index in indices], device=logits.device).unique(
-            return_inverse=True
-        )
-        scaled, kept = _shape(logits[distinct], sampling)
+        own = torch.tensor([rows[index] for index in indices], device=logits.device)
+        distinct, row = own.unique(return_inverse=True)
+        scaled, kept = _shape(logits if len(distinct) == len(logits) else logits[distinct], sampling)
         scaled = scaled if kept is None else scaled.masked_fill(~kept, -math.inf)
         buckets = torch.nn.functional.pad(scaled, (0, width**2 - scaled.shape[-1]), value=-math.inf)
         buckets = buckets.view(-1, width, width)

@@ -9,13 +9,11 @@ from rollbook import plugins
 from rollbook.config import Config
 from rollbook.config.sections import Model
 from rollbook.errors import ConfigError
-from rollbook.policy import cpu
 
 
 def load_policy(config: Config, device: torch.device) -> Any:
     if "OMP_NUM_THREADS" not in os.environ:  # more threads than cores slow each process many times over
         torch.set_num_threads(max(1, _ALL_THREADS // _working_at_once(config)))
-    cpu.keep_freed_memory()
     torch.manual_seed(config.seed)  # a policy that starts from random weights starts from the same ones on both sides
     return plugins.build("policy", config.model.policy).load(config.model, device)
 

@@ -64,6 +64,13 @@ def hidden_states(
     return hidden
 
 
+def window_of(attention: Any) -> int | None:
+    """A layer's sliding window, by its config."""
+    kinds = getattr(attention.config, "layer_types", None)
+    slides = kinds[attention.layer_idx] == "sliding_attention" if kinds else True
+    return (getattr(attention.config, "sliding_window", None) or None) if slides else None
+
+
 def _attend(
     module: Any,
     query: torch.Tensor,
@@ -86,11 +93,7 @@ def _window(module: Any, options: dict[str, Any]) -> int | None:
     for name in ("softcap", "s_aux", "position_bias"):
         if options.get(name) is not None:
             raise Unsupported(f"its attention uses {name}")
-    config = module.config
-    kinds = getattr(config, "layer_types", None)
-    slides = kinds[module.layer_idx] == "sliding_attention" if kinds else True
-    window: int | None = (getattr(config, "sliding_window", None) or None) if slides else None
-    if (options.get("sliding_window") or None) != window:
+    if (options.get("sliding_window") or None) != (window := window_of(module)):
         raise Unsupported("its layers do not report their sliding window")
     return window
 

@@ -36,6 +36,7 @@ class Publisher:
 
     def __init__(self, config: Config, worker: Worker, source: Source) -> None:
         self._config, self._worker, self._source = config, worker, source
+        self._needed: set[int] = set()  # the newest, and those that explorers were loading when it was announced
         self._seconds: float | None = None
         files.sweep(_folder(config))
         self.version = self._available(worker.storage.read(state.get, state.PUBLISHED))
@@ -59,14 +60,15 @@ class Publisher:
             self._sender.offer(version, tensors)
             published |= {"checksum": checksum(tensors), "address": self._sender.address}
         else:
+            self._remove_unneeded()  # only now, so that the new file can take their pages in the kernel's cache
             with files.atomic(_path(self._config, version), durable=last) as partial:
                 published["checksum"] = write_tensors(tensors, partial)
         loading = self._worker.storage.write(roster.announce, published)
-        self.version, needed = version, {version, *(each for each in loading.values() if each is not None)}
-        for path in set(_folder(self._config).glob("*.safetensors")) - {_path(self._config, each) for each in needed}:
-            path.unlink()
+        self.version, self._needed = version, {version, *(each for each in loading.values() if each is not None)}
+        if last or self._sender:
+            self._remove_unneeded()
         if self._sender:
-            self._sender.keep(needed, loading.keys())
+            self._sender.keep(self._needed, loading.keys())
         self._seconds = time.monotonic() - began
 
     def timings(self) -> dict[str, float]:
@@ -76,6 +78,11 @@ class Publisher:
             return {}
         loading = self._worker.storage.read(state.get, state.LOAD_SECONDS)
         return {"time/publish": seconds} | ({} if loading is None else {"time/load_weights": loading})
+
+    def _remove_unneeded(self) -> None:
+        needed = {_path(self._config, version) for version in self._needed}
+        for path in set(_folder(self._config).glob("*.safetensors")) - needed if needed else ():
+            path.unlink()
 
     def _available(self, published: dict[str, Any] | None) -> int | None:
         if published is None:

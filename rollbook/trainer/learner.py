@@ -62,6 +62,8 @@ class Learner:
         head = _value_head(policy) if algorithm.needs_values else None
         if ranks.size > 1:
             _shard([policy, *filter(None, [reference])], head, ranks)
+        elif hasattr(policy, "train_unsharded"):
+            policy.train_unsharded()
         self.ranks, self._objective = ranks, Objective(policy, reference, head, settings.micro_batch_tokens, ranks)
         own = {name: each for name, each in policy.module.named_parameters() if each.requires_grad}
         self.head = dict(head.named_parameters("value_head")) if head else {}  # which only the trainer has

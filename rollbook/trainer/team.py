@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 import torch
 
 from rollbook import plugins
+from rollbook.allocator import keep_freed_memory
 from rollbook.config import Config
 from rollbook.errors import RollbookError
 from rollbook.experience import Group
@@ -99,7 +100,10 @@ def make_learner(config: Config, ranks: Ranks) -> Learner:
         config, device = config.model_copy(update={"model": config.model.model_copy(update={"dtype": dtype})}), CPU
     policy, algorithm = load_policy(config, device), plugins.build("algorithm", config.trainer.algorithm)
     teacher = load_teacher(config, algorithm.teacher, policy) if hasattr(algorithm, "teacher") else None
-    return Learner(policy, algorithm, config.trainer, config.seed, teacher, ranks)
+    learner = Learner(policy, algorithm, config.trainer, config.seed, teacher, ranks)
+    if ranks.device.type == "cpu":
+        keep_freed_memory()
+    return learner
 
 
 def _next_order(ranks: Ranks) -> Any:

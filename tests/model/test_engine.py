@@ -115,7 +115,7 @@ def test_a_sync_mid_request_leaves_no_cache_and_each_token_names_its_version(arc
 def test_a_failing_model_fails_its_requests_and_the_engine_carries_on():
     policy = tiny.policy()
     engine = TorchEngine(policy)
-    broken = policy.module.model.layers[0].register_forward_hook(lambda *_: 1 / 0)
+    broken = policy.module.model.norm.register_forward_hook(lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         generate(engine, many())
     broken.remove()

@@ -89,7 +89,8 @@ def test_weights_that_an_explorer_is_loading_are_not_removed(project):
         async def load(self, weights):
             publisher.publish(2)
             publisher.publish(3)
-            assert on_disk() == [weights.version, 3] == [1, 3]
+            publisher.publish(4)
+            assert on_disk() == [weights.version, 3, 4] == [1, 3, 4]
 
     with (
         runs.open_to_work(config) as storage,
@@ -99,6 +100,6 @@ def test_weights_that_an_explorer_is_loading_are_not_removed(project):
         publisher = Publisher(config, trainer, SimpleNamespace(weights=module.state_dict))
         publisher.publish(1)
         assert asyncio.run(Subscriber(config, explorer).follow(storage.read(state.get, state.PUBLISHED), Overtaken()))
-        publisher.publish(4)
-        assert on_disk() == [4]
+        publisher.publish(5, last=True)
+        assert on_disk() == [5]
         assert "explorer" in storage.write(roster.describe, "explorer")

@@ -62,26 +62,29 @@ def reserve(db: Database, worker_id: str, plan: Plan, version: int, slots: int) 
     if asked and asked["trainer"] in living:  # a running trainer knows best what it needs
         plan = Plan(**asked["plan"])
     tasks_left = plan.tasks_left(handed_out, task_count)
-    out = db.execute(sa.select(claims).order_by(claims.c.task_number)).all()
-    held = [Claim(row.task_number, row.attempt) for row in out if row.worker == worker_id]
+    in_order = sa.select(claims).order_by(claims.c.task_number)
+    mine = db.execute(in_order.where(claims.c.worker == worker_id)).all()
 
     done, demand = state.last_step(db), stepping.demand(db, plan, version)
     if demand is not None:
         # A rollout that is already too old to train holds no room.
-        in_time = [row for row in out if row.worker and row.policy_version >= plan.oldest_version(done + 1)]
+        oldest = plan.oldest_version(done + 1)
+        in_time = db.execute(sa.select(sa.func.count()).where(claims.c.policy_version >= oldest)).scalar_one()
         share = math.ceil(demand / max(1, list(living.values()).count("explorer")))
-        own = sum(row.worker == worker_id for row in in_time)
-        slots = min(slots, demand - len(in_time) - writing.count_waiting(db, demand), share - own)
+        own = sum(row.policy_version >= oldest for row in mine)
+        slots = min(slots, demand - in_time - writing.count_waiting(db, demand), share - own)
     if worker_id not in living or slots < 0:
         slots = 0
 
-    again = [Claim(row.task_number, row.attempt) for row in out if row.worker is None][:slots]
+    free = db.execute(in_order.where(claims.c.worker.is_(None)).limit(slots)).all() if slots else []
+    again, held = ([Claim(row.task_number, row.attempt) for row in rows] for rows in (free, mine))
     count = slots - len(again) if tasks_left is None else min(slots - len(again), tasks_left)
     taken = again + [Claim(number, 0) for number in range(handed_out, handed_out + count)]
     db.upsert(claims, [{**asdict(claim), "worker": worker_id, "policy_version": version} for claim in taken])
     if count:
         state.put(db, state.NEXT_TASK, handed_out + count)
-    filled = tasks_left == 0 and not out and "trainer" not in living.values() and plan.max_staleness is None
+    alone = "trainer" not in living.values() and plan.max_staleness is None
+    filled = tasks_left == 0 and alone and not db.execute(in_order.limit(1)).first()
     return Reservation(sorted(held + taken, key=lambda claim: claim.task_number), filled)
 
 

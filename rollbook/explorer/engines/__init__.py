@@ -7,6 +7,7 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from rollbook import plugins
+from rollbook.allocator import keep_freed_memory
 from rollbook.config import Config
 from rollbook.errors import ConfigError, require_extra
 from rollbook.explorer.engines.base import Engine
@@ -48,7 +49,10 @@ class Torch(Options):
             return DecisionEngine(policy)
         from rollbook.explorer.engines.torch_engine import TorchEngine  # transformers is slow to import
 
-        return TorchEngine(policy, self.max_batch, self.cache_tokens)
+        engine = TorchEngine(policy, self.max_batch, self.cache_tokens)
+        if policy.module.device.type == "cpu":
+            keep_freed_memory()
+        return engine
 
 
 class Vllm(Options):

@@ -1,0 +1,33 @@
+"""The torch engine, noting when each request starts and ends."""
+
+import json
+import time
+from pathlib import Path
+
+from rollbook.config import Config
+from rollbook.explorer.engines import Torch
+from rollbook.explorer.engines.base import Engine, Generation, Request
+
+LOG = "requests.jsonl"
+
+
+class Timed(Torch):
+    def start(self, config: Config) -> Engine:
+        engine = super().start(config)
+        generate, log = engine.generate, (config.run_dir / LOG).open("w", buffering=1)
+
+        async def timed(request: Request) -> Generation:
+            began, generation = time.time(), await generate(request)
+            print(json.dumps([generation.versions[0], began, time.time()]), file=log)
+            return generation
+
+        engine.generate = timed
+        return engine
+
+
+def seconds_by_version(run_dir: Path) -> dict[int, float]:
+    """From the first request that a version served to the end of its last."""
+    times: dict[int, list[float]] = {}
+    for version, *own in map(json.loads, (run_dir / LOG).read_text().splitlines()):
+        times.setdefault(version, []).extend(own)
+    return {version: max(own) - min(own) for version, own in times.items()}
