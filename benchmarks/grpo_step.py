@@ -133,7 +133,8 @@ def compare(name: str, count: int, alone: bool) -> None:
     peer = [row(f"TRL {version('trl')}", theirs, their_memory)] if theirs else []
     print_table(header, [row("Rollbook", ours, our_memory), *peer])
     print_shares(ours, rate)
-    if os.environ.get("X"): print([{k: round(v, 2) for k, v in s.items() if k.startswith(("time", "gen"))} for s in [first, *ours]])
+    if os.environ.get("X"):
+        print([{k: round(v, 2) for k, v in s.items() if k.startswith(("time", "gen"))} for s in [first, *ours]])
     working = first["end"] - began - first["time/train"] - first["generating"]
     print(f"\nFrom the command to the first step's start: {working:.1f} s; to its end: {first['end'] - began:.1f} s")
     if theirs:

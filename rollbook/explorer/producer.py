@@ -17,7 +17,8 @@ from rollbook.explorer.rollout import Rollout, Rollouts
 from rollbook.operators.pipeline import OperatorError, Pipeline
 from rollbook.waiting import Wait
 
-RECHECK = 0.25  # seconds between looks for room that another process has freed
+# Seconds between looks for room that another process has freed. Under a staleness bound it comes with new weights.
+RECHECK, RECHECK_UNDER_BOUND = 0.25, 1.0
 
 
 class Producer:
@@ -54,9 +55,8 @@ class Producer:
             if claim not in self.running:
                 self._start(claim)
         self._asked, now = (version, self._free_slots()), time.monotonic()
-        self._recheck = now + min(
-            max(RECHECK, 20 * (now - began)), 5
-        )  # many explorers queue for one lock, and back off
+        least = RECHECK if worker.plan.max_staleness is None else RECHECK_UNDER_BOUND
+        self._recheck = now + min(max(least, 20 * (now - began)), 5)  # many explorers share one lock, and back off
         return reservation.filled
 
     async def pause(self) -> None:

@@ -43,6 +43,7 @@ class Sender:
         self.address = f"{host}:{self._store.port}"
         self._versions: dict[int, list[_Bucket]] = {}
         self._links: dict[str, _Link] = {}  # by the id of the explorer, with which its links' names start
+        self._gpu = threading.Lock()  # NCCL may deadlock if two threads use it on one GPU at once
         self._sending: list[threading.Thread] = []
         self._accepting = threading.Thread(target=self._accept, args=(self._store.clone(),), daemon=True)
         self._accepting.start()
@@ -85,8 +86,9 @@ class Sender:
                 store.queue_push(f"{name}/layouts/{rank}", json.dumps(layouts))
             if buckets is not None and link is not None:
                 self._links[explorer] = link  # now, since the next request may come as the last bucket arrives
-                for bucket in buckets:
-                    link.broadcast(bucket.data)
+                with self._gpu if link.device.type == "cuda" else contextlib.nullcontext():
+                    for bucket in buckets:
+                        link.broadcast(bucket.data)
         except (RuntimeError, OSError) as error:
             log.warning("version %d did not reach an explorer: %s", version, _cause(error))
 
@@ -122,7 +124,7 @@ class _Link:
         own.set(f"gpu/{rank}", str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "")
         gpus = own.multi_get([f"gpu/{each}" for each in range(size)])
         if all(gpus) and len(set(gpus)) == size:  # NCCL refuses two ranks on one GPU
-            self.device, self._group = device, _nccl(own, rank, size)
+            self.device, self._group = device, _nccl(own, rank, size, store.host)
         else:
             self.device, self._group = torch.device("cpu"), _gloo(own, rank, size, rendezvous.own_address(store.host))
         self._stream = torch.cuda.Stream(device) if self.device.type == "cuda" else None  # beside the training's
@@ -149,8 +151,9 @@ def _gloo(store: dist.Store, rank: int, size: int, host: str) -> Any:
     return gloo(store, rank, size, options)
 
 
-def _nccl(store: dist.Store, rank: int, size: int) -> Any:
+def _nccl(store: dist.Store, rank: int, size: int, host: str) -> Any:
     """By default, torch ends the whole process when one of its NCCL groups fails. This one is only cleaned up."""
+    rendezvous.prepare_nccl(host)
     options, variable = dist.ProcessGroupNCCL.Options(), "TORCH_NCCL_ASYNC_ERROR_HANDLING"
     options._timeout = 2 * TIMEOUT
     with _environment:

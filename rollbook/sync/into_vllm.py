@@ -5,6 +5,7 @@ does not send is added from `model.path`, LoRA's adapters are merged, and the na
 """
 
 import functools
+import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransferEngineFactory
-from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+from vllm.model_executor.model_loader import reload
 
 from rollbook.policy.pretrained import class_for
 from rollbook.sync import VLLM_BACKEND
@@ -24,8 +25,14 @@ from rollbook.sync.weights import Weights
 
 Named = Iterator[tuple[str, torch.Tensor]]
 
+_UNSUITED = (ValueError, LookupError, AssertionError)  # which another try would not mend, unlike a lack of memory
+
+# vLLM 0.35 has a pair of calls that choose how to reload, and 0.32 has one way.
+_start = getattr(reload, "start_reload", reload.initialize_layerwise_reload)
+_finish = getattr(reload, "finish_reload", lambda model, config, _: reload.finalize_layerwise_reload(model, config))
+
 # It would warn at every sync of each layer that has only buffers. Parameters that get nothing are an error here.
-logging.getLogger(finalize_layerwise_reload.__module__).addFilter(lambda record: "Failed to load" not in record.msg)
+logging.getLogger(f"{reload.__name__}.layerwise").addFilter(lambda record: "Failed to load" not in record.msg)
 
 
 @dataclass
@@ -35,6 +42,7 @@ class Opening:
     architecture: dict[str, Any]
     max_model_len: int
     lora_scale: float
+    takes_turns: bool
 
 
 class Extension:
@@ -44,6 +52,11 @@ class Extension:
 
     def rollbook_outcome(self) -> dict[str, Any]:
         return self.weight_transfer_engine.outcome
+
+    def rollbook_abandon_update(self: Any) -> None:
+        """An explorer that has ended amid a sync leaves it open, and vLLM would refuse every later one."""
+        if self._weight_update_active:
+            self.finish_weight_update()
 
 
 class Transfer(WeightTransferEngine):
@@ -57,10 +70,14 @@ class Transfer(WeightTransferEngine):
 
     def _attempt(self, function: Callable[[Any], None], argument: Any) -> None:
         self.outcome: dict[str, Any] = {}
+        self._is_intact = True
         try:
             function(argument)
         except Exception as error:
-            self.outcome = {"failure": str(error) or repr(error), "damaged": isinstance(error, DamagedWeights)}
+            kind = (
+                "damaged" if isinstance(error, DamagedWeights) else "unsuited" if isinstance(error, _UNSUITED) else ""
+            )
+            self.outcome = {"failure": str(error) or repr(error), "kind": kind, "intact": self._is_intact}
 
     def _check(self, opening: Opening) -> None:
         model, text = self.model_config, self.model_config.hf_config.get_text_config()
@@ -68,6 +85,8 @@ class Transfer(WeightTransferEngine):
             raise ValueError("its logprobs are not those of the sampled distribution")
         if model.max_model_len < opening.max_model_len:
             raise ValueError(f"its context of {model.max_model_len} tokens is less than model.max_model_len")
+        if opening.takes_turns and self.device.type == "cuda" and not model.enable_sleep_mode:
+            raise ValueError("it cannot give up its memory, as sync.take_turns asks")
         if any(getattr(text, key, None) != value for key, value in opening.architecture.items()):
             raise ValueError(f"it serves {model.model}, which is another model than model.path")
 
@@ -88,12 +107,14 @@ class Transfer(WeightTransferEngine):
         parallel = self.parallel_config
         worker = parallel.data_parallel_index * parallel.world_size + parallel.rank
         sent = weights.read(self.device, worker, parallel.world_size_across_dp)
+        sent = itertools.chain(list(itertools.islice(sent, 1)), sent)  # if none can be had, the model is not touched
+        self._is_intact = False
         expected = {name for name, _ in self.model.named_parameters()}
-        initialize_layerwise_reload(self.model)
+        _start(self.model)
         try:
             loaded = self.model.load_weights(self._as_on_disk(self._completed(sent)))
         finally:
-            finalize_layerwise_reload(self.model, self.model_config)
+            _finish(self.model, self.model_config, self.device)
         if loaded is not None and not self.model_config.quantization and (left := expected - loaded):
             raise ValueError(f"nothing was loaded into {', '.join(sorted(left)[:3])}")
 

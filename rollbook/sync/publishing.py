@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import time
-from pathlib import Path
 from typing import Any, Protocol, Self
 
 import torch
@@ -14,7 +13,8 @@ from rollbook.buffer.control import roster, state
 from rollbook.buffer.control.worker import Worker
 from rollbook.config import Config
 from rollbook.sync.broadcast import Sender
-from rollbook.sync.tensors import DamagedWeights, Tensors, checksum, read_tensors, write_tensors
+from rollbook.sync.checkpoint import WeightFiles
+from rollbook.sync.tensors import DamagedWeights, Tensors, checksum, read_tensors
 from rollbook.sync.weights import Weights
 from rollbook.waiting import Wait
 
@@ -38,7 +38,8 @@ class Publisher:
         self._config, self._worker, self._source = config, worker, source
         self._needed: set[int] = set()  # the newest, and those that explorers were loading when it was announced
         self._seconds: float | None = None
-        files.sweep(_folder(config))
+        self._files = WeightFiles(config.run_dir)
+        files.sweep(self._files.folder)
         self.version = self._available(worker.storage.read(state.get, state.PUBLISHED))
         host = config.sync.host or os.environ.get("MASTER_ADDR", "127.0.0.1")
         self._sender = Sender(host, source.device) if config.sync.method == "nccl" else None
@@ -60,13 +61,11 @@ class Publisher:
             self._sender.offer(version, tensors)
             published |= {"checksum": checksum(tensors), "address": self._sender.address}
         else:
-            self._remove_unneeded()  # only now, so that the new file can take their pages in the kernel's cache
-            with files.atomic(_path(self._config, version), durable=last) as partial:
-                published["checksum"] = write_tensors(tensors, partial)
+            published["checksum"] = self._files.write(version, tensors, self._needed, durable=last)
         loading = self._worker.storage.write(roster.announce, published)
+        previous = () if last or self.version is None else (self.version,)  # which the next may be written over
         self.version, self._needed = version, {version, *(each for each in loading.values() if each is not None)}
-        if last or self._sender:
-            self._remove_unneeded()
+        self._files.remove_all_but({*self._needed, *previous})
         if self._sender:
             self._sender.keep(self._needed, loading.keys())
         self._seconds = time.monotonic() - began
@@ -79,18 +78,13 @@ class Publisher:
         loading = self._worker.storage.read(state.get, state.LOAD_SECONDS)
         return {"time/publish": seconds} | ({} if loading is None else {"time/load_weights": loading})
 
-    def _remove_unneeded(self) -> None:
-        needed = {_path(self._config, version) for version in self._needed}
-        for path in set(_folder(self._config).glob("*.safetensors")) - needed if needed else ():
-            path.unlink()
-
     def _available(self, published: dict[str, Any] | None) -> int | None:
         if published is None:
             return 0
         if "address" in published:
             return None
         try:
-            read_tensors(_path(self._config, published["version"]), published["checksum"])
+            read_tensors(self._files.path(published["version"]), published["checksum"])
         except DamagedWeights:
             return None
         return int(published["version"])
@@ -98,7 +92,7 @@ class Publisher:
 
 class Subscriber:
     def __init__(self, config: Config, worker: Worker) -> None:
-        self._config, self._worker = config, worker
+        self._files, self._worker = WeightFiles(config.run_dir), worker
         self._loaded: tuple[int, int] | None = None  # the version and its checksum
         self._damage, self._failures = "", 0
         self._wait: Wait | None = None
@@ -111,7 +105,8 @@ class Subscriber:
         worker.doing = f"loading version {published['version']}"
         published = await worker.write(roster.pin_published, worker.id, durable=False) or published
         try:
-            await receiver.load(self._locate(published))
+            with self._files.reading(published["version"]):
+                await receiver.load(self._locate(published))
             self._loaded = published["version"], published["checksum"]
         except DamagedWeights as error:
             if str(error) != self._damage:
@@ -131,15 +126,7 @@ class Subscriber:
         version = published["version"]
         if "address" in published:
             return Weights(version, address=published["address"], link=f"{self._worker.id}/{self._failures}")
-        return Weights(version, {str(_path(self._config, version)): published["checksum"]})
-
-
-def _folder(config: Config) -> Path:
-    return config.run_dir / "weights"
-
-
-def _path(config: Config, version: int) -> Path:
-    return _folder(config) / f"{version:06d}.safetensors"
+        return Weights(version, {str(self._files.path(version)): published["checksum"]})
 
 
 _SHARED = "run_dir must be shared with it"

@@ -1,11 +1,22 @@
 """How processes find each other for torch.distributed, whose own defaults would listen on every interface."""
 
+import os
 import socket
 from datetime import timedelta
 
 from torch.distributed import TCPStore
 
 from rollbook.errors import ConfigError
+
+# Else a failure in any NCCL group, such as an explorer's death, has torch end the process some minutes later.
+NCCL_SURVIVES_A_PEER = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+
+
+def prepare_nccl(peer: str) -> None:
+    """Before the first group is made, since the variables are read once."""
+    on_loopback = {"NCCL_SOCKET_IFNAME": "lo"} if own_address(peer).startswith("127.") else {}
+    for name, value in (NCCL_SURVIVES_A_PEER | on_loopback).items():
+        os.environ.setdefault(name, value)
 
 
 def serve(host: str, port: int, timeout: timedelta) -> TCPStore:

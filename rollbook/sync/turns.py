@@ -13,6 +13,7 @@ from typing import IO, Protocol
 
 import torch
 
+from rollbook import plugins
 from rollbook.config import Config
 from rollbook.waiting import Wait
 
@@ -26,14 +27,20 @@ class Sleeper(Protocol):
 
 
 def are_taken(config: Config) -> bool:
-    if config.purpose != "rollouts":
+    if config.purpose != "rollouts" or config.sync.take_turns is not None:
+        return config.purpose == "rollouts" and bool(config.sync.take_turns)
+    return config.sync.lockstep and share_a_gpu(config)
+
+
+def share_a_gpu(config: Config) -> bool:
+    """As far as the config tells. A vLLM server is taken to have GPUs of its own."""
+    launcher, names = config.launcher, (config.explorer.device, config.trainer.device)
+    if "cpu" in names or launcher.explorer.gpus >= 1 or plugins.split("engine", config.explorer.engine)[1].get("url"):
         return False
-    if config.sync.take_turns is not None:
-        return config.sync.take_turns
-    launcher, first_gpu = config.launcher, ("auto", "cuda", "cuda:0")
-    devices = {"cuda:0" if name in first_gpu else name for name in (config.explorer.device, config.trainer.device)}
-    apart = max(launcher.explorer.gpus, launcher.trainer.gpus) >= 1 or len(devices) > 1
-    return config.sync.lockstep and not apart and devices != {"cpu"} and torch.cuda.device_count() > 0
+    if launcher.name == "ray" and not 0 < launcher.trainer.gpus < 1:
+        return False
+    explorers, first_ranks = (int(name.partition(":")[2] or 0) for name in names)
+    return first_ranks <= explorers < first_ranks + launcher.ranks and torch.cuda.device_count() > 0
 
 
 class TrainerTurns:

@@ -55,7 +55,11 @@ class Learner:
     ) -> None:
         """`policy` must still have its first weights. Unless there is a teacher, the reference is a copy of them."""
         self.policy, self._algorithm, self._settings, self._seed = policy, algorithm, settings, seed
-        frozen = {id(each): each for each in policy.module.parameters() if not each.requires_grad}  # shared, not copied
+        frozen = {  # the reference shares their memory
+            id(each): torch.nn.Parameter(each.data, False)
+            for each in policy.module.parameters()
+            if not each.requires_grad
+        }
         reference = teacher or (copy.deepcopy(policy, frozen) if algorithm.needs_reference else None)
         if settings.gradient_checkpointing and hasattr(policy, "checkpoint_layers"):
             policy.checkpoint_layers()

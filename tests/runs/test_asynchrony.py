@@ -81,6 +81,7 @@ def test_capacity_holds_an_unbounded_explorer_back(project):
 def test_weights_that_an_explorer_is_loading_are_not_removed(project):
     config, module = load_config(project.config), torch.nn.Linear(2, 2)
     runs.make_folder(config)
+    first = module.bias.detach().clone()
 
     def on_disk():
         return sorted(int(path.stem) for path in project.run_dir.glob("weights/*"))
@@ -91,6 +92,12 @@ def test_weights_that_an_explorer_is_loading_are_not_removed(project):
             publisher.publish(3)
             publisher.publish(4)
             assert on_disk() == [weights.version, 3, 4] == [1, 3, 4]
+            storage.write(roster.unpin, explorer.id, 0)  # as if it had been given up for dead
+            held = dict(weights.read())
+            for version in (5, 6):
+                module.bias.data += 1
+                publisher.publish(version)
+            assert (held["bias"] == first).all() and on_disk() == [5, 6]
 
     with (
         runs.open_to_work(config) as storage,
@@ -100,6 +107,6 @@ def test_weights_that_an_explorer_is_loading_are_not_removed(project):
         publisher = Publisher(config, trainer, SimpleNamespace(weights=module.state_dict))
         publisher.publish(1)
         assert asyncio.run(Subscriber(config, explorer).follow(storage.read(state.get, state.PUBLISHED), Overtaken()))
-        publisher.publish(5, last=True)
-        assert on_disk() == [5]
+        publisher.publish(7, last=True)
+        assert on_disk() == [7]
         assert "explorer" in storage.write(roster.describe, "explorer")

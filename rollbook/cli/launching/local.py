@@ -70,10 +70,14 @@ class Process:
 class Local:
     def __init__(self, config: Config) -> None:
         self._config, launcher = config, config.launcher
-        needed = launcher.ranks * launcher.trainer.gpus + launcher.explorers * launcher.explorer.gpus
+        needed = launcher.explorers * launcher.explorer.gpus
+        needed += launcher.ranks if needed and config.trainer.device != "cpu" else 0
         self._gpus = _visible_gpus() if needed else []
         if needed > len(self._gpus):
-            raise ConfigError(f"The launcher's settings need {needed:g} GPUs, but torch sees {len(self._gpus)}.")
+            raise ConfigError(
+                f"The ranks and the explorers need {needed:g} GPUs, but torch sees {len(self._gpus)}. "
+                "For them to share, set launcher.explorer.gpus to 0."
+            )
 
     def start(self, role: str, number: int, worker_id: str) -> list[Process]:
         """Ranks take GPUs from the first on, and explorers from the last."""

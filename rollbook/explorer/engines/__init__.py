@@ -1,6 +1,7 @@
 """The built-in engines' options. This module imports no torch, so that a config is checked quickly."""
 
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import Any, Self
 
@@ -38,6 +39,11 @@ class Torch(Options):
     cache_tokens: int = Field(32_768, ge=1)  # tokens whose keys and values are held; one longer request still runs
 
     def start(self, config: Config) -> Engine:
+        """In a thread that ends. One that lives on would keep its OpenMP team, and two teams sleep between products."""
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(self._start, config).result()
+
+    def _start(self, config: Config) -> Engine:
         from rollbook.policy.game import GamePolicy
         from rollbook.policy.loading import choose_device, load_policy
 
@@ -61,7 +67,7 @@ class Vllm(Options):
     url: str | None = Field(None, pattern=r"^https?://[^/@\s]+(/\S*)?$")  # of a server that this explorer has to itself
     api_key_env: str = "VLLM_API_KEY"  # the variable that holds the server's key, if it has one
     tensor_parallel_size: int = Field(1, ge=1)
-    gpu_memory_utilization: float | None = Field(None, gt=0, le=1)  # by default 0.5 beside a trainer, else vLLM's own
+    gpu_memory_utilization: float | None = Field(None, gt=0, le=1)  # by default vLLM's, unless the GPU is shared
     arguments: dict[str, Any] = {}  # noqa: RUF012  # further ones of vLLM's engine
 
     @model_validator(mode="after")

@@ -5,7 +5,8 @@ for certain, and no cache outlives its weights.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Sequence
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol
@@ -13,16 +14,18 @@ from typing import Any, Protocol
 import numpy as np
 
 from rollbook import media
-from rollbook.calling import in_thread
+from rollbook.calling import in_thread, within
 from rollbook.config import Config
 from rollbook.errors import ConfigError
 from rollbook.explorer.chat import Chat
 from rollbook.explorer.engines.base import EngineLost, Generation, LanguageEngine, Reply, Request
 from rollbook.policy.pretrained import load_text_config, load_vocabulary
+from rollbook.sync import turns
 from rollbook.sync.tensors import DamagedWeights
 from rollbook.sync.weights import Weights
 
 CHECK_EVERY = 2.0  # seconds
+SILENCE = 600.0  # seconds without a token for any request, or for any other call, after which vLLM counts as dead
 _ARCHITECTURE = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
 
 Outcomes = list[dict[str, Any]]  # of each worker's last call of the transfer backend
@@ -30,9 +33,11 @@ Outcomes = list[dict[str, Any]]  # of each worker's last call of the transfer ba
 
 def raise_failure(outcomes: Outcomes) -> None:
     for outcome in filter(None, outcomes):
-        if outcome["damaged"]:
+        if outcome["kind"] == "damaged":
             raise DamagedWeights(outcome["failure"])
-        raise ConfigError(f"vLLM cannot serve this run: {outcome['failure']}.")
+        if outcome["kind"] == "unsuited":
+            raise ConfigError(f"vLLM cannot serve this run: {outcome['failure']}.")
+        raise EngineLost(f"vLLM failed as it took new weights: {outcome['failure']}.")
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,7 @@ class VllmEngine(LanguageEngine):
         self._backend = backend(self.max_model_len)
         self._serving, self._lost = asyncio.Event(), asyncio.get_running_loop().create_future()
         self._streams: set[asyncio.Task[None]] = set()
+        self._heard, self._takes_turns = time.monotonic(), turns.are_taken(config)
         self._aborted: dict[Request, asyncio.Future[None]] = {}
 
     async def open(self) -> None:
@@ -82,8 +88,10 @@ class VllmEngine(LanguageEngine):
             "architecture": {key: getattr(self._text_config, key, None) for key in _ARCHITECTURE},
             "max_model_len": self.max_model_len,
             "lora_scale": self._lora.alpha / self._lora.rank if self._lora else 0.0,
+            "takes_turns": self._takes_turns,
         }
         await self._backend.open(opening)
+        self._heard = time.monotonic()
         self._serving.set()
 
     async def generate(self, request: Request) -> Generation:
@@ -102,17 +110,16 @@ class VllmEngine(LanguageEngine):
             aborted.set_result(None)
 
     async def load(self, weights: Weights) -> None:
-        """After a failure vLLM holds a mix of versions, so requests wait until a later call succeeds."""
+        """A transfer that breaks off leaves a mix of versions, so requests then wait until a later one succeeds."""
+        was_serving = self._serving.is_set()
         self._serving.clear()
         for stream in self._streams:
             stream.cancel()
         await asyncio.gather(*self._streams, return_exceptions=True)
         await self._backend.check()
-        try:
-            outcomes = await self._backend.update(asdict(weights))
-        except Exception as error:
-            await self._backend.check()
-            raise EngineLost(f"vLLM failed as it took new weights: {error}") from error
+        outcomes: Outcomes = await self._control("took new weights", self._backend.update(asdict(weights)))
+        if was_serving and all(each.get("intact") for each in outcomes):
+            self._serving.set()
         raise_failure(outcomes)
         self.version = weights.version
         self._serving.set()
@@ -120,17 +127,28 @@ class VllmEngine(LanguageEngine):
     async def watch(self) -> None:
         while not self._lost.done():
             await self._backend.check()
+            if not self._streams:
+                self._heard = time.monotonic()
+            elif time.monotonic() - self._heard > SILENCE:
+                raise EngineLost(f"vLLM has sent no token for {SILENCE:.0f} s.")
             await asyncio.wait([self._lost], timeout=CHECK_EVERY)
         raise self._lost.result()
 
     async def sleep(self) -> None:
-        await self._backend.sleep()
+        await self._control("went to sleep", self._backend.sleep())
 
     async def wake(self) -> None:
-        await self._backend.wake()
+        await self._control("woke", self._backend.wake())
 
     async def close(self) -> None:
         await self._backend.close()
+
+    async def _control(self, doing: str, call: Awaitable[Any]) -> Any:
+        try:
+            return await within(SILENCE, call)
+        except Exception as error:
+            await self._backend.check()
+            raise EngineLost(f"vLLM failed as it {doing}: {error}") from error
 
     async def _generate(self, reply: Reply) -> Generation:
         request = reply.request
@@ -163,6 +181,7 @@ class VllmEngine(LanguageEngine):
         request, version, sampled = reply.request, self.version, reply.tokens.copy()
         async with aclosing(self._backend.stream(prompt + sampled, images, self._sampling(reply))) as pieces:
             async for piece in pieces:
+                self._heard = time.monotonic()
                 if images and piece.prompt and list(piece.prompt) != [*request.tokens, *sampled]:
                     raise ConfigError(
                         "vLLM makes other tokens of an image than the trainer does. A server needs "

@@ -21,6 +21,7 @@ from rollbook.explorer.engines.base import EngineLost
 from rollbook.explorer.engines.vllm_engine import Outcomes, Piece, raise_failure
 from rollbook.policy.loading import choose_device, dtype_for
 from rollbook.sync import VLLM_BACKEND, VLLM_EXTENSION, turns
+from rollbook.sync.rendezvous import NCCL_SURVIVES_A_PEER
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",  # where its workers listen for each other
     "GLOO_SOCKET_IFNAME": "lo",
+    **NCCL_SURVIVES_A_PEER,
     "VLLM_LOGGING_LEVEL": "WARNING",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # this process has threads
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the CPU build then runs a single worker in the scheduler's process
@@ -117,6 +119,15 @@ def _arguments(config: Config, options: Vllm, max_model_len: int) -> dict[str, A
     }
     if not on_gpu:  # there it would compile for minutes, and take most of the machine's memory
         arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": 2**30}
-    if share := options.gpu_memory_utilization or (0.5 if on_gpu and takes_turns else None):
+    if share := options.gpu_memory_utilization or (_fair_share(config) if on_gpu else None):
         arguments["gpu_memory_utilization"] = share
     return arguments | options.arguments
+
+
+def _fair_share(config: Config) -> float | None:
+    """None if the engine has its GPUs to itself."""
+    launcher, with_trainer = config.launcher, turns.share_a_gpu(config) or turns.are_taken(config)
+    if 0 < launcher.explorer.gpus < 1:
+        return 0.9 * launcher.explorer.gpus
+    engines = 1 if launcher.explorer.gpus else launcher.explorers
+    return (0.5 if with_trainer else 0.9) / engines if with_trainer or engines > 1 else None

@@ -21,12 +21,11 @@ from rollbook.config import Config
 from rollbook.errors import ConfigError
 from rollbook.explorer.engines import Vllm
 from rollbook.explorer.engines.base import EngineLost
-from rollbook.explorer.engines.vllm_engine import Outcomes, Piece, raise_failure
-from rollbook.sync import VLLM_BACKEND, VLLM_EXTENSION
+from rollbook.explorer.engines.vllm_engine import SILENCE, Outcomes, Piece, raise_failure
+from rollbook.sync import VLLM_BACKEND, VLLM_EXTENSION, turns
 from rollbook.waiting import Wait
 
 START_TIMEOUT = 900.0  # seconds for a server to come up
-SILENCE = 600.0  # seconds without an answer to a call other than a request; loading weights is the longest
 
 
 class Server:
@@ -46,6 +45,7 @@ class Server:
         """Take the server over. If an earlier run has changed its weights, it goes back to those on disk."""
         try:
             before = await self._await_start()
+            await self._call("collective_rpc", {"method": "rollbook_abandon_update"})
             await self._call("init_weight_transfer_engine", {"init_info": opening})
             raise_failure(await self._outcomes())
             await self._call("update_weight_version", {"new_version": self._label})
@@ -146,6 +146,8 @@ def command(config: Config, max_model_len: int) -> str:
         *("--enable-scale-out", "--logprobs-mode", "processed_logprobs"),
         *("--weight-transfer-config.backend", VLLM_BACKEND, "--worker-extension-cls", VLLM_EXTENSION),
     ]
+    if turns.are_taken(config):
+        words += ["--enable-sleep-mode", "--gpu-memory-utilization", "0.5"]
     if config.model.dtype != "auto":
         words += ["--dtype", config.model.dtype]
     if processor := plugins.build("policy", config.model.policy).processor:

@@ -1,0 +1,56 @@
+"""Weights as files, `weights/<version>.safetensors`, for the `checkpoint` method and for a run's last version."""
+
+import contextlib
+import fcntl
+import json
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from rollbook import files
+from rollbook.sync.tensors import Tensors, as_bytes, checksum, write_tensors
+
+
+class WeightFiles:
+    def __init__(self, run_dir: Path) -> None:
+        self.folder = run_dir / "weights"
+        self._own: set[Path] = set()  # written by this process, and so laid out as the next will be
+
+    def path(self, version: int) -> Path:
+        return self.folder / f"{version:06d}.safetensors"
+
+    def write(self, version: int, tensors: Tensors, needed: Collection[int], durable: bool) -> int:
+        """Return the checksum. A file that is no longer `needed` is written over: new pages take several times longer."""
+        spare = next(iter(self._own - set(map(self.path, needed))), None)
+        with files.atomic(self.path(version), durable=durable) as partial:
+            reused = spare is not None and _overwrite(spare, partial, tensors)
+            total = checksum(tensors) if reused else write_tensors(tensors, partial)
+        self._own = self._own - {spare} | {self.path(version)}
+        return total
+
+    def remove_all_but(self, versions: Collection[int]) -> None:
+        for path in set(self.folder.glob("*.safetensors")) - set(map(self.path, versions)):
+            path.unlink()
+            self._own.discard(path)
+
+    @contextlib.contextmanager
+    def reading(self, version: int) -> Iterator[None]:
+        """Keeps a file from being written over, even if its reader is so slow that the run gives it up for dead."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # it is gone, as reading it will tell, or locks do not work here
+                fcntl.flock(stack.enter_context(self.path(version).open("rb")), fcntl.LOCK_SH)
+            yield
+
+
+def _overwrite(spare: Path, new: Path, tensors: Tensors) -> bool:
+    with contextlib.ExitStack() as stack:
+        try:
+            fcntl.flock(file := stack.enter_context(spare.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return False
+        spare.rename(new)
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+        for name, tensor in tensors.items():
+            file.seek(8 + length + header[name]["data_offsets"][0])
+            file.write(as_bytes(tensor).numpy().data)
+    return True
