@@ -47,7 +47,7 @@ class Work(NamedTuple):
     memory: tuple[float, ...] = ()
 
 
-WORKS = {"sums": Work(4, 16, 5, (5, 8), (0.7, 0.5)), "gsm8k": Work(2, 128, 2, (2, 3))}
+WORKS = {"sums": Work(4, 16, 7, (5, 8), (0.7, 0.5)), "gsm8k": Work(2, 128, 2, (2, 3))}
 
 
 def settings(folder: Path, name: str, steps: int) -> dict[str, Any]:
@@ -84,7 +84,7 @@ def our_steps(run_dir: Path) -> Steps:
 
 
 def flop(records: list[rollbook.Experience]) -> float:
-    """The products with weights that cannot be avoided: each distinct prefix once in sampling and thrice in training."""
+    """The products with weights that cannot be avoided: each prefix once in sampling and thrice in training."""
     from transformers import AutoConfig
 
     config = AutoConfig.from_pretrained(MODEL)
@@ -133,8 +133,6 @@ def compare(name: str, count: int, alone: bool) -> None:
     peer = [row(f"TRL {version('trl')}", theirs, their_memory)] if theirs else []
     print_table(header, [row("Rollbook", ours, our_memory), *peer])
     print_shares(ours, rate)
-    if os.environ.get("X"):
-        print([{k: round(v, 2) for k, v in s.items() if k.startswith(("time", "gen"))} for s in [first, *ours]])
     working = first["end"] - began - first["time/train"] - first["generating"]
     print(f"\nFrom the command to the first step's start: {working:.1f} s; to its end: {first['end'] - began:.1f} s")
     if theirs:

@@ -91,7 +91,7 @@ def run_for_peak_memory(command: Sequence[str], env: Mapping[str, str], log: Pat
                     if any(figure > high * 1.005 for figure, high in zip(now, highs, strict=True)):
                         peak = max(peak, sum(each.memory_full_info().pss for each in tree))
                         highs = max(now[0], highs[0]), max(now[1], highs[1])
-                time.sleep(0.05)
+                time.sleep(0.1)
         finally:
             if process.poll() is None:
                 process.terminate()

@@ -21,6 +21,7 @@ SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "nu
 GROUPED = SIZES | {"num_key_value_heads": 2, "head_dim": 8}
 ON_THE_TREE = {
     "llama": ("llama", GROUPED | {"tie_word_embeddings": True}),
+    "qwen2": ("qwen2", GROUPED),
     "qwen3": ("qwen3", GROUPED),
     "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4}),
     "mistral_sliding": ("mistral", GROUPED | {"sliding_window": 5}),
@@ -59,6 +60,8 @@ def config(architecture="llama"):
 def model(architecture="llama", seed=0):
     torch.manual_seed(seed)
     made = transformers.AutoModelForCausalLM.from_config(config(architecture)).eval()
+    for parameter in made.parameters() if architecture.startswith("qwen") else ():
+        parameter.data += 0.1 * torch.randn_like(parameter) * (parameter.dim() == 1)  # so that biases and norms matter
     made.generation_config.update(eos_token_id=[END, OTHER_END], do_sample=True, top_k=1, temperature=0.1)
     return made
 

@@ -15,7 +15,7 @@ from transformers import GradientCheckpointingLayer
 from rollbook import media
 from rollbook.errors import ConfigError
 from rollbook.experience import Experience
-from rollbook.policy import Scores, batching, distribution, few_rows, probe, tree
+from rollbook.policy import Scores, batching, cpu_decoding, cpu_training, distribution, probe, tree
 from rollbook.policy.distribution import Sampling
 from rollbook.policy.lora import Adapter
 from rollbook.policy.sight import Places, Sight
@@ -60,13 +60,11 @@ class LanguagePolicy:
         for parameter in self.module.parameters():
             parameter.data = parameter.data.to(self.dtype)
         if self.module.device.type == "cpu" and self.dtype == torch.float32:
-            few_rows.speed_up(self.module)
+            cpu_decoding.speed_up(self.module)
 
     def train_unsharded(self) -> None:
-        """A tied output head has a dense gradient anyway. The embeddings' few rows are added to it, not a second one."""
-        embeddings = self.module.get_input_embeddings()
-        if type(embeddings) is torch.nn.Embedding and embeddings.weight is self.module.get_output_embeddings().weight:
-            embeddings.sparse = embeddings.weight.is_cpu
+        if self.module.device.type == "cpu" and self.dtype == torch.float32:
+            cpu_training.speed_up(self.module)
 
     def checkpoint_layers(self) -> None:
         """transformers' own switch works only in training mode, which would also turn dropout on."""

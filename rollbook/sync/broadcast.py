@@ -66,6 +66,7 @@ class Sender:
             thread.join(max(0, deadline - time.monotonic()))
 
     def _accept(self, store: Any) -> None:
+        store.set_timeout(timedelta(days=1))  # torch prints a warning at each
         while True:
             with contextlib.suppress(dist.DistStoreError):  # nobody has asked within the time-out
                 if (request := json.loads(store.queue_pop(_REQUESTS))) is None:

@@ -19,7 +19,7 @@ class WeightFiles:
         return self.folder / f"{version:06d}.safetensors"
 
     def write(self, version: int, tensors: Tensors, needed: Collection[int], durable: bool) -> int:
-        """Return the checksum. A file that is no longer `needed` is written over: new pages take several times longer."""
+        """Return the checksum. A file that is no longer `needed` is written over, since new pages cost far more."""
         spare = next(iter(self._own - set(map(self.path, needed))), None)
         with files.atomic(self.path(version), durable=durable) as partial:
             reused = spare is not None and _overwrite(spare, partial, tensors)

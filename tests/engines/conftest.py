@@ -20,9 +20,11 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(model, tmp_path_factory):
-    """Over two tensor-parallel workers."""
+    """Over two tensor-parallel workers, on the implementation that newer releases of vLLM take for Llama."""
     log = tmp_path_factory.mktemp("server") / "log"
-    with rigs.server(rigs.config_for(model, "vllm"), log, "--tensor-parallel-size=2") as running:
+    with rigs.server(
+        rigs.config_for(model, "vllm"), log, "--tensor-parallel-size=2", "--model-impl=transformers"
+    ) as running:
         yield running
 
 

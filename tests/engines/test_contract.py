@@ -171,6 +171,12 @@ def test_a_broadcast_that_breaks_off_samples_nothing_from_mixed_weights(rig, pol
     torch.testing.assert_close(sampled(generations), torch.where(is_new, new, old), atol=1e-3, rtol=0)
 
 
+def test_weights_that_cannot_be_had_leave_it_serving_the_last(rig, policy, tmp_path):
+    with pytest.raises(DamagedWeights, match="cannot read"):
+        rig.run(rig.engine.load(Weights(3000, {str(tmp_path / "missing"): 0})))
+    assert_agree(rig, policy, many())
+
+
 def test_it_wakes_with_the_weights_that_it_slept_with(rig, policy):
     rig.run(rig.engine.sleep())
     rig.run(rig.engine.wake())

@@ -38,6 +38,16 @@ def test_lora_is_merged_in_and_the_next_explorer_starts_from_the_weights_on_disk
                 first.run(first.engine.watch())
 
 
+def test_a_sync_that_an_explorer_left_open_does_not_block_the_next(model, engine, tmp_path):
+    with Rig(config_for(model, engine)) as killed:
+        for route in ("pause", "start_weight_update"):
+            killed.run(killed.engine._backend._call(route, {}))
+    with Rig(config_for(model, engine)) as rig:
+        policy = rig.trained(1)
+        rig.run(rig.engine.load(tiny.published(policy.module, tmp_path / "weights", 1)))
+        assert_agree(rig, policy, many())
+
+
 def test_a_server_that_does_not_suit_the_config_is_refused_with_the_command_to_start_one(model, tiny_model, engine):
     for config, cause in (
         (config_for(tiny_model, engine), "another model"),
@@ -51,8 +61,9 @@ def test_a_server_that_does_not_suit_the_config_is_refused_with_the_command_to_s
 def test_the_docs_command_is_the_one_tested():
     from rollbook.explorer.engines.vllm_server import command  # which needs aiohttp
 
+    config = load_config(Path("configs/gsm8k.yaml"), ["explorer.engine={name: vllm, url: 'http://127.0.0.1:8000'}"])
     [written] = [each.text for each in examples("docs/vllm.md") if "vllm serve" in each.text]
-    assert written.replace("\\", "").split() == command(load_config(Path("configs/one_gpu.yaml")), 1024).split()
+    assert written.replace("\\", "").split() == command(config, 1024).split()
 
 
 @pytest.mark.parametrize("name", ["one_gpu", "two_nodes"])

@@ -91,7 +91,7 @@ def test_a_late_request_joins_the_batch_and_an_aborted_one_returns_what_it_has()
     assert 4 <= len(aborted.tokens) < 10
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2_softcap"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gemma2_softcap"])
 def test_a_sync_mid_request_leaves_no_cache_and_each_token_names_its_version(architecture, tmp_path):
     old, new, path = tiny.model(architecture), tiny.model(architecture, seed=1), tmp_path / "weights"
     weights = tiny.published(new, path, 3)

@@ -106,3 +106,15 @@ def test_records_that_the_model_cannot_score_are_named():
     policy = tiny.policy(max_model_len=8)
     refusals = [policy.refusal(each) for each in (record(), record([99]), record([1] * 7), record([]))]
     assert refusals == [None, "token_outside_vocabulary", "max_model_len", "first_token_on_mask"]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "gemma2_softcap"])
+def test_the_savings_on_a_cpu_change_no_gradient(architecture, monkeypatch):
+    kind, options = tiny.ARCHITECTURES[architecture]
+    monkeypatch.setitem(tiny.ARCHITECTURES, architecture, (kind, options | {"hidden_size": 8}))  # so that layers widen
+    policy, plain = tiny.policy(architecture), tiny.model(architecture)
+    policy.train_unsharded()
+    assert "forward" in vars(policy.module.lm_head)
+    ours, expected = policy.score(batch()).logprobs, reference(plain, batch())
+    torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(gradients(policy.module, ours), gradients(plain, expected), atol=1e-3, rtol=1e-3)

@@ -11,6 +11,8 @@ import transformers
 from rollbook.cli.launching.local import free_port
 from tests.project import Project, until
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = ("trainer.algorithm={name: ppo, kl_coef: 0.02}", "trainer.learning_rate=1e-4", "trainer.save_every=2")
 
 
@@ -54,7 +56,6 @@ def test_lora_on_two_ranks_by_broadcast_ends_as_a_merged_model(project):
         torch.testing.assert_close(project.weights(), one.weights(), atol=1e-3, rtol=0)
 
 
-@pytest.mark.slow
 def test_under_torchrun(project, on_one):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     torchrun += [f"--master-port={free_port('127.0.0.1')}", "-m", "rollbook.cli"]
@@ -66,7 +67,6 @@ def test_under_torchrun(project, on_one):
     assert_same_run(project, on_one)
 
 
-@pytest.mark.slow
 def test_when_one_rank_is_killed_the_launcher_restarts_them_all(project, on_one):
     launcher = project.launch(*SETTINGS, "trainer.steps=6", "launcher.ranks=2")
     until(lambda: project.step() >= 1, 120)

@@ -9,9 +9,10 @@ import psutil
 import pytest
 import torch
 
+from rollbook.cli.launching.local import Local
 from rollbook.config import load_config
 from rollbook.errors import ConfigError
-from rollbook.sync import broadcast
+from rollbook.sync import broadcast, turns
 from rollbook.sync.tensors import DamagedWeights
 from rollbook.sync.weights import CPU, Weights
 from tests.project import PLUGINS, Project, forks, until
@@ -109,6 +110,31 @@ def test_sides_that_take_turns_never_work_at_once_and_make_the_same_run(project,
     assert project.history() == by_files.history()
     notes = log.read_text()
     assert notes.count("sleep step wake ") == 12 and not notes.replace("step ", "").replace("sleep wake ", "")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "shared", "taken"),
+    [
+        ([], True, True),
+        (["launcher.ranks=2", "explorer.device=cuda:1"], True, True),
+        (["sync.max_staleness=1"], True, False),
+        (["explorer.device=cuda:1"], False, False),
+        (["trainer.device=cpu"], False, False),
+        (["launcher.explorer.gpus=1"], False, False),
+        (["explorer.engine={name: vllm, url: 'http://127.0.0.1:1'}"], False, False),
+        (["launcher={name: ray, explorer: {gpus: 0.5}, trainer: {gpus: 0.5}}"], True, True),
+    ],
+)
+def test_turns_are_taken_by_default_in_lockstep_on_one_gpu(project, overrides, shared, taken, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    config = load_config(project.config, overrides)
+    assert (turns.share_a_gpu(config), turns.are_taken(config)) == (shared, taken)
+
+
+def test_explorers_are_not_given_the_gpus_of_ranks(project, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    with pytest.raises(ConfigError, match="need 10 GPUs"):
+        Local(load_config(project.config, ["launcher={ranks: 8, explorer: {gpus: 2}}"]))
 
 
 @pytest.mark.parametrize(("older", "name"), [("online", "nccl"), ("offline", "checkpoint")])

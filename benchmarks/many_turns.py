@@ -1,0 +1,75 @@
+"""An update on episodes of ten equal turns, against the same update with one sequence a turn, padded to the longest.
+
+The peer is the plain transformers model with AdamW. It makes logits only where a token is trained, as Rollbook does.
+Both start from the same weights, and the table shows that their gradients agree.
+"""
+
+import time
+
+import numpy as np
+import torch
+import transformers
+
+from benchmarks.measuring import MODEL, Ratio, print_ratios, print_table
+from rollbook import Experience, Group
+from rollbook.allocator import keep_freed_memory
+from rollbook.config.sections import Model, Trainer
+from rollbook.policy import Language
+from rollbook.trainer.algorithms.grpo import GRPO
+from rollbook.trainer.learner import Learner
+
+EPISODES, TURNS, OBSERVED, REPLIED, AT_ONCE = 2, 10, 16, 16, 5
+
+
+def group(turns: int) -> Group:
+    rng, length, records = np.random.default_rng(0), OBSERVED + REPLIED, []
+    for episode in range(EPISODES):
+        tokens = rng.integers(49_000, size=TURNS * length)
+        for turn in range(TURNS - turns, TURNS):
+            end = (turn + 1) * length
+            fields = {"finish_reason": "stop", "reward": episode, "episode_id": str(episode), "turn": turn}
+            records.append(Experience(tokens=tokens[:end], action_mask=np.arange(end) >= end - REPLIED, **fields))
+    return Group(id="0", experiences=records)
+
+
+def padded_update(model: transformers.PreTrainedModel, optimizer: torch.optim.Optimizer, batch: Group) -> float:
+    records, advantages = batch.experiences, torch.tensor(GRPO().advantages(batch))
+    tokens, masks = (
+        torch.nn.utils.rnn.pad_sequence([torch.tensor(getattr(each, name)) for each in records], batch_first=True)
+        for name in ("tokens", "action_mask")
+    )
+    for ids, mask, own in zip(
+        *(each.split(AT_ONCE) for each in (tokens.long(), masks[:, 1:], advantages)), strict=True
+    ):
+        states = model.model(input_ids=ids, use_cache=False).last_hidden_state[:, :-1][mask]
+        losses = torch.nn.functional.cross_entropy(model.lm_head(states), ids[:, 1:][mask], reduction="none")
+        ((losses * own.repeat_interleave(REPLIED)).sum() / masks.sum()).backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
+    optimizer.step()
+    optimizer.zero_grad()
+    return norm
+
+
+def main() -> None:
+    learner = Learner(Language().load(Model(path=MODEL), torch.device("cpu")), GRPO(), Trainer(learning_rate=0))
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)
+    keep_freed_memory()  # for both
+    sides = {
+        "one sequence a turn": lambda batch: padded_update(model, optimizer, batch),
+        "Rollbook": lambda batch: learner.step([batch], 1).metrics["train/grad_norm"],
+    }
+    rows, seconds = [], []
+    for name, update in sides.items():
+        update(group(3))  # to warm up
+        began, norm = time.perf_counter(), update(group(TURNS))
+        seconds.append(time.perf_counter() - began)
+        rows.append((name, f"{seconds[-1]:.1f}", f"{norm:.4f}"))
+    print_table(
+        (f"{EPISODES} episodes of {TURNS} x ({OBSERVED} + {REPLIED}) tokens", "seconds", "gradient's norm"), rows
+    )
+    print_ratios([Ratio("the padded update's time over Rollbook's", seconds[0] / seconds[1], 4, 6)])
+
+
+if __name__ == "__main__":
+    main()
