@@ -77,7 +77,13 @@ def server(config, log, *flags):
     variable, _, _, *words = shlex.split(command(config, config.model.max_model_len))
     words = [word for word in words if word != "--enable-sleep-mode"]  # which the CPU build refuses
     port = free_port("127.0.0.1")
-    words += ["--port", str(port), "--enforce-eager", *(f"--{name}={value}" for name, value in ARGUMENTS.items())]
+    words += [
+        "--port",
+        str(port),
+        "--enforce-eager",
+        "--no-enable-chunked-prefill",
+        *(f"--{name}={value}" for name, value in ARGUMENTS.items()),
+    ]
     env = os.environ | dict([variable.split("=")]) | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     env |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     start = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry", "--model", *words, *flags]

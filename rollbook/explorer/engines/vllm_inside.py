@@ -117,8 +117,8 @@ def _arguments(config: Config, options: Vllm, max_model_len: int) -> dict[str, A
         "disable_log_stats": True,
         "enable_sleep_mode": on_gpu and takes_turns,
     }
-    if not on_gpu:  # there it would compile for minutes, and take most of the machine's memory
-        arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": 2**30}
+    if not on_gpu:  # it would compile for minutes, take most of the memory, and crash on a seeded prompt in chunks
+        arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": 2**30, "enable_chunked_prefill": False}
     if share := options.gpu_memory_utilization or (_fair_share(config) if on_gpu else None):
         arguments["gpu_memory_utilization"] = share
     return arguments | options.arguments
