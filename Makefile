@@ -9,7 +9,7 @@ IN_PARALLEL := $(ONE_THREAD) $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 # The real model takes every core.
 ALONE := tests/runs/test_real_model.py
 
-.PHONY: demo test test-all test-vllm test-clusters test-vision environments lint
+.PHONY: demo test test-all test-vllm test-clusters test-vision environments benchmarks lint
 
 demo: .venv/.installed
 	$(BIN)/rollbook run configs/quickstart.yaml
@@ -33,6 +33,9 @@ test-vision: .venv-vision/.installed
 
 environments:
 	$(MAKE) --jobs 3 .venv/.installed-dev .venv-vllm/.installed .venv-vision/.installed
+
+benchmarks: environments
+	for name in grpo_step many_turns generation long_run weight_sync; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

@@ -74,7 +74,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
     "tool": {},
     "workflow": {
         "environment": "explorer.workflows:Environment",
-        "mahjong": "envs.mahjong:Mahjong",
+        "mahjong": "envs.mahjong.workflow:Mahjong",
         "pettingzoo": "envs.pettingzoo:PettingZoo",
         "single_turn": "explorer.workflows:single_turn",
         "tool_agent": "explorer.workflows:ToolAgent",

@@ -64,6 +64,7 @@ class Producer:
         self._worker.doing = f"running {len(self.running)} task(s)" if self.running else "waiting for room"
         if self.running:
             pause = self._wait.pause(f"the episodes of {len(self.running)} task(s), each bound by explorer.timeout")
+            pause = max(pause, RECHECK) if self._config.sync.lockstep else pause  # no weights can come meanwhile
             await asyncio.wait(self.running.values(), timeout=pause, return_when=asyncio.FIRST_COMPLETED)
         else:
             await asyncio.sleep(self._wait.pause(lambda: f"room or new weights; {self._worker.report_on('trainer')}"))

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
     from rollbook.config.sections import Model
 
+__all__ = ["load_player"]
+
 
 class Scores(NamedTuple):
     """For each token on some records' masks, one record after another."""

@@ -12,11 +12,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollbook.envs.mahjong import Game, Mahjong, codes
+from rollbook.envs.mahjong import Game, codes
 from rollbook.envs.mahjong.codes import CHI, CLAIM, KONG, NAMES, PASS, PONG, ROB, WIN
 from rollbook.envs.mahjong.greedy import greedy
 from rollbook.envs.mahjong.hand import Hand
 from rollbook.envs.mahjong.network import Network
+from rollbook.envs.mahjong.workflow import Mahjong
 
 SCATTERED = "W1 W4 W7 B1 B4 B7 T1 T4 T7 F1 F2 F3 F4"
 

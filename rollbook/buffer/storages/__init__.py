@@ -45,7 +45,7 @@ class File(Options):
 class Queue(Options):
     """In memory: in this process, or in a named actor when Ray is connected."""
 
-    ray_address: str | None = None  # a running cluster to connect to; Rollbook never starts one
+    ray_address: str | None = None  # a running cluster to connect to; a queue never starts one
 
     def default_url(self, run_dir: Path) -> str:
         return f"queue://{run_dir}"

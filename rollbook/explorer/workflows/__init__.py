@@ -1,10 +1,10 @@
 """A workflow is an async function of a task and a chat. It returns the reward, or None to leave that to the judges."""
 
 from rollbook.explorer.chat import Chat
-from rollbook.explorer.table import Table
+from rollbook.explorer.table import Seat, Table
 from rollbook.explorer.workflows.asking import single_turn
 from rollbook.explorer.workflows.environment import Environment
 from rollbook.explorer.workflows.tool_agent import ToolAgent
 from rollbook.explorer.workflows.tools import ToolResult
 
-__all__ = ["Chat", "Environment", "Table", "ToolAgent", "ToolResult", "single_turn"]
+__all__ = ["Chat", "Environment", "Seat", "Table", "ToolAgent", "ToolResult", "single_turn"]

@@ -1,0 +1,141 @@
+"""Rollbook's public surface, a fact a line. `python -m tests.surface.listing` adds new facts to public.txt."""
+
+import dataclasses
+import importlib
+import inspect
+import json
+import tempfile
+from pathlib import Path
+from typing import get_args
+
+import typer.main
+from pydantic import BaseModel
+
+from rollbook import open_buffer, plugins
+from rollbook.analysis.doctor.patient import Finding
+from rollbook.analysis.status import status
+from rollbook.buffer.storages import SqliteStorage
+from rollbook.cli.main import app
+from rollbook.config import Config
+from rollbook.config.sections import Judging
+
+PINNED = Path(__file__).with_name("public.txt")
+MODULES = [
+    "",
+    ".operators",
+    ".explorer.rewards",
+    ".explorer.workflows",
+    ".trainer.algorithms",
+    ".envs.mahjong",
+    ".policy",
+]
+VIEWS = ["experiences", "training_log", "metrics", "failures"]
+
+# Classes that Rollbook makes and hands over, with their attributes. Their constructors are private.
+HANDED_OVER = {
+    "Buffer": [],
+    "Lease": ["groups"],
+    "Chat": ["episode_id", "evaluating", "info", "member", "messages", "stop_reason", "tools"],
+    "Table": ["episode_id", "evaluating", "info", "member"],
+    "Seat": [],
+    "Tokens": [],
+}
+ATTRIBUTES = HANDED_OVER | {"Game": ["fan", "over", "seat", "winner"]}
+
+
+def signature(function):
+    """Without annotations, which may be refined."""
+    parameters = (each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values())
+    return "async " * inspect.iscoroutinefunction(function) + str(inspect.Signature(list(parameters)))
+
+
+def options(model, prefix):
+    for name, field in model.model_fields.items():
+        kinds = (field.annotation, *get_args(field.annotation))
+        inner = next((kind for kind in kinds if inspect.isclass(kind) and issubclass(kind, BaseModel)), None)
+        if inner is not field.annotation:
+            yield f"{prefix}{name} " + ("is required" if field.is_required() else f"= {json.dumps(field.default)}")
+        yield from (f"{prefix}{name} may be {kind}" for kind in kinds if isinstance(kind, str))
+        if inner:
+            yield from options(inner, f"{prefix}{name}.")
+
+
+def members(cls, name):
+    yield from (
+        f"{name} is a {base.__name__}" for base in cls.__mro__[1:] if base.__name__ in ("RollbookError", "Algorithm")
+    )
+    for attribute in ATTRIBUTES.get(cls.__name__, ()):
+        assert any(f"self.{attribute}" in inspect.getsource(base) for base in _own(cls)), attribute
+        yield f"{name}.{attribute}"
+    if issubclass(cls, BaseModel):
+        yield from options(cls, f"{name}: ")
+        yield from (f"{name}.{variable}" for variable in cls.__class_vars__ if not variable.startswith("_"))
+    elif cls.__name__ not in HANDED_OVER and not issubclass(cls, Exception):
+        yield f"{name}{signature(cls)}"
+    yield from (f"{name}.{field.name}" for field in (dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()))
+    for member in {member for base in _own(cls) for member in vars(base)}:
+        if member.startswith(("_", "model_")) and member != "__call__":
+            continue
+        if inspect.isfunction(value := inspect.getattr_static(cls, member)):
+            yield f"{name}.{member}{signature(value)}"
+        elif isinstance(value, property):
+            yield f"{name}.{member}"
+
+
+def _own(cls):
+    return [base for base in cls.__mro__ if base.__module__.startswith("rollbook")]
+
+
+def exports():
+    for module in (importlib.import_module(f"rollbook{each}") for each in MODULES):
+        for name in module.__all__:
+            target, name = getattr(module, name), f"python {module.__name__}.{name}"
+            yield from [name, *members(target, name)] if inspect.isclass(target) else [name + signature(target)]
+    for method in (SqliteStorage.__init__, SqliteStorage.pack, SqliteStorage.unpack):
+        yield f"python rollbook.buffer.storages.SqliteStorage.{method.__name__}{signature(method)}"
+
+
+def components():
+    for kind, named in plugins.BUILT_IN.items():
+        for name, place in named.items():
+            module, _, attribute = place.partition(":")
+            target = getattr(importlib.import_module(f"rollbook.{module}"), attribute)
+            if inspect.isclass(target) and issubclass(target, BaseModel):
+                yield from [f"{kind} {name}", *options(target, f"{kind} {name}: ")]
+            else:
+                yield f"{kind} {name}{signature(target)}"
+    yield from options(Judging, "any reward: ")
+
+
+def commands():
+    for name, command in typer.main.get_command(app).commands.items():
+        arguments = [each.name for each in command.params if each.param_type_name == "argument"]
+        yield " ".join([f"command {name}", *arguments])
+        for option in (each for each in command.params if each.param_type_name == "option" and not each.hidden):
+            yield f"command {name} {option.opts[0]} = {option.default}"
+            yield from (
+                f"command {name} {option.opts[0]} may be {each}" for each in getattr(option.type, "choices", ())
+            )
+
+
+def results():
+    with tempfile.TemporaryDirectory() as folder, open_buffer(f"sqlite:///{folder}/book.db") as buffer:
+        for view in VIEWS:
+            with buffer._storage.query(f"SELECT * FROM {view}") as (columns, _):
+                yield from (f"view {view}: column {number} is {name}" for number, name in enumerate(columns, 1))
+        for key, value in buffer._storage.read(status).items():
+            yield f"json status: {key}"
+            yield from (f"json status: {key}.{inner}" for inner in (value if isinstance(value, dict) else ()))
+    yield from (f"json doctor: {field.name}" for field in dataclasses.fields(Finding))
+
+
+def facts():
+    return {*exports(), *options(Config, "config "), *components(), *commands(), *results()}
+
+
+def pinned():
+    return set(PINNED.read_text().splitlines())
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(facts() | pinned())))
