@@ -76,6 +76,7 @@ class Sender:
                 self._sending = [each for each in (*self._sending, thread) if each.is_alive()]
 
     def _send(self, store: dist.Store, name: str, is_new: bool, workers: int, version: int) -> None:
+        store.set_timeout(TIMEOUT)
         explorer = name.partition("/")[0]
         buckets, link = self._versions.get(version), self._links.pop(explorer, None)
         try:

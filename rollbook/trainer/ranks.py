@@ -10,6 +10,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from rollbook.errors import ConfigError
 from rollbook.policy.loading import choose_device
 from rollbook.sync import rendezvous
 
@@ -32,6 +33,10 @@ class Ranks:
         """By the variables that torchrun and `rollbook run` set."""
         if (size := int(os.environ.get("WORLD_SIZE", 1))) == 1:
             return cls(device=choose_device(device_name))
+        if missing := {"RANK", "MASTER_ADDR", "MASTER_PORT"} - os.environ.keys():
+            raise ConfigError(
+                f"WORLD_SIZE is {size}, but {min(missing)} is not set. Use torchrun, or unset WORLD_SIZE."
+            )
         rank, host = int(os.environ["RANK"]), os.environ["MASTER_ADDR"]
         device = choose_device(device_name, int(os.environ.get("LOCAL_RANK", 0)))
         if device.type == "cuda":

@@ -54,7 +54,9 @@ def options(model, prefix):
         kinds = (field.annotation, *get_args(field.annotation))
         inner = next((kind for kind in kinds if inspect.isclass(kind) and issubclass(kind, BaseModel)), None)
         if inner is not field.annotation:
-            yield f"{prefix}{name} " + ("is required" if field.is_required() else f"= {json.dumps(field.default, default=str)}")
+            yield f"{prefix}{name} " + (
+                "is required" if field.is_required() else f"= {json.dumps(field.default, default=str)}"
+            )
         yield from (f"{prefix}{name} may be {kind}" for kind in kinds if isinstance(kind, str))
         if inner:
             yield from options(inner, f"{prefix}{name}.")
