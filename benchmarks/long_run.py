@@ -1,6 +1,7 @@
 """Whether a step's time and the run's memory stay flat: the last tenth of 1,000 steps against the second tenth.
 
 The model is tiny, so that any growth in the buffer or in either process shows. Memory is the resident size of all.
+`time/train` is the same work at every step, so it shows how the machine's own speed has varied.
 """
 
 import argparse
@@ -28,14 +29,18 @@ def main() -> None:
             for line in run.stderr:
                 if (step := re.search(r"step (\d+0)/", line)) and int(step[1]) < steps:
                     memory[int(step[1])] = sum(each.memory_info().rss for each in (run, *run.children(True))) / 1e6
-        seconds = {step: 1000 * value for step, value in project.metric("time/step").items()}
-    tenths = range(steps // 10, steps // 5), range(steps - steps // 10, steps)
+        series = {
+            f"{name}, ms": {step: 1000 * value for step, value in project.metric(name).items()}
+            for name in ("time/step", "time/train")
+        }
+    tenths = [range(start, start + steps // 10) for start in range(0, steps, steps // 10)]
     figures = {
         name: [median(value for step, value in own.items() if step in tenth) for tenth in tenths]
-        for name, own in (("milliseconds a step", seconds), ("memory, MB", memory))
+        for name, own in (series | {"memory, MB": memory}).items()
     }
-    print_table(("", "early", "late"), [(name, *(f"{each:.0f}" for each in pair)) for name, pair in figures.items()])
-    print_ratios(Ratio(name, late / early, 1.1, at_most=True) for name, (early, late) in figures.items())
+    rows = [(name, *(f"{each:.0f}" for each in own)) for name, own in figures.items()]
+    print_table(("from step", *(str(tenth.start) for tenth in tenths)), rows)
+    print_ratios(Ratio(name, own[-1] / own[1], 1.1, at_most=True) for name, own in figures.items())
 
 
 if __name__ == "__main__":

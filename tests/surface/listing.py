@@ -1,6 +1,7 @@
 """Rollbook's public surface, a fact a line. `python -m tests.surface.listing` adds new facts to public.txt."""
 
 import dataclasses
+import enum
 import importlib
 import inspect
 import json
@@ -115,9 +116,8 @@ def commands():
         yield " ".join([f"command {name}", *arguments])
         for option in (each for each in command.params if each.param_type_name == "option" and not each.hidden):
             yield f"command {name} {option.opts[0]} = {option.default}"
-            yield from (
-                f"command {name} {option.opts[0]} may be {each}" for each in getattr(option.type, "choices", ())
-            )
+            choices = type(option.default) if isinstance(option.default, enum.Enum) else ()
+            yield from (f"command {name} {option.opts[0]} may be {each}" for each in choices)
 
 
 def results():
