@@ -26,6 +26,11 @@ def raises_on_bad_rows(response, task):
     return ones(response, task)
 
 
+async def two_turns(task, chat):
+    await chat.send(task.prompt)
+    await chat.send("go")
+
+
 async def slow_on_some_rows(task, chat):
     await chat.send(task.prompt)
     await asyncio.sleep(task.row.get("seconds", 0))

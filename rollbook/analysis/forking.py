@@ -15,7 +15,7 @@ from rollbook.buffer.history import Outline, Row, Steps
 from rollbook.buffer.schema import DROPPED, NEW, OPEN
 from rollbook.buffer.storages.base import Storage
 from rollbook.errors import RollbookError
-from rollbook.experience import MAX_GROUP_RECORDS
+from rollbook.experience import MAX_GROUP_RECORDS, episodes
 
 log = logging.getLogger(__name__)
 
@@ -122,8 +122,10 @@ class Fork:
         return self._change.revise_all or outdated or not stored.verdict
 
     def _without(self, stored: Stored, positions: set[int]) -> Stored:
+        """An episode goes whole, since its reward would still train its other turns."""
         before = kept(stored)
-        if not stored.verdict or not (gone := positions & before.keys()):
+        matching = (own for own in episodes(stored.generated) if not positions.isdisjoint(own))
+        if not stored.verdict or not (gone := {position for own in matching for position in own} & before.keys()):
             return stored
         self.excluded += len(gone)
         left = (record for position, record in before.items() if position not in gone)

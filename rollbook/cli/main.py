@@ -151,7 +151,7 @@ def replay(
     into: Annotated[Path, typer.Option(metavar="DIR", help="The new run's folder.", show_default=False)],
     overrides: Overrides = None,
     exclude: Annotated[
-        str | None, typer.Option(metavar="CONDITION", help="SQL on experiences: the records to train without.")
+        str | None, typer.Option(metavar="CONDITION", help="SQL on experiences: the episodes to train without.")
     ] = None,
 ) -> None:
     """Train again from the log, with no explorer, as a new run."""

@@ -11,6 +11,7 @@ from rollbook.data import jsonl
 from rollbook.errors import ConfigError, import_extra, suggest
 from rollbook.experience import as_json
 
+_CSV = (".csv", ".tsv")
 MAX_GENERATED_ROWS = 100_000_000
 
 Origin = Path | plugins.Spec
@@ -21,11 +22,17 @@ def name_of(origin: Origin) -> str:
     return str(origin) if isinstance(origin, Path) else plugins.label("tasks", origin)
 
 
+def filled(origin: Origin, row: Row) -> Row:
+    """Without the empty cells of a CSV file, which has no other way to leave a value out."""
+    is_csv = isinstance(origin, Path) and origin.suffix.lower() in _CSV
+    return {name: value for name, value in row.items() if value} if is_csv else row
+
+
 def rows_of(origin: Origin) -> Iterator[tuple[str, Row]]:
     """Each row with its place, for messages. A file whose name ends otherwise than in a known way is JSON."""
     if not isinstance(origin, Path):
         return _generated(origin)
-    if origin.suffix.lower() not in (".parquet", ".csv", ".tsv"):
+    if origin.suffix.lower() not in (".parquet", *_CSV):
         return ((f"line {number}", row) for number, row in jsonl.read_rows(origin))
     from rollbook.data import row_files  # PyArrow is slow to import
 

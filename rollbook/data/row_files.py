@@ -122,7 +122,9 @@ def read_parquet(path: Path) -> Iterator[tuple[int, Row]]:
 
 
 def read_csv(path: Path, exported: bool = True) -> Iterator[tuple[int, Row]]:
-    """In a file that `export` wrote, a space after a delimiter is text, and an apostrophe may be a guard."""
+    """In a file that `export` wrote, a space after a delimiter is text, an apostrophe may be a guard, and an empty cell
+    is null.
+    """
     csv.field_size_limit(jsonl.MAX_LINE_CHARACTERS)
     line = 1
     try:
@@ -144,7 +146,8 @@ def read_csv(path: Path, exported: bool = True) -> Iterator[tuple[int, Row]]:
                     raise csv.Error(f"it has {len(cells)} cells, but the header, on the first line, has {len(header)}")
                 else:
                     values = map(_unguarded, cells) if exported else cells
-                    yield line, {name: value for name, value in zip(header, values, strict=True) if value}
+                    named = zip(header, values, strict=True)
+                    yield line, {name: value for name, value in named if value or (name and not exported)}
                 line = reader.line_num + 1
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error

@@ -41,7 +41,7 @@ class Tasks(Sequence[Task]):
         self._folder = settings.path.parent if isinstance(settings.path, Path) else Path.cwd()
         if not (first := list(itertools.islice(rows, SAMPLE_ROWS))):
             raise ConfigError(f"{name} holds no tasks.")
-        self._layout = Layout.find(name, [row for _, row in first], purpose, settings)
+        self._layout = Layout.find(name, [origins.filled(settings.path, row) for _, row in first], purpose, settings)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._ends = array.array("q", [0])  # row N lies between entries N and N + 1
         digest = hashlib.sha256()
@@ -59,7 +59,7 @@ class Tasks(Sequence[Task]):
         self._file.flush()
         # By the rows, so that a resume notices other tasks, but not other line endings or another folder.
         self.fingerprint = f"{len(self)} tasks with digest {digest.hexdigest()[:12]}"
-        self.report = f"{name}: {len(self):,} rows; {self._layout.describe(first[0][1])}"
+        self.report = f"{name}: {len(self):,} rows; {self._layout.describe(origins.filled(settings.path, first[0][1]))}"
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -72,7 +72,7 @@ class Tasks(Sequence[Task]):
         return self._task(row, json.loads(os.pread(self._file.fileno(), end - start, start)))
 
     def _task(self, index: int, row: Mapping[str, Any]) -> Task:
-        plain, key = folded(row), self.settings.workflow_key
+        plain, key = folded(origins.filled(self.settings.path, dict(row))), self.settings.workflow_key
         own = self._own_workflow(plain.get(key.casefold())) if key and self._layout.purpose == "rollouts" else None
         prompt, answer, tools = self._layout.read(plain, (own or self._workflow) in NEED_A_PROMPT)
         if self._needs_answer and not own and (answer is None or not str(answer).strip()):

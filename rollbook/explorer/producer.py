@@ -1,6 +1,7 @@
 """Keep the run supplied: claim tasks as far as there is room, roll them out, screen them and store them."""
 
 import asyncio
+import logging
 import math
 import time
 from collections import Counter
@@ -16,6 +17,8 @@ from rollbook.data.schedule import Schedule
 from rollbook.explorer.rollout import Rollout, Rollouts
 from rollbook.operators.pipeline import OperatorError, Pipeline
 from rollbook.waiting import Wait
+
+log = logging.getLogger(__name__)
 
 # Seconds between looks for room that another process has freed. Under a staleness bound it comes with new weights.
 RECHECK, RECHECK_UNDER_BOUND = 0.25, 1.0
@@ -118,14 +121,13 @@ class Producer:
                 f"{failure.error}. The `failures` view has the tracebacks. If the cure is another setting, use a "
                 "new run_dir."
             )
-        if self._useless.total() >= self._config.buffer.max_dropped_groups:
-            reasons = ", ".join(f"{count} by {reason}" for reason, count in self._useless.most_common())
-            hint = (
-                " Raise the model's token limits, in a new run_dir."
-                if "truncated" in self._useless.most_common(1)[0][0]
-                else ""
-            )
-            raise self._worker.halt(
-                f"The last {self._useless.total()} groups were all kept from training: {reasons}.{hint} "
-                "buffer.max_dropped_groups sets how many in a row end a run."
-            )
+        if (streak := self._useless.total()) >= self._config.buffer.max_dropped_groups:
+            raise self._worker.halt(f"{self._describe()} buffer.max_dropped_groups sets how many in a row end a run.")
+        if streak >= 8 and streak.bit_count() == 1:
+            log.warning("%s", self._describe())
+
+    def _describe(self) -> str:
+        counts = self._useless.most_common()
+        reasons = ", ".join(f"{count} by {reason}" for reason, count in counts)
+        hint = " Raise the model's token limits, in a new run_dir." if "truncated" in counts[0][0] else ""
+        return f"The last {self._useless.total()} groups were all kept from training: {reasons}.{hint}"

@@ -30,7 +30,11 @@ class Scores(NamedTuple):
 
 
 class Policy(Protocol):
-    """All that the trainer and weight sync know of a model, whether it reads text, images or a game's state."""
+    """What the trainer and weight sync need of a model, whether it reads text, images or a game's state.
+
+    They also use what a language model has beyond this: `dtype`, `hidden_size` for a value head, `layers` for sharding,
+    `checkpoint_layers`, `train_unsharded`, and `vocabulary` for written examples.
+    """
 
     module: "torch.nn.Module"
 

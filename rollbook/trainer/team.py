@@ -17,6 +17,7 @@ from rollbook.policy.loading import choose_device, dtype_for, load_policy, load_
 from rollbook.sync.tensors import Tensors, copy_into, tensors_of
 from rollbook.sync.turns import TrainerTurns
 from rollbook.sync.weights import CPU
+from rollbook.trainer.algorithms.opd import OPD
 from rollbook.trainer.learner import Learner, NonFinite, Update
 from rollbook.trainer.ranks import Ranks
 
@@ -99,7 +100,7 @@ def make_learner(config: Config, ranks: Ranks) -> Learner:
         dtype = str(dtype_for(config.model, device)).removeprefix("torch.")
         config, device = config.model_copy(update={"model": config.model.model_copy(update={"dtype": dtype})}), CPU
     policy, algorithm = load_policy(config, device), plugins.build("algorithm", config.trainer.algorithm)
-    teacher = load_teacher(config, algorithm.teacher, policy) if hasattr(algorithm, "teacher") else None
+    teacher = load_teacher(config, algorithm.teacher, policy) if isinstance(algorithm, OPD) else None
     learner = Learner(policy, algorithm, config.trainer, config.seed, teacher, ranks)
     if ranks.device.type == "cpu":
         keep_freed_memory()

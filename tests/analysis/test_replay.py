@@ -88,6 +88,14 @@ def test_an_exclusion_starts_at_the_last_valid_checkpoint_and_equals_a_start_fro
     assert same_weights(other.of(copy, f"operators=[mask_response_truncated, {operator}]"), new)
 
 
+def test_excluding_one_turn_takes_out_its_whole_episode(project, new):
+    project.run(f"explorer.workflow={PLUGINS}:two_turns", "trainer.steps=2")
+    [last] = project.query("SELECT id, episode_id FROM experiences WHERE turn = 1 AND status = 'trained' LIMIT 1")
+    new.of(project.run_dir, "--exclude", f"id = {last['id']}")
+    excluded = new.query("SELECT episode_id, turn FROM experiences WHERE dropped_by = 'excluded' ORDER BY turn")
+    assert excluded == [{"episode_id": last["episode_id"], "turn": turn} for turn in (0, 1)]
+
+
 def test_another_learning_rate_starts_from_the_base_model(finished, new, tiny_model):
     from safetensors.torch import load_file
 

@@ -60,3 +60,9 @@ def test_a_bad_file_is_named_with_its_line_or_the_key_to_set(read, content, keys
 def test_gsm8k_needs_no_settings(samples):
     tasks = read_tasks(samples / "gsm8k/test.jsonl")
     assert (len(tasks), tasks[0].answer[-7:]) == (1319, "#### 18")
+
+
+def test_an_empty_cell_is_empty_text_in_the_row_and_an_empty_column_is_no_prompt(tmp_path):
+    (path := tmp_path / "tasks.csv").write_text("question,prompt,answer,notes,\n1+1,,2,,\n2+2,,4,hard,\n")
+    tasks = read_tasks(path)
+    assert [(task.prompt, task.row["notes"]) for task in tasks] == [("1+1", ""), ("2+2", "hard")]

@@ -15,10 +15,12 @@ from pydantic import BaseModel
 from rollbook import open_buffer, plugins
 from rollbook.analysis.doctor.patient import Finding
 from rollbook.analysis.status import status
-from rollbook.buffer.storages import SqliteStorage
+from rollbook.buffer.control.plan import Plan
+from rollbook.buffer.control.worker import Worker
 from rollbook.cli.main import app
 from rollbook.config import Config
 from rollbook.config.sections import Judging
+from rollbook.data.record_rows import COLUMNS
 
 PINNED = Path(__file__).with_name("public.txt")
 MODULES = [
@@ -47,7 +49,7 @@ ATTRIBUTES = HANDED_OVER | {"Game": ["fan", "over", "seat", "winner"]}
 def signature(function):
     """Without annotations, which may be refined."""
     parameters = (each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values())
-    return "async " * inspect.iscoroutinefunction(function) + str(inspect.Signature(list(parameters)))
+    return str(inspect.Signature(list(parameters))) + (" is async" if inspect.iscoroutinefunction(function) else "")
 
 
 def options(model, prefix):
@@ -65,7 +67,9 @@ def options(model, prefix):
 
 def members(cls, name):
     yield from (
-        f"{name} is a {base.__name__}" for base in cls.__mro__[1:] if base.__name__ in ("RollbookError", "Algorithm")
+        f"{name} derives from {base.__name__}"
+        for base in cls.__mro__[1:]
+        if base.__name__ in ("RollbookError", "Algorithm")
     )
     for attribute in ATTRIBUTES.get(cls.__name__, ()):
         assert any(f"self.{attribute}" in inspect.getsource(base) for base in _own(cls)), attribute
@@ -94,8 +98,6 @@ def exports():
         for name in module.__all__:
             target, name = getattr(module, name), f"python {module.__name__}.{name}"
             yield from [name, *members(target, name)] if inspect.isclass(target) else [name + signature(target)]
-    for method in (SqliteStorage.__init__, SqliteStorage.pack, SqliteStorage.unpack):
-        yield f"python rollbook.buffer.storages.SqliteStorage.{method.__name__}{signature(method)}"
 
 
 def components():
@@ -125,9 +127,12 @@ def results():
         for view in VIEWS:
             with buffer._storage.query(f"SELECT * FROM {view}") as (columns, _):
                 yield from (f"view {view}: column {number} is {name}" for number, name in enumerate(columns, 1))
-        for key, value in buffer._storage.read(status).items():
+        with Worker(buffer._storage, "explorer", Plan(1, 1), {}):
+            now = buffer._storage.read(status)
+        for key, value in (now | {"workers": now["workers"][0]}).items():
             yield f"json status: {key}"
             yield from (f"json status: {key}.{inner}" for inner in (value if isinstance(value, dict) else ()))
+    yield from (f"exported column {name}" for name in COLUMNS)
     yield from (f"json doctor: {field.name}" for field in dataclasses.fields(Finding))
 
 

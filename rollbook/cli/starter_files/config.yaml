@@ -3,7 +3,7 @@ run_dir: RUN_DIR
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
   max_model_len: 256
-  max_response_tokens: 16
+  max_response_tokens: 16  # enough for a sum; raise it for your own tasks, since a reply that is cut off is not judged
 tasks:
   path: train.jsonl
   eval_path: eval.jsonl
