@@ -46,7 +46,8 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ConfigError(
-            f"This needs {error.name}, which is not installed. In Rollbook's folder, run: pip install '.[{extra}]'"
+            f"This needs {error.name}, which is not installed. Install Rollbook with its '{extra}' extra; "
+            f"in a clone, run: pip install '.[{extra}]'"
         ) from error
 
 

@@ -150,7 +150,7 @@ def test_a_generation_carries_on_over_a_sync_and_no_picture_stays_cached(folder_
         generating = asyncio.create_task(
             engine.generate(Request(tokens=prompt, inputs=asked.inputs, max_tokens=40, seed=0))
         )
-        while not engine._running or len(engine._running[0].logprobs) < 3:
+        while not engine._running or len(engine._running[0].reply.logprobs) < 3:
             await asyncio.sleep(0)
         await engine.load(weights)
         return await generating
