@@ -6,8 +6,6 @@ EXTRAS := alfworld,datasets,lora,mahjong,postgres,ray,swanlab,tensorboard,textwo
 ONE_THREAD := env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1
 CLUSTERS := tests/runs/test_ray.py
 IN_PARALLEL := $(ONE_THREAD) $(BIN)/pytest -q --numprocesses 2 --dist loadfile
-# The real model takes every core.
-ALONE := tests/runs/test_real_model.py
 
 .PHONY: demo test test-all test-vllm test-clusters test-vision environments benchmarks lint
 
@@ -19,8 +17,7 @@ test: .venv/.installed-dev
 
 test-all: test environments
 	$(MAKE) --jobs 2 --output-sync test-vllm test-clusters test-vision
-	$(IN_PARALLEL) -m "slow and not gpu" --ignore $(ALONE) --ignore $(CLUSTERS)
-	$(BIN)/pytest -q $(ALONE)
+	$(IN_PARALLEL) -m "slow and not gpu" --ignore $(CLUSTERS) --no-loadscope-reorder
 
 test-vllm: .venv-vllm/.installed
 	$(ONE_THREAD) .venv-vllm/bin/pytest -q -m vllm tests/engines

@@ -69,3 +69,8 @@ def samples():
     if not os.environ.get("ROLLBOOK_SAMPLES"):
         pytest.skip("ROLLBOOK_SAMPLES does not name a folder with GSM8K's files")
     return Path(os.environ["ROLLBOOK_SAMPLES"])
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that parallel workers end together."""
+    items.sort(key=lambda item: item.path.name not in ("test_real_model.py", "test_kills.py"))

@@ -64,7 +64,7 @@ class Packed:
         from torch.nn.attention import varlen
 
         keys, values = (each.transpose(0, 1).index_select(0, self.slots) for each in (keys, values))
-        grouped = {"enable_gqa": True} if "enable_gqa" in varlen.varlen_attn.__kwdefaults__ else {}  # from torch 2.12
+        grouped = {"enable_gqa": True} if "enable_gqa" in varlen.varlen_attn.__kwdefaults__ else {}  # torch 2.11 has no such flag
         arguments = (queries.transpose(0, 1).contiguous(), keys, values, *self.starts, *self.longest)
         reach = (window - 1 if window else -1, 0)
         output: torch.Tensor = varlen.varlen_attn(*arguments, scale=scale, window_size=reach, **grouped)  # type: ignore

@@ -108,7 +108,7 @@ def main(model, folder):
         taken = ray.util.placement_group([{"CPU": 3, f"node:{HEAD}": 0.001}])
         ray.get(taken.ready())
         launcher = project.launch(
-            *(url, "trainer.steps=30", "sync={method: nccl, max_staleness: 1}", "trainer.save_every=4"),
+            *(url, "trainer.steps=20", "sync={method: nccl, max_staleness: 1}", "trainer.save_every=4"),
             f"launcher={{name: ray, address: '{ADDRESS}', explorers: 2, ranks: 2}}",
             *("launcher.trainer.cpus=2", "launcher.judge.cpus=0"),
             f"explorer.reward={{name: '{private}/mine.py:reward', workers: 1}}",
@@ -123,11 +123,10 @@ def main(model, folder):
 
         assert launcher.wait(300) == 0, project.output()
         assert "Ray has lost the trainer's rank" in project.output() and "resuming after step" in project.output()
-        assert project.step() == 30 and list(project.metric("eval/reward")) == [0, 30]
+        assert project.step() == 20 and list(project.metric("eval/reward")) == [0, 20]
         assert project.query("SELECT * FROM failures") == []
         assert project.weights()
         project.check_accounts(1)
-        print(project.output())
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ def metric(buffer, name):
     return column(buffer, f"SELECT value FROM metrics WHERE name = '{name}' ORDER BY step")
 
 
+@pytest.mark.timeout(1500)
 def test_the_quickstart_learns(tmp_path):
     with run("configs/quickstart.yaml", tmp_path, "trainer.save_every=99") as buffer:
         before, after = metric(buffer, "eval/reward")
