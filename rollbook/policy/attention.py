@@ -64,7 +64,8 @@ class Packed:
         from torch.nn.attention import varlen
 
         keys, values = (each.transpose(0, 1).index_select(0, self.slots) for each in (keys, values))
-        grouped = {"enable_gqa": True} if "enable_gqa" in varlen.varlen_attn.__kwdefaults__ else {}  # torch 2.11 has no such flag
+        flags = varlen.varlen_attn.__kwdefaults__ or {}
+        grouped = {"enable_gqa": True} if "enable_gqa" in flags else {}  # torch 2.11 has no such flag
         arguments = (queries.transpose(0, 1).contiguous(), keys, values, *self.starts, *self.longest)
         reach = (window - 1 if window else -1, 0)
         output: torch.Tensor = varlen.varlen_attn(*arguments, scale=scale, window_size=reach, **grouped)  # type: ignore
@@ -103,10 +104,11 @@ def can_pack(device: torch.device, dtype: torch.dtype, width: int, value_width: 
     branches = [Branch(np.array(path), np.zeros(count)) for path, count in zip(paths, (9, 3, 1), strict=True)]
     generator = torch.Generator().manual_seed(0)
     with torch.inference_mode(False), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_same, _same):
-        given = [torch.randn(n, 13, width, generator=generator).to(device, dtype).requires_grad_() for n in (4, 2, 2)]
+        made = (torch.randn(heads, 13, width, generator=generator).to(device, dtype) for heads in (4, 2, 2))
+        queries, keys, values = given = [each.requires_grad_() for each in made]
         try:
             for window in (None, 3):
-                outputs = (way(branches, device)(*given, window, None) for way in (Packed, Blocked))
+                outputs = (way(branches, device)(queries, keys, values, window, None) for way in (Packed, Blocked))
                 found, expected = ([each, *torch.autograd.grad(each.sin().sum(), given)] for each in outputs)
                 torch.testing.assert_close(found, expected, atol=0.1, rtol=0.1)
         except Exception as error:

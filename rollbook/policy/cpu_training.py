@@ -12,7 +12,7 @@ def speed_up(model: Any) -> None:
         embeddings.register_forward_hook(_add_rows_in_place)
     for layer in model.modules() if torch.backends.mkldnn.is_available() else ():
         if type(layer) is torch.nn.Linear and layer.bias is None and layer.out_features > 2 * layer.in_features:
-            layer.forward = functools.partial(_Widening.apply, layer.weight)  # type: ignore[method-assign]
+            layer.forward = functools.partial(_Widening.apply, layer.weight)
 
 
 def _add_rows_in_place(embeddings: Any, given: tuple[torch.Tensor], rows: torch.Tensor) -> torch.Tensor:

@@ -22,7 +22,7 @@ def score(logits: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor, sampli
     """
     scaled, kept = _shape(logits, sampling)
     if kept is None:
-        return _Chosen.apply(scaled, rows, tokens)  # type: ignore[no-any-return]
+        return _Chosen.apply(scaled, rows, tokens)
     chosen = scaled[rows, tokens]
     total = scaled.masked_fill(~kept, -math.inf).logsumexp(-1)[rows]
     return chosen - torch.where(kept[rows, tokens], total, torch.logaddexp(total, chosen))

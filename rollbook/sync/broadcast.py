@@ -14,7 +14,7 @@ import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -38,8 +38,7 @@ class _Bucket:
 
 class Sender:
     def __init__(self, host: str, device: torch.device) -> None:
-        self._store: Any = rendezvous.serve(host, 0, TIMEOUT)
-        self._device = device
+        self._store, self._device = cast(Any, rendezvous.serve(host, 0, TIMEOUT)), device  # its stubs lack `clone`
         self.address = f"{host}:{self._store.port}"
         self._versions: dict[int, list[_Bucket]] = {}
         self._links: dict[str, _Link] = {}  # by the id of the explorer, with which its links' names start
