@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from rollbook.policy import tree
+from rollbook.policy import cpu_products, tree
 
 MOST_ROWS = 128
 LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3")
@@ -24,9 +24,22 @@ def speed_up(model: Any) -> None:
     for layer in model.modules():
         if type(layer) is torch.nn.Linear:
             layer.forward = functools.partial(_linear, layer)  # type: ignore[method-assign]
+    if (layers := llama_layers(model)) and all(map(_Layer.suits, layers)):
+        decoder = tree.decoder_of(model)
+        decoder.forward = functools.partial(_decode, decoder, decoder.forward, list(map(_Layer, layers)))
+
+
+def llama_layers(model: Any) -> list[Any]:
+    """The text decoder's layers if they are built as Llama's are, and otherwise none."""
     decoder = tree.decoder_of(model)
-    if decoder.config.model_type in LIKE_LLAMA and all(map(_Layer.suits, decoder.layers)):
-        decoder.forward = functools.partial(_decode, decoder, decoder.forward, list(map(_Layer, decoder.layers)))
+    return (
+        list(decoder.layers) if decoder.config.model_type in LIKE_LLAMA and decoder.config.hidden_act == "silu" else []
+    )
+
+
+def is_bare(layer: Any) -> bool:
+    """A product with a weight, and nothing more: no bias, and no adapter."""
+    return type(layer) is torch.nn.Linear and layer.bias is None
 
 
 def _linear(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
@@ -57,11 +70,7 @@ class _Layer:
         attention, mlp = layer.self_attn, layer.mlp
         unbiased = (attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
         is_plain = (type(each) is torch.nn.Linear for each in (attention.q_proj, attention.k_proj, attention.v_proj))
-        return (
-            all(is_plain)  # LoRA's are not
-            and all(type(each) is torch.nn.Linear and each.bias is None for each in unbiased)
-            and attention.config.hidden_act == "silu"
-        )
+        return all(is_plain) and all(map(is_bare, unbiased))
 
     def __init__(self, layer: Any) -> None:
         self._layer, self._attention = layer, (attention := layer.self_attn)
@@ -84,11 +93,11 @@ class _Layer:
         queries, keys = turned.transpose(0, 1).split(self._heads[:2])
         slots = keep(own.layer_idx, keys, values.transpose(0, 1)) if keep else (keys, values.transpose(0, 1))
         seen = attention(queries, *slots, self._window, own.scaling).flatten(1)
-        return columns.addmm_(own.o_proj.weight, _padded(seen).T)
+        return columns.add_(_product(own.o_proj.weight, _padded(seen).T))
 
     def feed_forward(self, columns: torch.Tensor) -> torch.Tensor:
         gate, up = _product(self._gate_up, _normed(columns, self._layer.post_attention_layernorm)).chunk(2)
-        return columns.addmm_(self._layer.mlp.down_proj.weight, functional.silu(gate, inplace=True).mul_(up))
+        return columns.add_(_product(self._layer.mlp.down_proj.weight, functional.silu(gate, inplace=True).mul_(up)))
 
 
 def _are_few(rows: int) -> bool:
@@ -102,10 +111,7 @@ def _padded(rows: torch.Tensor) -> torch.Tensor:
 
 
 def _product(weight: torch.Tensor, columns: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    if len(weight) > 2 * len(columns) and torch.backends.mkldnn.is_available():  # oneDNN is faster on tall ones
-        product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(weight, columns.T, None, "none", [], "")
-    else:
-        product = torch.mm(weight, columns)
+    product = cpu_products.of_columns(weight, columns)
     return product if bias is None else product.add_(bias[:, None])
 
 

@@ -23,7 +23,8 @@ from rollbook.policy.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-CHUNK_LOGITS = 2**25  # logits alive at once
+CHUNK_LOGITS = 2**25  # logits made at once
+KEPT_CHUNKS = 3  # more than these are not kept for the backward pass, but made again
 
 
 class LanguagePolicy:
@@ -180,7 +181,7 @@ class LanguagePolicy:
         records: Sequence[Experience],
         entropy: bool,
     ) -> torch.Tensor:
-        """Logits are made once for each distinct row, a chunk at a time, and made again for the backward pass."""
+        """Logits are made once for each distinct row, a chunk at a time."""
         all_rows = np.concatenate(rows)
         tokens = np.concatenate([record.tokens[record.action_mask] for record in records]).astype(np.int64)
         alike: dict[Sampling, list[int]] = defaultdict(list)
@@ -196,15 +197,16 @@ class LanguagePolicy:
         def tensor(array: np.ndarray) -> torch.Tensor:
             return torch.from_numpy(array).to(states.device)
 
-        scores, places, step = [], [], max(1, CHUNK_LOGITS // self.size)
+        scores: list[torch.Tensor] = []
+        places, step = [], max(1, CHUNK_LOGITS // self.size)
         for sampling, listed in alike.items():
             targets = np.array(listed)
             distinct, row = np.unique(all_rows[targets], return_inverse=True)
             for index, chunk in enumerate(states[tensor(distinct)].split(step)):
                 inside = row // step == index
                 arguments = (chunk, tensor(row[inside] % step), tensor(tokens[targets[inside]]), sampling)
-                whole = len(distinct) <= step and len(alike) == 1
-                scores.append(run(*arguments) if whole else checkpoint(run, *arguments, use_reentrant=False))
+                is_kept = len(scores) < KEPT_CHUNKS
+                scores.append(run(*arguments) if is_kept else checkpoint(run, *arguments, use_reentrant=False))
                 places.append(targets[inside])
         return torch.cat(scores, dim=1)[:, tensor(np.argsort(np.concatenate(places)))]
 

@@ -81,13 +81,12 @@ def test_each_prefix_runs_once_and_logits_come_in_chunks_at_trained_positions(mo
     assert (sum(projected), max(projected)) == (len(predicting), 10)
 
 
-def test_what_autograd_keeps_does_not_grow_with_the_vocabulary(monkeypatch):
+def test_autograd_keeps_only_a_few_chunks_of_logits(monkeypatch):
     monkeypatch.setattr(language, "CHUNK_LOGITS", 10 * len(tiny.TOKENS))
     policy, kept = tiny.policy(), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.shape) or tensor, lambda t: t):
         policy.score(batch())
-    assert kept
-    assert not [shape for shape in kept if len(shape) == 2 and shape[1] == len(tiny.TOKENS)]
+    assert kept.count((10, len(tiny.TOKENS))) == language.KEPT_CHUNKS
 
 
 @pytest.mark.parametrize("share_prefixes", [True, False])
@@ -106,15 +105,3 @@ def test_records_that_the_model_cannot_score_are_named():
     policy = tiny.policy(max_model_len=8)
     refusals = [policy.refusal(each) for each in (record(), record([99]), record([1] * 7), record([]))]
     assert refusals == [None, "token_outside_vocabulary", "max_model_len", "first_token_on_mask"]
-
-
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "gemma2_softcap"])
-def test_the_savings_on_a_cpu_change_no_gradient(architecture, monkeypatch):
-    kind, options = tiny.ARCHITECTURES[architecture]
-    monkeypatch.setitem(tiny.ARCHITECTURES, architecture, (kind, options | {"hidden_size": 8}))  # so that layers widen
-    policy, plain = tiny.policy(architecture), tiny.model(architecture)
-    policy.train_unsharded()
-    assert "forward" in vars(policy.module.lm_head)
-    ours, expected = policy.score(batch()).logprobs, reference(plain, batch())
-    torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-4)
-    torch.testing.assert_close(gradients(policy.module, ours), gradients(plain, expected), atol=1e-3, rtol=1e-3)

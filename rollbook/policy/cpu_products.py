@@ -1,0 +1,26 @@
+"""Which of torch's two libraries multiplies by a float32 weight on a CPU."""
+
+import torch
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def of_rows(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """`rows @ weight.T`, with no gradient."""
+    return _by_onednn(rows, weight) if _suits_onednn(weight) else rows @ weight.T
+
+
+def of_columns(weight: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """`weight @ columns`, with no gradient."""
+    return _by_onednn(weight, columns.T) if _suits_onednn(weight) else weight @ columns
+
+
+def _suits_onednn(weight: torch.Tensor) -> bool:
+    """With AVX2 alone, it beats BLAS only on a layer with many more outputs than inputs."""
+    return _HAS_ONEDNN and (_HAS_AVX512 or weight.shape[0] > 2 * weight.shape[1])
+
+
+def _by_onednn(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    return product
