@@ -58,10 +58,12 @@ def flop_rate() -> float:
     """The best that this machine does on a large float32 product, in operations a second."""
     import torch
 
+    from rollbook.policy import cpu_products
+
     matrix, seconds = torch.randn(2048, 2048), []
-    for _ in range(8):
+    for product in (torch.mm, cpu_products.of_rows) * 8:
         began = time.perf_counter()
-        matrix @ matrix
+        product(matrix, matrix)
         seconds.append(time.perf_counter() - began)
     return 2 * 2048**3 / min(seconds)
 
