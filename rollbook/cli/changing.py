@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from rollbook import files, plugins
+from rollbook import checkpoint_paths, files, plugins
 from rollbook.analysis import applying
 from rollbook.analysis.forking import Change, Fork
 from rollbook.analysis.revising import Reviser
@@ -60,14 +60,14 @@ def replay(run: str, into: Path, exclude: str | None, overrides: Sequence[str]) 
         pinned = {role: pinned_settings(config, role) for role in SECTIONS}
         revises = _sets(overrides, *VERDICTS)
         change = Change(pinned, _reviser(config, source, overrides), revises, _sets(overrides, REWARD), exclude)
-        saved = runs.checkpoints(Path(run))
-        fork = Fork(source, change, config.trainer.steps, list(saved))
+        fork = Fork(source, change, config.trainer.steps, checkpoint_paths.steps(Path(run)))
         try:
             runs.make_folder(config)
             with runs.open_empty(config) as target:
                 asyncio.run(fork.copy_to(target))
             if fork.start:
-                shutil.copytree(saved[fork.start], config.run_dir / "checkpoints" / saved[fork.start].name)
+                saved, copy = (checkpoint_paths.of_step(each, fork.start) for each in (Path(run), config.run_dir))
+                shutil.copytree(saved, copy)
             trainer = config.trainer.model_copy(update={"steps": fork.outline.step})
             runs.write_config(config.model_copy(update={"trainer": trainer}))
         except BaseException:

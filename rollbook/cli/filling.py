@@ -28,7 +28,7 @@ def fill(file: Path, run: str, overrides: Sequence[str]) -> None:
     else:
         count, new = _fill_from_dataset(file, run, _config(run, overrides), "rejected" in columns)
     known = f" {count - new:,} were there already, and are unchanged." if new < count else ""
-    print(f"Stored {new:,} groups.{known}")
+    print(f"Stored {new:,} group(s).{known}")
 
 
 def _fill_from_dataset(file: Path, run: str, config: Config, has_pairs: bool) -> tuple[int, int]:
@@ -53,7 +53,7 @@ def _fill_from_dataset(file: Path, run: str, config: Config, has_pairs: bool) ->
     with runs.open_to_fill(run) as storage:
         new = importing.store(entries(), storage)
     if too_long:
-        print(f"{too_long:,} rows are longer than {limit:,} tokens. They are stored whole, and will not train.")
+        print(f"{too_long:,} row(s) are longer than {limit:,} tokens. They are stored whole, and will not train.")
     return len(tasks), new
 
 

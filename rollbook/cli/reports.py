@@ -84,7 +84,7 @@ def fork(made: "Fork", excludes: bool) -> Iterator[str]:
 
 
 def exported(done: "Exported", path: object) -> Iterator[str]:
-    yield f"Wrote {done.rows:,} rows to {path}."
+    yield f"Wrote {done.rows:,} row(s) to {path}."
     if done.left_out:
         yield f"Left out: {_listed(done.left_out, '{value:,} {name}')}."
     if done.guarded:

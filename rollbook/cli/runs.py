@@ -121,11 +121,6 @@ def settings_of(run: str) -> dict[str, Any] | None:
         raise ConfigError(f"{path} is no longer as Rollbook wrote it. Name the buffer's URL instead.") from error
 
 
-def checkpoints(run_dir: Path) -> dict[int, Path]:
-    found = (run_dir / "checkpoints").glob("step-" + "[0-9]" * 6)
-    return {int(path.name.removeprefix("step-")): path for path in found}
-
-
 def without_password(run: str) -> str:
     """RUN as it may be shown."""
     return re.sub(r"(?<=://)([^:/@]*):[^@]*@", r"\1@", run.partition("?")[0]) if run.startswith("postgres") else run

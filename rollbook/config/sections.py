@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 from rollbook import plugins
 from rollbook.buffer.storages import SCHEMES, scheme_of
 from rollbook.config.launcher import Launcher
-from rollbook.config.task_sets import Columns, Expert, TaskSet
+from rollbook.config.task_sets import Expert, TaskColumns, TaskSet
 from rollbook.config.values import Component, Count, Device, Purpose, Real, Seconds, Source, Whole
 from rollbook.errors import ConfigError
 from rollbook.experience import EXPERT
@@ -60,7 +60,7 @@ class Model(Options):
         return self
 
 
-class Tasks(Columns):
+class Tasks(TaskColumns):
     path: Source | None = Field(
         None, description="A file, or `{name: ...}`. Null: a trainer uses up the buffer and ends."
     )
@@ -318,7 +318,7 @@ class Config(Options):
 
     def _sets(self, name: str, path: Any, listed: list[TaskSet]) -> list[TaskSet]:
         """A set has the column names under `tasks`, unless it has its own."""
-        columns = self.tasks.model_dump(include={*Columns.model_fields}, exclude_defaults=True)
+        columns = self.tasks.model_dump(include={*TaskColumns.model_fields}, exclude_defaults=True)
         sets = [TaskSet(name=name, path=path)] if path else listed
         return [TaskSet(**columns | each.model_dump(exclude_defaults=True)) for each in sets]
 

@@ -13,10 +13,13 @@ class Columns(Options):
     response_key: str | None = Field(None, description="For SFT, the column of the reply to learn.")
     chosen_key: str | None = Field(None, description="For DPO, the column of the better reply.")
     rejected_key: str | None = Field(None, description="For DPO, the column of the worse reply.")
+
+
+class TaskColumns(Columns):
     workflow_key: str | None = Field("workflow", description="The column in which a row may name its workflow.")
 
 
-class TaskSet(Columns):
+class TaskSet(TaskColumns):
     name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")
     path: Source
     weight: Real = Field(1.0, gt=0)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rollbook import files
+from rollbook import checkpoint_paths, files
 from rollbook.buffer.control import state
 from rollbook.buffer.control.worker import Worker
 from rollbook.config import Config
@@ -29,9 +29,8 @@ DAMAGE = (DamagedWeights, OSError, ValueError, LookupError, TypeError)  # what `
 class Checkpoints:
     def __init__(self, config: Config, worker: Worker, team: Team) -> None:
         self._config, self._worker, self._team = config, worker, team
-        self._folder = config.run_dir / "checkpoints"
         self._saved = 0
-        files.sweep(self._folder)
+        files.sweep(checkpoint_paths.folder(config.run_dir))
 
     def save(self, step: int) -> None:
         """Older checkpoints go only when this one is whole and on the disk."""
@@ -63,15 +62,14 @@ class Checkpoints:
         return 0
 
     def _steps(self) -> list[int]:
-        numbers = (path.name.removeprefix("step-") for path in self._folder.glob("step-*"))
-        return sorted(int(number) for number in numbers if number.isdecimal())
+        return checkpoint_paths.steps(self._config.run_dir)
 
     def _path(self, step: int) -> Path:
-        return self._folder / f"step-{step:06d}"
+        return checkpoint_paths.of_step(self._config.run_dir, step)
 
 
 def weights_in(folder: Path) -> Weights:
-    return Weights(int(folder.name.removeprefix("step-")), verified(folder, "weights"))
+    return Weights(checkpoint_paths.step_of(folder), verified(folder, "weights"))
 
 
 def verified(folder: Path, kind: str) -> dict[str, int]:

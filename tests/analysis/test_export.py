@@ -55,10 +55,10 @@ def test_whole_records_come_back_unchanged(url, rollbook, tmp_path, suffix):
     with open_buffer(url) as buffer:
         buffer.put([Group(id="odd", experiences=[odd, record(logprobs=None, reward=None), record((), ())])])
     file, target = tmp_path / f"all.{suffix}", f"sqlite:///{tmp_path}/new/book.db"
-    assert "Wrote 13 rows" in rollbook("export", url, file).out
-    assert rollbook("import", file, tmp_path / "new").out == "Stored 5 groups.\n"
+    assert "Wrote 13 row(s)" in rollbook("export", url, file).out
+    assert rollbook("import", file, tmp_path / "new").out == "Stored 5 group(s).\n"
     assert contents(target) == contents(url)
-    assert "Stored 0 groups. 5 were there already" in rollbook("import", file, target).out
+    assert "Stored 0 group(s). 5 were there already" in rollbook("import", file, target).out
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

@@ -184,7 +184,7 @@ def test_a_corrupt_group_stops_a_replay_and_is_named_by_the_other_commands(finis
     assert damage in rollbook("show", copy, name, expect=2).err
     [whole] = finished.query("SELECT count(*) AS n FROM experiences")
     exported = cli("export", copy, tmp_path / "rest.jsonl")
-    assert f"Wrote {whole['n'] - 6} rows" in exported.stdout
+    assert f"Wrote {whole['n'] - 6} row(s)" in exported.stdout
     assert damage in exported.stderr
 
 

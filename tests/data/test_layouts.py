@@ -130,7 +130,7 @@ WITH_A_CALL = [user("Q"), reply("", tool_calls=[CALL]), {"role": "tool", "conten
 )
 def test_a_layout_serves_sft_and_rollouts_alike_and_is_reported(read, row, conversation, kind):
     [example], [task] = read(row, "sft"), read(row)
-    assert example.prompt == conversation and f"1 rows; {kind}, prompt in" in read(row, "sft").report
+    assert example.prompt == conversation and f"1 row(s); {kind}, prompt in" in read(row, "sft").report
     asked = [user(task.prompt)] if isinstance(task.prompt, str) else task.prompt
     assert [m["content"] for m in (*asked, reply(str(task.answer)))] == [m["content"] for m in conversation]
     assert example.tools == task.tools == [{"type": "function", "function": TOOL}] * ("tools" in row)

@@ -69,7 +69,7 @@ def test_import_puts_a_dataset_in_a_buffer_that_a_trainer_uses_up(project, tiny_
     project.finish(project.start("import", str(project.run_dir), *keys), expect=2)
     for _ in range(2):
         project.finish(project.start("import", str(project.run_dir), f"model.path={tiny_model}", *keys))
-    for said in ("Add model.path", "1 rows are longer than 1,024", "Stored 3 groups.", "3 were there already"):
+    for said in ("Add model.path", "1 row(s) are longer than 1,024", "Stored 3 group(s).", "3 were there already"):
         assert said in project.output()
     project.config = config
     project.finish(project.start("train", "trainer.algorithm=dpo", "tasks.path=null", "tasks.eval_path=null"))
