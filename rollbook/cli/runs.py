@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from rollbook import files, plugins
+from rollbook import checkpoint_paths, files, plugins
 from rollbook.buffer.control import state, stepping
 from rollbook.buffer.storages import Queue, SqliteStorage, connect
 from rollbook.buffer.storages.base import Storage
@@ -148,7 +148,7 @@ def write_config(config: "Config") -> None:
 
 def _check_log_is_there(config: "Config", storage: Storage) -> None:
     """A checkpoint is never ahead of its own log. If one is, this is another buffer than the run's."""
-    saved = checkpoints(config.run_dir)
+    saved = checkpoint_paths.steps(config.run_dir)
     if saved and max(saved) > (logged := storage.read(state.last_step)):
         raise ConfigError(
             f"{saved[max(saved)]} is ahead of the log in {storage.name}, which ends at step {logged}. "

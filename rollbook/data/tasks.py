@@ -59,9 +59,8 @@ class Tasks(Sequence[Task]):
         self._file.flush()
         # By the rows, so that a resume notices other tasks, but not other line endings or another folder.
         self.fingerprint = f"{len(self)} tasks with digest {digest.hexdigest()[:12]}"
-        self.report = (
-            f"{name}: {len(self):,} row(s); {self._layout.describe(origins.filled(settings.path, first[0][1]))}"
-        )
+        layout = self._layout.describe(origins.filled(settings.path, first[0][1]))
+        self.report = f"{name}: {len(self):,} row(s); {layout}"
 
     def __len__(self) -> int:
         return len(self._ends) - 1
