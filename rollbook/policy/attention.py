@@ -133,7 +133,8 @@ class _Block:
         self.span = slice(slots[0], slots[-1] + 1) if slots[-1] - slots[0] + 1 == len(slots) else None
 
     def select(self, states: torch.Tensor) -> torch.Tensor:
-        return (states[:, self.span] if self.span else states.index_select(1, self.slots))[None]
+        by_slot = states.transpose(0, 1)  # as they lie in memory
+        return (by_slot[self.span] if self.span else by_slot.index_select(0, self.slots)).transpose(0, 1)[None]
 
     def mask(self, window: int | None, dtype: torch.dtype, repeats: int) -> torch.Tensor:
         """Additive, and made once for all layers: autograd would keep a converted copy for each of them."""

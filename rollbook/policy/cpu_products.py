@@ -1,6 +1,13 @@
 """Which of torch's two libraries multiplies by a float32 weight on a CPU."""
 
+import os
+
 import torch
+
+# oneDNN and torch's wrapper of it each keep 1,024 kernels, one for each shape, and hardly any batch repeats a shape.
+# That would come to over a GB. Each reads its limit at its first product.
+for _limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_limit, "32")
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"

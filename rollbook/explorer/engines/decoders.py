@@ -96,13 +96,15 @@ class TreeDecoder:
         self._free = [slot for slot in reversed(range(self._size)) if slot not in live]
 
     def _keep(self, layer: int, slots: torch.Tensor, *new: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        pools = self._layers.setdefault(layer, [states[:, :0] for states in new])
-        for index, states in enumerate(new):
-            if pools[index].shape[1] < self._size:
-                old, pools[index] = pools[index], states.new_empty(len(states), self._size, states.shape[2])
-                pools[index][:, : old.shape[1]] = old
-            pools[index].index_copy_(1, slots, states)
-        return pools[0], pools[1]
+        """A slot's heads lie side by side, so that gathering a path copies whole rows."""
+        by_slot = [states.transpose(0, 1) for states in new]
+        pools = self._layers.setdefault(layer, [states[:0] for states in by_slot])
+        for index, states in enumerate(by_slot):
+            if len(pools[index]) < self._size:
+                old, pools[index] = pools[index], states.new_empty(self._size, *states.shape[1:])
+                pools[index][: len(old)] = old
+            pools[index].index_copy_(0, slots, states)
+        return pools[0].transpose(0, 1), pools[1].transpose(0, 1)
 
 
 def plain_logits(policy: LanguagePolicy, cursor: Cursor) -> torch.Tensor:
