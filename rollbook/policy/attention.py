@@ -11,12 +11,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 log = logging.getLogger(__name__)
 
 BLOCK_QUERIES = 256
 BLOCK_BRANCHES = 8
 ENOUGH_QUERIES = 64  # another branch would only add keys that most of the block cannot see
+MOST_PADDED = 1.4  # beyond it, the padding of a stack costs more than its one call saves
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Attention:
 
     def __init__(self, branches: Sequence[Branch]) -> None:
         self._branches = _chained(branches)
-        self._way: Packed | Blocked | None = None
+        self._way: Packed | Blocked | Stacked | None = None
 
     def __call__(
         self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, window: int | None, scale: float | None
@@ -45,7 +47,7 @@ class Attention:
         queries, keys = queries.to(values.dtype), keys.to(values.dtype)  # under autocast, RoPE leaves them in float32
         if self._way is None:
             packs = queries.is_cuda and can_pack(queries.device, values.dtype, queries.shape[-1], values.shape[-1])
-            self._way = (Packed if packs else Blocked)(self._branches, queries.device)
+            self._way = (Packed if packs else _masked)(self._branches, queries.device)
         return self._way(queries, keys, values, window, scale)
 
 
@@ -74,16 +76,16 @@ class Packed:
 
 class Blocked:
     def __init__(self, branches: Sequence[Branch], device: torch.device) -> None:
-        self._blocks = [_Block(block, device) for block in _blocks(branches)]
+        self.blocks = [_Block(block, device) for block in _blocks(branches)]
 
     def __call__(
         self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, window: int | None, scale: float | None
     ) -> torch.Tensor:
         """In a small block, the heads that share their keys go in as one run of queries, for larger products."""
         outputs = []
-        for block, own in zip(self._blocks, queries.split([block.size for block in self._blocks], 1), strict=True):
+        for block, own in zip(self.blocks, queries.split([block.size for block in self.blocks], 1), strict=True):
             sharing = len(queries) // len(keys) if block.size < 2 * ENOUGH_QUERIES else 1
-            output = torch.nn.functional.scaled_dot_product_attention(
+            output = functional.scaled_dot_product_attention(
                 own.reshape(1, len(queries) // sharing, sharing * block.size, -1),
                 block.select(keys),
                 block.select(values),
@@ -93,6 +95,46 @@ class Blocked:
             )
             outputs.append(output.reshape(len(queries), block.size, -1).transpose(0, 1))
         return torch.cat(outputs)
+
+
+class Stacked:
+    """Blocks padded to one size, for one call of the kernel. In decoding, each is too small to share among threads."""
+
+    def __init__(self, blocks: Sequence["_Block"]) -> None:
+        self._blocks, self._size = blocks, blocks[0].size
+        self._width = max(len(block.slots) for block in blocks)
+        self._slots = torch.cat([each for b in blocks for each in (b.slots, b.slots[:1].repeat(self._spare(b)))])
+        self._masks: dict[tuple[int | None, int], torch.Tensor] = {}
+
+    def __call__(
+        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, window: int | None, scale: float | None
+    ) -> torch.Tensor:
+        (heads, count, _), blocks, sharing = queries.shape, len(self._blocks), len(queries) // len(keys)
+        by_block = functional.pad(queries, (0, 0, 0, -count % self._size)).unflatten(1, (blocks, -1)).transpose(0, 1)
+        gathered = (each.transpose(0, 1).index_select(0, self._slots) for each in (keys, values))
+        keys, values = (each.unflatten(0, (blocks, -1)).transpose(1, 2) for each in gathered)
+        if (window, sharing) not in self._masks:
+            masks = [self._mask(block, window, queries.dtype) for block in self._blocks]
+            self._masks[window, sharing] = torch.stack(masks)[:, None].repeat(1, 1, sharing, 1)
+        own = by_block.reshape(blocks, heads // sharing, sharing * self._size, -1)
+        output = functional.scaled_dot_product_attention(own, keys, values, self._masks[window, sharing], scale=scale)
+        return output.reshape(blocks, heads, self._size, -1).transpose(1, 2).flatten(0, 1)[:count]
+
+    def _spare(self, block: "_Block") -> int:
+        return self._width - len(block.slots)
+
+    def _mask(self, block: "_Block", window: int | None, dtype: torch.dtype) -> torch.Tensor:
+        """No query sees a spare slot. A spare query sees all, and is dropped."""
+        wide = functional.pad(block.mask(window, dtype, 1), (0, self._spare(block)), value=-np.inf)
+        return functional.pad(wide, (0, 0, 0, self._size - block.size))
+
+
+def _masked(branches: Sequence[Branch], device: torch.device) -> Blocked | Stacked:
+    blocked = Blocked(branches, device)
+    widths = [len(block.slots) for block in blocked.blocks]
+    is_decoding = all(len(branch.tokens) == 1 for branch in branches)
+    stacks = is_decoding and len(widths) > 1 and max(widths) * len(widths) < MOST_PADDED * sum(widths)
+    return Stacked(blocked.blocks) if stacks else blocked
 
 
 @functools.cache

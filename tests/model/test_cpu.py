@@ -1,6 +1,9 @@
 """The savings on a CPU against the model's own passes, with either choice of library."""
 
 import itertools
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -81,3 +84,16 @@ def test_decoding_has_the_models_own_logprobs(architecture):
     with torch.inference_mode():
         ours, expected = policy.score(records).logprobs, reference(tiny.model(architecture), records)
     torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-4)
+
+
+def test_a_run_of_ever_new_shapes_keeps_few_kernels():
+    """oneDNN logs whether it had a kernel. The first shape's must be gone when it comes again."""
+    program = """if True:
+        import torch
+        from rollbook.policy import cpu_products
+        for count in [*range(2, 100), 2]:
+            cpu_products.of_rows(torch.ones(count, 8), torch.ones(64, 8))
+    """
+    env = os.environ | {"ONEDNN_VERBOSE": "profile_create"}
+    log = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True, check=True).stdout
+    assert log.count("create:cache_miss") == 99

@@ -30,7 +30,7 @@ def defined(queries, keys, values, query_starts, key_starts, _, __, *, scale=Non
 @pytest.mark.parametrize("architecture", tiny.ON_THE_TREE)
 def test_packed_branches_give_the_plain_models_logprobs_and_gradients(architecture, monkeypatch):
     monkeypatch.setattr(varlen, "varlen_attn", defined)
-    monkeypatch.setattr(attention, "Blocked", attention.Packed)
+    monkeypatch.setattr(attention, "_masked", attention.Packed)
     policy, plain, requests = tiny.policy(architecture), tiny.model(architecture), many()
     assert policy.shares_prefixes
     generations = generate(TorchEngine(tiny.policy(architecture)), requests)
