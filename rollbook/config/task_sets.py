@@ -16,7 +16,9 @@ class Columns(Options):
 
 
 class TaskColumns(Columns):
-    workflow_key: str | None = Field("workflow", description="The column in which a row may name its workflow.")
+    workflow_key: str | None = Field(
+        None, description="The column that names a row's workflow, even as code. Null: `workflow`, for built-in ones."
+    )
 
 
 class TaskSet(TaskColumns):

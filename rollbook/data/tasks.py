@@ -74,7 +74,8 @@ class Tasks(Sequence[Task]):
 
     def _task(self, index: int, row: Mapping[str, Any]) -> Task:
         plain, key = folded(origins.filled(self.settings.path, dict(row))), self.settings.workflow_key
-        own = self._own_workflow(plain.get(key.casefold())) if key and self._layout.purpose == "rollouts" else None
+        named = None if key == "" else plain.get((key or "workflow").casefold())
+        own = self._own_workflow(named) if self._layout.purpose == "rollouts" else None
         prompt, answer, tools = self._layout.read(plain, (own or self._workflow) in NEED_A_PROMPT)
         if self._needs_answer and not own and (answer is None or not str(answer).strip()):
             raise ValueError(
@@ -94,7 +95,14 @@ class Tasks(Sequence[Task]):
         if source.endswith(".py"):
             named = f"{os.path.abspath(self._folder / source)}:{attribute}"
         name = plugins.split("workflow", named)[0]
-        return None if name == self._workflow else _usable(name)
+        if name == self._workflow:
+            return None
+        if ":" in name and self.settings.workflow_key is None:
+            raise ValueError(
+                f"its workflow {name} is code. If you trust the file, set tasks.workflow_key: workflow. "
+                "To ignore the column, set it to ''"
+            )
+        return _usable(name)
 
 
 def _kind(task: Task) -> object:

@@ -240,7 +240,7 @@ def test_a_row_may_name_its_workflow(project):
         "async def twice(task, chat):\n    await chat.send('1'), await chat.send('2')"
     )
     project.write_tasks([{"workflow": "mine.py:twice"}, {}])
-    project.run("trainer.steps=1", "model.max_response_tokens=99")
+    project.run("trainer.steps=1", "model.max_response_tokens=99", "tasks.workflow_key=workflow")
     assert column(project, "SELECT max(turn) FROM experiences WHERE split = 'train' GROUP BY task_id") == [1, 0]
 
 

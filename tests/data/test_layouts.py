@@ -215,3 +215,18 @@ def test_sources_take_turns_by_weight():
     assert [schedule.task(number)[1] for number in range(5)] == ["a:0:0", "a:1:0", "b:0:0", "a:0:1", "a:1:1"]
     drawn = [schedule.task(number)[1] for number in range(9_900, 10_300)]
     assert len(set(drawn)) == 400 and sum(each.startswith("b") for each in drawn) == 100
+
+
+def test_a_row_runs_code_only_if_the_config_names_its_column(tmp_path):
+    (tmp_path / "mine.py").write_text("open(__file__ + '.ran', 'w').close()\nasync def play(task, chat): ...")
+    (path := tmp_path / "tasks.csv").write_text("prompt,Workflow\na,SingleTurn\nb,mine.py:play\n")
+
+    def workflows(configured="environment", **keys):
+        return [task.workflow for task in Tasks(TaskSet(name="train", path=path, **keys), workflow=configured)]
+
+    with pytest.raises(RollbookError, match=r"line 3: its workflow .*mine.py:play is code.*tasks.workflow_key"):
+        workflows()
+    assert workflows(workflow_key="") == [None, None]
+    assert workflows(f"{tmp_path}/mine.py:play") == ["single_turn", None]
+    assert not (tmp_path / "mine.py.ran").exists()
+    assert workflows(workflow_key="workflow") == ["single_turn", f"{tmp_path}/mine.py:play"]
