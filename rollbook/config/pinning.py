@@ -22,7 +22,9 @@ def pinned_settings(config: Config, role: str) -> dict[str, Any]:
     """The settings that one side's stored work depends on, by key."""
     pinned: dict[str, Any] = {"seed": config.seed}
     for section in SECTIONS[role]:
-        for name, value in getattr(config, section).model_dump(mode="json").items():
+        own = getattr(config, section)
+        # Nested settings are compared whole. Without their defaults, they stay the same when a release adds a key.
+        for name, value in (own.model_dump(mode="json") | own.model_dump(mode="json", exclude_defaults=True)).items():
             key = f"{section}.{name}"
             if key in COMPONENTS and key not in FREE:
                 pinned[key] = identify(COMPONENTS[key], value)

@@ -3,6 +3,7 @@
 `python -m tests.formats.archive` writes the current format's. A released format's zip is never written again.
 """
 
+import json
 import shutil
 import sqlite3
 import subprocess
@@ -15,6 +16,11 @@ import numpy as np
 from rollbook import Experience, Group, open_buffer
 from rollbook.buffer.control import state
 from rollbook.buffer.schema import FORMAT
+from rollbook.buffer.storages import connect
+from rollbook.cli import runs
+from rollbook.config.loading import make_config
+from rollbook.config.pinning import SECTIONS, pinned_settings
+from rollbook.data import exporting
 from tests import postgres
 from tests.project import PLUGINS, Project
 
@@ -23,6 +29,14 @@ SETTINGS = [
     *("operators=[mask_response_truncated, {name: reward_range, max: 1}]", "trainer.learning_rate=0.1"),
     *("trainer.groups_per_step=1", "trainer.save_every=2"),
 ]
+NESTED = {
+    "run_dir": "/run",
+    "model": {"path": "a/model", "lora": {"rank": 4}},
+    "tasks": {"sources": [{"name": "a", "path": "/a.csv", "weight": 2, "reward": "math"}]},
+    "evaluation": {"sets": [{"name": "b", "path": "/b.csv", "answer_key": "c"}]},
+    "trainer": {"algorithm": {"name": "grpo", "kl_coef": 0.1}, "expert": {"path": "/c.csv", "warmup_steps": 1}},
+}
+EXPORTS = ("records.parquet", "records.jsonl", "records.csv")
 
 
 def games():
@@ -59,6 +73,20 @@ def train(project, url, steps):
     project.finish(project.start("train", *SETTINGS, f"buffer.url={url}", f"trainer.steps={steps}"))
 
 
+def pinned(config):
+    """As the buffer keeps them."""
+    return json.loads(json.dumps({role: pinned_settings(config, role) for role in SECTIONS}))
+
+
+def keep_settings(folder):
+    """The `config.yaml` of a run with every nested section, and the settings that a resume compares."""
+    config = make_config(NESTED, []).model_copy(update={"run_dir": folder})
+    runs.write_config(config)
+    (folder / f".{runs.CONFIG}.lock").unlink(missing_ok=True)
+    (folder / runs.CONFIG).write_text((folder / runs.CONFIG).read_text().replace(str(folder), NESTED["run_dir"]))
+    (folder / "pinned.json").write_text(json.dumps(pinned(config)))
+
+
 def main():
     with tempfile.TemporaryDirectory() as scratch, postgres.server() as server:
         kept = Path(scratch, "kept")
@@ -78,6 +106,10 @@ def main():
             shutil.copytree(project.run_dir, kept / storage, ignore=left_out)
         dump = [postgres.programs() / "pg_dump", "--no-owner", "--file", kept / "postgresql/book.sql", url]
         subprocess.run(dump, check=True)
+        with closing(connect(url, read_only=True)) as storage:
+            for name in EXPORTS:
+                exporting.export(storage, kept / name, "records", None)
+        keep_settings(kept)
         shutil.make_archive(Path(__file__).with_name(f"format_{FORMAT}"), "zip", kept)
 
 

@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 from pathlib import Path
@@ -11,13 +12,21 @@ from alembic.migration import MigrationContext
 
 from rollbook import open_buffer
 from rollbook.buffer import reading, schema
+from rollbook.buffer.control import roster
+from rollbook.config import load_config
+from rollbook.data import importing
 from tests.conftest import DURABLE
 from tests.formats import archive
 from tests.project import Project
 
-pytestmark = pytest.mark.parametrize("storage", DURABLE)
+
+@pytest.fixture(params=range(1, int(schema.FORMAT) + 1))
+def stored(request, tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name(f"format_{request.param}.zip"), tmp_path / "stored")
+    return tmp_path / "stored"
 
 
+@pytest.mark.parametrize("storage", DURABLE)
 def test_the_migrations_make_the_tables_that_the_code_uses(storage, buffer):
     def differences(db):
         options = {"version_table": schema.VERSION_TABLE, "compare_type": storage == "postgresql"}
@@ -32,11 +41,10 @@ def test_the_migrations_make_the_tables_that_the_code_uses(storage, buffer):
     assert buffer._storage.read(differences) == []
 
 
-@pytest.mark.parametrize("number", range(1, int(schema.FORMAT) + 1))
-def test_a_run_stored_in_any_format_opens_whole_and_resumes(storage, url, number, tmp_path):
-    shutil.unpack_archive(Path(__file__).with_name(f"format_{number}.zip"), tmp_path / "stored")
+@pytest.mark.parametrize("storage", DURABLE)
+def test_a_run_stored_in_any_format_opens_whole_and_resumes(storage, url, stored, tmp_path):
     with Project(tmp_path / "old", "doors") as old, Project(tmp_path / "new", "doors") as new:
-        shutil.copytree(tmp_path / "stored" / storage, old.run_dir)
+        shutil.copytree(stored / storage, old.run_dir)
         if storage == "postgresql":
             subprocess.run(["psql", "-q", "-v", "ON_ERROR_STOP=1", "-f", old.run_dir / "book.sql", url], check=True)
         else:
@@ -51,3 +59,15 @@ def test_a_run_stored_in_any_format_opens_whole_and_resumes(storage, url, number
         assert "redoing step 3" in old.output()
         assert old.history() == new.history()
         torch.testing.assert_close(old.weights(), new.weights())
+
+
+def test_a_stored_config_loads_and_counts_as_unchanged(stored):
+    now, before = archive.pinned(load_config(stored / "config.yaml")), json.loads((stored / "pinned.json").read_text())
+    assert before["trainer"]["model.lora"] == {"rank": 4}
+    for role, settings in before.items():
+        roster._compare(settings, now[role])
+
+
+@pytest.mark.parametrize("name", archive.EXPORTS)
+def test_exported_records_import_whole(stored, name):
+    assert [entry.group for entry in importing.entries_of(stored / name)] == archive.games()
