@@ -23,6 +23,7 @@ ON_THE_TREE = {
     "llama": ("llama", GROUPED | {"tie_word_embeddings": True}),
     "qwen2": ("qwen2", GROUPED),
     "qwen3": ("qwen3", GROUPED),
+    "olmo_in_place": ("olmo", SIZES | {"clip_qkv": 0.3}),
     "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4}),
     "mistral_sliding": ("mistral", GROUPED | {"sliding_window": 5}),
     "gemma3_mixed": (

@@ -30,4 +30,4 @@ def _suits_onednn(weight: torch.Tensor) -> bool:
 
 def _by_onednn(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
-    return product
+    return product.detach()  # it may be a view, which autograd would let no model change in place

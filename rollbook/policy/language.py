@@ -39,7 +39,7 @@ class LanguagePolicy:
     ) -> None:
         """`model` is in float32, and `dtype` is that of the arithmetic."""
         self.module, self.vocabulary = model.eval(), vocabulary  # dropout stays off, or training would score otherwise
-        self.size: int = model.get_input_embeddings().num_embeddings
+        self.size: int = len(model.get_input_embeddings().weight)
         self.hidden_size: int = model.get_output_embeddings().in_features
         self.max_model_len, self.dtype, self._adapter = context_of(model.config, max_model_len), dtype, adapter
         self.sight = Sight(model, vocabulary.processor) if vocabulary.processor else None
@@ -205,7 +205,7 @@ class LanguagePolicy:
             for index, chunk in enumerate(states[tensor(distinct)].split(step)):
                 inside = row // step == index
                 arguments = (chunk, tensor(row[inside] % step), tensor(tokens[targets[inside]]), sampling)
-                is_kept = len(scores) < KEPT_CHUNKS
+                is_kept = len(scores) < (1 if entropy else KEPT_CHUNKS)  # the entropy keeps three times as much
                 scores.append(run(*arguments) if is_kept else checkpoint(run, *arguments, use_reentrant=False))
                 places.append(targets[inside])
         return torch.cat(scores, dim=1)[:, tensor(np.argsort(np.concatenate(places)))]

@@ -32,7 +32,7 @@ def enable_tree(model: Any, sight: Sight | None) -> str | None:
 
 def _worded(model: Any) -> tuple[list[tree.Branch], torch.Tensor, list[Any]]:
     """Two sequences that begin alike, and the model's own logits for them."""
-    tokens = np.random.default_rng(0).integers(model.get_input_embeddings().num_embeddings, size=(2, 8))
+    tokens = np.random.default_rng(0).integers(len(model.get_input_embeddings().weight), size=(2, 8))
     tokens[1, :3] = tokens[0, :3]
     logits = model(input_ids=torch.from_numpy(tokens).to(model.device), use_cache=False).logits
     return tree.merge(list(tokens)), logits.flatten(0, 1), []

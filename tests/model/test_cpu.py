@@ -1,5 +1,6 @@
 """The savings on a CPU against the model's own passes, with either choice of library."""
 
+import copy
 import itertools
 import os
 import subprocess
@@ -9,9 +10,12 @@ import pytest
 import torch
 
 from rollbook.config.sections import Lora
+from rollbook.explorer.engines.torch_engine import TorchEngine
 from rollbook.policy import cpu_products
+from rollbook.policy.language import LanguagePolicy
 from rollbook.policy.lora import Adapter
 from tests import tiny
+from tests.model.test_engine import as_records, generate, many, sampled
 from tests.model.test_scoring import batch, gradients, reference
 
 
@@ -46,7 +50,7 @@ def test_training_has_the_models_own_gradients(architecture):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "up_proj"]])
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "up_proj"], ["embed_tokens", "lm_head"]])
 def test_so_have_adapters_on_frozen_layers(targets, checkpointing):
     policy, plain = tiny.policy("qwen3"), tiny.model("qwen3")
     for model in (policy.module, plain):
@@ -97,3 +101,15 @@ def test_a_run_of_ever_new_shapes_keeps_few_kernels():
     env = os.environ | {"ONEDNN_VERBOSE": "profile_create"}
     log = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True, check=True).stdout
     assert log.count("create:cache_miss") == 99
+
+
+def test_adapters_on_untied_embeddings_sample_as_they_score():
+    model = tiny.model("qwen3")
+    adapter = Adapter(model, Lora(rank=2, targets=["embed_tokens"]), text_only=False)
+    for parameter in model.parameters():
+        parameter.data += 0.1 * parameter.requires_grad
+    plain, requests = copy.deepcopy(model), many()
+    policy = LanguagePolicy(model, tiny.policy().vocabulary, adapter=adapter)
+    generations = generate(TorchEngine(policy), requests)
+    assert policy.shares_prefixes
+    torch.testing.assert_close(sampled(generations), reference(plain, as_records(requests, generations)))
