@@ -149,9 +149,10 @@ def write_config(config: "Config") -> None:
 def _check_log_is_there(config: "Config", storage: Storage) -> None:
     """A checkpoint is never ahead of its own log. If one is, this is another buffer than the run's."""
     saved = checkpoint_paths.steps(config.run_dir)
-    if saved and max(saved) > (logged := storage.read(state.last_step)):
+    if saved and saved[-1] > (logged := storage.read(state.last_step)):
+        newest = checkpoint_paths.of_step(config.run_dir, saved[-1])
         raise ConfigError(
-            f"{saved[max(saved)]} is ahead of the log in {storage.name}, which ends at step {logged}. "
+            f"{newest} is ahead of the log in {storage.name}, which ends at step {logged}. "
             "Set buffer.storage and buffer.url to this run's buffer, or use a new run_dir."
         )
 

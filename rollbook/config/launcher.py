@@ -10,7 +10,7 @@ from rollbook.plugins import Options
 
 class Resources(Options):
     cpus: Real = Field(1.0, ge=0, description="Cores that Ray reserves for each, and its number of threads there.")
-    gpus: Real = Field(0.0, ge=0, description="GPUs that each gets. Ray also takes a fraction of one.")
+    gpus: Real = Field(0.0, ge=0, description="GPUs that each gets. Ray takes fractions. Local ranks always use one.")
 
     @model_validator(mode="after")
     def _gpus_are_whole(self) -> Self:

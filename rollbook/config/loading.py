@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from rollbook import plugins
 from rollbook.config.sections import COMPONENTS, Config
-from rollbook.config.task_sets import TaskColumns
+from rollbook.config.task_sets import Columns
 from rollbook.errors import ConfigError
 
 MAX_BYTES = 2**20
@@ -160,5 +160,5 @@ _VERBATIM = {
     *("run_dir", "model.path", "model.chat_template", "buffer.url", "buffer.where"),
     *("launcher.address", "sync.host"),
     *_SOURCES,
-    *(f"tasks.{name}" for name in TaskColumns.model_fields),
+    *(f"tasks.{name}" for name in Columns.model_fields),
 }

@@ -1,7 +1,7 @@
 """Every config key, with its default and its limits. docs/config.md is generated from these models."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 from rollbook import plugins
 from rollbook.buffer.storages import SCHEMES, scheme_of
 from rollbook.config.launcher import Launcher
-from rollbook.config.task_sets import Expert, TaskColumns, TaskSet
+from rollbook.config.task_sets import Expert, NamedSet, TaskColumns, TaskSet
 from rollbook.config.values import Component, Count, Device, Purpose, Real, Seconds, Source, Whole
 from rollbook.errors import ConfigError
 from rollbook.experience import EXPERT
@@ -98,7 +98,7 @@ class Explorer(Options):
     max_failed_tasks: Count = Field(10, description="The run ends when this many tasks in a row fail.")
     device: Device = Field("auto", description="auto, cpu, cuda or cuda:N.")
 
-    def for_set(self, own: TaskSet) -> Self:
+    def for_set(self, own: NamedSet) -> Self:
         """These settings with a set's own workflow and reward."""
         changes = {name: value for name in ("workflow", "reward") if (value := getattr(own, name)) is not None}
         return self.model_copy(update=changes)
@@ -127,7 +127,7 @@ class Evaluation(Options):
     top_k: Whole | None = Field(None, description="Likewise.")
     max_response_tokens: Count | None = Field(None, description="Null: the model's.")
     pass_reward: Real = Field(1.0, description="The least reward that counts as a pass in pass@k.")
-    sets: list[TaskSet] = Field([], description="In place of `tasks.eval_path`: several named sets.")
+    sets: list[NamedSet] = Field([], description="In place of `tasks.eval_path`: several named sets.")
 
     def is_due(self, version: int, evaluated: int | None, final: bool) -> bool:
         if evaluated is not None and evaluated >= version:
@@ -316,7 +316,7 @@ class Config(Options):
             yield "workflow", explorer.workflow
             yield from (("reward", spec) for spec, _ in explorer.judges())
 
-    def _sets(self, name: str, path: Any, listed: list[TaskSet]) -> list[TaskSet]:
+    def _sets(self, name: str, path: Any, listed: Sequence[NamedSet]) -> list[TaskSet]:
         """A set has the column names under `tasks`, unless it has its own."""
         columns = self.tasks.model_dump(include={*TaskColumns.model_fields}, exclude_defaults=True)
         sets = [TaskSet(name=name, path=path)] if path else listed

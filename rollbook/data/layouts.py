@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rollbook.config.task_sets import Columns
+from rollbook.config.task_sets import TaskSet
 from rollbook.config.values import Purpose
 from rollbook.data.dialects import Message, messages_of, parsed, reply_text, tools_of
 from rollbook.errors import ConfigError, suggest
+from rollbook.experience import EXPERT
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _COMPANIONS = ("system", "system_prompt", "tools", "functions", "image", "images", "video", "videos")
@@ -37,17 +38,19 @@ class Layout:
     purpose: Purpose
     columns: Mapping[str, str | None]  # by setting
     present: Sequence[str]
+    section: str  # where the config has the settings
 
     @classmethod
-    def find(cls, name: str, rows: Sequence[Mapping[str, Any]], purpose: Purpose, settings: Columns) -> "Layout":
+    def find(cls, name: str, rows: Sequence[Mapping[str, Any]], purpose: Purpose, settings: TaskSet) -> "Layout":
         present = list(dict.fromkeys(column for row in rows for column in row))
         nested = {f"{c}.{key}": None for row in rows for c, v in row.items() if isinstance(v, dict) for key in v}
         known = [c for c in (*present, *nested) if purpose != "preference" or not _is_spare(c, present)]
-        columns = {key: _column(name, known, key, getattr(settings, key)) for key in _SETTINGS[purpose]}
+        section = "trainer.expert" if settings.name == EXPERT else "tasks"
+        columns = {key: _column(name, known, section, key, getattr(settings, key)) for key in _SETTINGS[purpose]}
         for side in ("chosen", "rejected"):
             if purpose == "preference" and columns[f"{side}_key"] is None:
                 raise ConfigError(f"{name} has no {side} column. Set tasks.{side}_key to one of: {', '.join(present)}.")
-        return cls(purpose, columns, present)
+        return cls(purpose, columns, present, section)
 
     def describe(self, row: Mapping[str, Any]) -> str:
         """The prompt type, and the columns."""
@@ -83,7 +86,7 @@ class Layout:
     def _prompt(self, row: Mapping[str, Any]) -> list[Message]:
         if (column := self.columns["prompt_key"]) is None:
             raise ValueError(
-                f"there is no usual prompt column. Set tasks.prompt_key to one of: {', '.join(self.present)}"
+                f"there is no usual prompt column. Set {self.section}.prompt_key to one of: {', '.join(self.present)}"
             )
         value, before = _value(row, column), []
         if _plain(column) == "instruction" and isinstance(value, str):  # Alpaca
@@ -101,7 +104,9 @@ class Layout:
         if finished or (column is None and _has_reply(messages)):
             return messages
         if column is None:
-            raise ValueError(f"there is no reply to learn. Set tasks.response_key to one of: {', '.join(self.present)}")
+            raise ValueError(
+                f"there is no reply to learn. Set {self.section}.response_key to one of: {', '.join(self.present)}"
+            )
         return _untrained(messages) + _after(messages, messages_of(column, _value(row, column), "assistant"))
 
     def _pair(self, row: Mapping[str, Any]) -> tuple[list[Message], list[list[Message]]]:
@@ -126,15 +131,17 @@ def folded(row: Mapping[str, Any]) -> dict[str, Any]:
     return {_plain(name): value for name, value in row.items()}
 
 
-def _column(name: str, columns: Sequence[str], setting: str, given: str | None) -> str | None:
+def _column(name: str, columns: Sequence[str], section: str, setting: str, given: str | None) -> str | None:
     by_plain = {_plain(column): column for column in columns}
     if given is not None:
         if _plain(given) not in by_plain:
-            raise ConfigError(f"{name} has no column '{given}' (tasks.{setting}). {suggest(given, columns)}")
+            raise ConfigError(f"{name} has no column '{given}' ({section}.{setting}). {suggest(given, columns)}")
         return given
     for tier in USUAL_NAMES[setting]:
         if len(found := [column for plain, column in by_plain.items() if plain in tier]) > 1:
-            raise ConfigError(f"{name} has the columns {' and '.join(found)}. Set tasks.{setting} to the one to use.")
+            raise ConfigError(
+                f"{name} has the columns {' and '.join(found)}. Set {section}.{setting} to the one to use."
+            )
         if found:
             return found[0]
     return None

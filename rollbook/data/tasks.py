@@ -74,7 +74,7 @@ class Tasks(Sequence[Task]):
 
     def _task(self, index: int, row: Mapping[str, Any]) -> Task:
         plain, key = folded(origins.filled(self.settings.path, dict(row))), self.settings.workflow_key
-        named = None if key == "" else plain.get((key or "workflow").casefold())
+        named = None if key is False else plain.get((key or "workflow").casefold())
         own = self._own_workflow(named) if self._layout.purpose == "rollouts" else None
         prompt, answer, tools = self._layout.read(plain, (own or self._workflow) in NEED_A_PROMPT)
         if self._needs_answer and not own and (answer is None or not str(answer).strip()):
@@ -100,7 +100,7 @@ class Tasks(Sequence[Task]):
         if ":" in name and self.settings.workflow_key is None:
             raise ValueError(
                 f"its workflow {name} is code. If you trust the file, set tasks.workflow_key: workflow. "
-                "To ignore the column, set it to ''"
+                "To ignore the column, set it to false"
             )
         return _usable(name)
 

@@ -226,7 +226,7 @@ def test_a_row_runs_code_only_if_the_config_names_its_column(tmp_path):
 
     with pytest.raises(RollbookError, match=r"line 3: its workflow .*mine.py:play is code.*tasks.workflow_key"):
         workflows()
-    assert workflows(workflow_key="") == [None, None]
+    assert workflows(workflow_key=False) == [None, None]
     assert workflows(f"{tmp_path}/mine.py:play") == ["single_turn", None]
     assert not (tmp_path / "mine.py.ran").exists()
     assert workflows(workflow_key="workflow") == ["single_turn", f"{tmp_path}/mine.py:play"]
