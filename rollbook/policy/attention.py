@@ -65,7 +65,7 @@ class Packed:
     ) -> torch.Tensor:
         from torch.nn.attention import varlen
 
-        keys, values = (each.transpose(0, 1).index_select(0, self.slots) for each in (keys, values))
+        keys, values = (_gathered(each, self.slots) for each in (keys, values))
         flags = varlen.varlen_attn.__kwdefaults__ or {}
         grouped = {"enable_gqa": True} if "enable_gqa" in flags else {}  # torch 2.11 has no such flag
         arguments = (queries.transpose(0, 1).contiguous(), keys, values, *self.starts, *self.longest)
@@ -111,7 +111,7 @@ class Stacked:
     ) -> torch.Tensor:
         (heads, count, _), blocks, sharing = queries.shape, len(self._blocks), len(queries) // len(keys)
         by_block = functional.pad(queries, (0, 0, 0, -count % self._size)).unflatten(1, (blocks, -1)).transpose(0, 1)
-        gathered = (each.transpose(0, 1).index_select(0, self._slots) for each in (keys, values))
+        gathered = (_gathered(each, self._slots) for each in (keys, values))
         keys, values = (each.unflatten(0, (blocks, -1)).transpose(1, 2) for each in gathered)
         if (window, sharing) not in self._masks:
             masks = [self._mask(block, window, queries.dtype) for block in self._blocks]
@@ -175,8 +175,7 @@ class _Block:
         self.span = slice(slots[0], slots[-1] + 1) if slots[-1] - slots[0] + 1 == len(slots) else None
 
     def select(self, states: torch.Tensor) -> torch.Tensor:
-        by_slot = states.transpose(0, 1)  # as they lie in memory
-        return (by_slot[self.span] if self.span else by_slot.index_select(0, self.slots)).transpose(0, 1)[None]
+        return (states[:, self.span] if self.span else _gathered(states, self.slots).transpose(0, 1))[None]
 
     def mask(self, window: int | None, dtype: torch.dtype, repeats: int) -> torch.Tensor:
         """Additive, and made once for all layers: autograd would keep a converted copy for each of them."""
@@ -185,6 +184,11 @@ class _Block:
             mask = torch.from_numpy(np.where(visible, np.float32(0), -np.inf)).to(self.slots.device, dtype)
             self._masks[window, repeats] = mask.repeat(repeats, 1)
         return self._masks[window, repeats]
+
+
+def _gathered(states: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+    """From [heads, all slots, width] to [slots, heads, width], which is how they lie in memory."""
+    return states.transpose(0, 1).index_select(0, slots)
 
 
 def _chained(branches: Sequence[Branch]) -> list[Branch]:
