@@ -92,7 +92,8 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *given: torch.Tensor) -> Gradients:
         (weight, inputs, scale), [gradient] = context.saved_tensors, given
+        needed = True, context.needs_input_grad[0], False  # of the inputs, the weight and a bias
         of_inputs, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            gradient, inputs, weight.shape, torch.zeros_like(scale), scale, weight, None, (True, True, False)
+            gradient, inputs, weight.shape, torch.zeros_like(scale), scale, weight, None, needed
         )
         return of_weight, None, of_inputs.add_((gradient @ weight)[..., None] * scale / len(weight))
