@@ -90,6 +90,7 @@ def test_decoding_has_the_models_own_logprobs(architecture):
     torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("instructions", [False], indirect=True)  # its own process sees neither choice
 def test_a_run_of_ever_new_shapes_keeps_few_kernels():
     """oneDNN logs whether it had a kernel. The first shape's must be gone when it comes again."""
     program = """if True:

@@ -86,7 +86,8 @@ def test_autograd_keeps_only_a_few_chunks_of_logits(monkeypatch):
     policy, kept = tiny.policy(), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.shape) or tensor, lambda t: t):
         policy.score(batch())
-    assert kept.count((10, len(tiny.TOKENS))) == language.KEPT_CHUNKS
+    heights = [shape[0] for shape in kept if len(shape) == 2 and shape[1] == len(tiny.TOKENS)]
+    assert heights == [policy.hidden_size, 10] * language.KEPT_CHUNKS  # a view of the head's weight, and a chunk
 
 
 @pytest.mark.parametrize("share_prefixes", [True, False])

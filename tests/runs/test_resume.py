@@ -119,6 +119,7 @@ def test_a_change_that_would_make_a_resume_wrong_is_refused_by_name(project):
         "trainer.learning_rate was 0.001",
         "explorer.temperature was 1.0",
         "other.py:ones",
+        "buffer.url",
         "step-000001 is ahead of the log",
         "tasks.path was",
     ):
