@@ -12,7 +12,7 @@ FREE = {
     *("explorer.engine", "explorer.device", "explorer.concurrency", "explorer.max_failed_tasks"),
     *("explorer.timeout", "explorer.reward_timeout", "explorer.retries", "explorer.shared_loop"),
     *("trainer.steps", "trainer.device", "trainer.micro_batch_tokens", "trainer.gradient_checkpointing"),
-    *("trainer.save_every", "trainer.keep_checkpoints"),
+    *("trainer.save_every", "trainer.keep_checkpoints", "trainer.offload_optimizer"),
 }
 WITH_SETS = ("tasks.sources", "evaluation.sets", "trainer.expert")
 FREE_OPTIONS = {"reward": ("workers", "url", "api_key_env", "concurrency", "timeout")}
@@ -26,7 +26,7 @@ def pinned_settings(config: Config, role: str) -> dict[str, Any]:
         # Nested settings are compared whole. Without their defaults, they stay the same when a release adds a key.
         for name, value in (own.model_dump(mode="json") | own.model_dump(mode="json", exclude_defaults=True)).items():
             key = f"{section}.{name}"
-            if key in COMPONENTS and key not in FREE:
+            if key in COMPONENTS and key not in FREE and value is not None:
                 pinned[key] = identify(COMPONENTS[key], value)
             elif key not in FREE:
                 pinned[key] = _without_folders(_without_paths(value)) if key in WITH_SETS else value

@@ -24,6 +24,7 @@ COMPONENTS = {
     "explorer.engine": "engine",
     "explorer.workflow": "workflow",
     "explorer.reward": "reward",
+    "evaluation.reward": "reward",
     "buffer.storage": "storage",
     "buffer.strategy": "strategy",
     "operators": "operator",
@@ -126,6 +127,7 @@ class Evaluation(Options):
     top_p: Real | None = Field(None, gt=0, le=1, description="Likewise.")
     top_k: Whole | None = Field(None, description="Likewise.")
     max_response_tokens: Count | None = Field(None, description="Null: the model's.")
+    reward: Component = Field(None, description="The reward for held-out tasks. Null: `explorer.reward`.")
     pass_reward: Real = Field(1.0, description="The least reward that counts as a pass in pass@k.")
     sets: list[NamedSet] = Field([], description="In place of `tasks.eval_path`: several named sets.")
 
@@ -170,8 +172,15 @@ class Trainer(Options):
     decay_steps: Count | None = Field(None, description="The step after which it reaches 0. Null: `steps`.")
     weight_decay: Real = Field(0.0, ge=0, description="Of AdamW.")
     max_grad_norm: Real = Field(1.0, gt=0, description="Gradients are clipped to this norm.")
-    micro_batch_tokens: Count = Field(2048, description="Tokens in one pass. It sets memory, not the result.")
-    gradient_checkpointing: bool = Field(False, description="Compute each layer twice, to save memory.")
+    micro_batch_tokens: Count | None = Field(
+        None, description="Tokens in a micro-batch. It sets memory, not the result. Null: what fits a GPU, else 2048."
+    )
+    gradient_checkpointing: bool | None = Field(
+        None, description="Compute each layer twice, to save memory. Null: when a GPU's memory requires it."
+    )
+    offload_optimizer: bool | None = Field(
+        None, description="Keep AdamW's moments in the host's memory. Null: when they do not fit the GPU."
+    )
     expert: Expert | None = Field(None, description="Written examples, for an SFT warm-up or to mix into batches.")
     save_every: Count = Field(50, description="Steps between checkpoints.")
     keep_checkpoints: Count = Field(2, description="Older ones are deleted.")
@@ -186,7 +195,9 @@ class Trainer(Options):
 
 
 class Sync(Options):
-    method: Literal["checkpoint", "nccl"] = Field("checkpoint", description="Files in `run_dir`, or a broadcast.")
+    method: Literal["auto", "checkpoint", "nccl", "cuda_ipc"] = Field(
+        "auto", description="How weights travel. `auto` is `cuda_ipc` on a shared GPU, and otherwise `checkpoint`."
+    )
     host: str | None = Field(None, min_length=1, description="The trainer's address for `nccl`. Null: its rank 0's.")
     interval: Count = Field(1, description="Publish weights every this many steps.")
     max_staleness: Whole | None = Field(
@@ -303,6 +314,11 @@ class Config(Options):
     def eval_sets(self) -> list[TaskSet]:
         return self._sets("eval", self.tasks.eval_path, self.evaluation.sets)
 
+    def evaluator(self) -> Explorer:
+        """The explorer's settings for held-out tasks. A named set's own reward still comes first."""
+        reward = self.evaluation.reward
+        return self.explorer if reward is None else self.explorer.model_copy(update={"reward": reward})
+
     def components(self) -> Iterator[tuple[str, Component]]:
         """The kind and the spec of every component that this config names."""
         for key, kind in COMPONENTS.items():
@@ -312,7 +328,11 @@ class Config(Options):
                     (kind, spec)
                     for spec in ([getattr(getattr(self, section), name)] if section else getattr(self, name))
                 )
-        for explorer in (self.explorer, *map(self.explorer.for_set, (*self.tasks.sources, *self.evaluation.sets))):
+        evaluator = self.evaluator()
+        for explorer in (
+            *(self.explorer, *map(self.explorer.for_set, self.tasks.sources)),
+            *(evaluator, *map(evaluator.for_set, self.evaluation.sets)),
+        ):
             yield "workflow", explorer.workflow
             yield from (("reward", spec) for spec, _ in explorer.judges())
 

@@ -68,7 +68,8 @@ class Learner:
             _shard([policy, *filter(None, [reference])], head, ranks)
         elif hasattr(policy, "train_unsharded"):
             policy.train_unsharded()
-        self.ranks, self._objective = ranks, Objective(policy, reference, head, settings.micro_batch_tokens, ranks)
+        budget = settings.micro_batch_tokens or 2048
+        self.ranks, self._objective = ranks, Objective(policy, reference, head, budget, ranks)
         own = {name: each for name, each in policy.module.named_parameters() if each.requires_grad}
         self.head = dict(head.named_parameters("value_head")) if head else {}  # which only the trainer has
         self.parameters = own | self.head
