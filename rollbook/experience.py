@@ -2,11 +2,14 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self, get_args
 
 import numpy as np
+
+from rollbook.token_arrays import CompactArray, expand, intern_tokens, without_leading_zeros
+from rollbook.token_arrays import frozen as frozen
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 TruncateStatus = Literal["prompt_truncated", "response_truncated"]
@@ -28,7 +31,8 @@ class Experience:
     """One call of a policy: its context, what it chose, and how the call ended.
 
     The per-token arrays share one axis: `logprobs[t]` scores `tokens[t]` given what precedes it. They are copied on
-    construction and are read-only. docs/records.md describes each field.
+    construction and are read-only. A long context is held only once for all the turns of an episode (token_arrays.py).
+    docs/records.md describes each field.
     """
 
     tokens: np.ndarray
@@ -67,14 +71,19 @@ class Experience:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Experience) and all(same(getattr(self, n), getattr(other, n)) for n in FIELDS)
 
-    def _check(self, names: Iterable[str]) -> None:
+    def _check(self, names: Collection[str]) -> None:
         values = vars(self)
         for name in names:
             if values[name] is not None or name not in _OPTIONAL:
                 values[name] = _CONVERTERS[name](name, values[name])
+        length = len(values["tokens"])
         for name in TOKEN_ARRAYS:
-            if values[name] is not None and len(values[name]) != len(self.tokens):
-                raise ValueError(f"{name} has {len(values[name])} entries, but there are {len(self.tokens)} tokens")
+            if (array := values[name]) is None:
+                continue
+            if len(array) != length:
+                raise ValueError(f"{name} has {len(array)} entries, but there are {length} tokens")
+            if name in names:
+                values[name] = compact(name, array, self.episode_id)
         if self.finish_reason == "length" and self.truncate_status is None:
             values["truncate_status"] = "response_truncated"
         if self.temperature < 0 or not 0 < self.top_p <= 1:
@@ -132,10 +141,19 @@ def same(left: Any, right: Any) -> bool:
     return bool(left == right)
 
 
-def frozen(array: np.ndarray) -> np.ndarray:
-    """The same array, made read-only."""
-    array.setflags(write=False)
-    return array
+def compact(name: str, array: np.ndarray, episode_id: str | None) -> np.ndarray | CompactArray:
+    """Return a per-token field in the form in which a record holds it."""
+    return intern_tokens(array, episode_id) if name == "tokens" else without_leading_zeros(array)
+
+
+def _expanding_property(name: str) -> property:
+    def read(record: Experience) -> np.ndarray | None:
+        return expand(record.__dict__[name])
+
+    def write(record: Experience, value: Any) -> None:  # Only `__init__` gets here, because the class is frozen.
+        record.__dict__[name] = value
+
+    return property(read, write)
 
 
 def finite(name: str, value: Any) -> float:
@@ -223,3 +241,5 @@ _CONVERTERS: dict[str, Any] = {
     "inputs": _inputs,
     "info": as_json,
 }
+for _name in TOKEN_ARRAYS:
+    setattr(Experience, _name, _expanding_property(_name))

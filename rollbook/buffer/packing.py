@@ -9,18 +9,21 @@ and versions (on the mask alone, if they are 0 off it), step rewards (the positi
 `prompt` and `response` are in the `records` table, and are repeated here only if SQL cannot hold them exactly.
 """
 
+import bisect
 import itertools
 import json
 import math
 import operator
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from rollbook.buffer.text import storable
-from rollbook.experience import Experience, frozen, trusted
+from rollbook.experience import Experience, trusted
+from rollbook.token_arrays import MIN_PREFIX, TokenArray, after_prefix, after_zeros, expand, frozen, leading_zeros
+from rollbook.token_arrays import shared_prefix as shared_prefix
 
 SCALARS = (
     *("finish_reason", "truncate_status", "stop_reason", "reward", "priority", "policy_version"),
@@ -54,14 +57,54 @@ def unseal(blob: bytes) -> tuple[Any, int]:
     return json.loads(zlib.decompress(text) if length < 0 else text), 8 + abs(length)
 
 
-def shared_prefix(left: np.ndarray, right: np.ndarray) -> int:
-    """How many leading tokens two sequences have in common."""
-    length = min(len(left), len(right))
-    first = (left[:length] == right[:length]).tobytes().find(0)
-    return length if first < 0 else first
+class _Windows:
+    """The part of each record that is left without the leading zeros of its mask, logprobs, versions and step rewards.
+
+    Stored positions count the tokens of all records, end to end. The arrays are built over the windows alone, so that
+    their size does not grow with the context that each turn repeats.
+    """
+
+    def __init__(self, lengths: Sequence[int], skips: Sequence[int]) -> None:
+        self.skips = skips
+        self._record_starts = list(itertools.accumulate(lengths, initial=0))
+        self._skipped_before = list(itertools.accumulate(skips, initial=0))
+        self.starts = list(map(operator.sub, self._record_starts, self._skipped_before))
+
+    def to_stored(self, positions: np.ndarray) -> np.ndarray:
+        """A window's first position stands for the start of its record, where the previous record's mask ends."""
+        if self._skipped_before[-1]:
+            positions = positions + np.take(self._skipped_before, np.searchsorted(self.starts, positions))
+        return positions.astype(_INT)
+
+    def from_stored(self, positions: np.ndarray) -> np.ndarray:
+        if not self._skipped_before[-1]:
+            return positions
+        record = np.searchsorted(self._record_starts, positions, "right") - 1
+        inside = positions - np.take(self._record_starts, record) - np.take(self.skips, record)
+        shifted: np.ndarray = np.take(self.starts, record) + inside.clip(min=0)
+        return shifted
+
+    def join(self, arrays: Sequence[TokenArray], dtype: Any) -> np.ndarray:
+        if not self._skipped_before[-1]:
+            return np.concatenate([expand(array) for array in arrays], dtype=dtype)
+        joined = np.empty(self.starts[-1], dtype)
+        for array, skip, start, end in zip(arrays, self.skips, self.starts, self.starts[1:], strict=False):
+            joined[start:end] = expand(array)[skip:]
+        return joined
 
 
 def pack(records: Sequence[Experience]) -> bytes:
+    header, arrays, _ = _encode(records)
+    return seal(header, list(arrays))
+
+
+def packed_array_bytes(records: Sequence[Experience]) -> int:
+    """Return the size of the per-token arrays in the blob of these records, without building the blob."""
+    return _encode(records)[2]
+
+
+def _encode(records: Sequence[Experience]) -> tuple[Any, Iterator[Any], int]:
+    """Return the blob's header, its raw arrays, and the size of the per-token ones among them."""
     entries: list[Any] = []
     tokens: list[np.ndarray] = []
     inputs: dict[tuple[str, tuple[int, ...], bytes], int] = {}
@@ -70,42 +113,55 @@ def pack(records: Sequence[Experience]) -> bytes:
         parent = latest.get(record.episode_id, position - 1)
         latest[record.episode_id] = position
         shared = shared_prefix(records[parent].tokens, record.tokens) if position else 0
-        tokens.append(record.tokens[shared:])
+        tokens.append(record.tokens[shared:].copy())  # A view would keep the whole expanded array in memory.
         named = {name: inputs.setdefault(_content(array), len(inputs)) for name, array in record.inputs.items()}
         prompt = None if storable(record.prompt) == record.prompt else record.prompt
         response = None if storable(record.response) == record.response else record.response
         entries.append((len(record.tokens), parent, shared, named, prompt, response, _scalars_of(record)))
 
-    mask = np.concatenate([record.action_mask for record in records])
+    lengths = [entry[0] for entry in entries]
+    columns = {name: [vars(record)[name] for record in records] for name in ("action_mask", *_SPARSE)}
+    windows = _Windows(lengths, [_skip_when_packing(arrays) for arrays in zip(*columns.values(), strict=True)])
+    mask = windows.join(columns["action_mask"], np.bool_)
     ids = np.concatenate(tokens)
     width = "<u2" if ids.max(initial=0) < 2**16 else "<i4"
-    arrays = [ids.astype(width, copy=False), flips_of(mask).astype(_INT)]
+    flips = windows.to_stored(flips_of(mask))
+    arrays: list[TokenArray] = [ids.astype(width, copy=False), flips]
     sparse: dict[str, Any] = {}
     for name, dtype in _SPARSE.items():
-        given = [getattr(record, name) for record in records]
-        absent = [position for position, array in enumerate(given) if array is None]
+        column = columns[name]
+        absent = [position for position, array in enumerate(column) if array is None]
         if len(absent) == len(records):
             continue
         for position in absent:
-            given[position] = np.zeros(len(records[position].tokens), dtype)
-        whole = np.concatenate(given, dtype=dtype)
+            column[position] = after_zeros(lengths[position], np.zeros(0, dtype))
+        joined = windows.join(column, dtype)
         if name == "step_rewards":
-            places = np.flatnonzero(whole).astype(_INT)
-            arrays += [places, whole[places]]
+            places = np.flatnonzero(joined)
+            arrays += [windows.to_stored(places), joined[places]]
             sparse[name] = len(places), absent
-        elif (whole.astype(np.bool_) > mask).any():  # it is not 0 off the mask
-            arrays.append(whole)
+        elif (joined.astype(np.bool_) > mask).any():  # it is not 0 off the mask
+            bounds = zip(windows.skips, windows.starts, windows.starts[1:], strict=False)
+            arrays += [after_zeros(skip, joined[start:end]) for skip, start, end in bounds]
             sparse[name] = "all", absent
         else:
-            arrays.append(whole[mask])
+            arrays.append(joined[mask])
             sparse[name] = "mask", absent
-    layouts = [(dtype, shape) for dtype, shape, _ in inputs]
-    return seal([entries, width, len(arrays[1]), sparse, layouts], [*arrays, *(data for _, _, data in inputs)])
+    header = [entries, width, len(flips), sparse, [(dtype, shape) for dtype, shape, _ in inputs]]
+    size = len(ids) * np.dtype(width).itemsize + 4 * sum(map(len, arrays[1:]))
+    return header, itertools.chain(map(expand, arrays), (data for _, _, data in inputs)), size
+
+
+def _skip_when_packing(arrays: Sequence[TokenArray | None]) -> int:
+    """One zero stays in the window, so that the masks of two records are never taken for one run."""
+    if isinstance(arrays[0], np.ndarray):
+        return 0
+    return max(0, min(leading_zeros(array) for array in arrays if array is not None) - 1)
 
 
 def unpack(blob: bytes, texts: Sequence[tuple[str, str]]) -> list[Experience]:
     """The records of a blob, given each one's prompt and response from the `records` table."""
-    (entries, width, flips, sparse, layouts), offset = unseal(blob)
+    (entries, width, flip_count, sparse, layouts), offset = unseal(blob)
     if len(entries) != len(texts):
         raise Damaged(f"{len(texts)} of its {len(entries)} records are in the table")
 
@@ -115,36 +171,36 @@ def unpack(blob: bytes, texts: Sequence[tuple[str, str]]) -> list[Experience]:
         offset += array.nbytes
         return array
 
-    # Each per-token array is rebuilt once for the whole group, and a record's is a slice of it.
-    starts = list(itertools.accumulate((entry[0] for entry in entries), initial=0))
-    tokens = np.empty(starts[-1], np.int32)
-    unshared = take(np.dtype(width), len(tokens) - sum(entry[2] for entry in entries)).astype(np.int32)
-    used = 0
-    for entry, start in zip(entries, starts, strict=False):
-        length, parent, shared = entry[:3]
-        tokens[start : start + shared] = tokens[starts[parent] : starts[parent] + shared]
-        tokens[start + shared : start + length] = unshared[used : used + length - shared]
-        used += length - shared
-    mask = mask_of(take(_INT, flips).tolist(), len(tokens))
-    wholes = {"tokens": frozen(tokens), "action_mask": frozen(mask)}
+    lengths = [entry[0] for entry in entries]
+    tokens = _tokens(entries, take(np.dtype(width), sum(lengths) - sum(entry[2] for entry in entries)))
+    flips = take(_INT, flip_count)
+    bounds = [*flips.tolist(), sum(lengths)]
+    counts = {"all": sum(lengths), "mask": sum(map(operator.sub, bounds[1::2], bounds[::2]))}
+    places, stored = np.zeros(0, _INT), {}
     for name, (kept, _) in sparse.items():
-        whole = np.zeros(len(tokens), _SPARSE[name])
-        if kept == "all":
-            whole[:] = take(whole.dtype, len(whole))
-        elif kept == "mask":
-            whole[mask] = take(whole.dtype, int(np.count_nonzero(mask)))
-        else:  # a count of places, which come before their values
+        if kept not in counts:  # It is a count of positions, which come before their values.
             places = take(_INT, kept)
-            whole[places] = take(whole.dtype, kept)
-        wholes[name] = frozen(whole)
+        stored[name] = take(_SPARSE[name], counts.get(kept, kept))
     inputs = [frozen(take(np.dtype(dtype), math.prod(shape)).reshape(shape).copy()) for dtype, shape in layouts]
 
+    # Each of these arrays is rebuilt once for the whole group, and a record's is a slice of it.
+    is_dense = max(lengths) < MIN_PREFIX or any(kept == "all" for kept, _ in sparse.values())
+    windows = _Windows(lengths, [0] * len(lengths) if is_dense else _skips_when_unpacking(lengths, bounds, places))
+    mask = mask_of(windows.from_stored(flips).tolist(), windows.starts[-1])
+    joined = {"action_mask": frozen(mask)}
+    for name, (kept, _) in sparse.items():
+        array = np.zeros(len(mask), _SPARSE[name])
+        array[slice(None) if kept == "all" else mask if kept == "mask" else windows.from_stored(places)] = stored[name]
+        joined[name] = frozen(array)
+
     records: list[Experience] = []
-    for entry, start, (prompt, response) in zip(entries, starts, texts, strict=False):
-        length, _, _, named, exact_prompt, exact_response, scalars = entry
+    for position, (entry, (prompt, response)) in enumerate(zip(entries, texts, strict=True)):
+        _, _, _, named, exact_prompt, exact_response, scalars = entry
         values = dict(zip(SCALARS, scalars, strict=True), logprobs=None, token_versions=None, step_rewards=None)
-        for name, whole in wholes.items():
-            values[name] = whole[start : start + length]
+        skip, window = windows.skips[position], slice(*windows.starts[position : position + 2])
+        for name, array in joined.items():
+            values[name] = after_zeros(skip, array[window])
+        values["tokens"] = tokens[position]
         values["inputs"] = {name: inputs[index] for name, index in named.items()} if named else named
         values["prompt"], values["response"] = exact_prompt or prompt, exact_response or response
         records.append(trusted(Experience, values))
@@ -152,6 +208,31 @@ def unpack(blob: bytes, texts: Sequence[tuple[str, str]]) -> list[Experience]:
         for position in absent:
             vars(records[position])[name] = None
     return records
+
+
+def _tokens(entries: Sequence[Any], unshared: np.ndarray) -> list[TokenArray]:
+    tokens: list[TokenArray] = []
+    unshared, used = frozen(unshared.astype(np.int32)), 0
+    for length, parent, shared, *_ in entries:
+        suffix = unshared[used : used + length - shared]
+        tokens.append(after_prefix(tokens[parent], shared, suffix) if shared else suffix)
+        used += len(suffix)
+    return tokens
+
+
+def _skips_when_unpacking(lengths: Sequence[int], flips: list[int], reward_places: np.ndarray) -> list[int]:
+    """Return how many tokens of each record come before its first sampled token and its first step reward.
+
+    `flips` ends with the total number of tokens.
+    """
+    skips, start, places = [], 0, [*reward_places.tolist(), flips[-1]]
+    for length in lengths:
+        passed = bisect.bisect_right(flips, start, hi=len(flips) - 1)
+        first_sampled = start if passed % 2 else flips[passed]
+        skip = min(first_sampled, places[bisect.bisect_left(places, start)], start + length) - start
+        skips.append(skip if skip >= MIN_PREFIX else 0)
+        start += length
+    return skips
 
 
 def flips_of(mask: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from rollbook.buffer import media_store
 from rollbook.buffer.expressions import CLOCK, NOW, among
+from rollbook.buffer.packing import packed_array_bytes
 from rollbook.buffer.schema import DROPPED, EVAL, NEW, OPEN, groups, payloads, records
 from rollbook.buffer.storages.database import Database
 from rollbook.buffer.text import storable, storable_json, storable_or_none
@@ -19,6 +20,8 @@ from rollbook.experience import MAX_GROUP_RECORDS, Experience, Group
 from rollbook.media import digest, is_medium
 
 MAX_GROUP_BYTES = 256 * 2**20
+MAX_GROUP_TOKENS = 2**31 - 1  # A payload stores positions in 32 bits, and they count every record's context.
+_MAX_BYTES_PER_TOKEN = 24  # An id, a flip of the mask, a logprob, a version, and a step reward with its position.
 
 _KNOWN = sa.select(groups.c.id).where(among(groups.c.id, "ids"))
 _TIME = sa.select(NOW, CLOCK)
@@ -95,16 +98,28 @@ def count_waiting(db: Database, limit: int) -> int:
 
 
 def check_size(group_id: str, experiences: Sequence[Experience]) -> None:
-    """Refuse a group that is too large for one database row, before any work is spent on it."""
-    named = (item for each in experiences for item in each.inputs.items())
+    """Refuse a group that is too large to store. Shared prefixes, prompts and inputs count once, as they are stored."""
+    token_count = sum(len(vars(record)["tokens"]) for record in experiences)
+    if token_count > MAX_GROUP_TOKENS:
+        raise StorageError(
+            f"The records of group {group_id} hold {token_count:,} tokens with their contexts, and the limit is "
+            f"{MAX_GROUP_TOKENS:,}. Nothing was stored. Use smaller groups or fewer turns."
+        )
+    named = (item for record in experiences for item in record.inputs.items())
     size = sum({digest(array) if is_medium(name) else id(array): array.nbytes for name, array in named}.values())
-    for each in experiences:
-        size += 9 * len(each.tokens) + len(each.prompt) + len(each.response) + len(repr(each.info))
+    size += sum(map(_text_bytes, {record.prompt for record in experiences}))
+    size += sum(_text_bytes(record.response) + _text_bytes(repr(record.info)) for record in experiences)
+    if token_count and size + _MAX_BYTES_PER_TOKEN * token_count > MAX_GROUP_BYTES:  # Most groups need no exact count.
+        size += packed_array_bytes(experiences)
     if size > MAX_GROUP_BYTES:
         raise StorageError(
             f"Group {group_id} holds {size / 2**20:,.0f} MiB, and the limit is {MAX_GROUP_BYTES // 2**20} MiB. "
             "Nothing was stored. Use smaller groups, records or inputs; `max_pixels` bounds a picture."
         )
+
+
+def _text_bytes(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode("utf-8", "surrogatepass"))
 
 
 def _group_row(entry: Entry, now: float, clock: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """From a conversation to the ids of its next call, which extend those of the call before as they were sampled."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,12 @@ class Prompt:
     text: str
     media: list[Medium]
     tokens: list[int]
+    overflows: bool = False  # The text is far too long for the model, and `tokens` holds only its beginning.
+
+    @property
+    def length(self) -> int:
+        """The number of tokens to compare with a limit."""
+        return sys.maxsize if self.overflows else len(self.tokens)
 
 
 @dataclass(frozen=True)
@@ -24,9 +31,15 @@ class Exchange:
 
 
 def build(
-    vocabulary: Vocabulary, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], last: Exchange | None
+    vocabulary: Vocabulary,
+    messages: Sequence[Message],
+    tools: Sequence[Mapping[str, Any]],
+    last: Exchange | None,
+    max_tokens: int = 2**20,
 ) -> Prompt:
     text, media = vocabulary.render(messages, tools), media_of(messages)
+    if (beginning := vocabulary.overflow(text, max_tokens)) is not None:
+        return Prompt(text, [], beginning, overflows=True)
     continued = _continue(vocabulary, text, media, last) if last else None
     return Prompt(text, media, continued or vocabulary.encode_prompt(vocabulary.expand(text, media)))
 

@@ -11,6 +11,9 @@ from rollbook.errors import ConfigError
 from rollbook.media import Medium
 from rollbook.policy.processing import Processor
 
+MAX_TEXT_CHARACTERS = 8 * 2**20  # About two million tokens. A tokenizer needs over 100 bytes for each character.
+_CHUNK_CHARACTERS = 2**16
+
 Message = Mapping[str, Any]  # its content is text, or a list of parts that each have a `type`
 
 
@@ -82,6 +85,22 @@ class Vocabulary:
             raise ConfigError("A message holds an image or a video, but model.path names a model of text alone.")
         return self.processor.expand(text, media) if self.processor else text
 
+    def overflow(self, text: str, limit: int) -> list[int] | None:
+        """If the text is far longer than `limit` tokens, return the ids of its beginning without tokenizing the rest.
+
+        None means that the text may fit, and that it is safe to tokenize whole.
+        """
+        if len(text) > MAX_TEXT_CHARACTERS:
+            return self.encode(text[:_CHUNK_CHARACTERS])
+        if len(text) <= max(_CHUNK_CHARACTERS, 8 * limit):
+            return None
+        count = 0
+        for start in range(0, len(text), _CHUNK_CHARACTERS):
+            count += len(self.encode(text[start : start + _CHUNK_CHARACTERS]))
+            if count > 2 * limit:  # Each cut between chunks may add a few tokens, but cannot double their number.
+                return self.encode(text[:_CHUNK_CHARACTERS])
+        return None
+
     def encode_prompt(self, text: str) -> list[int]:
         """Ids for rendered text, with one BOS if the model wants one. A chat template writes its own."""
         bos = self.tokenizer.bos_token
@@ -126,8 +145,18 @@ def text_of(message: Message, markers: Mapping[str, str]) -> str:
     return "".join(part["text"] if part["type"] == "text" else markers.get(part["type"], "") for part in parts)
 
 
+def abridge(text: str) -> str:
+    """Return the beginning and the end of a text that overflowed, which is all that its record keeps."""
+    if len(text) <= 2 * _CHUNK_CHARACTERS:
+        return text
+    omitted = len(text) - 2 * _CHUNK_CHARACTERS
+    return f"{text[:_CHUNK_CHARACTERS]}\n[{omitted:,} characters omitted]\n{text[-_CHUNK_CHARACTERS:]}"
+
+
 def _encodable(text: str) -> str:
-    """A tokenizer refuses a lone surrogate, so it becomes a question mark."""
+    """A tokenizer refuses a lone surrogate, so it becomes a question mark. Out of memory, it aborts the process."""
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise ValueError(f"a text of {len(text):,} characters is over the limit of {MAX_TEXT_CHARACTERS:,}")
     return text.encode("utf-8", "replace").decode()
 
 

@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-import pyarrow as pa
 import sqlalchemy as sa
 
 from rollbook import files
@@ -29,7 +28,7 @@ class FileStorage(SqliteStorage):
 
     def __init__(self, folder: Path, read_only: bool = False) -> None:
         self._segments = folder / "segments"
-        self._latest: tuple[tuple[int, int], pa.Table] | None = None  # groups that are read together lie together
+        self._latest: tuple[tuple[int, int], segments.Segment] | None = None  # neighbours are read together
         index = folder / "index.db"
         if not (index.exists() and index.stat().st_size) and any(self._segments.glob("*.parquet")):
             raise StorageError(f"{folder} has segments but no index.db. Restore it, or use another folder.")
@@ -63,8 +62,8 @@ class FileStorage(SqliteStorage):
                 raise Damaged(f"cannot read {path}: {error.strerror}") from error
             if zlib.crc32(content) != checksum:
                 raise Damaged(f"the checksum of {path} does not match")
-            self._latest = (first_seq, checksum), segments.decode(content)
-        return segments.records_of(self._latest[1].slice(start, count))
+            self._latest = (first_seq, checksum), segments.Segment(content)
+        return self._latest[1].records(start, count)
 
     def reclaim(self) -> None:
         firsts = self._listing()
