@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rollbook.cli.output import cell, printable
+from rollbook.rounding import same_reward
 
 if TYPE_CHECKING:
     from rollbook.analysis.applying import Outcome
@@ -43,7 +44,7 @@ def group(told: Mapping[str, Any]) -> Iterator[str]:
     opening = None
     for episode in told["episodes"]:
         reward = _reward(episode["reward"])
-        if episode["raw_reward"] != episode["reward"]:
+        if not same_reward(episode["raw_reward"], episode["reward"]):
             reward += f" (before operators: {_reward(episode['raw_reward'])})"
         yield f"\nepisode {episode['id']}: reward {reward}"
         for number, turn in enumerate(episode["turns"]):

@@ -13,6 +13,7 @@ FREE = {
     *("explorer.timeout", "explorer.reward_timeout", "explorer.retries", "explorer.shared_loop"),
     *("trainer.steps", "trainer.device", "trainer.micro_batch_tokens", "trainer.gradient_checkpointing"),
     *("trainer.save_every", "trainer.keep_checkpoints", "trainer.offload_optimizer"),
+    *("trainer.max_logprob_gap", "trainer.max_zero_advantage_steps"),
 }
 WITH_SETS = ("tasks.sources", "evaluation.sets", "trainer.expert")
 FREE_OPTIONS = {"reward": ("workers", "url", "api_key_env", "concurrency", "timeout")}

@@ -172,6 +172,15 @@ class Trainer(Options):
     decay_steps: Count | None = Field(None, description="The step after which it reaches 0. Null: `steps`.")
     weight_decay: Real = Field(0.0, ge=0, description="Of AdamW.")
     max_grad_norm: Real = Field(1.0, gt=0, description="Gradients are clipped to this norm.")
+    max_logprob_gap: Real | None = Field(
+        None,
+        gt=0,
+        description="The run stops when the mean on-policy logprob gap is above this. "
+        "Null: 0.01 in float32, else 0.15.",
+    )
+    max_zero_advantage_steps: Count = Field(
+        25, description="The run stops after this many steps in a row in which every advantage is 0."
+    )
     micro_batch_tokens: Count | None = Field(
         None, description="Tokens in a micro-batch. It sets memory, not the result. Null: what fits a GPU, else 2048."
     )
