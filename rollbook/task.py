@@ -18,3 +18,4 @@ class Task:
     row: Mapping[str, Any] = field(default_factory=dict)
     tools: Sequence[Mapping[str, Any]] = ()  # the OpenAI schemas in the row's `tools` column
     workflow: str | None = None  # in place of the config's
+    null_columns: Sequence[str] = ()  # the columns of the task's set in which this row has no value

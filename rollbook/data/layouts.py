@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from rollbook.config.task_sets import TaskSet
@@ -129,6 +130,15 @@ class Layout:
 def folded(row: Mapping[str, Any]) -> dict[str, Any]:
     """The row, with names that differ only in letter case or outer spaces made one."""
     return {_plain(name): value for name, value in row.items()}
+
+
+def declared_columns(origin: object) -> list[str]:
+    """The columns in a Parquet file's schema. Rows omit null cells, so a column that is all null is in no row."""
+    if not isinstance(origin, Path) or origin.suffix.lower() != ".parquet":
+        return []
+    import pyarrow.parquet  # PyArrow is slow to import
+
+    return list(pyarrow.parquet.read_schema(origin).names)
 
 
 def _column(name: str, columns: Sequence[str], section: str, setting: str, given: str | None) -> str | None:
