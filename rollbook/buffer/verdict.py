@@ -31,8 +31,8 @@ def apply(packed: bytes, generated: Sequence[Experience]) -> dict[int, Experienc
     for position, (record, changes) in enumerate(zip(generated, unseal(packed)[0], strict=True)):
         if changes is None:
             continue
-        if "action_mask" in changes:
-            changes["action_mask"] = mask_of(changes["action_mask"], len(record.tokens))
+        if "action_mask" in changes:  # In a new dictionary, so that the expanded masks do not pile up in the list.
+            changes = changes | {"action_mask": mask_of(changes["action_mask"], len(record.tokens))}
         kept[position] = record.replace(**changes) if changes else record
     return kept
 

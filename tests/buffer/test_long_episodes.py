@@ -131,7 +131,8 @@ def test_compact_records_keep_their_values_and_pack_to_the_same_bytes_as_plain_o
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(token_arrays, "MIN_PREFIX", 2)
         patch.setattr(packing, "MIN_PREFIX", 2)
-        assert packing.pack(records := build()) == plain_blob
+        records = build()
+        assert packing.pack(records) == plain_blob
         loaded = packing.unpack(plain_blob, [("", "")] * len(records))
         assert packing.pack(loaded) == plain_blob
     for record, fields in zip(records + loaded, arrays * 2, strict=True):
