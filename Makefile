@@ -13,7 +13,7 @@ demo: .venv/.installed
 	$(BIN)/rollbook run configs/quickstart.yaml
 
 test: .venv/.installed-dev
-	$(IN_PARALLEL) -m "not slow and not gpu and not torchvision and not vllm"
+	$(IN_PARALLEL) -m "not slow and not gpu and not torchvision and not triton and not vllm"
 
 test-all: test environments
 	$(MAKE) --jobs 2 --output-sync test-vllm test-clusters test-vision
@@ -27,6 +27,7 @@ test-clusters: .venv/.installed-dev
 
 test-vision: .venv-vision/.installed
 	$(ONE_THREAD) .venv-vision/bin/pytest -q -m torchvision tests/agents/test_vision.py
+	$(ONE_THREAD) .venv-vision/bin/pytest -q -m triton tests/model/test_paged_kernels.py
 
 environments:
 	$(MAKE) --jobs 3 .venv/.installed-dev .venv-vllm/.installed .venv-vision/.installed
@@ -53,6 +54,7 @@ $(BIN)/python:
 	@touch $@ .venv/.installed
 
 # torchvision is built for one release of torch, so the tests that need it have an environment of their own.
+# That torch is a CUDA build, so it also brings Triton.
 .venv-vision/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-vision
 	.venv-vision/bin/python -m pip install --quiet --no-compile torch==2.14.1 torchvision==0.29.1 num2words \

@@ -24,7 +24,7 @@ PLUGINS = Path(__file__).with_name("plugins.py")
 forks = multiprocessing.get_context("forkserver")
 forks.set_forkserver_preload(
     [
-        *("rollbook.cli.sides", "rollbook.explorer.loop", "rollbook.explorer.engines.torch_engine"),
+        *("rollbook.cli.sides", "rollbook.explorer.loop", "rollbook.engines.torch.engine"),
         *("rollbook.trainer.loop", "rollbook.buffer.storages.file", "rollbook.buffer.storages.postgres"),
         *("alembic.command", "rollbook.trainer.sharding", "torch._dynamo", "transformers.models.llama.modeling_llama"),
         *("transformers.models.auto.tokenization_auto", "transformers.models.auto.modeling_auto"),

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from rollbook.policy.devices import to_device
+
 log = logging.getLogger(__name__)
 
 BLOCK_QUERIES = 256
@@ -55,9 +57,9 @@ class Packed:
     """Each branch's queries beside a copy of its path. The kernel aligns the causal mask at their ends."""
 
     def __init__(self, branches: Sequence[Branch], device: torch.device) -> None:
-        self.slots = torch.from_numpy(np.concatenate([branch.path for branch in branches])).to(device)
+        self.slots = to_device(np.concatenate([branch.path for branch in branches]), device)
         lengths = [len(branch.tokens) for branch in branches], [len(branch.path) for branch in branches]
-        self.starts = [torch.tensor(np.cumsum([0, *own]), dtype=torch.int32, device=device) for own in lengths]
+        self.starts = [to_device(np.cumsum([0, *own], dtype=np.int32), device) for own in lengths]
         self.longest = [max(own) for own in lengths]
 
     def __call__(
@@ -171,7 +173,7 @@ class _Block:
         on_path = on_path.repeat([len(branch.tokens) for branch in branches], axis=0)
         self._visible = on_path & (self._key_positions <= self._positions)
         self._masks: dict[tuple[int | None, int], torch.Tensor] = {}
-        self.slots, self.size = torch.from_numpy(slots).to(device), len(self._positions)
+        self.slots, self.size = to_device(slots, device), len(self._positions)
         self.span = slice(slots[0], slots[-1] + 1) if slots[-1] - slots[0] + 1 == len(slots) else None
 
     def select(self, states: torch.Tensor) -> torch.Tensor:
@@ -181,7 +183,7 @@ class _Block:
         """Additive, and made once for all layers: autograd would keep a converted copy for each of them."""
         if (window, repeats) not in self._masks:
             visible = self._visible & (self._positions - self._key_positions < window) if window else self._visible
-            mask = torch.from_numpy(np.where(visible, np.float32(0), -np.inf)).to(self.slots.device, dtype)
+            mask = to_device(np.where(visible, np.float32(0), -np.inf), self.slots.device).to(dtype)
             self._masks[window, repeats] = mask.repeat(repeats, 1)
         return self._masks[window, repeats]
 

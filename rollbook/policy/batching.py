@@ -1,16 +1,25 @@
 """Split a batch's sequences into passes of about so many computed tokens."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
-from rollbook.buffer.packing import shared_prefix
 from rollbook.experience import Experience
+from rollbook.token_arrays import shared_prefix
 
 
 def tree_order(contexts: Sequence[np.ndarray]) -> list[int]:
-    """Any order of the bytes puts sequences with a common prefix side by side."""
-    return sorted(range(len(contexts)), key=lambda position: contexts[position].tobytes())
+    """Any order of the bytes puts sequences with a common prefix side by side.
+
+    They are compared in pairs, because sort keys would hold a copy of every turn's context at once.
+    """
+
+    def compare(left: int, right: int) -> int:
+        first, second = contexts[left].tobytes(), contexts[right].tobytes()
+        return (first > second) - (first < second)
+
+    return sorted(range(len(contexts)), key=functools.cmp_to_key(compare))
 
 
 def on_tree(contexts: Sequence[np.ndarray], budget: int) -> list[list[int]]:

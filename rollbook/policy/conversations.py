@@ -6,26 +6,28 @@ from typing import Any
 import numpy as np
 
 from rollbook import media
-from rollbook.buffer.packing import shared_prefix
 from rollbook.errors import ConfigError
 from rollbook.experience import Experience
 from rollbook.policy import content
-from rollbook.policy.vocabulary import Message, Vocabulary, text_of
+from rollbook.policy.vocabulary import Message, Vocabulary, abridge, text_of
+from rollbook.token_arrays import shared_prefix
 
 Tools = Sequence[Mapping[str, Any]]
 _STAND_IN = "\ue000\ue001"
 
 
 def record_of(vocabulary: Vocabulary, given: Sequence[Message], tools: Tools, limit: int, **fields: Any) -> Experience:
-    """One that is longer than `limit` is kept whole, and marked as cut off."""
+    """One that is longer than `limit` is marked as truncated. It is kept whole, unless it is far longer."""
     messages = [content.load(message) for message in given]
     if tools or any(message["role"] == "tool" for message in messages):
         vocabulary.check_tools(tools)
     text = vocabulary.render(messages, tools, finished=True)
     trained = [at for at, each in enumerate(messages) if each["role"] == "assistant" and each.get("weight") != 0]
-    edges = [edge for at in trained for edge in _span(vocabulary, messages, at, tools, text)]
-    tokens: list[int] = []
-    mask: list[bool] = []
+    beginning = vocabulary.overflow(text, limit)
+    fits = beginning is None
+    edges = [edge for at in trained for edge in _span(vocabulary, messages, at, tools, text)] if fits else []
+    tokens = beginning or []
+    mask = [False] * len(tokens)
     shown = waiting = content.media_of(messages)
     for number, (start, end) in enumerate(zip([0, *edges], edges, strict=False)):
         count = vocabulary.processor.count(text[start:end]) if vocabulary.processor else len(waiting)
@@ -36,7 +38,8 @@ def record_of(vocabulary: Vocabulary, given: Sequence[Message], tools: Tools, li
     turns = sum(each["role"] != "system" for each in messages)
     texts = [f"{each['role']}: " * (turns > 2) + _text(each) for each in messages]
     said = ["\n\n".join(part) for part in (texts[:first], texts[first:])]
-    fits = len(tokens) <= limit
+    said = said if fits else list(map(abridge, said))
+    fits = fits and len(tokens) <= limit
     return Experience(
         tokens=np.array(tokens, np.int32),
         action_mask=np.array(mask, np.bool_),

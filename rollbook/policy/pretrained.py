@@ -12,7 +12,7 @@ import transformers
 from rollbook import plugins
 from rollbook.config.sections import Model
 from rollbook.errors import ConfigError
-from rollbook.policy import Language
+from rollbook.policy import Language, devices
 from rollbook.policy.language import LanguagePolicy, context_of
 from rollbook.policy.loading import dtype_for
 from rollbook.policy.lora import Adapter
@@ -21,18 +21,47 @@ from rollbook.policy.vocabulary import Vocabulary
 
 
 def load_language(settings: Model, options: Language, device: torch.device) -> LanguagePolicy:
+    """Weights that are stored in the compute precision are loaded as they are, and others in float32."""
+    dtype = dtype_for(settings, device)
     with _reading(settings):
         config = transformers.AutoConfig.from_pretrained(settings.path)
-        model = class_for(config).from_pretrained(settings.path, dtype=torch.float32)
+        loaded_dtype = dtype if config.dtype == dtype else torch.float32
+        model = class_for(config).from_pretrained(settings.path, dtype=loaded_dtype)
         vocabulary = _vocabulary(settings, options, config, model.generation_config)
-    frozen_vision = _sees(config) and options.freeze_vision
+    adapter = _choose_what_trains(model, settings, options)
+    for parameter in model.parameters():
+        if not parameter.requires_grad:
+            parameter.data = parameter.data.to(dtype)
+    _check_weights_fit(model, settings, device)
+    return LanguagePolicy(model.to(device), vocabulary, settings.max_model_len, options.share_prefixes, dtype, adapter)
+
+
+def load_skeleton(settings: Model) -> Any:
+    """Return the model without weights, on the meta device. It tells the shapes, and which parameters train."""
+    with _reading(settings), torch.device("meta"):
+        model = class_for(config := transformers.AutoConfig.from_pretrained(settings.path)).from_config(config)
+        _choose_what_trains(model, settings, plugins.build("policy", settings.policy))
+    return model
+
+
+def _check_weights_fit(model: Any, settings: Model, device: torch.device) -> None:
+    needed = sum(parameter.nbytes for parameter in model.parameters())
+    if device.type == "cuda" and needed > (available := devices.available_bytes(device)):
+        raise ConfigError(
+            f"The weights of {settings.path} take {devices.gigabytes(needed)}, but {device} has only "
+            f"{devices.gigabytes(available)} free. Free the GPU, give the explorer and the trainer a GPU each with "
+            "explorer.device and trainer.device, or take a smaller model."
+        )
+
+
+def _choose_what_trains(model: Any, settings: Model, options: Language) -> Adapter | None:
+    frozen_vision = _sees(model.config) and options.freeze_vision
     adapter = Adapter(model, settings.lora, frozen_vision) if settings.lora else None
     if frozen_vision and not adapter:
         model.requires_grad_(False)
         model.get_decoder().requires_grad_(True)
         model.get_output_embeddings().requires_grad_(True)
-    arguments = (settings.max_model_len, options.share_prefixes, dtype_for(settings, device), adapter)
-    return LanguagePolicy(model.to(device), vocabulary, *arguments)
+    return adapter
 
 
 def load_vocabulary(settings: Model) -> tuple[Vocabulary, int]:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from rollbook.media import Medium
-from rollbook.policy import tree
+from rollbook.policy import reference, tree
 from rollbook.policy.sight import Sight
 
 
@@ -15,7 +15,7 @@ def enable_tree(model: Any, sight: Sight | None) -> str | None:
     decoder = tree.decoder_of(model)
     if obstacle := _obstacle_in_config(decoder):
         return obstacle
-    with torch.no_grad():
+    with reference.in_float32(model):
         branches, expected, places = _pictured(model, sight) if sight else _worded(model)
         decoder.set_attn_implementation(tree.IMPLEMENTATION)
         try:

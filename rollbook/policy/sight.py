@@ -13,6 +13,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from rollbook.media import Medium
+from rollbook.policy.devices import to_device
 from rollbook.policy.processing import Processor
 from rollbook.policy.tree import Branch
 
@@ -32,6 +33,7 @@ class Sight:
         self._tower_trains = any(each.requires_grad and each not in text for each in model.parameters())
         # [rows, span + 1]: how far each row of position ids is from counting up by one. No weight affects them.
         self._offsets: dict[int, np.ndarray] = {}
+        self.position_rows = 1  # M-RoPE has several. The probe's image shows how many.
 
     def keys(self, tokens: np.ndarray, places: Places) -> np.ndarray:
         """The tokens with a negative number for each medium's span, so that two pictures never share a prefix."""
@@ -42,8 +44,8 @@ class Sight:
 
     def decoder_inputs(self, branches: Sequence[Branch], places: Sequence[Places]) -> dict[str, torch.Tensor]:
         """Embeddings and position ids for the nodes to be computed."""
-        keys = torch.from_numpy(np.concatenate([branch.tokens for branch in branches])).to(self._model.device)
-        embeddings = self._model.get_input_embeddings()(keys.clamp(min=0))
+        keys, device = np.concatenate([branch.tokens for branch in branches]), self._model.device
+        embeddings = self._model.get_input_embeddings()(to_device(keys.clip(min=0), device))
         encoded: dict[Medium, torch.Tensor] = {}
         features, positions = [], []
         for branch, own in zip(branches, places, strict=True):
@@ -61,11 +63,20 @@ class Sight:
         if len(self._offsets) > _MEMORY:
             self._offsets.clear()
         if features:
-            embeddings = embeddings.index_put((keys < 0,), torch.cat(features))
+            embeddings = embeddings.index_put((to_device(np.flatnonzero(keys < 0), device),), torch.cat(features))
         rows = max(map(len, positions))
         ids = np.concatenate([np.broadcast_to(each, (rows, each.shape[1])) for each in positions], axis=1)
-        position_ids = torch.tensor(ids if rows == 1 else ids[:, None], device=keys.device)
+        position_ids = to_device(ids if rows == 1 else ids[:, None], device)
         return {"inputs_embeds": embeddings[None], "position_ids": position_ids}
+
+    def position_shift(self, places: Places) -> np.ndarray:
+        """Return how far each row of position ids is from a token's index, for the text after all these media."""
+        shift = np.zeros(self.position_rows, np.int64)
+        for _, medium in places:
+            if hash(medium) not in self._offsets:
+                self._encode(medium)
+            shift += self._offsets[hash(medium)][:, -1]
+        return shift
 
     def tensors(self, tokens: np.ndarray, media: Sequence[Medium]) -> dict[str, Any]:
         """The arguments of the model's own forward pass."""
@@ -86,7 +97,7 @@ class Sight:
             counted = np.arange(span.start + 1, span.stop + 2)
             ids = reached.get("position_ids")
             rows = counted[None] if ids is None else ids.flatten(0, -2).cpu().numpy()[:, counted]
-            self._offsets[hash(medium)] = rows - counted
+            self._offsets[hash(medium)], self.position_rows = rows - counted, len(rows)
             features: torch.Tensor = reached["inputs_embeds"][0, span.start + 1 : span.stop + 1]
             return features
 

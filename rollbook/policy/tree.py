@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, GradientCheckpointingLayer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from rollbook.buffer.packing import shared_prefix
 from rollbook.policy.attention import Attention, Branch
+from rollbook.policy.devices import to_device
+from rollbook.token_arrays import shared_prefix
 
 IMPLEMENTATION = "rollbook_tree"
 
@@ -32,8 +33,11 @@ def merge(sequences: Sequence[np.ndarray]) -> list[Branch]:
     nodes, path = 0, np.empty(0, np.int64)
     for index, sequence in enumerate(sequences):
         shared = shared_prefix(sequences[index - 1], sequence) if index else 0
-        path = np.concatenate((path[:shared], np.arange(nodes, nodes + len(sequence) - shared)))
-        branches.append(Branch(path, sequence[shared:]))
+        continues = bool(branches) and shared == len(branches[-1].path)
+        if not continues or len(sequence) > len(path):  # Spare capacity lets an episode's turns share one array.
+            path = np.concatenate((path[:shared], np.empty((1 + continues) * len(sequence) - shared, np.int64)))
+        path[shared : len(sequence)] = np.arange(nodes, nodes + len(sequence) - shared)
+        branches.append(Branch(path[: len(sequence)], sequence[shared:].copy()))
         nodes += len(sequence) - shared
     return branches
 
@@ -41,6 +45,11 @@ def merge(sequences: Sequence[np.ndarray]) -> list[Branch]:
 def decoder_of(model: Any) -> Any:
     """The part of a model between its embeddings and its output head."""
     return model.base_model if model.config.get_text_config() is model.config else model.get_decoder()
+
+
+def layers_of(model: Any) -> list[Any]:
+    """Return the text decoder's layers."""
+    return [module for module in decoder_of(model).modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def hidden_states(
@@ -53,7 +62,7 @@ def hidden_states(
     device = model.device
     if inputs is None:
         arrays = {"input_ids": [each.tokens for each in branches], "position_ids": [b.positions for b in branches]}
-        inputs = {name: torch.tensor(np.concatenate(own), device=device).long()[None] for name, own in arrays.items()}
+        inputs = {name: to_device(np.concatenate(ids), device).long()[None] for name, ids in arrays.items()}
     output = decoder_of(model)(
         **inputs,
         attention_mask=torch.ones(1, 1, 1, 1, device=device),  # with four axes, the model builds no mask of its own
@@ -71,7 +80,7 @@ def window_of(attention: Any) -> int | None:
     return (getattr(attention.config, "sliding_window", None) or None) if slides else None
 
 
-def _attend(
+def attend(
     module: Any,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -98,5 +107,5 @@ def _window(module: Any, options: dict[str, Any]) -> int | None:
     return window
 
 
-AttentionInterface.register(IMPLEMENTATION, _attend)
+AttentionInterface.register(IMPLEMENTATION, attend)
 AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)

@@ -13,8 +13,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rollbook import Task
 from rollbook.config import Config
+from rollbook.engines.torch import sampler
+from rollbook.engines.torch.engine import TorchEngine
 from rollbook.experience import episodes
-from rollbook.explorer.engines.torch_engine import TorchEngine
 from rollbook.explorer.rollout import Rollouts
 from rollbook.policy.language import LanguagePolicy
 from rollbook.policy.vocabulary import Vocabulary
@@ -45,32 +46,28 @@ def policy(template=TEMPLATE, **options):
     return LanguagePolicy(model, Vocabulary(words), **options)
 
 
-class _Noise:
-    def __init__(self, token):
-        self._token = token
-
-    def gumbel(self, size):
-        noise = np.zeros(size)
-        noise[[0, 1], divmod(self._token, size[1])] = 1e4
-        return noise
-
-
 class Prompted(TorchEngine):
     """`script` is a list with a reply for each turn, or a function of the prompt's text."""
 
     def __init__(self, policy, script):
         super().__init__(policy)
-        self._script = script
+        self._script, self._lines = script, {}
+        self._runner._noise = self._rigged_noise
 
-    def _step(self, batch):
-        for job in batch:
-            if not job.reply.tokens:
-                text = self.vocabulary.decode(job.reply.request.tokens)
-                turn = text.count("<|im_start|>assistant") - 1
-                reply = self._script(text) if callable(self._script) else self._script[min(turn, len(self._script) - 1)]
-                job.lines = self.vocabulary.encode(reply + END)
-            job.rng = _Noise(job.lines[len(job.reply.tokens)])
-        return super()._step(batch)
+    def _rigged_noise(self, sequences, vocabulary_size):
+        noise = torch.zeros(len(sequences), 2, width := sampler.bucket_count(vocabulary_size))
+        for row, sequence in enumerate(sequences):
+            token = self._line(sequence.response.request)[len(sequence.response.tokens)]
+            noise[row, 0, token // width] = noise[row, 1, token % width] = 1e4
+        return noise
+
+    def _line(self, request):
+        if request not in self._lines:
+            text = self.vocabulary.decode(request.tokens)
+            turn = text.count("<|im_start|>assistant") - 1
+            reply = self._script(text) if callable(self._script) else self._script[min(turn, len(self._script) - 1)]
+            self._lines[request] = self.vocabulary.encode(reply + END)
+        return self._lines[request]
 
 
 def play(workflow, script, task=None, size=1, on=None, model=None, **explorer):

@@ -13,9 +13,9 @@ from PIL import Image
 from rollbook import Task, media
 from rollbook.buffer import writing
 from rollbook.config.sections import Model
+from rollbook.engines.torch.engine import TorchEngine
 from rollbook.errors import ConfigError
 from rollbook.explorer.engines.base import Request
-from rollbook.explorer.engines.torch_engine import TorchEngine
 from rollbook.policy import Language
 from tests import tiny
 from tests.agents import seeing, stage
@@ -150,7 +150,7 @@ def test_a_generation_carries_on_over_a_sync_and_no_picture_stays_cached(folder_
         generating = asyncio.create_task(
             engine.generate(Request(tokens=prompt, inputs=asked.inputs, max_tokens=40, seed=0))
         )
-        while not engine._running or len(engine._running[0].reply.logprobs) < 3:
+        while not (running := engine._scheduler.running) or len(running[0].response.tokens) < 3:
             await asyncio.sleep(0)
         await engine.load(weights)
         return await generating

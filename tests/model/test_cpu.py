@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rollbook.config.sections import Lora
-from rollbook.explorer.engines.torch_engine import TorchEngine
+from rollbook.engines.torch.engine import TorchEngine
 from rollbook.policy import cpu_products
 from rollbook.policy.language import LanguagePolicy
 from rollbook.policy.lora import Adapter

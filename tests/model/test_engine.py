@@ -5,8 +5,9 @@ import asyncio
 import pytest
 import torch
 
-from rollbook.explorer.engines.base import Request
-from rollbook.explorer.engines.torch_engine import TorchEngine
+from rollbook.engines.torch.engine import TorchEngine
+from rollbook.engines.torch.sizing import Sizing
+from rollbook.explorer.engines.base import EngineLost, Request
 from tests import tiny
 from tests.model.test_scoring import reference
 from tests.records import record
@@ -61,7 +62,7 @@ def test_logprobs_equal_the_plain_models_whatever_its_generation_config_says(arc
 )
 def test_what_is_sampled_depends_on_the_seed_and_not_on_the_batch_or_the_cache(limits):
     requests = many(40)
-    alone = generate(TorchEngine(tiny.policy(), **limits), requests[::-1])[::-1]
+    alone = generate(TorchEngine(tiny.policy(), Sizing(**limits)), requests[::-1])[::-1]
     together = generate(TorchEngine(tiny.policy()), requests)
     assert [each.tokens for each in alone] == [each.tokens for each in together]
     torch.testing.assert_close(sampled(alone), sampled(together))
@@ -112,11 +113,64 @@ def test_a_sync_mid_request_leaves_no_cache_and_each_token_names_its_version(arc
     torch.testing.assert_close(sampled([spanning, after]), expected, atol=1e-4, rtol=1e-4)
 
 
-def test_a_failing_model_fails_its_requests_and_the_engine_carries_on():
+def test_an_error_in_the_model_loses_the_engine_and_fails_no_request():
+    async def scenario(engine):
+        running = asyncio.create_task(engine.generate(many(1)[0]))
+        with pytest.raises(EngineLost, match="ZeroDivisionError"):
+            await engine.watch()
+        await asyncio.sleep(0.05)
+        return running.done()
+
     policy = tiny.policy()
-    engine = TorchEngine(policy)
-    broken = policy.module.model.norm.register_forward_hook(lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        generate(engine, many())
-    broken.remove()
-    assert [g.tokens for g in generate(engine, many())] == [g.tokens for g in generate(TorchEngine(policy), many())]
+    policy.module.model.norm.register_forward_hook(lambda *_: 1 / 0)
+    assert not asyncio.run(scenario(TorchEngine(policy)))
+
+
+def test_logits_that_are_not_finite_are_never_sampled_from():
+    async def scenario(engine):
+        running = asyncio.create_task(engine.generate(many(1)[0]))
+        with pytest.raises(EngineLost, match="logits are not finite"):
+            await engine.watch()
+        engine.abort(next(iter(engine._pending)))
+        return await running
+
+    policy = tiny.policy()
+    policy.module.model.norm.weight.data[0] = torch.nan
+    assert asyncio.run(scenario(TorchEngine(policy))).tokens == []
+
+
+def out_of_memory_above(policy, tokens):
+    def check(_, inputs):
+        if inputs[0].numel() > tokens:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    policy.module.get_input_embeddings().register_forward_pre_hook(check)
+    return policy
+
+
+@pytest.mark.parametrize(("tokens", "prompt"), [(9, PROMPT[:2]), (150, [7, 8, 9] * 200)], ids=["batch", "prefill"])
+def test_an_engine_out_of_memory_preempts_and_samples_the_same_tokens(tokens, prompt, caplog):
+    requests = many(30, tokens=prompt, max_tokens=6)
+    engine = TorchEngine(out_of_memory_above(tiny.policy(), tokens))
+    squeezed, free = generate(engine, requests), generate(TorchEngine(tiny.policy()), requests)
+    assert [generation.tokens for generation in squeezed] == [generation.tokens for generation in free]
+    assert engine.take_metrics()["preemptions"] > 0
+    assert "ran out of memory" in caplog.text
+
+
+def test_an_engine_that_cannot_fit_one_token_is_lost():
+    async def scenario(engine):
+        running = asyncio.gather(*map(engine.generate, many(4)))
+        with pytest.raises(EngineLost, match="out of memory"):
+            await engine.watch()
+        running.cancel()
+
+    asyncio.run(scenario(TorchEngine(out_of_memory_above(tiny.policy(), 0))))
+
+
+def test_sequences_are_admitted_by_the_slots_that_they_use_and_not_by_their_token_limit():
+    policy = tiny.policy()
+    counts, engine = count_tokens(policy), TorchEngine(policy, Sizing(cache_tokens=1000))
+    generations = generate(engine, many(40, max_tokens=900, temperature=2))  # One such limit would fill the cache.
+    assert len(counts) == max(len(generation.tokens) for generation in generations)
+    assert engine.take_metrics()["tokens"] == sum(len(generation.tokens) for generation in generations)

@@ -6,7 +6,7 @@ import contextlib
 import pytest
 import torch
 
-from rollbook.explorer.engines.torch_engine import TorchEngine
+from rollbook.engines.torch.engine import TorchEngine
 from rollbook.policy import attention
 from rollbook.policy.language import LanguagePolicy
 from rollbook.policy.loading import choose_device

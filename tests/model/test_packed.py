@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.attention import varlen
 
-from rollbook.explorer.engines.torch_engine import TorchEngine
+from rollbook.engines.torch.engine import TorchEngine
 from rollbook.policy import attention
 from tests import tiny
 from tests.model.test_engine import as_records, generate, many, sampled

@@ -11,8 +11,8 @@ import pytest
 
 from rollbook import Task
 from rollbook.config import Config
+from rollbook.engines.torch.engine import TorchEngine
 from rollbook.experience import episodes
-from rollbook.explorer.engines.torch_engine import TorchEngine
 from rollbook.explorer.rollout import Rollouts
 from rollbook.explorer.workflows import single_turn
 from rollbook.policy.vocabulary import Vocabulary

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from rollbook.policy import attention, language
+from rollbook.policy import attention, head
 from tests import tiny
 from tests.records import record
 
@@ -54,7 +54,7 @@ def gradients(module, logprobs):
 def test_logprobs_and_gradients_equal_the_padded_reference(architecture, small_blocks, monkeypatch):
     if small_blocks:
         monkeypatch.setattr(attention, "BLOCK_QUERIES", 4)
-        monkeypatch.setattr(language, "CHUNK_LOGITS", 7 * len(tiny.TOKENS))
+        monkeypatch.setattr(head, "CHUNK_LOGITS", 7 * len(tiny.TOKENS))
     policy, plain = tiny.policy(architecture), tiny.model(architecture)
     records = batch()[:12] + batch(temperature=0.6)[12:]
     ours, expected = policy.score(records).logprobs, reference(plain, records)
@@ -71,7 +71,7 @@ def test_the_log_says_when_a_model_takes_the_plain_path(architecture, caplog):
 
 
 def test_each_prefix_runs_once_and_logits_come_in_chunks_at_trained_positions(monkeypatch):
-    monkeypatch.setattr(language, "CHUNK_LOGITS", 10 * len(tiny.TOKENS))
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 10 * len(tiny.TOKENS))
     policy, records, embedded, projected = tiny.policy(), batch(), [], []
     policy.module.get_input_embeddings().register_forward_hook(lambda _, x, __: embedded.append(x[0].numel()))
     policy.module.get_output_embeddings().register_forward_hook(lambda _, x, __: projected.append(len(x[0])))
@@ -82,12 +82,12 @@ def test_each_prefix_runs_once_and_logits_come_in_chunks_at_trained_positions(mo
 
 
 def test_autograd_keeps_only_a_few_chunks_of_logits(monkeypatch):
-    monkeypatch.setattr(language, "CHUNK_LOGITS", 10 * len(tiny.TOKENS))
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 10 * len(tiny.TOKENS))
     policy, kept = tiny.policy(), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.shape) or tensor, lambda t: t):
         policy.score(batch())
     heights = [shape[0] for shape in kept if len(shape) == 2 and shape[1] == len(tiny.TOKENS)]
-    assert heights == [policy.hidden_size, 10] * language.KEPT_CHUNKS  # a view of the head's weight, and a chunk
+    assert heights == [policy.hidden_size, 10] * head.KEPT_CHUNKS  # a view of the head's weight, and a chunk
 
 
 @pytest.mark.parametrize("share_prefixes", [True, False])

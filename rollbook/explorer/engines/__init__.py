@@ -35,8 +35,9 @@ async def running(config: Config) -> AsyncIterator[Engine]:
 class Torch(Options):
     """The built-in engine, on CPU or CUDA."""
 
-    max_batch: int = Field(128, ge=1)  # sequences that decode together
-    cache_tokens: int = Field(32_768, ge=1)  # tokens whose keys and values are held; one longer request still runs
+    # On a GPU, both follow the free memory unless they are set.
+    max_batch: int | None = Field(None, ge=1)  # sequences that decode together
+    cache_tokens: int | None = Field(None, ge=1)  # tokens in the KV cache; one longer request still runs
 
     def start(self, config: Config) -> Engine:
         """In a thread that ends. One that lives on would keep its OpenMP team, and two teams sleep between products."""
@@ -53,9 +54,17 @@ class Torch(Options):
             if config.explorer.top_k or config.explorer.top_p < 1:
                 raise ConfigError("A game policy samples by temperature alone. Remove explorer.top_k and top_p.")
             return DecisionEngine(policy)
-        from rollbook.explorer.engines.torch_engine import TorchEngine  # transformers is slow to import
+        from rollbook.engines.torch.engine import TorchEngine  # transformers is slow to import
+        from rollbook.engines.torch.sizing import Sizing
+        from rollbook.explorer.session import Settings
+        from rollbook.policy.sampling import SamplingParams
+        from rollbook.sync import turns
 
-        engine = TorchEngine(policy, self.max_batch, self.cache_tokens)
+        beside_trainer = turns.share_a_gpu(config) and not turns.are_taken(config)
+        sizing = Sizing(self.max_batch, self.cache_tokens, config.explorer.concurrency, beside_trainer)
+        settings = Settings.of(config, evaluating=False), Settings.of(config, evaluating=True)
+        samplings = {SamplingParams(chosen.temperature, chosen.top_p, chosen.top_k): None for chosen in settings}
+        engine = TorchEngine(policy, sizing, list(samplings))
         if policy.module.device.type == "cpu":
             keep_freed_memory()
         return engine

@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
 import numpy as np
 
@@ -57,13 +57,17 @@ class Engine(ABC):
     async def close(self) -> None: ...  # noqa: B027
 
     async def sleep(self) -> None:  # noqa: B027
-        """Give up the GPU's memory. Nothing is running, and nothing is asked until `wake`."""
+        """Give up the GPU's working memory. Nothing is running, and nothing is asked until `wake`."""
 
     async def wake(self) -> None: ...  # noqa: B027
 
     async def watch(self) -> None:
         """Raises EngineLost when the engine dies. Its requests wait meanwhile, so that no episode is blamed."""
         await asyncio.Event().wait()
+
+    def take_metrics(self) -> dict[str, float]:
+        """Return `seconds`, `tokens`, `preemptions` and `peak_memory_bytes` since the last call, as far as known."""
+        return {}
 
 
 class LanguageEngine(Engine):
@@ -79,10 +83,15 @@ class LanguageEngine(Engine):
         """Make a running `generate` return what it has, with the finish reason `abort`."""
 
 
+class ModelLimits(Protocol):
+    vocabulary: "Vocabulary"
+    max_model_len: int
+
+
 class Reply:
     """A generation as it grows. All engines leave it to this to say how a reply has ended."""
 
-    def __init__(self, request: Request, engine: LanguageEngine, vocabulary_size: int) -> None:
+    def __init__(self, request: Request, engine: ModelLimits, vocabulary_size: int) -> None:
         if not 0 < len(request.tokens) < engine.max_model_len or request.max_tokens < 1:
             raise ValueError(f"a prompt of {len(request.tokens)} tokens cannot be answered in {engine.max_model_len}")
         if not 0 <= min(request.tokens) <= max(request.tokens) < vocabulary_size:
@@ -96,23 +105,33 @@ class Reply:
 
     def add(self, token: int, logprob: float, version: int) -> None:
         """Sets `ending` if this token is the last."""
-        self.tokens.append(token)
-        self.logprobs.append(logprob)
-        self.versions.append(version)
-        if token in self._vocabulary.eos_ids:
-            self.ending = self.ended("stop", "eos")
-        elif stop := self._stop_string():
-            self.ending = self.ended("stop", stop)
-        elif len(self.tokens) == self.room:
-            limit = "max_response_tokens" if self.room == self.request.max_tokens else "max_model_len"
-            self.ending = self.ended("length", limit)
+        self.extend([token], [logprob], version)
+
+    def extend(self, tokens: list[int], logprobs: list[float], version: int) -> int:
+        """Add tokens up to the response's end, and return how many were added. Sets `ending` if that was reached."""
+        # Decoding is slow, so single tokens are searched for a stop string only if the whole run of them holds one.
+        may_stop = len(tokens) == 1 or self._stop_string(tokens) is not None
+        for count, (token, logprob) in enumerate(zip(tokens, logprobs, strict=True), 1):
+            self.tokens.append(token)
+            self.logprobs.append(logprob)
+            self.versions.append(version)
+            if token in self._vocabulary.eos_ids:
+                self.ending = self.ended("stop", "eos")
+            elif may_stop and (stop := self._stop_string([])):
+                self.ending = self.ended("stop", stop)
+            elif len(self.tokens) == self.room:
+                limit = "max_response_tokens" if self.room == self.request.max_tokens else "max_model_len"
+                self.ending = self.ended("length", limit)
+            if self.ending:
+                return count
+        return len(tokens)
 
     def ended(self, finish_reason: FinishReason, stop_reason: str) -> Generation:
         return Generation(self.tokens.copy(), self.logprobs.copy(), self.versions.copy(), finish_reason, stop_reason)
 
-    def _stop_string(self) -> str | None:
+    def _stop_string(self, new_tokens: list[int]) -> str | None:
         if not (stops := self.request.stop):
             return None
         reach = 1 + max(len(stop.encode()) for stop in stops)  # a token has a byte at least
-        tail = self._vocabulary.decode(self.tokens[-reach:])
+        tail = self._vocabulary.decode(self.tokens[-reach:] + new_tokens)
         return min((stop for stop in stops if stop in tail), key=tail.find, default=None)

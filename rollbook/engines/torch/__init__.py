@@ -1,0 +1,1 @@
+"""The built-in engine, for a CPU or a GPU. Start with `engine.py`."""

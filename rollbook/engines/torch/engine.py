@@ -1,0 +1,180 @@
+"""Continuous batching over a transformers model: requests join and leave between any two batches.
+
+The scheduler runs on the event loop, and the model on one thread beside it.
+"""
+
+import asyncio
+import functools
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+
+from rollbook.calling import in_thread
+from rollbook.engines.torch.runner import ModelRunner
+from rollbook.engines.torch.scheduler import Limits, Scheduler
+from rollbook.engines.torch.sequence import Burst, Sequence, TreePass
+from rollbook.engines.torch.sizing import Sizing
+from rollbook.explorer.chat import Chat
+from rollbook.explorer.engines.base import EngineLost, Generation, LanguageEngine, Reply, Request
+from rollbook.policy import devices, reference
+from rollbook.policy.language import LanguagePolicy
+from rollbook.policy.sampling import SamplingParams
+from rollbook.sync.tensors import DamagedWeights, copy_into
+from rollbook.sync.weights import Weights
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class TorchEngine(LanguageEngine):
+    session = Chat
+
+    def __init__(
+        self,
+        policy: LanguagePolicy,
+        sizing: Sizing = Sizing(),  # noqa: B008
+        samplings: Collection[SamplingParams] = (SamplingParams(),),
+        use_bursts: bool | None = None,
+    ) -> None:
+        """`samplings` are the parameters to prepare for. By default, decoding goes in bursts on a GPU."""
+        self.vocabulary, self.max_model_len = policy.vocabulary, policy.max_model_len
+        self._policy, self._sizing, self._device = policy, sizing, policy.module.device
+        self._thread = ThreadPoolExecutor(1, "engine")
+        self._lock = asyncio.Lock()  # Held for a batch, a sync, or a hand-over of the GPU.
+        self._pending: dict[Request, tuple[Sequence, asyncio.Future[Generation]]] = {}
+        self._driver: asyncio.Task[None] | None = None
+        self._failure: Future[None] = Future()
+        self._metrics: Counter[str] = Counter()
+        policy.only_sample()
+        self._max_batch = sizing.limits(policy).max_batch
+        if policy.shares_prefixes and (self._device.type == "cuda" if use_bursts is None else use_bursts):
+            self._thread.submit(self._start_with_bursts, samplings).result()
+        else:
+            self._runner, self._scheduler = ModelRunner(policy), Scheduler(sizing.limits(policy))
+
+    async def generate(self, request: Request) -> Generation:
+        sequence = Sequence(Reply(request, self, self._policy.size), self._policy)
+        self._pending[request] = sequence, (result := asyncio.get_running_loop().create_future())
+        self._scheduler.waiting.append(sequence)
+        if self._driver is None or self._driver.done():
+            self._driver = asyncio.create_task(self._drive())
+        try:
+            return await result
+        finally:
+            self.abort(request)  # This does nothing unless the caller was cancelled.
+            del self._pending[request]
+
+    def abort(self, request: Request) -> None:
+        if request in self._pending:
+            sequence, _ = self._pending[request]
+            sequence.response.ending = sequence.response.ending or sequence.response.ended("abort", "abort")
+            self._answer(sequence)
+
+    async def load(self, weights: Weights) -> None:
+        tensors = await in_thread(lambda: dict(weights.read(self._device)))
+        async with self._lock:
+            try:
+                await self._on_thread(functools.partial(copy_into, self._policy.module, tensors))
+            except DamagedWeights:
+                raise
+            except Exception as error:  # The model may now hold a mix of two versions.
+                self._fail(error)
+                raise
+            self.version = weights.version
+            self._scheduler.reset()
+
+    async def sleep(self) -> None:
+        """Free the KV cache and all activations. The weights and the CUDA graphs stay."""
+        async with self._lock:
+            self._scheduler.reset()
+            await self._on_thread(self._runner.pool.free)
+
+    async def wake(self) -> None:
+        async with self._lock:
+            self._resize(replace(self._sizing.limits(self._policy), max_batch=self._max_batch))
+
+    async def watch(self) -> None:
+        await asyncio.shield(asyncio.wrap_future(self._failure))
+
+    def take_metrics(self) -> dict[str, float]:
+        metrics: dict[str, float] = {**self._metrics, "preemptions": self._scheduler.preemptions}
+        self._metrics, self._scheduler.preemptions = Counter(), 0
+        if self._device.type == "cuda":
+            metrics["peak_memory_bytes"] = devices.take_peak_bytes(self._device)
+        return metrics
+
+    async def _drive(self) -> None:
+        """Run batches until no request is left. An error here is the engine's own, so no request is failed for it."""
+        try:
+            while await self._step():
+                pass
+        except Exception as error:
+            self._fail(error)
+
+    async def _step(self) -> bool:
+        async with self._lock:
+            began = time.monotonic()
+            if self._failure.done() or not (batch := self._scheduler.schedule()):
+                return False
+            try:
+                samples = await self._on_thread(functools.partial(self._runner.run, batch))
+            except torch.OutOfMemoryError:
+                if not self._shrink(batch):
+                    raise
+                return True
+            tokens = self._scheduler.commit(batch, samples, self.version)
+            for sequence in batch.sequences:
+                self._answer(sequence)
+            self._metrics.update({"tokens": tokens, "seconds": time.monotonic() - began})  # type: ignore[arg-type]
+            return True
+
+    def _answer(self, sequence: Sequence) -> None:
+        if (ending := sequence.response.ending) and (pending := self._pending.get(sequence.response.request)):
+            waiting_sequence, result = pending
+            if waiting_sequence is sequence and not result.done():
+                result.set_result(ending)
+
+    def _shrink(self, batch: TreePass | Burst) -> bool:
+        """Preempt everything and lower the limits. Return False if they cannot go lower."""
+        if (limits := self._scheduler.smaller_limits(batch)) is None:
+            return False
+        log.warning(
+            "The engine ran out of memory. It carries on with at most %d sequences and %d cached tokens.",
+            limits.max_batch,
+            limits.cache_tokens,
+        )
+        self._scheduler.preemptions += len(self._scheduler.running)
+        self._resize(limits)
+        return True
+
+    def _resize(self, limits: Limits) -> None:
+        self._scheduler.reset(limits)
+        self._runner.pool.free()
+        self._runner.pool.limit(limits.cache_tokens)
+
+    def _fail(self, error: Exception) -> None:
+        if not self._failure.done():
+            lost = EngineLost(f"The torch engine failed: {reference.describe(error)}")
+            lost.__cause__ = error
+            self._failure.set_exception(lost)
+
+    def _start_with_bursts(self, samplings: Collection[SamplingParams]) -> None:
+        from rollbook.engines.torch import bursts, startup  # The compiler is slow to import.
+
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)  # Triton and CUDA graphs use the thread's current device.
+        decoder = startup.choose_burst_decoder(self._policy, self._max_batch, samplings)
+        torch.cuda.empty_cache()
+        limits = replace(self._sizing.limits(self._policy), max_batch=self._max_batch)
+        self._runner = ModelRunner(self._policy, decoder)
+        self._scheduler = Scheduler(limits, bursts.STEPS if decoder else 0)
+
+    async def _on_thread(self, function: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._thread.submit(function))

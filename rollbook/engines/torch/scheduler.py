@@ -1,0 +1,163 @@
+"""Decide what the model computes next.
+
+A sequence is admitted when the slots that it needs now are available, not those that it might come to need. If the
+running sequences then outgrow the cache, the newest is preempted, and later resumes from its tokens. The noise depends
+on a token's position alone, so preemption does not change what is sampled.
+"""
+
+import itertools
+from collections import deque
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rollbook.engines.torch.kv_cache import PrefixCache
+from rollbook.engines.torch.sequence import Burst, Sample, Sequence, TreePass
+from rollbook.policy.tree import Branch
+
+LOOKAHEAD = 16  # Admission leaves slots for so many more tokens of each sequence, so that preemption is rare.
+CONTEXT_PER_PREFILL_TOKEN = 32  # A pass gathers its sequences' cached keys, which takes memory too.
+SMALLEST_PREFILL = 128
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch: int  # Sequences that run at once.
+    cache_tokens: int  # Slots in the KV cache. One longer sequence still runs, alone.
+    prefill_tokens: int | None = None  # Tokens in one forward pass. None sets no limit.
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, burst_steps: int = 0) -> None:
+        """With `burst_steps`, sequences decode in bursts of that many tokens once they are prefilled."""
+        self.limits, self._burst_steps = limits, burst_steps
+        self.cache = PrefixCache(limits.cache_tokens)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        self.preemptions = 0
+
+    def schedule(self) -> TreePass | Burst | None:
+        """Return the next batch, or None if every sequence has finished."""
+        self._retire()
+        self._extend_running()
+        self._admit()
+        if not self.running:
+            return None
+        if not self._burst_steps:
+            return self._tree_pass(self.running)
+        if prefilling := [sequence for sequence in self.running if not sequence.reserved]:
+            return self._tree_pass(prefilling)
+        return Burst(self.cache.size, self.running.copy())
+
+    def commit(self, batch: TreePass | Burst, samples: list[Sample], version: int) -> int:
+        """Record what the model has computed and sampled, and return the number of tokens that were kept.
+
+        A burst can run past a sequence's end. Those tokens reach neither the response nor the cache.
+        """
+        if isinstance(batch, TreePass):
+            self.cache.is_computed[list(batch.rows)] = True
+        total = 0
+        for sequence, sample in zip(batch.sequences, samples, strict=True):
+            kept = 0 if sequence.is_finished else sequence.response.extend(sample.tokens, sample.logprobs, version)
+            sequence.tokens += sample.tokens[:kept]
+            if isinstance(batch, Burst):
+                fed = sequence.tokens[len(sequence.path) : -1]
+                slots = self.cache.adopt(sequence.last_slot, fed, sequence.reserved[:kept])
+                self.cache.give_back(sequence.reserved[kept:])
+                sequence.path, sequence.reserved = _extended(sequence.path, slots), []
+            sequence.computed = len(sequence.path)
+            total += kept
+        return total
+
+    def reset(self, limits: Limits | None = None) -> None:
+        """Empty the cache. The running sequences wait again, and are prefilled anew."""
+        for sequence in reversed(self.running):
+            sequence.forget()
+            self.waiting.appendleft(sequence)
+        self.running, self.limits = [], limits or self.limits
+        self.cache = PrefixCache(self.limits.cache_tokens)
+
+    def smaller_limits(self, batch: TreePass | Burst) -> Limits | None:
+        """Return limits for another try after `batch` ran out of memory, or None if nothing can be given up."""
+        prefilled = len(batch.rows) if isinstance(batch, TreePass) else 0
+        if len(self.running) == 1 and prefilled <= SMALLEST_PREFILL and self.limits.max_batch == 1:
+            return None
+        limits = replace(self.limits, cache_tokens=max(1, min(self.limits.cache_tokens, self.cache.size) * 3 // 4))
+        if prefilled > max(SMALLEST_PREFILL, len(self.running)):
+            return replace(limits, prefill_tokens=prefilled // 2)
+        return replace(limits, max_batch=max(1, len(self.running) * 3 // 4))
+
+    def _retire(self) -> None:
+        for sequence in self.running:
+            if sequence.is_finished:
+                self._release(sequence)
+        self.running = [sequence for sequence in self.running if not sequence.is_finished]
+
+    def _extend_running(self) -> None:
+        """Give each sequence the slots for its next pass or burst, oldest first."""
+        position = 0
+        while position < len(self.running):
+            sequence = self.running[position]
+            needed = self._slots_for_decoding(sequence)
+            if needed > self.cache.available and len(self.running) > 1:
+                self._release(preempted := self.running.pop())
+                self.waiting.appendleft(preempted)
+                self.preemptions += 1
+                continue
+            if needed and self._burst_steps:
+                sequence.reserved = self.cache.reserve(needed)
+            elif needed:
+                sequence.path = _extended(sequence.path, self.cache.acquire(sequence.last_slot, sequence.tokens[-1:]))
+            position += 1
+
+    def _slots_for_decoding(self, sequence: Sequence) -> int:
+        if sequence.reserved or len(sequence.path) == len(sequence.tokens):
+            return 0
+        return min(self._burst_steps or 1, sequence.tokens_left)
+
+    def _admit(self) -> None:
+        while self.waiting and len(self.running) < self.limits.max_batch:
+            sequence = self.waiting[0]
+            if not sequence.is_finished:  # It may have been aborted while it waited.
+                if self.running and not self._fits(sequence):
+                    return
+                sequence.path = _extended(sequence.path, self.cache.acquire(sequence.root, sequence.tokens))
+                self.running.append(sequence)
+            self.waiting.popleft()
+
+    def _fits(self, sequence: Sequence) -> bool:
+        spare = self.cache.available - LOOKAHEAD * (len(self.running) + 1)
+        return len(sequence.tokens) <= spare or self.cache.slots_needed(sequence.root, sequence.tokens) <= spare
+
+    def _release(self, sequence: Sequence) -> None:
+        self.cache.release(sequence.path)
+        self.cache.give_back(sequence.reserved)
+        sequence.forget()
+
+    def _tree_pass(self, sequences: list[Sequence]) -> TreePass:
+        """Compute each missing slot once, however many sequences share it. A long prompt takes several passes."""
+        batch = TreePass(self.cache.size)
+        budget = self.limits.prefill_tokens or 2**62
+        context_budget = CONTEXT_PER_PREFILL_TOKEN * budget
+        for sequence in sequences:
+            path = sequence.path
+            if path[-1] in batch.rows:
+                batch.sequences.append(sequence)
+                continue
+            if len(batch.rows) >= budget or context_budget <= 0:
+                continue
+            # The last token is computed even if its keys are cached, since its logits are not.
+            start = sequence.computed + int(np.count_nonzero(self.cache.is_computed[path[sequence.computed : -1]]))
+            while path[start] in batch.rows:
+                start += 1
+            end = min(len(path), start + budget - len(batch.rows))
+            batch.branches.append((sequence, Branch(path[:end], np.array(sequence.tokens[start:end]))))
+            batch.rows.update(zip(path[start:end].tolist(), itertools.count(len(batch.rows))))
+            context_budget -= end
+            if end == len(path):
+                batch.sequences.append(sequence)
+        return batch
+
+
+def _extended(path: np.ndarray, slots: list[int]) -> np.ndarray:
+    return np.concatenate((path, np.array(slots, np.int64)))

@@ -1,0 +1,72 @@
+"""A request inside the engine, and the batches that the scheduler makes of such requests."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollbook.engines.torch.kv_cache import ROOT
+from rollbook.explorer.engines.base import Reply
+from rollbook.policy.language import LanguagePolicy
+from rollbook.policy.sampling import SamplingParams
+from rollbook.policy.tree import Branch
+
+_PRIVATE_ROOTS = itertools.count(ROOT - 1, -1)
+
+
+class Sequence:
+    """A prompt with its response so far, and the slots that it holds while it runs."""
+
+    def __init__(self, response: Reply, policy: LanguagePolicy) -> None:
+        self.response, request = response, response.request
+        prompt = np.array(request.tokens)
+        self.media = policy.places(prompt, request.inputs)
+        # On the prefix tree, an image's tokens are replaced by a key that tells it from other images.
+        self.tokens: list[int] = (policy.keys(prompt, self.media) if policy.shares_prefixes else prompt).tolist()
+        self.root = ROOT if policy.shares_prefixes else next(_PRIVATE_ROOTS)
+        self.sampling = SamplingParams(request.temperature, request.top_p, request.top_k)
+        self.seed = request.seed
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop all that has been computed. The tokens stay, so the sequence can start again from them."""
+        self.path = np.empty(0, np.int64)  # The slot of each token that has one.
+        self.reserved: list[int] = []  # Slots for the tokens of the next burst.
+        self.computed = 0  # So many slots of the path are known to be filled.
+        self.model_state: dict[str, Any] = {}  # A model that is not on the prefix tree keeps its own cache here.
+
+    @property
+    def last_slot(self) -> int:
+        return int(self.path[-1]) if len(self.path) else self.root
+
+    @property
+    def tokens_left(self) -> int:
+        return self.response.room - len(self.response.tokens)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.response.ending is not None
+
+
+@dataclass
+class TreePass:
+    """One forward pass over the tokens that are not cached yet. It serves for prefill, and for decoding on a CPU."""
+
+    pool_size: int
+    branches: list[tuple[Sequence, Branch]] = field(default_factory=list)
+    rows: dict[int, int] = field(default_factory=dict)  # The row in this pass of each slot that it fills.
+    sequences: list[Sequence] = field(default_factory=list)  # Those that reach their last token, and sample one more.
+
+
+@dataclass
+class Burst:
+    """Several decoding passes in a row. Each sequence samples as many tokens as it has reserved slots."""
+
+    pool_size: int
+    sequences: list[Sequence]
+
+
+class Sample(NamedTuple):
+    tokens: list[int]
+    logprobs: list[float]

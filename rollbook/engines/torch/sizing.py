@@ -1,0 +1,44 @@
+"""The engine's limits. On a GPU they follow the memory that is free, unless the user has set them."""
+
+from dataclasses import dataclass
+
+from rollbook.engines.torch.scheduler import Limits
+from rollbook.policy import devices, footprint
+from rollbook.policy.language import LanguagePolicy
+
+CPU_LIMITS = Limits(max_batch=128, cache_tokens=32_768)
+LARGEST_BATCH = 1024
+LARGEST_PREFILL = 8192
+BYTES_PER_LOGIT = 16  # While a token is sampled: the logits, their float32 copies, and a share of top-p's sort.
+WORKING_SHARE = 0.1  # Of the free memory, for the logits and again for a prefill's activations.
+CACHE_SHARE = 0.75
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """What the config says. None leaves a limit to the engine."""
+
+    max_batch: int | None = None
+    cache_tokens: int | None = None
+    concurrency: int = CPU_LIMITS.max_batch  # No more requests than this come at once.
+    beside_trainer: bool = False  # Whether the trainer works on the same GPU at the same time.
+
+    def limits(self, policy: LanguagePolicy) -> Limits:
+        device = policy.module.device
+        if device.type != "cuda":
+            return Limits(self.max_batch or CPU_LIMITS.max_batch, self.cache_tokens or CPU_LIMITS.cache_tokens)
+        available = devices.available_bytes(device)
+        if self.beside_trainer:
+            available = min(available, int(footprint.CONCURRENT_ENGINE_SHARE * devices.total_bytes(device)))
+        return self.limits_within(policy, available)
+
+    def limits_within(self, policy: LanguagePolicy, available: int) -> Limits:
+        config, element_size = policy.module.config.get_text_config(), policy.dtype.itemsize
+        rows = int(WORKING_SHARE * available / (BYTES_PER_LOGIT * policy.size))
+        slots = int(CACHE_SHARE * available / footprint.kv_bytes_per_token(config, element_size))
+        prefill = int(WORKING_SHARE * available / footprint.prefill_bytes_per_token(config, element_size))
+        return Limits(
+            max_batch=self.max_batch or max(1, min(rows, self.concurrency, LARGEST_BATCH)),
+            cache_tokens=self.cache_tokens or max(1, slots),
+            prefill_tokens=max(256, min(prefill, LARGEST_PREFILL)) if policy.shares_prefixes else None,
+        )

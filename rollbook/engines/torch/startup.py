@@ -1,0 +1,97 @@
+"""Choose how to decode on a GPU: the fastest way that can be built there and that agrees with the plain model."""
+
+import logging
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from rollbook.engines.torch import bursts
+from rollbook.engines.torch.runner import ModelRunner
+from rollbook.engines.torch.scheduler import Limits, Scheduler
+from rollbook.engines.torch.sequence import Sequence
+from rollbook.explorer.engines.base import Reply, Request
+from rollbook.policy import reference
+from rollbook.policy.language import LanguagePolicy
+from rollbook.policy.sampling import SamplingParams
+
+log = logging.getLogger(__name__)
+
+# Each has whether it uses CUDA graphs, and whether it compiles the layers. The fastest comes first.
+CANDIDATES = {
+    "CUDA graphs and compiled layers": (True, True),
+    "CUDA graphs": (True, False),
+    "paged attention without CUDA graphs": (False, False),
+}
+PROMPT_LENGTHS = (3, 70, 70, 200)  # Shorter and longer than the kernel's tile of keys. Each is sampled twice.
+
+
+def choose_burst_decoder(
+    policy: LanguagePolicy, max_batch: int, samplings: Collection[SamplingParams]
+) -> bursts.BurstDecoder | None:
+    """Return None if the plain path must serve. `samplings` are the parameters that the run will sample with."""
+    for name, (use_graphs, use_compiler) in CANDIDATES.items():
+        try:
+            if use_graphs:
+                _check_capturable(policy, samplings)
+            decoder = bursts.BurstDecoder(policy, max_batch, use_graphs, use_compiler)
+            for sampling in samplings:  # The largest batch comes first, and sizes the memory that the graphs share.
+                decoder.prepare(max_batch, sampling)
+            _check_against_plain_model(policy, decoder, max_batch)
+        except Exception as error:  # Any GPU, driver, compiler and architecture may come here.
+            log.warning("Decoding with %s is off: %s", name, reference.describe(error))
+            log.debug("The traceback follows.", exc_info=True)
+        else:
+            log.info("Decoding uses %s.", name)
+            return decoder
+    log.warning("Decoding takes the plain path, one token at a time, which is several times slower.")
+    return None
+
+
+def _check_capturable(policy: LanguagePolicy, samplings: Collection[SamplingParams]) -> None:
+    """A model that waits for the GPU, as some routers of experts do, would break a capture half way. Find out first."""
+    decoder = bursts.BurstDecoder(policy, 1, use_graphs=False, use_compiler=False)
+    for sampling in samplings:
+        run_pass = decoder.prepare(1, sampling)
+        with torch.inference_mode(), _waiting_is_an_error(policy.module.device):
+            run_pass()
+
+
+@contextmanager
+def _waiting_is_an_error(device: torch.device) -> Iterator[None]:
+    if device.type != "cuda":
+        yield
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def _check_against_plain_model(policy: LanguagePolicy, decoder: bursts.BurstDecoder, max_batch: int) -> None:
+    """Sample more than a burst of tokens as a run would, and have the model's own forward pass score them."""
+    if not decoder.check_sampler(bursts.padded_size(max_batch)):
+        raise reference.Disagreement("its compiled sampler draws other tokens than the plain one")
+    scheduler = Scheduler(Limits(max_batch, cache_tokens=2048), bursts.STEPS)
+    runner, sequences = ModelRunner(policy, decoder), _trial_sequences(policy)
+    scheduler.waiting.extend(sequences)
+    while batch := scheduler.schedule():
+        scheduler.commit(batch, runner.run(batch), version=0)
+    responses = [sequence.response for sequence in sequences]
+    reference.check_logprobs(
+        policy.module,
+        [sequence.tokens for sequence in sequences],
+        [len(response.tokens) for response in responses],
+        torch.tensor(np.concatenate([response.logprobs for response in responses])),
+    )
+
+
+def _trial_sequences(policy: LanguagePolicy) -> list[Sequence]:
+    sequences = []
+    for number, length in enumerate(PROMPT_LENGTHS * 2):
+        prompt = policy.random_tokens(min(length, max(1, policy.max_model_len // 2)), number % len(PROMPT_LENGTHS))
+        request = Request(tokens=prompt.tolist(), max_tokens=bursts.STEPS + 2 + number, seed=number)
+        sequences.append(Sequence(Reply(request, policy, policy.size), policy))
+    return sequences

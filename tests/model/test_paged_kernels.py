@@ -1,0 +1,96 @@
+"""The Triton kernels without a GPU: interpreted against attention written out, and compiled for real GPUs."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from rollbook.policy.cuda import paged_attention
+from tests.model.without_gpu import plain_paged_attention
+
+pytestmark = pytest.mark.triton
+
+SHAPES = [(12, 2, 128), (9, 3, 64), (4, 4, 8), (32, 1, 80)]  # Heads, KV heads and head dim.
+
+
+def assert_kernel_agrees(shape, lengths, window, dtype, device):
+    """Slots are scattered, and those that no sequence has filled hold NaN."""
+    (heads, kv_heads, head_dim), rows, results = shape, len(lengths), []
+    slots = np.random.default_rng(0).permutation(sum(lengths) + 9)[: sum(lengths)].astype(np.int32)
+    for attend, place in [(paged_attention.paged_attention, device), (plain_paged_attention, "cpu")]:
+        torch.manual_seed(0)
+        new = [torch.randn(rows, count, head_dim).to(place, dtype) for count in (heads, kv_heads, kv_heads)]
+        pools = [torch.full((len(slots) + 9, kv_heads, head_dim), torch.nan) for _ in range(2)]
+        for pool in pools:
+            pool[slots.tolist()] = torch.randn(len(slots), kv_heads, head_dim)
+        pools, page_table = [pool.to(place, dtype) for pool in pools], torch.from_numpy(slots).to(place)
+        paged_attention.point_to(addresses := torch.zeros(5, dtype=torch.int64, device=place), page_table, {1: pools})
+        batch = [torch.tensor(values, device=place) for values in (np.cumsum([0, *lengths[:-1]]), lengths)]
+        output = attend(*new, torch.tensor([1], device=place), addresses, *batch, head_dim**-0.5, window)
+        results.append([tensor.cpu() for tensor in (output, *pools)])
+    tolerance = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}[dtype]
+    torch.testing.assert_close(*results, atol=tolerance, rtol=0, equal_nan=True)
+    assert results[0][0].isfinite().all()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def interpreted():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_INTERPRET", "1")
+        yield
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("window", [paged_attention.NO_WINDOW, 70])
+@pytest.mark.parametrize("lengths", [[200], [1, 0, 64, 65, 130, 0, 2, 33]], ids=["in_parts", "whole"])
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_the_kernels_store_and_attend_as_written_out(shape, lengths, window, dtype):
+    assert_kernel_agrees(shape, lengths, window, dtype, "cpu")
+
+
+def test_the_engine_on_the_kernels_passes_its_start_up_check():
+    from tests import tiny
+    from tests.model.test_bursts import in_bursts
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("rollbook.engines.torch.startup.CANDIDATES", {"the kernels alone": (False, False)})
+        patch.setattr("rollbook.engines.torch.startup.PROMPT_LENGTHS", (9,))
+        in_bursts(tiny.policy("gemma3_mixed"), max_batch=2)
+
+
+def compile_for(capability, dtype):
+    """Print the shared memory of the attention kernel, and whether it moves keys 16 bytes at a time."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from rollbook.policy.cuda import paged_kernels
+
+    sizes = paged_kernels.attention_sizes(12, 2, 128, {"bf16": 2, "fp32": 4}[dtype], parts=4)
+    sizes |= {"SLOT_SIZE": 256, "SLOT_TILE": 256}
+    types = dict.fromkeys(("query", "key", "value", "output"), f"*{dtype}") | {"scale": "fp32", "window": "i32"}
+    types |= dict.fromkeys(("part_outputs", "part_log_sums"), "*fp32") | dict.fromkeys(sizes, "constexpr")
+    for kernel in (paged_kernels.store_new_token, paged_kernels.merge_parts, paged_kernels.attend):
+        signature = {name: types.get(name, "*i64") for name in kernel.arg_names}
+        aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature.values()) if "*" in kind}
+        constants = {name: sizes[name] for name in signature if name in sizes}
+        source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
+        binary = triton.compile(source, target=GPUTarget("cuda", capability, 32))
+    wide = any(instruction in binary.asm["ptx"] for instruction in ("cp.async.cg", "ld.global.v4"))
+    print(binary.metadata.shared, wide and "ld.global.b16" not in binary.asm["ptx"])
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "shared_memory"),
+    [(90, "bf16", 227), (86, "bf16", 99), (75, "fp32", 64)],
+    ids=["h100", "rtx_3090", "t4"],
+)
+def test_the_kernels_compile_to_machine_code_that_fits_the_gpu(capability, dtype, shared_memory):
+    program = f"from {__name__} import compile_for; compile_for({capability}, {dtype!r})"
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    shared, is_wide = result.stdout.split()
+    assert (int(shared) <= shared_memory * 1024, is_wide) == (True, "True")
