@@ -30,7 +30,7 @@ class Exported:
 def export(storage: Storage, path: Path, layout: str, where: str | None) -> Exported:
     """Write the file whole or not at all, holding a few groups at a time."""
     format, done = row_files.format_of(path), Exported()
-    if path.exists():
+    if path.exists() or path.is_symlink():
         raise ConfigError(f"{path} exists already, and nothing is overwritten. Name a new file.")
     flat = format == "csv"  # which has no lists, so it takes TRL's plain-text form
     columns = {
@@ -55,7 +55,7 @@ def export(storage: Storage, path: Path, layout: str, where: str | None) -> Expo
             why = ", ".join(f"{count:,} {what}" for what, count in done.left_out.items())
             raise ConfigError(f"There is nothing to export: {f'left out were {why}' if why else 'no record matches'}.")
 
-    with files.atomic(path) as partial:
+    with files.atomic(path, overwrite=False) as partial:
         row_files.write(partial, format, columns, rows())
     return done
 
