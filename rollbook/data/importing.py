@@ -41,6 +41,8 @@ def entries_of(path: Path) -> Iterator[writing.Entry]:
                 if group_id in seen:
                     raise ValueError(f"the rows of group {group_id} do not stand together. Sort the file by group_id")
                 records.append(record_rows.records_of(row, arrays))
+            if "verdict" in row:  # The record has it by now, and it may hold a mask as long as the whole context.
+                row["verdict"] = {}
             rows.append({name: value for name, value in row.items() if name not in record_rows.FIELDS})
         seen.add(group_id)
         with _blaming(place):

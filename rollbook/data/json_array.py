@@ -10,7 +10,10 @@ _SPACE = re.compile(r"\s*")
 
 
 def rows_in(file: TextIO, limit: int) -> Iterator[tuple[int, Any]]:
-    """Each item with the line that it starts on. Raises JSONDecodeError with the file's own line, or ValueError."""
+    """Each item with the line that it starts on. Raises JSONDecodeError with the file's own line, or ValueError.
+
+    An item may have `limit` characters.
+    """
     decode = json.JSONDecoder().raw_decode
     text, at, line = "", 0, 1
     expected = "["  # the signs that may come next; none after the list's end
@@ -21,9 +24,15 @@ def rows_in(file: TextIO, limit: int) -> Iterator[tuple[int, Any]]:
 
     def read_more() -> bool:
         nonlocal text, at
-        more = file.read(max(CHUNK, len(text) - at)) if len(text) - at <= limit else ""
+        waiting = len(text) - at
+        more = file.read(min(max(CHUNK, waiting), limit - waiting))
         text, at = text[at:] + more, 0
         return bool(more)
+
+    def failure(cause: str) -> json.JSONDecodeError:
+        error = json.JSONDecodeError(cause, text, at)
+        error.lineno = line
+        return error
 
     while True:
         advance(_SPACE.match(text, at).end())  # type: ignore[union-attr]
@@ -43,6 +52,8 @@ def rows_in(file: TextIO, limit: int) -> Iterator[tuple[int, Any]]:
                 inside = text.count("\n", at, error.pos)
                 if read_more():
                     continue
+                if len(text) == limit and (error.msg.startswith("Unterminated") or error.pos > limit - 16):
+                    raise failure(f"the row is longer than {limit:,} characters") from None
                 error.lineno = line + inside
                 raise
             yield line, row
@@ -50,6 +61,4 @@ def rows_in(file: TextIO, limit: int) -> Iterator[tuple[int, Any]]:
             expected = ",]"
         else:
             wanted = " or ".join(f"'{each}'" for each in expected) or "the file's end"
-            failure = json.JSONDecodeError(f"Expecting {wanted}", text, at)
-            failure.lineno = line
-            raise failure
+            raise failure(f"Expecting {wanted}")

@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from rollbook import plugins
-from rollbook.data import jsonl
+from rollbook.data import delimited, jsonl
+from rollbook.data.layouts import USUAL_NAMES
 from rollbook.errors import ConfigError, import_extra, suggest
 from rollbook.experience import as_json
 
 _CSV = (".csv", ".tsv")
+_HEADER_NAMES = {"seed", *(name for tiers in USUAL_NAMES.values() for tier in tiers for name in tier)}
+_BINARY = "data:;base64,"
 MAX_GENERATED_ROWS = 100_000_000
 
 Origin = Path | plugins.Spec
@@ -31,14 +34,22 @@ def filled(origin: Origin, row: Row) -> Row:
 def rows_of(origin: Origin) -> Iterator[tuple[str, Row]]:
     """Each row with its place, for messages. A file whose name ends otherwise than in a known way is JSON."""
     if not isinstance(origin, Path):
-        return _generated(origin)
-    if origin.suffix.lower() not in (".parquet", *_CSV):
+        return _within_limit(origin, _generated(origin))
+    if origin.suffix.lower() in _CSV:
+        rows = delimited.read_rows(origin, _HEADER_NAMES, strip_spaces=True)
+        return ((f"line {n}", {name: cell for name, cell in row.items() if name or cell}) for n, row in rows)
+    if origin.suffix.lower() != ".parquet":
         return ((f"line {number}", row) for number, row in jsonl.read_rows(origin))
     from rollbook.data import row_files  # PyArrow is slow to import
 
-    if origin.suffix.lower() == ".parquet":
-        return ((f"row {number}", _from_arrow(row)) for number, row in row_files.read_parquet(origin))
-    return ((f"line {number}", row) for number, row in row_files.read_csv(origin, exported=False))
+    return _within_limit(origin, ((f"row {n}", _from_arrow(row)) for n, row in row_files.read_parquet(origin)))
+
+
+def is_semicolon_csv(origin: Origin) -> bool:
+    """Spreadsheets save CSV with semicolons where the decimal mark is a comma."""
+    if not isinstance(origin, Path) or origin.suffix.lower() not in _CSV:
+        return False
+    return delimited.find_dialect(origin, _HEADER_NAMES).delimiter == ";"
 
 
 def seeds(count: int, first: int = 0) -> Iterator[Row]:
@@ -72,6 +83,24 @@ def _generated(spec: plugins.Spec) -> Iterator[tuple[str, Row]]:
         raise ConfigError(f"The tasks {name_of(spec)} failed: {plugins.describe_failure(error)}") from error
 
 
+def _within_limit(origin: Origin, rows: Iterator[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
+    """Apply the limit that the readers of text files apply as they read."""
+    for place, row in rows:
+        if _characters(row) > jsonl.MAX_LINE_CHARACTERS:
+            cause = f"the row is longer than {jsonl.MAX_LINE_CHARACTERS:,} characters"
+            raise ConfigError(f"{name_of(origin)}, {place}: {cause}.")
+        yield place, row
+
+
+def _characters(value: Any) -> int:
+    """An image or a video that a row holds as bytes is not text, and has limits of its own."""
+    if isinstance(value, dict):
+        return sum(len(key) + _characters(item) for key, item in value.items())
+    if isinstance(value, list):
+        return len(value) + sum(map(_characters, value))
+    return len(value) if isinstance(value, str) and not value.startswith(_BINARY) else 1
+
+
 def _from_arrow(value: Any) -> Any:
     """Arrow gives every row the keys of all rows, with nulls, which would change a tool's schema. So those go."""
     if isinstance(value, dict):
@@ -81,5 +110,5 @@ def _from_arrow(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_from_arrow(item) for item in value]
     if isinstance(value, bytes):
-        return f"data:;base64,{base64.b64encode(value).decode()}"
+        return f"{_BINARY}{base64.b64encode(value).decode()}"
     return value if value is None or isinstance(value, str | int | float) else str(value)

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollbook.buffer.storages import segments
-from rollbook.data import jsonl
+from rollbook.data import delimited, jsonl
 from rollbook.errors import ConfigError
 
 FORMATS = {".parquet": "parquet", ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv"}
@@ -47,7 +47,7 @@ def write(path: Path, format: str, columns: Columns, rows: Iterable[Row]) -> Non
 
 def read(path: Path) -> Iterator[tuple[str, Row]]:
     """Each row's place, for messages, and its values as the file has them. `typed` makes them what they were."""
-    readers: dict[str, Callable[[Path], Iterator[tuple[int, Row]]]] = {"parquet": read_parquet, "csv": read_csv}
+    readers: dict[str, Callable[[Path], Iterator[tuple[int, Row]]]] = {"parquet": read_parquet, "csv": _read_csv}
     format = format_of(path)
     for number, row in readers.get(format, jsonl.read_rows)(path):
         yield f"{path}, {'row' if format == 'parquet' else 'line'} {number}", row
@@ -116,45 +116,22 @@ def read_parquet(path: Path) -> Iterator[tuple[int, Row]]:
     try:
         with pq.ParquetFile(path, pre_buffer=False) as file:
             batches = file.iter_batches(batch_size=64, use_threads=False)
-            yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+            yield from enumerate((row for batch in batches for row in _python_rows(batch)), 1)
     except (pa.ArrowException, OSError) as error:
         raise ConfigError(f"Cannot read {path} as Parquet: {error}") from error
 
 
-def read_csv(path: Path, exported: bool = True) -> Iterator[tuple[int, Row]]:
-    """In a file that `export` wrote, a space after a delimiter is text, an apostrophe may be a guard, and an empty cell
-    is null.
-    """
-    csv.field_size_limit(jsonl.MAX_LINE_CHARACTERS)
-    line = 1
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            first_line = file.read(2**16).lstrip().partition("\n")[0]
-            delimiter = max(",;\t", key=first_line.count)  # no column's name holds one
-            file.seek(0)
-            reader = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=not exported)
-            header: list[str] = []
-            for cells in reader:
-                if not any(cell.strip() for cell in cells):
-                    pass
-                elif not header:
-                    header = cells
-                    names = [name for name in header if name]
-                    if len(set(names)) < len(names):
-                        raise csv.Error("a column's name appears twice")
-                elif len(cells) != len(header):
-                    raise csv.Error(f"it has {len(cells)} cells, but the header, on the first line, has {len(header)}")
-                else:
-                    values = map(_unguarded, cells) if exported else cells
-                    named = zip(header, values, strict=True)
-                    yield line, {name: value for name, value in named if value or (name and not exported)}
-                line = reader.line_num + 1
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8 CSV.") from error
-    except csv.Error as error:
-        raise ConfigError(f"{path}, line {line}: {error}.") from error
+def _python_rows(batch: pa.RecordBatch) -> Iterator[Row]:
+    """Large rows are converted one at a time, because Python's lists take many times the memory of Arrow's."""
+    step = 1 if batch.nbytes > 2**20 else max(1, len(batch))
+    for start in range(0, len(batch), step):
+        yield from batch.slice(start, step).to_pylist()
+
+
+def _read_csv(path: Path) -> Iterator[tuple[int, Row]]:
+    """In a file that `export` wrote, an apostrophe may be a guard, and an empty cell is null."""
+    for line, row in delimited.read_rows(path, ("group_id",), strip_spaces=False):
+        yield line, {name: _unguarded(cell) for name, cell in row.items() if cell}
 
 
 def _unguarded(cell: str) -> str:
