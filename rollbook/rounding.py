@@ -4,7 +4,7 @@ An advantage is a difference of rewards divided by their spread, and Adam rescal
 difference in the last digit would otherwise train as hard as the difference between right and wrong.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 DOUBLE_TOLERANCE = 1e-12  # relative, and also absolute, for sums in float64 that should cancel
 SINGLE_TOLERANCE = 2.5e-7  # relative: two or more units in the last place of a float32, such as a reward model's score
@@ -24,6 +24,17 @@ def all_same(rewards: Iterable[float], slack: float = 0.0) -> bool:
     """Whether the rewards have no spread beyond rounding plus `slack`. That is true of one reward, and of none."""
     values = list(rewards)
     return not values or same_reward(min(values), max(values), slack)
+
+
+def merge_ties(rewards: Sequence[float], slack: float = 0.0) -> list[float]:
+    """The rewards, with those that differ only by rounding plus `slack` replaced by the lowest of them."""
+    merged: dict[float, float] = {}
+    lowest = None
+    for reward in sorted(rewards):
+        if lowest is None or not same_reward(lowest, reward, slack):
+            lowest = reward
+        merged[reward] = lowest
+    return [merged[reward] for reward in rewards]
 
 
 def at_least(reward: float, threshold: float) -> bool:

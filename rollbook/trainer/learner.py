@@ -1,12 +1,13 @@
 """One step on a batch of groups. It depends on the weights, the batch and the step's number alone."""
 
 import copy
+import gc
 import itertools
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,10 +18,13 @@ from rollbook.experience import EXPERT, Group
 from rollbook.policy import Policy
 from rollbook.trainer.algorithms.base import Algorithm, Credit
 from rollbook.trainer.algorithms.offline import SFT
-from rollbook.trainer.objective import Objective
+from rollbook.trainer.objective import LESS_MEMORY_IN_A_NEW_RUN, Objective, OutOfMemory, by_group
 from rollbook.trainer.ranks import Ranks
 
+T = TypeVar("T")
+
 ALONE = Ranks()
+_SENSITIVITY = "loss_sensitivity"  # it is averaged over updates with the metrics, but is not logged
 
 
 class NonFinite(Exception):
@@ -31,6 +35,8 @@ class NonFinite(Exception):
 class Update:
     advantages: list[float]  # for each record of the batch
     metrics: dict[str, float]
+    logprob_gaps: dict[str, np.ndarray]  # by group id: |trainer - sampler| for each token, at the start of the step
+    loss_sensitivity: float  # the most that the loss would change, to first order, if every logprob were off by 1
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,10 @@ class _Share:
     algorithm: Algorithm
     scale: float
     prefix: str  # of its metrics
-    credit: dict[int, Mapping[str, Credit]]  # by the group's position in the batch
+    # These three are by the group's position in the batch, and then by record.
+    credit: dict[int, Mapping[str, Credit]]
+    old_logprobs: dict[int, list[np.ndarray]]  # at the start of the step, for the groups scored by then
+    advantages: dict[int, list[float]] = field(default_factory=dict)  # as the last update had them
 
 
 class Learner:
@@ -83,32 +92,41 @@ class Learner:
         began = time.monotonic()
         for part, rate in zip(self.optimizer.param_groups, self._rates, strict=False):
             part["lr"] = rate * _schedule(self._settings, step)
-        shares, advantages = self._shares(groups), [[0.0] * len(group.experiences) for group in groups]
+        shares = self._shares(groups)
+        mini_batches = list(self._mini_batches(shares))
+        self._score_later_mini_batches(groups, shares, mini_batches)
         updates: list[dict[str, float]] = []
-        skipped = 0
-        for chosen in self._mini_batches(shares):
+        for chosen in mini_batches:
             try:
-                updates.append(self._update(groups, shares, chosen, advantages))
+                updates.append(self._update(groups, shares, chosen, is_first=not updates))
             except NonFinite:
                 if not updates:
                     raise
-                skipped += 1  # the batch has changed the weights by now, so it must stay in the log
-        names = dict.fromkeys(name for each in updates for name in each)
-        metrics = {name: float(np.mean([each[name] for each in updates if name in each])) for name in names}
-        metrics["logprob_gap"] = updates[0].get("logprob_gap", 0.0)
+                # The batch has changed the weights by now, so it must stay in the log.
+        names = dict.fromkeys(name for update in updates for name in update)
+        metrics = {name: float(np.mean([update[name] for update in updates if name in update])) for name in names}
+        sensitivity, skipped = metrics.pop(_SENSITIVITY), len(mini_batches) - len(updates)
+        gaps = {groups[at].id: _logprob_gaps(groups[at], old) for at, old in shares[0].old_logprobs.items()}
+        all_gaps = np.concatenate(list(gaps.values()))
+        metrics["logprob_gap"] = float(all_gaps.sum()) / max(1, len(all_gaps))
+        metrics["logprob_gap_max"] = float(all_gaps.max(initial=0))
+        metrics["dtype_bits"] = torch.finfo(getattr(self.policy, "dtype", torch.float32)).bits
         metrics["tokens"] = sum(int(np.count_nonzero(r.action_mask)) for group in groups for r in group.experiences)
         metrics["learning_rate"] = self.optimizer.param_groups[0]["lr"]
         metrics |= {"skipped_updates": skipped} if skipped else {}
-        named = {f"train/{name}": value for name, value in metrics.items()}
-        return Update([*itertools.chain(*advantages)], named | {"time/train": time.monotonic() - began})
+        named = {f"train/{name}": value for name, value in metrics.items()} | {"time/train": time.monotonic() - began}
+        by_position = {at: advantages for share in shares for at, advantages in share.advantages.items()}
+        return Update([*itertools.chain(*(by_position[at] for at in range(len(groups))))], named, gaps, sensitivity)
 
     def backward(self, groups: Sequence[Group]) -> dict[str, float]:
-        """Add the groups' gradient to the parameters', and return the loss and its figures."""
-        return self._run(groups, self._shares(groups), range(len(groups)), [[] for _ in groups])
+        """Add the groups' gradient to the parameters', and return the loss and its metrics."""
+        metrics = self._run(groups, self._shares(groups), range(len(groups)), is_first=True)
+        del metrics[_SENSITIVITY]
+        return metrics
 
     @torch.no_grad()
     def measure(self, groups: Sequence[Group]) -> dict[str, float]:
-        return self.backward(groups)
+        return self._within_memory(self.backward, groups)
 
     def _shares(self, groups: Sequence[Group]) -> list[_Share]:
         """Expert examples are imitated, whatever the algorithm."""
@@ -119,8 +137,10 @@ class Learner:
         shares = []
         for algorithm, scale, prefix, positions in ((self._algorithm, 1.0, "", others), (SFT(), *mixed, imitated)):
             if own := [groups[at] for at in positions]:
-                credit = algorithm.credit(own, self._objective.values(own) if algorithm.needs_values else [])
-                shares.append(_Share(algorithm, scale, prefix, dict(zip(positions, credit, strict=True))))
+                scores = self._within_memory(self._objective.score, own) if algorithm.needs_values else {}
+                credit = dict(zip(positions, algorithm.credit(own, scores.get("values", [])), strict=True))
+                old_logprobs = dict(zip(positions, scores.get("logprobs", []), strict=False))
+                shares.append(_Share(algorithm, scale, prefix, credit, old_logprobs))
         return shares
 
     def _mini_batches(self, shares: list[_Share]) -> Iterator[list[int]]:
@@ -131,38 +151,84 @@ class Learner:
             splits = [(own[torch.randperm(len(own))] if epoch else own).tensor_split(count) for own in orders]
             yield from (torch.cat(parts).tolist() for parts in zip(*splits, strict=True))
 
+    def _score_later_mini_batches(
+        self, groups: Sequence[Group], shares: list[_Share], mini_batches: list[list[int]]
+    ) -> None:
+        """Take the old logprobs that the first update will not yield. A step of one update has none to take.
+
+        Each mini-batch is scored on its own, as it will be trained, so that rounding does not move its ratios.
+        """
+        first = set(mini_batches[0])
+        for chosen, share in itertools.product(mini_batches[1:], shares):
+            missing = [at for at in chosen if at in share.credit and at not in first and at not in share.old_logprobs]
+            if missing and share.algorithm.needs_old_logprobs:
+                scores = self._within_memory(self._objective.score, [groups[at] for at in missing])
+                share.old_logprobs.update(zip(missing, scores["logprobs"], strict=True))
+
     def _update(
-        self, groups: Sequence[Group], shares: list[_Share], chosen: list[int], advantages: list[list[float]]
+        self, groups: Sequence[Group], shares: list[_Share], chosen: list[int], is_first: bool
     ) -> dict[str, float]:
         try:
-            figures = self._run(groups, shares, chosen, advantages)
+            metrics = self._within_memory(self._run, groups, shares, chosen, is_first)
             for parameter in self.parameters.values():  # one that was not used moves as with any gradient of zero
                 parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             total: Any = torch.nn.utils.clip_grad_norm_(self.parameters.values(), self._settings.max_grad_norm)
             norm = (total.full_tensor() if self.ranks.size > 1 else total).item()
-            if not np.isfinite([norm, figures["loss"]]).all():
-                raise NonFinite(f"the loss is {figures['loss']} and the gradient's norm is {norm}")
+            if not np.isfinite([norm, metrics["loss"]]).all():
+                raise NonFinite(f"the loss is {metrics['loss']} and the gradient's norm is {norm}")
             self.optimizer.step()
+        except torch.OutOfMemoryError as error:
+            raise OutOfMemory(
+                "The trainer ran out of memory in the optimizer's step, which smaller micro-batches cannot help. Set "
+                f"trainer.offload_optimizer, or use more ranks. {LESS_MEMORY_IN_A_NEW_RUN} ({error})"
+            ) from error
         finally:
-            self.optimizer.zero_grad()
-        return figures | {"grad_norm": norm}
+            self._discard_gradients()
+        return metrics | {"grad_norm": norm}
 
     def _run(
-        self, groups: Sequence[Group], shares: list[_Share], chosen: Sequence[int], advantages: list[list[float]]
+        self, groups: Sequence[Group], shares: list[_Share], chosen: Sequence[int], is_first: bool
     ) -> dict[str, float]:
-        """Fills in the `advantages` of the chosen groups."""
-        figures: dict[str, float] = {}
-        loss = 0.0
+        """Run the chosen groups forward and backward. The step's first update also yields their old logprobs."""
+        metrics: dict[str, float] = {}
+        loss = sensitivity = 0.0
         for share in shares:
             if positions := [at for at in chosen if at in share.credit]:
                 own, credit = [groups[at] for at in positions], [share.credit[at] for at in positions]
-                outcome = self._objective.run(share.algorithm, own, credit, share.scale)
-                shown = {"loss": outcome.figures["loss"]} if share.prefix else outcome.figures
-                figures |= {share.prefix + name: value for name, value in shown.items()}
-                loss, remaining = loss + share.scale * outcome.figures["loss"], iter(outcome.advantages)
-                for at in positions:
-                    advantages[at] = list(itertools.islice(remaining, len(groups[at].experiences)))
-        return figures | {"loss": loss}
+                needs_old = share.algorithm.needs_old_logprobs and not is_first
+                old = [array for at in positions for array in share.old_logprobs[at]] if needs_old else None
+                outcome = self._objective.run(share.algorithm, own, credit, share.scale, old)
+                shown = {"loss": outcome.metrics["loss"]} if share.prefix else outcome.metrics
+                metrics |= {share.prefix + name: value for name, value in shown.items()}
+                loss, sensitivity = loss + share.scale * outcome.metrics["loss"], sensitivity + outcome.sensitivity
+                share.advantages.update(zip(positions, by_group(outcome.advantages, own), strict=True))
+                if is_first:
+                    share.old_logprobs.update(zip(positions, by_group(outcome.logprobs, own), strict=True))
+        return metrics | {"loss": loss, _SENSITIVITY: sensitivity}
+
+    def _within_memory(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call `function`, and again with smaller micro-batches for as long as it runs out of memory.
+
+        A backward pass that fails has added to some gradients and not to others, so each try starts from none.
+        """
+        while True:
+            try:
+                return function(*arguments)
+            except torch.OutOfMemoryError as error:
+                self._objective.shrink_micro_batches(str(error))
+            self._discard_gradients()  # outside the handler, whose traceback holds the failed try's activations
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _discard_gradients(self) -> None:
+        self.optimizer.zero_grad()
+
+
+def _logprob_gaps(group: Group, logprobs: list[np.ndarray]) -> np.ndarray:
+    """Offline records have no sampler, and so no gap."""
+    pairs = zip(group.experiences, logprobs, strict=True)
+    gaps = [np.abs(ours - record.logprobs[record.action_mask]) for record, ours in pairs if record.logprobs is not None]
+    return np.concatenate([np.zeros(0), *gaps])
 
 
 def _schedule(settings: Trainer, step: int) -> float:

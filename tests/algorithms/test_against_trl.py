@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from rollbook import Group, Task
 from rollbook.data.examples import group_of
 from tests import tiny
-from tests.algorithms.test_formulas import LOOSE, gradient, learner_of
+from tests.algorithms.test_formulas import LOOSE, gradient, later_update, learner_of
 from tests.model.test_scoring import reference
 from tests.records import record
 
@@ -32,9 +32,9 @@ def peer(kind, folder, rows, extra=None, **settings):
     return trainer
 
 
-def assert_same_gradient(learner, groups, trainer, loss, scale=1):
-    learner.backward(groups)
-    (scale * loss).backward()
+def assert_same_gradient(learner, groups, trainer, loss, old_logprobs=None):
+    learner.backward(groups) if old_logprobs is None else later_update(learner, groups, old_logprobs)
+    loss.backward()
     ours, theirs = gradient(learner.parameters.values()), gradient(trainer.model.parameters())
     assert (ours - theirs).norm() < 1e-4 * theirs.norm()
 
@@ -67,15 +67,21 @@ def test_a_policy_gradient_equals_trls(tmp_path, ours, kind, theirs):
         records.append(made.replace(logprobs=[0, 0, 0, *(reference(model, [made]).detach().numpy() + drift)]))
     group, learner = Group(id="g", experiences=records), learner_of(ours)
     trainer = peer(kind, tmp_path, [{"prompt": "1"}] * 8, {"reward_funcs": lambda **_: []}, **theirs)
-    ids, mask, old = (
+    ids, mask, sampled = (
         pad_sequence([torch.tensor(getattr(r, name)[3:]) for r in records], batch_first=True)
         for name in ("tokens", "action_mask", "logprobs")
     )
     inputs = {"prompt_ids": torch.tensor([[5, 6, 7]] * 8), "prompt_mask": torch.ones(8, 3).long()}
     inputs |= {"completion_ids": ids.long(), "completion_mask": mask.long(), "num_items_in_batch": mask.sum()}
+    # TRL's GSPO spreads the tokens' importance weights evenly over their episode, so there they are left at 1.
+    is_weighted = kind == "GRPO" and "importance_sampling_level" not in theirs
+    old = sampled + torch.from_numpy(rng.normal(0, 0.3 * is_weighted, sampled.shape)).float()
+    trainer.use_vllm, trainer.vllm_importance_sampling_mode = is_weighted, "token_truncate"
+    trainer.vllm_importance_sampling_clip_max = learner._algorithm.importance_cap
+    inputs["sampling_per_token_logps"] = sampled
     inputs |= {"old_per_token_logps": old, "old_logps": old.sum(1)}
     inputs["advantages"] = torch.tensor(learner._algorithm.advantages(group))
-    assert_same_gradient(learner, [group], trainer, trainer._compute_loss(trainer.model, inputs))
+    assert_same_gradient(learner, [group], trainer, trainer._compute_loss(trainer.model, inputs), old[mask])
 
 
 def say(text):

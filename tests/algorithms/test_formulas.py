@@ -32,24 +32,28 @@ def groups(drift=0.3):
 
 
 class Plain:
-    """Each episode's logprobs now, at sampling and under another model, and its reward."""
+    """Each episode's logprobs now, at the start of the step, at sampling and under another model, and its reward."""
 
-    def __init__(self, batch_groups):
+    def __init__(self, batch_groups, moved=0.0):
         self.model, other = tiny.model(), tiny.model(seed=1)
         records = [each for group in batch_groups for each in group.experiences]
         self.episodes = [records[:2], *([each] for each in records[2:])]
         self.new = [reference(self.model, own) for own in self.episodes]
         self.other = [reference(other, own).detach() for own in self.episodes]
-        self.old = [torch.tensor(np.concatenate([r.logprobs[r.action_mask] for r in own])) for own in self.episodes]
+        self.sampled = [torch.tensor(np.concatenate([r.logprobs[r.action_mask] for r in e])) for e in self.episodes]
+        self.old = [new.detach() + moved * torch.randn_like(new) for new in self.new]
         self.rewards = torch.tensor([own[0].reward for own in self.episodes]).view(3, 6)
         self.centred = (self.rewards - self.rewards.mean(1, keepdim=True)).flatten()
         self.scaled = self.centred / (self.rewards.std(1) + 1e-4).repeat_interleave(6)
         self.tokens = sum(map(len, self.new))
 
     def each(self, function, advantages):
-        return [
-            function(new, old, advantage) for new, old, advantage in zip(self.new, self.old, advantages, strict=True)
-        ]
+        return [function(new, old, a) for new, old, a in zip(self.new, self.old, advantages, strict=True)]
+
+    def weighted(self, function, advantages, cap=1e9):
+        """`each`, times the truncated importance weights."""
+        terms = zip(self.each(function, advantages), self.old, self.sampled, strict=True)
+        return [loss * (old - sampled).exp().clamp(max=cap) for loss, old, sampled in terms]
 
 
 def clipped(ratio, advantage, low=0.2, high=0.2):
@@ -62,7 +66,7 @@ def per_token(new, old, advantage):
 
 def rloo(p):
     others = [(row.sum() - row[i]) / 5 for row in p.rewards for i in range(6)]
-    return sum(own.sum() for own in p.each(per_token, p.rewards.flatten() - torch.stack(others))) / 18
+    return sum(own.sum() for own in p.weighted(per_token, p.rewards.flatten() - torch.stack(others))) / 18
 
 
 def opmd(p, baseline):
@@ -70,8 +74,18 @@ def opmd(p, baseline):
 
 
 def pairwise(p):
-    d = torch.stack(p.each(lambda new, old, r: r - 0.5 * (new.sum() - old.sum()), p.rewards.flatten())).view(3, 6)
+    log_ratios = p.weighted(lambda new, old, _: new - old, p.scaled, cap=2)
+    d = p.rewards - 0.5 * torch.stack([episode.sum() for episode in log_ratios]).view(3, 6)
     return sum((a - b) ** 2 for row in d for a, b in itertools.combinations(row, 2)) / 3 / 1.5**2
+
+
+def gspo(p):
+    """The paper's GSPO-token form, in which each token carries its own gradient and so can have its own weight."""
+
+    def episode(new, old, advantage):
+        return clipped((new - old).mean().exp().detach() * (new - new.detach()).exp(), advantage, 0.1, 0.15)
+
+    return sum(losses.mean() for losses in p.weighted(episode, p.scaled, cap=2)) / 18
 
 
 def dpo(p):
@@ -82,7 +96,7 @@ def dpo(p):
 
 def with_kl(estimate):
     def loss(p):
-        pairs = zip(p.each(per_token, p.scaled), p.new, p.other, strict=True)
+        pairs = zip(p.weighted(per_token, p.scaled), p.new, p.other, strict=True)
         return sum((own + 0.1 * estimate(new - other)).mean() for own, new, other in pairs) / 18
 
     return loss
@@ -92,21 +106,21 @@ LOOSE = {"importance_cap": 1e9}
 FORMULAS = {
     "dr_grpo": (
         {"name": "grpo", "normalize_std": False, "aggregate": "episode_sum", **LOOSE},
-        lambda p: sum(own.sum() for own in p.each(per_token, p.centred)) / 18,
+        lambda p: sum(own.sum() for own in p.weighted(per_token, p.centred)) / 18,
     ),
     "rloo": ({"name": "rloo", **LOOSE}, rloo),
     "dapo": (
         {"name": "dapo", **LOOSE},
-        lambda p: sum(p.each(lambda n, o, a: clipped((n - o).exp(), a, high=0.28).sum(), p.scaled)) / p.tokens,
+        lambda p: torch.cat(p.weighted(lambda n, o, a: clipped((n - o).exp(), a, high=0.28), p.scaled)).mean(),
     ),
     "gspo": (
         {"name": "gspo", "clip_low": 0.1, "clip_high": 0.15},
-        lambda p: sum(p.each(lambda n, o, a: clipped((n - o).mean().exp(), a, 0.1, 0.15), p.scaled)) / 18,
+        gspo,
     ),
     "cispo": (
         {"name": "cispo", "importance_cap": 1.2},
         lambda p: (
-            -sum(p.each(lambda n, o, a: ((n - o).exp().clamp(max=1.2).detach() * a * n).sum(), p.scaled)) / p.tokens
+            -torch.cat(p.weighted(lambda n, o, a: (n - o).exp().clamp(max=1.2).detach() * a * n, p.scaled, 1.2)).mean()
         ),
     ),
     "opmd": ({"name": "opmd", "tau": 0.5}, lambda p: opmd(p, p.rewards.mean(1, keepdim=True))),
@@ -117,7 +131,7 @@ FORMULAS = {
     "pairwise_opmd": ({"name": "pairwise_opmd", "tau": 0.5}, pairwise),
     "opd": (
         {"name": "opd", "teacher": "given", **LOOSE},
-        lambda p: sum(p.each(lambda n, o, teacher: per_token(n, o, teacher - n.detach()).sum(), p.other)) / p.tokens,
+        lambda p: torch.cat(p.weighted(lambda n, o, teacher: per_token(n, o, teacher - n.detach()), p.other)).mean(),
     ),
     "sft": ("sft", lambda p: -torch.cat(p.new).mean()),
     "dpo": ({"name": "dpo", "beta": 0.3}, dpo),
@@ -140,6 +154,16 @@ def gradient(parameters):
     return torch.cat([each.grad.flatten() for each in parameters])
 
 
+def later_update(learner, batch_groups, old_logprobs):
+    """Run backward as in an update after a step's first. `old_logprobs` are those of all the trained tokens."""
+    shares, start = learner._shares(batch_groups), 0
+    for position, group in enumerate(batch_groups):
+        ends = start + np.cumsum([r.action_mask.sum() for r in group.experiences])
+        shares[0].old_logprobs[position] = [old_logprobs[a:b].numpy() for a, b in itertools.pairwise([start, *ends])]
+        start = ends[-1]
+    return learner._run(batch_groups, shares, range(len(batch_groups)), is_first=False)
+
+
 def assert_agrees(learner, figures, model, loss):
     loss.backward()
     assert figures["loss"] == pytest.approx(loss.item(), rel=1e-3, abs=1e-5)
@@ -153,6 +177,15 @@ def test_a_loss_and_its_gradient_equal_the_formula(name, budget):
     (spec, formula), plain = FORMULAS[name], Plain(groups())
     learner = learner_of(spec, budget)
     assert_agrees(learner, learner.backward(groups()), plain.model, formula(plain))
+
+
+@pytest.mark.parametrize("name", ["dr_grpo", "dapo", "gspo", "cispo", "pairwise_opmd", "opd"])
+def test_a_later_update_is_clipped_against_the_start_of_the_step(name):
+    (spec, formula), plain = FORMULAS[name], Plain(groups(), moved=0.3)
+    learner = learner_of(spec)
+    metrics = later_update(learner, groups(), torch.cat(plain.old))
+    assert 0 < metrics.get("clipped", 0.5) < 1
+    assert_agrees(learner, metrics, plain.model, formula(plain))
 
 
 def test_on_policy_the_pairwise_gradient_is_parallel_to_opmds():
@@ -207,8 +240,9 @@ def test_ppos_loss_has_whitened_advantages_and_a_clipped_value_term():
     before = now.detach() - 0.3
     whitened = (returns - before - (returns - before).mean()) / (returns - before).std(correction=0)
     value_loss = torch.maximum((now - returns) ** 2, (before + 0.2 - returns) ** 2) / 2
-    loss = (per_token(torch.cat(plain.new), torch.cat(plain.old), whitened) + 0.5 * value_loss).mean()
-    assert_agrees(learner, learner._run(groups(), shares, range(3), [[]] * 3), plain.model, loss)
+    surrogate = -(torch.cat(plain.new) - torch.cat(plain.sampled)).exp() * whitened
+    loss = (surrogate + 0.5 * value_loss).mean()
+    assert_agrees(learner, learner._run(groups(), shares, range(3), is_first=True), plain.model, loss)
 
 
 def test_distillation_logs_each_records_mean_advantage_and_masked_tokens_give_none():

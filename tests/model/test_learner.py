@@ -59,13 +59,13 @@ def test_the_gradient_is_that_of_the_papers_objective_with_kl():
         for position, (r, advantage) in enumerate(zip(each.experiences, GRPO().advantages(each), strict=True)):
             new, base = reference(model, [r]), reference(tiny.model(seed=1), [r]).detach()
             ratio = (new - torch.tensor(r.logprobs[r.action_mask])).exp()
-            surrogate = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.3) * advantage)
+            surrogate = ratio * advantage  # a step's first update clips nothing, however far off the sampler was
             kl = (base - new).exp() - (base - new) - 1
             objectives.setdefault((each.id, r.episode_id or position), []).append(surrogate - 0.1 * kl)
     loss = -torch.stack([torch.cat(turns).mean() for turns in objectives.values()]).mean()
     loss.backward()
     assert update["loss"] == pytest.approx(loss.item(), rel=1e-4)
-    assert 0 < update["clipped"] < 1
+    assert update["clipped"] == 0
     torch.testing.assert_close(ours, {name: p.grad for name, p in model.named_parameters()}, atol=1e-5, rtol=1e-3)
 
 

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
+from rollbook import step_rewards
 from rollbook.config.values import Purpose
 from rollbook.experience import Group, episode_reward, episodes
 from rollbook.plugins import Options
+from rollbook.rounding import merge_ties
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,13 +21,15 @@ Credit = Sequence[float | np.ndarray]  # for each record, one number, or one for
 Figures = dict[str, "Tensor"]  # each for every token, or one number; their means become `train/<name>` metrics
 Aggregate = Literal["episode_mean", "token_mean", "episode_sum"]
 
+K3_MAX_EXPONENT = 5.0  # so that one token's KL gradient is at most about 150 times `kl_coef`
+
 
 @dataclass(frozen=True)
 class Tokens:
     """Trained tokens. Every tensor but `rewards` has one entry for each."""
 
     logprobs: "Tensor"  # under the current weights, with gradients
-    sampled: "Tensor"  # as sampled; for offline data, `logprobs` without gradients
+    sampled: "Tensor"  # as the sampler reported them; for offline data, `old_logprobs`
     advantages: "Tensor"
     reference: "Tensor | None" = None  # logprobs under the first weights, if the algorithm asks for them
     exact_kl: "Tensor | None" = None  # from the reference, over all legal actions; only a game policy has it
@@ -35,6 +39,17 @@ class Tokens:
     episodes: Any = None  # each token's place among the update's episodes
     rewards: Any = None  # for each of those episodes, masked ones included
     group_sizes: Sequence[int] = ()  # how many of them each group has
+    old_logprobs: Any = None  # the trainer's own at the start of the step; by default `logprobs` without gradients
+
+    def __post_init__(self) -> None:
+        if self.old_logprobs is None:
+            vars(self)["old_logprobs"] = self.logprobs.detach()
+
+    def importance_weights(self, cap: float) -> "tuple[Tensor, Figures]":
+        """Truncated importance weights, which correct for a sampler that was stale or that rounded differently."""
+        ratio = (self.old_logprobs - self.sampled).exp()
+        weights = ratio.clamp(max=cap)
+        return weights, {"importance_weight": weights, "importance_capped": ratio > cap}
 
     def episode_sums(self, per_token: "Tensor") -> "Tensor":
         """Whole sums need a `coupled` algorithm: any other may see an episode in parts."""
@@ -49,6 +64,7 @@ class Algorithm(Options):
     purpose: ClassVar[Purpose] = "rollouts"  # what the rows of `tasks.path` are for
     needs_reward: ClassVar[bool] = True
     needs_values: ClassVar[bool] = False
+    needs_old_logprobs: ClassVar[bool] = True  # False saves a forward pass in a step of several updates
     coupled: ClassVar[bool] = False  # whether `loss` must see all the tokens of an update at once
 
     aggregate: Aggregate = "episode_mean"
@@ -59,6 +75,11 @@ class Algorithm(Options):
     @property
     def needs_reference(self) -> bool:
         return self.kl_coef > 0
+
+    @property
+    def coupled_in_first_update(self) -> bool:
+        """`coupled`, for the update in which `logprobs` still equal `old_logprobs`."""
+        return self.coupled
 
     @abstractmethod
     def advantages(self, group: Group) -> Credit: ...
@@ -106,25 +127,30 @@ class Algorithm(Options):
 
     def _kl(self, gap: "Tensor") -> "Tensor":
         if self.kl_estimator == "k3":
-            return (-gap).exp() + gap - 1
+            # Past the clamp the value and the gradient stay at their limits, so the token is still pulled back.
+            exponent = (-gap).detach().clamp(max=K3_MAX_EXPONENT) - (gap - gap.detach())
+            return exponent.exp() - exponent - 1
         squared = gap.square() / 2
         # k1's own gradient has mean 0, and would hold nothing back. So it has that of k2, which is the KL's.
         return squared if self.kl_estimator == "k2" else gap.detach() + squared - squared.detach()
 
 
 def by_episode(group: Group, credit: Callable[[np.ndarray], Any], without_steps: bool = False) -> list[float]:
-    """Apply `credit` to the rewards of a group's judged episodes, and give each record its episode's result.
+    """Apply `credit` to the rewards of a group's scored episodes, and give each record its episode's result.
 
-    If they are all equal there is nothing to learn, and every record gets 0.
+    Rewards that differ only by rounding are made equal first. If all are equal there is nothing to learn, and every
+    record gets 0. With `without_steps`, `credit` gets the episodes' outcomes, which leave out their step rewards.
     """
     records, result = group.experiences, np.zeros(len(group.experiences))
-    judged, rewards = [], []
+    scored, rewards, slack = [], [], 0.0
     for positions in episodes(records):
-        if (reward := episode_reward(records[position] for position in positions)) is not None:
-            steps = (records[position].step_rewards for position in positions) if without_steps else ()
-            judged.append(positions)
-            rewards.append(reward - sum(float(each.sum()) for each in steps if each is not None))
-    if rewards and np.ptp(rewards) > (1e-5 if without_steps else 0):  # step rewards are stored in float32
-        for positions, value in zip(judged, credit(np.array(rewards)), strict=True):
+        episode = [records[position] for position in positions]
+        if (reward := step_rewards.outcome(episode) if without_steps else episode_reward(episode)) is not None:
+            scored.append(positions)
+            rewards.append(reward)
+            slack = max(slack, step_rewards.rounding_error(episode)) if without_steps else 0.0
+    rewards = merge_ties(rewards, slack)
+    if len(set(rewards)) > 1:
+        for positions, value in zip(scored, credit(np.array(rewards)), strict=True):
             result[positions] = value
     return list(result.tolist())

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from pydantic import Field
 
+from rollbook import step_rewards
 from rollbook.experience import Group, episodes
+from rollbook.rounding import all_same
 from rollbook.trainer.algorithms.base import Algorithm, Credit, Figures, Tokens, by_episode
 
 if TYPE_CHECKING:
@@ -13,24 +15,28 @@ if TYPE_CHECKING:
 
 
 class Clipped(Algorithm):
-    """PPO's loss, against the logprobs that were stored at sampling."""
+    """PPO's loss against the trainer's logprobs at the start of the step, times a truncated importance weight.
+
+    The clip then limits only how far this step moves the policy. How the sampler differs, by staleness or by rounding,
+    goes into the weight.
+    """
 
     clip_low: float = Field(0.2, ge=0, le=1)
     clip_high: float = Field(0.2, ge=0)
     importance_cap: float = Field(2.0, ge=1)
 
     def _log_ratio(self, tokens: Tokens) -> "Tensor":
-        return (tokens.logprobs - tokens.sampled).detach()
+        log_ratio: Tensor = tokens.logprobs.detach() - tokens.old_logprobs
+        return log_ratio
 
     def loss(self, tokens: Tokens) -> "tuple[Tensor, Figures]":
-        # The weight is the importance ratio truncated at the cap, and zero where PPO's clip would bind. Through
-        # `exp(x - x.detach())`, which is 1, the loss has PPO's gradient and cannot overflow.
         ratio = self._log_ratio(tokens).exp()
-        gains, bounded = tokens.advantages > 0, ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
-        clipped = (gains & (ratio > bounded)) | ((tokens.advantages < 0) & (ratio < bounded))
-        weight = ratio.clamp(max=self.importance_cap)
-        loss = -tokens.advantages * bounded.where(clipped, weight * (tokens.logprobs - tokens.logprobs.detach()).exp())
-        return loss, {"clipped": clipped, "importance_weight": weight, "importance_capped": ratio > self.importance_cap}
+        bounded = ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
+        clipped = ((tokens.advantages > 0) & (ratio > bounded)) | ((tokens.advantages < 0) & (ratio < bounded))
+        # `exp(x - x.detach())` is 1. It gives the ratio its gradient after the cap, so that nothing can overflow.
+        unclipped = ratio.clamp(max=self.importance_cap) * (tokens.logprobs - tokens.logprobs.detach()).exp()
+        weights, metrics = tokens.importance_weights(self.importance_cap)
+        return -weights * tokens.advantages * bounded.where(clipped, unclipped), metrics | {"clipped": clipped}
 
 
 class GroupRelative(Algorithm):
@@ -46,7 +52,7 @@ class GroupRelative(Algorithm):
             return outcomes
         returns = _returns(group, self.step_discount)
         together = np.concatenate(returns)
-        credit = self._standardised(together) if len(together) > 1 else 0 * together
+        credit = np.zeros_like(together) if all_same(together) else self._standardised(together)
         apart = np.split(self.step_weight * credit, np.cumsum([len(each) for each in returns[:-1]], dtype=int))
         return [outcome + own for outcome, own in zip(outcomes, apart, strict=True)]
 
@@ -65,10 +71,9 @@ def _returns(group: Group, discount: float) -> list[np.ndarray]:
     for positions in episodes(records):
         later = 0.0
         for position in reversed(positions):
-            mask, rewards = records[position].action_mask, records[position].step_rewards
-            own = [0.0] * np.count_nonzero(mask) if rewards is None else rewards[mask].tolist()
-            returns[position] = np.empty(len(own))
-            for at in reversed(range(len(own))):
-                later = own[at] + discount * later
+            rewards = step_rewards.per_token(records[position])[records[position].action_mask].tolist()
+            returns[position] = np.empty(len(rewards))
+            for at in reversed(range(len(rewards))):
+                later = rewards[at] + discount * later
                 returns[position][at] = later
     return returns

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 class SFT(Algorithm):
     purpose: ClassVar[Purpose] = "sft"
     needs_reward: ClassVar[bool] = False
+    needs_old_logprobs: ClassVar[bool] = False
 
     aggregate: Aggregate = "token_mean"
 
@@ -29,6 +30,7 @@ class DPO(Algorithm):
     """A group's best episode is chosen, and its worst rejected. A group of equals teaches nothing."""
 
     purpose: ClassVar[Purpose] = "preference"
+    needs_old_logprobs: ClassVar[bool] = False
     coupled: ClassVar[bool] = True
 
     beta: float = Field(0.1, gt=0)

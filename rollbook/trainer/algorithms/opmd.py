@@ -1,6 +1,6 @@
-"""Online policy mirror descent, in two forms. Neither has an importance ratio or a clip."""
+"""Online policy mirror descent, in two forms. Neither has a clip."""
 
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class OPMD(Algorithm):
+    needs_old_logprobs: ClassVar[bool] = False
+
     aggregate: Aggregate = "episode_sum"
     tau: float = Field(1.0, gt=0)
     baseline: Literal["mean", "logavgexp"] = "mean"
@@ -30,12 +32,16 @@ class PairwiseOPMD(Algorithm):
     coupled: ClassVar[bool] = True
 
     tau: float = Field(1.0, gt=0)
+    importance_cap: float = Field(2.0, ge=1)
 
     def advantages(self, group: Group) -> Credit:
         return by_episode(group, lambda rewards: rewards - rewards.mean())
 
     def loss(self, tokens: Tokens) -> "tuple[Tensor, Figures]":
         """The sum over K episodes' pairs of (a - b)² is K times the sum of their squared distances from the mean."""
-        groups = tokens.by_group(tokens.rewards - self.tau * tokens.episode_sums(tokens.logprobs - tokens.sampled))
-        total: Tensor = sum(len(own) * (own - own.mean()).square().sum() for own in groups)  # type: ignore[assignment]
-        return total / len(groups) / (1 + self.tau) ** 2, {}
+        weights, metrics = tokens.importance_weights(self.importance_cap)
+        log_ratios = tokens.episode_sums(weights * (tokens.logprobs - tokens.old_logprobs))
+        # Subtracting the first episode's value makes equal values exactly 0, which subtracting their mean may not.
+        groups = [values - values[0].detach() for values in tokens.by_group(tokens.rewards - self.tau * log_ratios)]
+        total: Any = sum(len(values) * (values - values.mean()).square().sum() for values in groups)
+        return total / len(groups) / (1 + self.tau) ** 2, metrics

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 from pydantic import Field
 
-from rollbook.experience import Experience, Group, episode_reward, episodes
+from rollbook import step_rewards
+from rollbook.experience import Experience, Group, episodes
+from rollbook.rounding import all_same
 from rollbook.trainer.algorithms.base import Aggregate, Credit, Figures, Tokens
 from rollbook.trainer.algorithms.grpo import Clipped
 
@@ -33,6 +35,8 @@ class PPO(Clipped):
         raw = [self._gae(group.experiences, own) for group, own in zip(groups, values, strict=True)]
         together = np.concatenate([each for own in raw for each in own])
         mean, spread = (together.mean(), together.std() + 1e-8) if self.whiten else (0, 1)
+        if self.whiten and all_same(together):  # whitening would turn rounding into advantages of full size
+            spread = np.inf
         return [
             {
                 "advantages": [(each - mean) / spread for each in advantages],
@@ -54,9 +58,11 @@ class PPO(Clipped):
         """Over each episode's trained tokens, across its turns. What lies between them takes no time."""
         advantages = [np.zeros(len(own)) for own in values]
         for positions in episodes(records):
-            rewards = {p: _step_rewards(records[p]) for p in positions}
-            whole = episode_reward(records[p] for p in positions) or 0.0
-            outcome = whole - sum(own.sum() for own in rewards.values())  # what falls on the last token
+            steps = {position: step_rewards.per_token(records[position]) for position in positions}
+            rewards = {position: steps[position][records[position].action_mask] for position in positions}
+            # The last trained token gets the outcome, and the step rewards of any tokens that an operator has masked.
+            outcome = step_rewards.outcome([records[position] for position in positions]) or 0.0
+            outcome += sum(steps[position][~records[position].action_mask].sum() for position in positions)
             later, next_value = 0.0, 0.0
             for position in reversed(positions):
                 for at in reversed(range(len(values[position]))):
@@ -65,9 +71,3 @@ class PPO(Clipped):
                     advantages[position][at] = later = surprise + self.gamma * self.lam * later
                     next_value, outcome = value, 0.0
         return advantages
-
-
-def _step_rewards(record: Experience) -> np.ndarray:
-    rewards = np.zeros(len(record.tokens)) if record.step_rewards is None else record.step_rewards.astype(np.float64)
-    on_mask: np.ndarray = rewards[record.action_mask]
-    return on_mask

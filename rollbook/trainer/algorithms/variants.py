@@ -36,19 +36,23 @@ class GSPO(GRPO):
     clip_low: float = Field(3e-4, ge=0, le=1)
     clip_high: float = Field(4e-4, ge=0)
 
+    @property
+    def coupled_in_first_update(self) -> bool:
+        """Every ratio is 1, whichever part of its episode a micro-batch holds."""
+        return False
+
     def _log_ratio(self, tokens: Tokens) -> "Tensor":
         own = super()._log_ratio(tokens)
         return (tokens.episode_sums(own) / tokens.episode_sums(own.new_ones(len(own))))[tokens.episodes]
 
 
 class CISPO(GroupRelative):
-    """The importance weight is capped, but no token loses its gradient."""
+    """The ratio is capped, but no token loses its gradient."""
 
     aggregate: Aggregate = "token_mean"
     importance_cap: float = Field(5.0, ge=1)
 
     def loss(self, tokens: Tokens) -> "tuple[Tensor, Figures]":
-        ratio = (tokens.logprobs - tokens.sampled).detach().exp()
-        weight = ratio.clamp(max=self.importance_cap)
-        figures = {"importance_weight": weight, "importance_capped": ratio > self.importance_cap}
-        return -weight * tokens.advantages * tokens.logprobs, figures
+        ratio = (tokens.logprobs.detach() - tokens.old_logprobs).exp().clamp(max=self.importance_cap)
+        weights, metrics = tokens.importance_weights(self.importance_cap)
+        return -weights * ratio * tokens.advantages * tokens.logprobs, metrics
