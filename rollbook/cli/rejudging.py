@@ -15,16 +15,26 @@ _OF_THE_OLD_REWARD = ("rewards", "error")
 
 class Rejudge:
     def __init__(self, config: Config) -> None:
-        self._judges = Judges(config)
+        self._judges, self._stop = Judges(config), config.explorer.stop
 
     async def __call__(self, task: Task, finished: Sequence[Sequence[Experience]]) -> list[list[Experience]]:
         """One group's episodes with their new rewards. It raises what a reward raised on its last try."""
-        episodes = [_episode(task, records) for records in finished]
+        episodes = [_episode(task, list(map(self._with_stop_string, records))) for records in finished]
         await asyncio.gather(*(self._judges.score(task, episodes, batch) for batch in (False, True)))
         for episode in episodes:
             if episode.error:
                 raise episode.error[1]
-        return [episode.final_records(None) for episode in episodes]
+        return [
+            [new.replace(response=old.response) for new, old in zip(episode.final_records(None), stored, strict=True)]
+            for episode, stored in zip(episodes, finished, strict=True)
+        ]
+
+    def _with_stop_string(self, record: Experience) -> Experience:
+        """A record stored by release 0.1.0 has its stop string in `stop_reason`, but not in `response`."""
+        stop = record.stop_reason
+        if stop and stop in self._stop and not record.response.endswith(stop):
+            return record.replace(response=record.response + stop)
+        return record
 
 
 def _episode(task: Task, records: Sequence[Experience]) -> Episode:

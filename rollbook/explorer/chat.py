@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from rollbook.explorer.engines.base import Generation, LanguageEngine, Request
 from rollbook.explorer.episode import Episode, parts_of
 from rollbook.explorer.session import CutOff, Session, Settings
 from rollbook.policy import content
-from rollbook.policy.vocabulary import Message, text_of
+from rollbook.policy.vocabulary import Message, Vocabulary, text_of
 
 
 class Chat(Session):
@@ -66,7 +67,12 @@ class Chat(Session):
             episode.scores = {} if result is None else {"workflow": (1.0, parts_of(result))}
 
     def _ended(self) -> bool:
-        return self._closed or (bool(self._records) and self._records[-1].finish_reason != "stop")
+        return super()._ended() or (bool(self._records) and self._records[-1].finish_reason != "stop")
+
+    def _last_stop_string(self) -> str:
+        """The stop string at the end of the last response, or "" if it ended otherwise."""
+        stop_reason = self._records[-1].stop_reason
+        return stop_reason if stop_reason and stop_reason in self._settings.stop else ""
 
     def _latest(self) -> Experience:
         if self._ended():
@@ -97,13 +103,21 @@ class Chat(Session):
                 self._engine.abort(request)
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.wait([generating], timeout=0.01)
-            self._record(request, generating.result(), asked)
+            try:
+                self._record(request, generating.result(), asked)
+            except Exception as error:
+                self._engine_failed(error)
             raise
+        except Exception as error:
+            raise self._engine_failed(error) from error.__cause__
         reply = self._record(request, generation, asked)
         if generation.finish_reason != "stop":
             raise CutOff
         self.messages[:] = [*messages, {"role": "assistant", "content": reply}]
-        self._last = prompts.Exchange(prompt, generation.tokens, reply)
+        sampled = generation.tokens
+        if generation.stop_reason != self._records[-1].stop_reason:  # The template writes its end of turn itself.
+            sampled = sampled[:-1]
+        self._last = prompts.Exchange(prompt, sampled, reply) if sampled else None
         return reply
 
     def _fit(self, given: list[Message]) -> tuple[list[Message], prompts.Prompt]:
@@ -138,9 +152,14 @@ class Chat(Session):
 
     def _record(self, request: Request, generation: Generation, asked: str) -> str:
         sampled, stop_reason = generation.tokens, generation.stop_reason
-        reply = self._engine.vocabulary.decode(sampled[:-1] if stop_reason == "eos" else sampled)
+        vocabulary = self._engine.vocabulary
+        reply = vocabulary.decode(sampled[:-1] if stop_reason == "eos" else sampled)
         if generation.finish_reason == "stop" and stop_reason in request.stop:
-            reply = reply.partition(stop_reason)[0]
+            reply, stop, _ = reply.partition(stop_reason)  # The last token may run on past the stop string.
+            if _is_end_of_turn(vocabulary, stop_reason):
+                stop_reason = "eos"
+            else:
+                reply += stop
         before = (len(request.tokens), 0)
         self._records.append(
             Experience(
@@ -165,6 +184,18 @@ class Chat(Session):
             )
         )
         return reply
+
+
+@functools.lru_cache(64)
+def _is_end_of_turn(vocabulary: Vocabulary, stop: str) -> bool:
+    """Whether a stop string is the added token with which the chat template closes a turn, such as `<|im_end|>`.
+
+    A base model does not list that token as an EOS, but it is no more a part of the response than an EOS is.
+    """
+    if stop not in vocabulary.tokenizer.get_added_vocab():
+        return False
+    turns = [{"role": "user", "content": "Prompt."}, {"role": "assistant", "content": "Response."}]
+    return vocabulary.render(turns, finished=True).rpartition("Response.")[2].lstrip().startswith(stop)
 
 
 def _as_messages(prompt: Any) -> list[Message]:

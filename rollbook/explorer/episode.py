@@ -10,6 +10,7 @@ from rollbook import plugins
 from rollbook.buffer.control.reserving import Failure
 from rollbook.errors import ConfigError
 from rollbook.experience import Experience, finite
+from rollbook.explorer.engines.base import EngineLost
 from rollbook.policy.vocabulary import Message
 
 T = TypeVar("T")
@@ -79,12 +80,15 @@ def parts_of(result: Any) -> Parts:
 
 
 async def retried(attempt: Callable[[], Awaitable[T]], retries: int) -> T | Exception:
-    """The result, or the last try's exception. A mistake in the config would fail every task, so it ends the run."""
+    """The result, or the last try's exception.
+
+    A mistake in the config would fail every task, and a lost engine is no task's fault, so both are raised.
+    """
     tries = 0
     while True:
         try:
             return await attempt()
-        except ConfigError:
+        except (ConfigError, EngineLost):
             raise
         except Exception as error:
             if (tries := tries + 1) > retries:

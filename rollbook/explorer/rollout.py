@@ -89,6 +89,8 @@ class Rollouts:
             error = group.exceptions[0] if len(group.exceptions) == 1 else group
         finally:
             await session._close()
+        if session._engine_error:
+            raise session._engine_error
         recorded = session._episodes()
         episodes[:] = recorded or episodes
         # After a cut-off, an exception is that of a workflow which swallowed it and then stumbled.

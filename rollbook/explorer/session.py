@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollbook.config import Config
+from rollbook.errors import ConfigError
+from rollbook.explorer.engines.base import EngineLost
 from rollbook.explorer.episode import Episode
 
 MAX_SWALLOWED = 100  # cut-offs, after which a workflow is taken to be in an endless retry loop
@@ -51,6 +53,7 @@ class Session(ABC):
         self._turns: set[asyncio.Task[Any]] = set()
         self._closed, self._refusals = False, 0
         self._abandoned = self._loop.create_future()
+        self._engine_error: Exception | None = None  # It ends the explorer, whatever the workflow catches.
 
     @abstractmethod
     def _episodes(self) -> list[Episode]:
@@ -64,7 +67,22 @@ class Session(ABC):
         return int.from_bytes(hashlib.sha256(f"{self._settings.seed}:{self.episode_id}:{turn}".encode()).digest()[:8])
 
     def _ended(self) -> bool:
-        return self._closed
+        return self._closed or self._engine_error is not None
+
+    def _engine_failed(self, error: Exception) -> BaseException:
+        """Return what the workflow's call should raise after the engine has raised `error`.
+
+        A ValueError means that the request was invalid, which is the workflow's failure. Any other error is the
+        engine's own. The workflow is then unwound as after a truncation, and its episode is discarded.
+        """
+        if isinstance(error, ConfigError | EngineLost):
+            self._engine_error = error
+        elif isinstance(error, ValueError):
+            return error
+        else:
+            self._engine_error = EngineLost(f"The engine failed with {type(error).__name__}: {error}")
+            self._engine_error.__cause__ = error
+        return CutOff()
 
     async def _take_turn(self, turn: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
         """Run on the engine's loop, whichever the workflow is on, after any turn that came before."""

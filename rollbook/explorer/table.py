@@ -47,11 +47,16 @@ class Seat:
         """The policy's action, which is one of those where `legal` is true."""
         table = self._table
         observation, legal = np.array(observation), np.array(legal, np.bool_)  # the game may go on to change its own
+        if observation.dtype.kind not in "biuf" or not np.isfinite(observation).all():
+            raise ValueError("an observation must be an array of finite numbers")
         question = observation, legal, self._rng.random(), table._settings.temperature
         direct = asyncio.get_running_loop() is table._loop
-        decision = await (
-            table._engine.decide(*question) if direct else table._take_turn(table._engine.decide, *question)
-        )
+        try:
+            decision = await (
+                table._engine.decide(*question) if direct else table._take_turn(table._engine.decide, *question)
+            )
+        except Exception as error:
+            raise table._engine_failed(error) from error.__cause__
         self._decisions.append((observation, legal, *decision))
         self._rewards.append(0.0)
         return int(decision[0])

@@ -145,7 +145,7 @@ def test_ids_are_extended_under_a_template_that_trims_or_pads_replies(written):
 def test_ids_are_extended_past_a_stop_string():
     on = stage.policy()
     first, second, _ = records(f"{HERE}:three_turns", ["so. more"], on=on, stop=["."])
-    assert first.response == "so"
+    assert first.response == "so."
     assert on.vocabulary.decode(second.tokens[len(first.tokens) - 3 :]).startswith("so.<|im_end|>\n<|im_start|>user")
 
 

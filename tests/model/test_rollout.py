@@ -108,10 +108,10 @@ def test_a_prompt_has_exactly_one_bos(template, text):
     assert (ids[0], ids.count(tiny.BOS)) == (tiny.BOS, 1)
 
 
-def test_a_stop_string_is_cut_from_the_text_but_not_from_the_ids():
+def test_a_stop_string_ends_both_the_text_and_the_ids():
     stopped = [r for r in roll(stop=["+"]).group.experiences if r.stop_reason == "+"]
     assert stopped
-    assert all("+" not in r.response and r.tokens[-1] == tiny.TOKENS.index("+") and r.reward == 1 for r in stopped)
+    assert all(r.response.endswith("+") and r.tokens[-1] == tiny.TOKENS.index("+") and r.reward == 1 for r in stopped)
 
 
 def test_one_seed_repeats_another_differs_and_members_differ():

@@ -57,8 +57,7 @@ class Environment(Options):
             if not self.history:
                 chat.messages.clear()
             reply = await chat.send(opening(None if chat.messages else self.system_prompt, as_content(observation)))
-            stop = chat._records[-1].stop_reason
-            step = await lane.call(env.step, self._action(reply, stop if stop in chat._settings.stop else ""))
+            step = await lane.call(env.step, self._action(reply, chat._last_stop_string()))
             names = "observation, reward, terminated, truncated, info"
             observation, reward, done, timed_out, _ = _unpacked("step", names, step)
             chat.reward_step(reward)
@@ -68,11 +67,11 @@ class Environment(Options):
         if not done:
             chat.stop_reason = "max_env_steps"
 
-    def _action(self, reply: str, stop: str | None) -> str:
-        """The pattern's last match, which may end in the stop string that the reply has lost; else the whole reply."""
-        matches = list(self.action_pattern.finditer(f"{reply}{stop}"))
+    def _action(self, reply: str, stop: str) -> str:
+        """The pattern's last match, or else the whole response without the stop string that ended it."""
+        matches = list(self.action_pattern.finditer(reply))
         if not matches:
-            return reply.strip()
+            return reply.removesuffix(stop).strip()
         action = matches[-1][1 if self.action_pattern.groups else 0]
         return (action or "").strip()
 

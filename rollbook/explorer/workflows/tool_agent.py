@@ -48,7 +48,8 @@ class ToolAgent(Options):
             messages = opening(self.system_prompt, task.prompt)
             for turn in range(1, self.max_turns + 1):
                 chat.info["num_turns"] = 2 * turn
-                if not (calls := tool_calls.parse(await chat.send(messages))):
+                response = await chat.send(messages)
+                if not (calls := tool_calls.parse(response, chat._last_stop_string())):
                     return
                 if turn < self.max_turns:
                     messages = await self._answer(chat, tools, calls)

@@ -7,7 +7,7 @@ from typing import Any
 
 from rollbook.experience import as_json
 
-_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)  # a stop string may have taken the closing tag
+_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)  # the last call may lack its closing tag
 
 
 @dataclass(frozen=True)
@@ -17,8 +17,12 @@ class Call:
     problem: str | None = None  # why it is malformed, for the model to read
 
 
-def parse(reply: str) -> list[Call]:
-    """JSON calls, alone or in a list, between `<tool_call>` tags; or a reply that is nothing but such JSON."""
+def parse(reply: str, stop: str = "") -> list[Call]:
+    """JSON calls, alone or in a list, between `<tool_call>` tags; or a reply that is nothing but such JSON.
+
+    `stop` is the stop string at the reply's end, such as `Observation:`, which is no part of a call.
+    """
+    reply = reply.removesuffix(stop)
     if blocks := _TAGGED.findall(reply):
         return [call for block in blocks for call in _calls(block)]
     bare = _calls(reply.strip().removeprefix("<|python_tag|>"))
