@@ -81,6 +81,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
     },
 }
 _ARGUMENTS = {"operator": 1, "reward": 2, "workflow": 2}  # how many Rollbook passes to a function of this kind
+_TRL_ARGUMENTS = {"prompts", "completions", "completion_ids"}
 SUPPLIED = {"reward": ("messages", "records"), "tool": ("task",)}  # passed by name, if the function declares them
 
 COPIES = "ROLLBOOK_PLUGIN_COPIES"  # the variable that names the folder under which they have their own paths
@@ -124,6 +125,9 @@ def check(kind: str, spec: Spec) -> tuple[Any, dict[str, Any]]:
     """Find a component and check its options, without running a constructor that may be costly."""
     name, options = split(kind, spec)
     target = _find(name if ":" in name else f"rollbook.{BUILT_IN[kind][name]}")
+    if kind == "reward" and _has_trl_signature(target, batch=False):
+        check("function", {"name": name} | {key: value for key, value in options.items() if key != "conversational"})
+        return target, options
     try:
         if inspect.isclass(target) and issubclass(target, BaseModel):
             target(**options)
@@ -136,6 +140,16 @@ def check(kind: str, spec: Spec) -> tuple[Any, dict[str, Any]]:
     except TypeError as error:
         raise ConfigError(f"The {kind} {label(kind, spec)}: {error}") from error
     return target, options
+
+
+def adapt_reward(spec: Spec, batch: bool | None) -> Spec:
+    """Wrap a reward that was written for TRL, and is named directly, in the built-in `trl`. Return others unchanged."""
+    name, options = split("reward", spec)
+    target, _ = check("reward", spec)
+    if not _has_trl_signature(target, getattr(target, "batch", False) if batch is None else batch):
+        return spec
+    conversational = options.pop("conversational", None)
+    return {"name": "trl", "function": {"name": name, **options}, "conversational": conversational}
 
 
 def label(kind: str, spec: Spec) -> str:
@@ -183,6 +197,21 @@ def _keys(model: type[BaseModel]) -> list[str]:
             if inspect.isclass(kind) and issubclass(kind, BaseModel):
                 keys += [f"{name}.{key}" for key in _keys(kind)]
     return keys
+
+
+def _has_trl_signature(target: Any, batch: bool) -> bool:
+    """TRL passes everything by keyword, whereas Rollbook passes a response, or a batch of them, and then the task."""
+    if not callable(target):
+        return False
+    is_class = inspect.isclass(target)
+    parameters = list(inspect.signature(target.__call__ if is_class else target).parameters.values())[is_class:]
+    takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    names = [parameter.name for parameter in parameters]
+    if names[:1] == ["completions"] and len(names) - takes_any_keyword > 1:  # It may name Rollbook's responses.
+        clues = (batch, names[1] == "task", not takes_any_keyword)
+        return sum(clues) < 2
+    required = {parameter.name for parameter in parameters if parameter.default is parameter.empty}
+    return bool(_TRL_ARGUMENTS & {*names[:1], *required}) or (takes_any_keyword and len(names) == 1)
 
 
 def _check_call(kind: str, target: Any, options: dict[str, Any]) -> None:
