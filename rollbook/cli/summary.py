@@ -9,9 +9,13 @@ from pathlib import Path
 from rollbook.buffer.control import state, stepping
 from rollbook.buffer.storages.base import Storage
 from rollbook.config import Config
+from rollbook.explorer import scoring
 
 EXAMPLE = "SELECT policy_version, prompt, response, finish_reason, reward FROM experiences ORDER BY id DESC LIMIT 5"
-_NOT_SHOWN = re.compile(r"^eval/(reward|loss)$|/(judged|truncated|response_tokens|entropy|reward_se|pass@\d+)$")
+_NOT_SHOWN = re.compile(
+    r"^eval/loss$|/(reward|reward_se|reward_finished|lowest_reward|relative_rewards|pass@\d+"
+    r"|episodes|judged|truncated|failed|declined|response_tokens|entropy)$"
+)
 
 
 def show(config: Config, storage: Storage) -> None:
@@ -26,9 +30,9 @@ def show(config: Config, storage: Storage) -> None:
         if "eval/loss" in score:
             lines.append(f"Held-out loss {when}: {score['eval/loss']:.4f}")
         else:
-            reward = f"{score['eval/reward']:.3f}" if "eval/reward" in score else "not judged"
-            basis = f"{score['eval/judged']:.0f} episodes judged, {score['eval/truncated']:.0%} of all cut off"
-            lines.append(f"Held-out reward {when}: {reward} ({basis})")
+            lines.append(f"Held-out reward {when}: {scoring.describe(score)}")
+            prefixes = (f"eval/{tasks.name}" for tasks in config.evaluation.sets)
+            lines += [f"  {p}/reward: {scoring.describe(score, p)}" for p in prefixes if f"{p}/judged" in score]
         lines += [f"  {name}: {value:.3f}" for name, value in score.items() if not _NOT_SHOWN.search(name)]
     if untrained := storage.read(stepping.untrained):
         lines.append("Groups kept from training: " + ", ".join(f"{n} by {why}" for why, n in untrained.items()))

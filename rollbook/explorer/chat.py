@@ -16,7 +16,7 @@ from rollbook.explorer.engines.base import Generation, LanguageEngine, Request
 from rollbook.explorer.episode import Episode, parts_of
 from rollbook.explorer.session import CutOff, Session, Settings
 from rollbook.policy import content
-from rollbook.policy.vocabulary import Message, Vocabulary, text_of
+from rollbook.policy.vocabulary import Message, Vocabulary, abridge, text_of
 
 
 class Chat(Session):
@@ -92,7 +92,8 @@ class Chat(Session):
         messages, prompt = self._fit(given) if content.is_text(given) else await in_thread(lambda: self._fit(given))
         request = self._request(prompt)
         asked = "\n\n".join(text_of(message, content.MARKERS) for message in messages[len(messages) - len(new) :])
-        if limit := self._exceeded_limit(len(prompt.tokens)):
+        if limit := self._exceeded_limit(prompt.length):
+            asked = abridge(asked) if prompt.overflows else asked
             self._record(request, Generation([], [], [], "length", limit), asked)
             raise CutOff
         generating = asyncio.ensure_future(self._engine.generate(request))
@@ -113,6 +114,8 @@ class Chat(Session):
         reply = self._record(request, generation, asked)
         if generation.finish_reason != "stop":
             raise CutOff
+        if prompt.text.rstrip().endswith("<think>") and "</think>" not in reply:
+            self._records[-1] = self._records[-1].replace(info=self._records[-1].info | {"unclosed_thinking": True})
         self.messages[:] = [*messages, {"role": "assistant", "content": reply}]
         sampled = generation.tokens
         if generation.stop_reason != self._records[-1].stop_reason:  # The template writes its end of turn itself.
@@ -124,10 +127,11 @@ class Chat(Session):
         """With `drop_old_turns`, turns go, oldest first, until a whole reply has room. The newest always stays."""
         messages, settings = list(map(content.load, given)), self._settings
         room = min(settings.max_prompt_tokens or 2**31, self._engine.max_model_len - settings.max_response_tokens)
+        max_tokens = min(settings.max_prompt_tokens or 2**31, self._engine.max_model_len)
         while True:
-            prompt = prompts.build(self._engine.vocabulary, messages, self.tools, self._last)
+            prompt = prompts.build(self._engine.vocabulary, messages, self.tools, self._last, max_tokens)
             turns = [at for at, each in enumerate(messages) if at >= self._opening and each["role"] == "assistant"]
-            if not settings.drop_old_turns or len(prompt.tokens) <= room or len(turns) < 2:
+            if not settings.drop_old_turns or prompt.length <= room or len(turns) < 2:
                 return messages, prompt
             del messages[turns[0] : turns[1]]
             self._dropped += 1

@@ -1,19 +1,16 @@
 """An episode between its last turn and its records' final form: its scores so far, or what went wrong."""
 
-import asyncio
 import traceback
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from rollbook import plugins
 from rollbook.buffer.control.reserving import Failure
-from rollbook.errors import ConfigError
 from rollbook.experience import Experience, finite
-from rollbook.explorer.engines.base import EngineLost
+from rollbook.explorer.retrying import PermanentFailure
 from rollbook.policy.vocabulary import Message
 
-T = TypeVar("T")
 Parts = dict[str | None, float | None]  # a plain number has the name None
 
 
@@ -34,6 +31,16 @@ class Episode:
     def wants_judging(self) -> bool:
         return self.finished and "workflow" not in self.scores
 
+    @property
+    def truncated(self) -> bool:
+        return not self.error and self.records[-1].truncate_status is not None
+
+    @property
+    def response(self) -> str:
+        """The last response as rewards see it. If it never left thinking that the prompt opened, it gets that tag."""
+        last = self.records[-1]
+        return f"<think>\n{last.response}" if last.info.get("unclosed_thinking") else last.response
+
     def final_records(self, truncated_reward: float | None) -> list[Experience]:
         records, info, reward = self.records.copy(), self.info.copy(), None
         if self.error:
@@ -42,7 +49,7 @@ class Episode:
             if records and stage == "workflow" and records[-1].finish_reason != "abort":
                 records[-1] = records[-1].replace(finish_reason="error", stop_reason=type(error).__name__)
         elif not self.finished:
-            reward = truncated_reward if records[-1].truncate_status else None
+            reward = truncated_reward if self.truncated else None  # Step rewards are not added to it.
         else:
             reward, parts = self._total()
             info |= {"rewards": parts} if parts else {}
@@ -53,6 +60,7 @@ class Episode:
             return None
         stage, error = self.error
         trace = "".join(traceback.format_exception(error))
+        attempts = 1 if isinstance(error, PermanentFailure) else attempts
         return Failure(self.id, group_id, task_id, stage, attempts, plugins.describe_failure(error), trace)
 
     def _total(self) -> tuple[float | None, dict[str, float | None]]:
@@ -77,20 +85,3 @@ def parts_of(result: Any) -> Parts:
         name: None if part is None else finite(f"the reward's part {name}" if name else "the reward", part)
         for name, part in named.items()
     }
-
-
-async def retried(attempt: Callable[[], Awaitable[T]], retries: int) -> T | Exception:
-    """The result, or the last try's exception.
-
-    A mistake in the config would fail every task, and a lost engine is no task's fault, so both are raised.
-    """
-    tries = 0
-    while True:
-        try:
-            return await attempt()
-        except (ConfigError, EngineLost):
-            raise
-        except Exception as error:
-            if (tries := tries + 1) > retries:
-                return error
-        await asyncio.sleep(0.05 * 2 ** min(tries, 8))

@@ -3,44 +3,66 @@
 import asyncio
 import functools
 import inspect
+import itertools
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from rollbook import plugins
 from rollbook.calling import call, in_thread
 from rollbook.config.sections import Config, Judging
-from rollbook.explorer.episode import Episode, Parts, parts_of, retried
+from rollbook.explorer.episode import Episode, Parts, parts_of
+from rollbook.explorer.retrying import PermanentFailure, retried
 from rollbook.hosting import RAY_ADDRESS, Host
 from rollbook.task import Task
 
 
 class Judges:
-    """Those of each set of tasks: its own, or else the explorer's."""
+    """The rewards of each set of tasks: its own, or else `evaluation.reward` if it is held out, or the explorer's."""
 
     def __init__(self, config: Config) -> None:
-        sets = (each for each in (*config.tasks.sources, *config.evaluation.sets) if each.reward is not None)
-        explorers = {"": config.explorer} | {each.name: config.explorer.for_set(each) for each in sets}
-        self._by_set = {name: [Judge(*judge, config) for judge in own.judges()] for name, own in explorers.items()}
+        explorers = {"": config.explorer} | {
+            tasks.name: config.explorer.for_set(tasks) for tasks in config.train_sets()
+        }
+        explorers |= {tasks.name: config.evaluator().for_set(tasks) for tasks in config.eval_sets()}
+        build = functools.cache(lambda spec, options: Judge(json.loads(spec), options, config))  # Sets share a reward.
+        self._by_set = {
+            name: [build(json.dumps(spec), options) for spec, options in explorer.judges()]
+            for name, explorer in explorers.items()
+        }
+        plain_sets = (tasks.name for tasks in config.eval_sets() if tasks.reward is None and tasks.workflow is None)
+        self._overruled = set() if config.evaluation.reward is None else set(plain_sets)
 
-    async def score(self, task: Task, episodes: Sequence[Episode], batch: bool) -> None:
-        """With those that take a whole group, or with those that take one reply."""
-        judges = self._by_set.get(task.id.partition(":")[0], self._by_set[""])
-        parts = [episodes] if batch else [[episode] for episode in episodes]
-        await asyncio.gather(
-            *(each.score(task, part) for each in judges if each.batch == batch for part in parts if part)
-        )
+    def of(self, task: Task) -> list["Judge"]:
+        return self._by_set.get(_set_name(task), self._by_set[""])
+
+    def overrule_workflow(self, task: Task) -> bool:
+        """Whether `evaluation.reward` also takes the place of a reward that the task's workflow returns."""
+        return _set_name(task) in self._overruled
+
+    async def score(
+        self, task: Task, episodes: Sequence[Episode], batch: bool, left_out: Collection["Judge"] = ()
+    ) -> None:
+        """Run the rewards that take a whole group, or those that take one response. Those `left_out` give None."""
+        for judge, episode in itertools.product(left_out, episodes):
+            episode.scores[judge.name] = 1.0, {None: None}
+        judges = [judge for judge in self.of(task) if judge.batch == batch and judge not in left_out]
+        calls = [episodes] if batch else [[episode] for episode in episodes]
+        await asyncio.gather(*(judge.score(task, members) for judge in judges for members in calls if members))
 
 
 class Judge:
     def __init__(self, spec: plugins.Spec, options: Judging, config: Config) -> None:
-        explorer = config.explorer
-        self._spec, self._options, self._explorer = json.dumps(spec), options, explorer
+        explorer, spec = config.explorer, plugins.adapt_reward(spec, options.batch)
+        self._spec, self._weight, self._explorer = json.dumps(spec), options.weight, explorer
         target, _ = plugins.check("reward", spec)
+        self.name = options.part or ""
         self.batch: bool = getattr(target, "batch", False) if options.batch is None else options.batch
+        self.relative = False  # whether an evaluation has found that it ranks the responses within a group
         declared = inspect.signature(target.__call__ if inspect.isclass(target) else target).parameters
         self._extras = [name for name in plugins.SUPPLIED["reward"] if name in declared]
+        self._timeout = explorer.timeout if getattr(target, "own_timeout", False) else explorer.reward_timeout
         self._function = None if options.workers else plugins.build("reward", spec)
         self._hosts: asyncio.Queue[Any] = asyncio.Queue()
         for _ in range(options.workers):
@@ -54,11 +76,19 @@ class Judge:
             if isinstance(results, Exception):
                 episode.error = episode.error or ("reward", results)
             else:
-                episode.scores[self._options.part or ""] = self._options.weight, results[position]
+                episode.scores[self.name] = self._weight, results[position]
+
+    async def totals(self, task: Task, episodes: Sequence[Episode]) -> list[float | None]:
+        """Try the reward once, and leave the episodes unchanged. The total is None where it declines or fails."""
+        results = await retried(lambda: self._ask(task, episodes), retries=0)
+        if isinstance(results, Exception):
+            return [None] * len(episodes)
+        values = ([value for value in parts.values() if value is not None] for parts in results)
+        return [sum(scores) if scores else None for scores in values]
 
     async def _ask(self, task: Task, episodes: Sequence[Episode]) -> list[Parts]:
         given: dict[str, Any] = {name: [getattr(episode, name).copy() for episode in episodes] for name in self._extras}
-        given["responses"] = [episode.records[-1].response for episode in episodes]
+        given["responses"] = [episode.response for episode in episodes]
         given = given if self.batch else {name: values[0] for name, values in given.items()}
         result = await self._call((given.pop("responses"), task), given)
         if self.batch and (not hasattr(result, "__len__") or isinstance(result, dict) or len(result) != len(episodes)):
@@ -67,16 +97,22 @@ class Judge:
 
     async def _call(self, arguments: tuple[Any, ...], extras: dict[str, Any]) -> Any:
         """Time spent in the queue, or starting a worker, does not count against the reward."""
-        timeout = self._explorer.reward_timeout
         if self._function:
             async with self._slots:
-                return await call(functools.partial(self._function, **extras), *arguments, timeout=timeout)
+                return await call(functools.partial(self._function, **extras), *arguments, timeout=self._timeout)
         host = await self._hosts.get()
         try:
             await in_thread(lambda: host.run(self._explorer.timeout, _start_in_worker, self._spec))
-            return await in_thread(lambda: host.run(timeout, _judge_in_worker, self._spec, arguments, extras))
+            result = await in_thread(lambda: host.run(self._timeout, _judge_in_worker, self._spec, arguments, extras))
         finally:
             self._hosts.put_nowait(host)
+        if isinstance(result, PermanentFailure):
+            raise result
+        return result
+
+
+def _set_name(task: Task) -> str:
+    return task.id.partition(":")[0]
 
 
 def _new_host(config: Config) -> Any:
@@ -98,5 +134,8 @@ def _start_in_worker(spec: str) -> None:
 
 def _judge_in_worker(spec: str, arguments: tuple[Any, ...], extras: dict[str, Any]) -> Any:
     function, runner = _built(spec)
-    result = function(*arguments, **extras)
-    return runner.run(result) if inspect.iscoroutine(result) else result
+    try:
+        result = function(*arguments, **extras)
+        return runner.run(result) if inspect.iscoroutine(result) else result
+    except PermanentFailure as failure:  # It is returned, because a raised exception loses its class on the way.
+        return failure

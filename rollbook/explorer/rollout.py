@@ -4,7 +4,7 @@ import asyncio
 import functools
 import logging
 import resource
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Collection
 from dataclasses import dataclass
 
 from rollbook import calling
@@ -14,10 +14,12 @@ from rollbook.config import Config
 from rollbook.errors import StorageError
 from rollbook.experience import TOKEN_ARRAYS, Group
 from rollbook.explorer.engines.base import Engine
-from rollbook.explorer.episode import Episode, retried
-from rollbook.explorer.judging import Judges
+from rollbook.explorer.episode import Episode
+from rollbook.explorer.judging import Judge, Judges
 from rollbook.explorer.playbook import Playbook
+from rollbook.explorer.retrying import retried
 from rollbook.explorer.session import CutOff, Settings
+from rollbook.policy.vocabulary import abridge
 from rollbook.task import Task
 
 log = logging.getLogger(__name__)
@@ -30,26 +32,43 @@ class Rollout:
     succeeded: bool  # some episode neither failed nor was cut off
 
 
+@dataclass(frozen=True)
+class Played:
+    """A task's episodes before the rewards that take a whole group have run."""
+
+    task: Task
+    group_id: str
+    episodes: list[Episode]
+
+
 class Rollouts:
     def __init__(self, config: Config, engine: Engine) -> None:
         self._config, self._explorer, self._engine = config, config.explorer, engine
-        self._judges, self._playbook = Judges(config), Playbook(config)
+        self.judges, self._playbook = Judges(config), Playbook(config)
         _allow_open_files(4 * config.explorer.concurrency + 1024)  # an episode's own event loop takes three
         self._slots = asyncio.Semaphore(config.explorer.concurrency)
         self.unfinished = 0  # episodes that run, wait for a slot, or wait for their group's judges
 
     def start(self, task: Task, group_id: str, size: int, evaluating: bool = False) -> Awaitable[Rollout]:
-        settings = Settings.of(self._config, evaluating)
+        """Play a task's episodes and finish its group."""
         self.unfinished += size  # at once, so that the caller's next reckoning counts them
-        return self._run(task, group_id, size, settings)
 
-    async def _run(self, task: Task, group_id: str, size: int, settings: Settings) -> Rollout:
-        attempts = (self._play_and_judge(task, f"{group_id}/{member}", settings) for member in range(size))
-        episodes = [episode for own in await asyncio.gather(*attempts) for episode in own]
+        async def run() -> Rollout:
+            return await self.finish(await self._play_group(task, group_id, size, evaluating))
+
+        return run()
+
+    async def play(self, task: Task, group_id: str, size: int, evaluating: bool) -> Played:
+        self.unfinished += size
+        return await self._play_group(task, group_id, size, evaluating)
+
+    async def finish(self, played: Played, left_out: Collection[Judge] = ()) -> Rollout:
+        """Run the batch rewards, except those `left_out`, and make the group."""
+        task, group_id, episodes = played.task, played.group_id, played.episodes
         if judged := [episode for episode in episodes if episode.wants_judging]:
             self.unfinished += len(judged)
             try:
-                await self._judges.score(task, judged, batch=True)
+                await self.judges.score(task, judged, batch=True, left_out=left_out)
             finally:
                 self.unfinished -= len(judged)
         _fit_in_the_buffer(group_id, episodes)
@@ -63,6 +82,11 @@ class Rollouts:
         group = Group(id=group_id, experiences=records) if records else None
         return Rollout(group, failures, any(episode.finished for episode in episodes))
 
+    async def _play_group(self, task: Task, group_id: str, size: int, evaluating: bool) -> Played:
+        settings = Settings.of(self._config, evaluating)
+        attempts = (self._play_and_judge(task, f"{group_id}/{member}", settings) for member in range(size))
+        return Played(task, group_id, [episode for own in await asyncio.gather(*attempts) for episode in own])
+
     async def _play_and_judge(self, task: Task, attempt_id: str, settings: Settings) -> list[Episode]:
         """A chat makes one episode, and a game one for each seat."""
         episodes: list[Episode] = []
@@ -72,7 +96,10 @@ class Rollouts:
                 if error := await retried(play, self._explorer.retries):
                     for episode in episodes:
                         episode.error = "workflow", error
-                await self._judges.score(task, [each for each in episodes if each.wants_judging], batch=False)
+                if self.judges.overrule_workflow(task):
+                    for episode in episodes:
+                        episode.scores.clear()
+                await self.judges.score(task, [each for each in episodes if each.wants_judging], batch=False)
         finally:
             self.unfinished -= 1
         return episodes
@@ -111,4 +138,5 @@ def _fit_in_the_buffer(group_id: str, episodes: list[Episode]) -> None:
     except StorageError as error:
         for episode in episodes:
             episode.error = "workflow", error
-            episode.records = [each.replace(**dict.fromkeys(TOKEN_ARRAYS, ()), inputs={}) for each in episode.records]
+            emptied = {**dict.fromkeys(TOKEN_ARRAYS, ()), "inputs": {}}
+            episode.records = [record.replace(**emptied, prompt=abridge(record.prompt)) for record in episode.records]

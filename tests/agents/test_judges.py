@@ -58,7 +58,8 @@ def test_parts_can_be_read_in_sql(project):
         "trainer.steps=1",
     )
     parts = "(info ->> '$.rewards.constant') - (info ->> '$.rewards.ranks')"
-    assert set(column(project, f"SELECT reward = {parts} FROM experiences WHERE finish_reason = 'stop'")) == {1}
+    finished = "experiences WHERE finish_reason = 'stop' AND split = 'train'"
+    assert set(column(project, f"SELECT reward = {parts} FROM {finished}")) == {1}
 
 
 @pytest.mark.parametrize("name", ["ranks", "ranks_later"])
@@ -156,6 +157,6 @@ def test_an_llm_judge_is_asked_and_its_last_score_counts(endpoint, monkeypatch):
 
 def test_an_llm_judge_that_gives_no_usable_score_gives_no_reward(endpoint):
     causes = {"fine": "no score", "Score: 11": "no score", "Score: 1...": "cut off", "busy": "503", "page": "did not"}
-    rollout = judged(endpoint.judge, list(causes))
+    rollout = judged(endpoint.judge | {"retries": 0}, list(causes))
     assert rewards(rollout) == [None] * 5
     assert all(cause in failure.error for cause, failure in zip(causes.values(), rollout.failures, strict=True))
