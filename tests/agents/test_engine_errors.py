@@ -8,9 +8,9 @@ import torch
 
 from rollbook import Task
 from rollbook.config import Config
+from rollbook.engines.torch.engine import TorchEngine
 from rollbook.explorer.engines.base import EngineLost
 from rollbook.explorer.engines.decisions import DecisionEngine
-from rollbook.explorer.engines.torch_engine import TorchEngine
 from rollbook.explorer.rollout import Rollouts
 from rollbook.explorer.watching import watched
 from rollbook.policy.game import GamePolicy
@@ -84,3 +84,11 @@ def test_an_invalid_request_is_still_the_workflows_failure(observation, legal, c
     task = Task(row={"observation": observation, "legal": legal})
     failures = roll(DecisionEngine(game_policy()), f"{HERE}:one_move", task).failures
     assert [(failure.stage, cause in failure.error) for failure in failures] == [("workflow", True)] * 2
+
+
+def test_a_language_models_error_is_the_engines():
+    policy = stage.policy()
+    engine = TorchEngine(policy)
+    engine._runner._noise = run_out_of_memory
+    with pytest.raises(EngineLost, match="out of memory"):
+        roll(engine, f"{HERE}:catches_everything", Task(prompt="Well?"))
