@@ -6,6 +6,8 @@ import importlib.util
 from collections.abc import Iterable
 from types import ModuleType
 
+from rollbook.passwords import hide_passwords_in
+
 USER_ERROR = 2  # the exit code after which the launcher does not restart a worker
 
 
@@ -13,6 +15,9 @@ class RollbookError(Exception):
     """Something the user can put right. Restarting the worker would not help."""
 
     exit_code = USER_ERROR
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*map(hide_passwords_in, arguments))
 
 
 class ConfigError(RollbookError, ValueError):

@@ -3,14 +3,29 @@
 import enum
 import os
 import sys
+import traceback
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from rollbook.errors import USER_ERROR, RollbookError
+from rollbook.passwords import hide_passwords
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if hasattr(error, "format_message"):  # a usage error, which quotes the argument at fault
+                vars(error)["message"] = hide_passwords(vars(error)["message"])
+            raise
+
 
 app = typer.Typer(
+    cls=_Commands,
     help="RL fine-tuning with the experience buffer at its centre.",
     no_args_is_help=True,
     add_completion=False,
@@ -190,8 +205,11 @@ def main() -> None:
     except (RollbookError, OSError) as error:
         from rollbook.cli.output import printable
 
-        sys.stderr.write(f"error: {printable(str(error))}\n")
+        sys.stderr.write(f"error: {printable(hide_passwords(str(error)))}\n")
         sys.stderr.flush()
         sys.stdout.flush()
         # At once: a stuck thread of the user's must not keep the process alive.
         os._exit(getattr(error, "exit_code", USER_ERROR))
+    except Exception:
+        sys.stderr.write(hide_passwords(traceback.format_exc()))
+        sys.exit(1)

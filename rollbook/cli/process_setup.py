@@ -7,13 +7,14 @@ import threading
 
 from rollbook.cli.output import printable
 from rollbook.config import Config
+from rollbook.passwords import hide_passwords
 
 log = logging.getLogger("rollbook")
 
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
+        return printable(hide_passwords(super().format(record)))
 
 
 def start_logging(config: Config, name: str) -> None:

@@ -19,6 +19,7 @@ from rollbook.buffer.storages.database import Database
 from rollbook.config import Config
 from rollbook.config.pinning import identify
 from rollbook.hosting import Host
+from rollbook.passwords import hide_passwords_in
 from rollbook.waiting import Wait
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ def _forward(config: Config, storage: Storage, spec: plugins.Spec, done: threadi
     """How far a monitor has got is kept in the buffer, so after a failure or a resume it carries on from there."""
     name, host = plugins.label("monitor", spec), Host()
     key = f"monitor:{json.dumps(identify('monitor', spec), sort_keys=True)}"
-    settings = config.model_dump(mode="json", exclude={"buffer": {"url"}})  # which may hold a password
+    settings = hide_passwords_in(config.model_dump(mode="json", exclude={"buffer": {"url"}}))
     for tries in range(1, TRIES + 1):
         try:
             host.run(TIMEOUT, _start, spec, config.run_dir, settings)

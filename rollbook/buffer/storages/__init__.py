@@ -1,8 +1,8 @@
 """The built-in storages as config components, and the way from a URL to an open one."""
 
+import re
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from rollbook import plugins
 from rollbook.buffer.storages.base import Storage
@@ -12,7 +12,7 @@ from rollbook.plugins import Options, Spec
 
 SCHEMES = {"sqlite": "sql", "postgresql": "sql", "postgres": "sql", "file": "file", "queue": "queue"}
 
-__all__ = ["File", "Queue", "Sql", "SqliteStorage", "connect", "scheme_of"]
+__all__ = ["File", "Queue", "Sql", "SqliteStorage", "connect", "database_file", "scheme_of"]
 
 
 class Sql(Options):
@@ -58,15 +58,22 @@ class Queue(Options):
 
 def scheme_of(url: str) -> str:
     """A URL's scheme, without the driver that SQLAlchemy lets it name."""
-    return urlsplit(url).scheme.partition("+")[0]
+    match = re.match(r"([A-Za-z][\w.-]*)(\+\w+)?:", url)  # `urlsplit` raises errors that quote parts of a password
+    return match[1].lower() if match else ""
+
+
+def database_file(url: str) -> Path | None:
+    """The SQLite file that holds a buffer's state, if it has one."""
+    if url.startswith("file://"):
+        return _path(url, "file://") / "index.db"
+    return _path(url, "sqlite:///") if url.startswith("sqlite:///") else None
 
 
 def connect(url: str, storage: Spec | None = None, *, read_only: bool = False) -> Storage:
     """Open `url` with the given storage, or with the built-in one for its scheme."""
     if storage is None and (storage := SCHEMES.get(scheme_of(url))) is None:
-        raise ConfigError(
-            f"A buffer's URL starts with sqlite:///, postgresql://, file:// or queue://, not '{url.split('//')[0]}'."
-        )
+        start = f", not '{scheme_of(url)}:'" if scheme_of(url) else ""
+        raise ConfigError(f"A buffer's URL starts with sqlite:///, postgresql://, file:// or queue://{start}.")
     component: Any = plugins.build("storage", storage)
     opened: Storage = component.open(url, read_only)
     return opened

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
+from urllib.parse import unquote
 
 import psycopg
 import sqlalchemy as sa
@@ -14,6 +15,7 @@ from rollbook.buffer.schema import groups
 from rollbook.buffer.storages.base import Rows
 from rollbook.buffer.storages.database import Database, first_line
 from rollbook.errors import ConfigError, StorageError
+from rollbook.passwords import hide_passwords
 
 _LOCK = sa.text("SELECT pg_advisory_xact_lock(hashtext('rollbook'), hashtext(current_schema()))")
 _TYPES = {sa.SmallInteger: "int2", sa.BigInteger: "int8", sa.Integer: "int4", sa.Double: "float8", sa.Text: "text"}
@@ -35,14 +37,11 @@ _SESSION += "; SET enable_seqscan = off; SET enable_hashjoin = off; SET enable_m
 
 class PostgresStorage(Database):
     def __init__(self, url: str, read_only: bool = False) -> None:
-        try:
-            given = sa.make_url(url)
-        except (ValueError, sa.exc.ArgumentError) as error:
-            raise ConfigError("Write the buffer's URL as postgresql://user:password@host:port/database.") from error
+        given = _parse(url)
         address = given.set(drivername="postgresql+psycopg", query={**_DEFAULTS, **given.query})
         engine = sa.create_engine(address, poolclass=sa.NullPool, client_encoding="utf8")
         sa.event.listen(engine, "connect", _set_up_session)
-        super().__init__(engine, given.set(query={}).render_as_string(), read_only)
+        super().__init__(engine, hide_passwords(unquote(given.set(query={}).render_as_string())), read_only)
 
     @contextmanager
     def query(self, sql: str) -> Iterator[Rows]:
@@ -85,6 +84,20 @@ class _BinaryCursor(psycopg.Cursor[Any]):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.format = psycopg.pq.Format.BINARY
+
+
+def _parse(url: str) -> sa.URL:
+    """A password with a bare `@` would be split, and its rest sent out and quoted as the host or the database."""
+    try:
+        parsed = sa.make_url(url)
+    except (ValueError, sa.exc.ArgumentError):  # its message may quote the password, so it is not kept as the cause
+        parsed = None
+    after_password = url.partition("://")[2].partition(":")[2].partition("@")[2] if parsed and parsed.password else ""
+    if parsed is None or "@" in f"{parsed.host}{parsed.database}{after_password}":
+        raise ConfigError(
+            "Write the buffer's URL as postgresql://user:password@host:port/database, and any other @ in it as %40."
+        )
+    return parsed
 
 
 def _set_up_session(connection: psycopg.Connection[Any], _: object) -> None:
