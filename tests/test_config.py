@@ -68,7 +68,7 @@ def test_spelling_a_component_otherwise_is_no_change_of_settings(load):
         ("trainer: {group_size: 3}", "Did you mean 'explorer.group_size'"),
         ("traner: {}", "Did you mean 'trainer'"),
         ("trainer: {steps: many}", "trainer.steps: .*integer.*'many'"),
-        ("trainer: {steps: yes}", "trainer.steps: expected a number"),
+        ("trainer: {steps: true}", "trainer.steps: expected a number"),
         ("explorer: {truncated_reward: .nan}", "explorer.truncated_reward: .*finite"),
         ("trainer: {algorithm: gpro}", "no algorithm named 'gpro'. Did you mean 'grpo'"),
         ("trainer: {algorithm: {name: grpo, kl_cof: 1}}", "Did you mean 'kl_coef'"),

@@ -6,6 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from rollbook.buffer.control import roster, state
+from rollbook.buffer.control.plan import NO_LIMIT, Plan
 from rollbook.buffer.expressions import NOW, among
 from rollbook.buffer.schema import (
     DROPPED,
@@ -39,7 +40,7 @@ def status(db: Database) -> dict[str, Any]:
         "state": "halted" if halted else "running" if running else "finished" if finished else "stopped",
         "halted": halted,
         "step": step,
-        "steps": asked and asked["plan"]["steps"],
+        "steps": asked and _planned_steps(db, Plan(**asked["plan"]), finished),
         "versions": {
             "published": published and published["version"],
             "sampled": db.execute(newest).scalar(),
@@ -57,6 +58,12 @@ def state_name(code: int, use_count: int) -> str:
     if code in _NAMES:
         return _NAMES[code]
     return "trained" if use_count else "outside_where" if code == PARKED else "ready"
+
+
+def _planned_steps(db: Database, plan: Plan, finished: dict[str, Any] | None) -> int | None:
+    if finished and plan.steps == NO_LIMIT:
+        return int(finished["step"])
+    return plan.expected_steps(state.get(db, state.TASK_COUNT))
 
 
 def _workers(db: Database) -> list[dict[str, Any]]:

@@ -8,14 +8,15 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from rollbook import checkpoint_paths, files, plugins
+from rollbook import base_weights, checkpoint_paths, files, plugins, run_folder
 from rollbook.analysis import applying
 from rollbook.analysis.forking import Change, Fork
 from rollbook.analysis.revising import Reviser
-from rollbook.buffer.control import state
+from rollbook.buffer.control import roster, state
+from rollbook.buffer.control.plan import NO_LIMIT
 from rollbook.buffer.storages import SqliteStorage
 from rollbook.buffer.storages.base import Storage
-from rollbook.cli import reports, runs
+from rollbook.cli import reports, run_length, runs
 from rollbook.cli.rejudging import Rejudge
 from rollbook.cli.sides import run_side
 from rollbook.cli.summary import command
@@ -28,17 +29,21 @@ from rollbook.errors import ConfigError
 from rollbook.operators.pipeline import Pipeline
 from rollbook.task import Task
 
-REWARD = "explorer.reward"
+REWARD, EVAL_REWARD = "explorer.reward", "evaluation.reward"
 VERDICTS = ("operators", "explorer.truncated_reward", REWARD)
 TASK_PLACES = ("tasks.path", "tasks.eval_path", "tasks.sources", "evaluation.sets")
 TASK_FILES = (*TASK_PLACES, "tasks.prompt_key", "tasks.answer_key", "tasks.workflow_key")
 LIMITS = ("explorer.timeout", "explorer.reward_timeout", "explorer.retries", "explorer.concurrency")
-APPLY = (*VERDICTS, *TASK_FILES, *LIMITS, "trainer.algorithm")
-REPLAY = (*VERDICTS, "seed", "model", "trainer", "buffer.url", "buffer.storage", "launcher", *TASK_PLACES)
+APPLY = (*VERDICTS, *TASK_FILES, *LIMITS, EVAL_REWARD, "trainer.algorithm")
+REPLAY = (*VERDICTS, EVAL_REWARD, "seed", "model", "trainer", "buffer.url", "buffer.storage", "launcher", *TASK_PLACES)
 
 
 def apply(run: str, overrides: Sequence[str], into: Path | None) -> None:
     _check_keys("apply", overrides, APPLY)
+    if _sets(overrides, EVAL_REWARD) and not _sets(overrides, REWARD):
+        raise ConfigError(
+            "apply scores held-out records again only together with the others. Name explorer.reward too."
+        )
     with runs.open_to_read(run) as source:
         config = _config_for_apply(runs.settings_of(run) or {}, overrides)
         reviser = _reviser(config, source, overrides)
@@ -56,15 +61,18 @@ def replay(run: str, into: Path, exclude: str | None, overrides: Sequence[str]) 
         raise ConfigError("replay takes each step's groups from the log, so trainer.groups_per_step cannot change.")
     _check_unused(into)
     with runs.open_to_read(run) as source:
-        config = _config_for_replay(run, into, overrides)
-        pinned = {role: pinned_settings(config, role) for role in SECTIONS}
+        config = run_length.with_schedule_end(_config_for_replay(run, into, overrides))
+        pinned = {role: pinned_settings(config, role) | base_weights.pinned(config, role) for role in SECTIONS}
+        comparable = {role: _as_source_has_them(run, source, role, pinned[role], overrides) for role in SECTIONS}
         revises = _sets(overrides, *VERDICTS)
-        change = Change(pinned, _reviser(config, source, overrides), revises, _sets(overrides, REWARD), exclude)
-        fork = Fork(source, change, config.trainer.steps, checkpoint_paths.steps(Path(run)))
+        change = Change(comparable, _reviser(config, source, overrides), revises, _sets(overrides, REWARD), exclude)
+        fork = Fork(source, change, config.step_limit or NO_LIMIT - 1, checkpoint_paths.steps(Path(run)))
         try:
             runs.make_folder(config)
             with runs.open_empty(config) as target:
                 asyncio.run(fork.copy_to(target))
+                for role in SECTIONS:
+                    target.write(roster.amend_settings, role, pinned[role])
             if fork.start:
                 saved, copy = (checkpoint_paths.of_step(each, fork.start) for each in (Path(run), config.run_dir))
                 shutil.copytree(saved, copy)
@@ -79,8 +87,24 @@ def replay(run: str, into: Path, exclude: str | None, overrides: Sequence[str]) 
     if code:
         print(f"Finish it: {command()} train {path}")
     else:
-        print(f"Continue: {command()} run {path} trainer.steps={max(config.trainer.steps, fork.outline.step + 10)}")
+        steps = max(config.step_limit, fork.outline.step + 10) if config.step_limit else "null"
+        print(f"Continue: {command()} run {path} trainer.steps={steps}")
     return code
+
+
+def _as_source_has_them(
+    run: str, source: Storage, role: str, pinned: dict[str, Any], overrides: Sequence[str]
+) -> dict[str, Any]:
+    """The new run's pinned settings, with each path that has merely moved spelled as the source's buffer has it.
+
+    Base weights that have been replaced are refused, unless the command names the model and so asks for them.
+    """
+    before = source.read(state.get, f"{role}_settings") or {}
+    if move := run_folder.move_of(Path(run)):
+        pinned = pinned | {key: value for key, value in before.items() if move.apply(value) == pinned.get(key, ())}
+    named = {roster.MODEL_WEIGHTS: "model.path", roster.TEACHER_WEIGHTS: "trainer.algorithm.teacher"}
+    roster.compare_weights(before, {key: pinned[key] for key in pinned if not _sets(overrides, named.get(key, ""))})
+    return pinned
 
 
 def _reviser(config: Config, source: Storage, overrides: Sequence[str]) -> Reviser:
@@ -107,9 +131,9 @@ def _config_for_apply(settings: dict[str, Any], overrides: Sequence[str]) -> Con
     """Only what `apply` uses, so that it needs neither the run's other components nor, on a bare buffer, a config."""
     keys = set(APPLY)
     if _sets(overrides, REWARD):
-        keys.add("explorer.workflow")  # it says whether a task needs a prompt
+        keys |= {"explorer.workflow", "explorer.stop"}  # whether a task needs a prompt, and what ended a response
     else:
-        keys -= {REWARD, *TASK_FILES}
+        keys -= {REWARD, EVAL_REWARD, *TASK_FILES}
     used: dict[str, Any] = {"run_dir": str(Path.cwd()), "model": {"path": "unused"}}
     for key in keys:
         section, _, name = key.partition(".")
@@ -154,7 +178,10 @@ def _new_buffer(folder: Path | None) -> Iterator[Storage | None]:
         yield None
         return
     _check_unused(folder)
-    with files.atomic(folder.resolve()) as partial, closing(SqliteStorage(partial / runs.BOOK)) as storage:
+    with (
+        files.atomic(folder.resolve(), overwrite=False) as partial,
+        closing(SqliteStorage(partial / runs.BOOK)) as storage,
+    ):
         yield storage
 
 

@@ -1,5 +1,6 @@
 """From a config, or from the RUN that a command names, to the run's folder and its open buffer."""
 
+import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -7,21 +8,19 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import yaml
-
-from rollbook import checkpoint_paths, files, plugins
+from rollbook import checkpoint_paths, files, plugins, run_folder, yaml12
 from rollbook.buffer.control import state, stepping
-from rollbook.buffer.storages import Queue, SqliteStorage, connect
+from rollbook.buffer.storages import SCHEMES, Queue, SqliteStorage, connect, scheme_of
 from rollbook.buffer.storages.base import Storage
+from rollbook.cli import copies
 from rollbook.errors import ConfigError, RollbookError
+from rollbook.passwords import hide_passwords
+from rollbook.run_folder import CONFIG, is_written_by_rollbook
 
 if TYPE_CHECKING:
     from rollbook.config import Config
 
-CONFIG = "config.yaml"
 BOOK = "book.db"  # the SQLite buffer, or a queue's last saved image
-QUEUE_LINK = ".queue"
-_HEADER = "# Written by Rollbook: the settings that this run last started with.\n"
 
 
 @contextmanager
@@ -33,7 +32,7 @@ def open_to_work(config: "Config") -> Iterator[Storage]:
     storage: Storage | None
     if not _needs_host(component):
         storage = component.open(url, False)
-    elif not (storage := queue.hosted(url.removeprefix("queue://"), config.run_dir / QUEUE_LINK)):
+    elif not (storage := queue.hosted(url.removeprefix("queue://"), _queue_link(config.run_dir))):
         raise ConfigError(
             "A queue lives in memory, so separate processes need something to hold it. Use `rollbook run`, "
             "or set buffer.storage to {name: queue, ray_address: auto} with Ray running."
@@ -54,7 +53,7 @@ def hold_queue(config: "Config") -> Iterator[None]:
     from rollbook.buffer.storages import queue
 
     component, url = _locate(config.buffer.storage, config.buffer.url, config.run_dir)
-    name, link = url.removeprefix("queue://"), config.run_dir / QUEUE_LINK
+    name, link = url.removeprefix("queue://"), _queue_link(config.run_dir)
     if not _needs_host(component):
         yield
         return
@@ -78,12 +77,12 @@ def open_to_read(run: str) -> closing[Storage]:
     buffer = (settings or {}).get("buffer", {})
     component, url = _locate(buffer.get("storage", "sql"), buffer.get("url"), folder)
     if not isinstance(component, Queue):
-        return closing(component.open(url, True))
+        return _unless_another_runs(component.open(url, True), buffer, folder)
     from rollbook.buffer.storages import queue
 
     live: Storage | None
     try:
-        live = queue.hosted(url, folder / QUEUE_LINK) if _needs_host(component) else component.open(url, True)
+        live = queue.hosted(url, _queue_link(folder)) if _needs_host(component) else component.open(url, True)
     except RollbookError:
         live = None
     return closing(live or SqliteStorage(folder / BOOK, read_only=True))
@@ -98,7 +97,9 @@ def open_to_fill(run: str) -> closing[Storage]:
         return closing(connect(run))
     if path.is_file():
         return closing(SqliteStorage(path))
-    return closing(_open_on_disk(buffer.get("storage", "sql"), buffer.get("url"), path))
+    if not path.exists() and (hide_passwords(run) != run or scheme_of(run) in SCHEMES):
+        raise ConfigError(f"'{run}' is neither a folder nor a URL. A buffer's URL has :// after its scheme.")
+    return _unless_another_runs(_open_on_disk(buffer.get("storage", "sql"), buffer.get("url"), path), buffer, path)
 
 
 @contextmanager
@@ -112,25 +113,27 @@ def open_empty(config: "Config") -> Iterator[Storage]:
 
 def settings_of(run: str) -> dict[str, Any] | None:
     """What a run's folder says of its settings. None if RUN is a buffer alone."""
-    path = Path(run, CONFIG)
-    if "://" in run or not _is_ours(path):
-        return None
-    try:  # not through `rollbook.config`, whose models are slow to import
-        return dict(yaml.safe_load(path.read_bytes()))
-    except (yaml.YAMLError, TypeError, ValueError) as error:
-        raise ConfigError(f"{path} is no longer as Rollbook wrote it. Name the buffer's URL instead.") from error
+    return None if "://" in run else run_folder.settings_in(Path(run))
+
+
+def url_of(config: "Config") -> str:
+    return _locate(config.buffer.storage, config.buffer.url, config.run_dir)[1]
 
 
 def without_password(run: str) -> str:
     """RUN as it may be shown."""
-    return re.sub(r"(?<=://)([^:/@]*):[^@]*@", r"\1@", run.partition("?")[0]) if run.startswith("postgres") else run
+    if not scheme_of(run).startswith("postgres"):
+        return run
+    return hide_passwords(re.sub(r"(?<=://)([^:/]*):.*@", r"\1@", run).partition("?")[0])
 
 
 def make_folder(config: "Config") -> None:
     """Make `run_dir`, unless the run would overwrite files there that are not its own."""
     for name in (CONFIG, "model", "weights"):
-        if (config.run_dir / name).exists() and not _is_ours(config.run_dir / CONFIG):
+        if (config.run_dir / name).exists() and not is_written_by_rollbook(config.run_dir / CONFIG):
             raise ConfigError(f"{config.run_dir} holds a '{name}' that is not from a run. Use another run_dir.")
+    if move := run_folder.move_of(config.run_dir):
+        copies.refuse_shared_files(config.run_dir, move.origin)
     try:
         (config.run_dir / "logs").mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -140,9 +143,9 @@ def make_folder(config: "Config") -> None:
 def write_config(config: "Config") -> None:
     from filelock import FileLock
 
-    text = _HEADER + yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    text = run_folder.HEADER + yaml12.dump(config.model_dump(mode="json"))
     with FileLock(config.run_dir / f".{CONFIG}.lock"), files.atomic(config.run_dir / CONFIG) as partial:
-        partial.touch(0o600 if "@" in (config.buffer.url or "") else 0o666)  # the URL may hold a password
+        partial.touch(0o600 if "@" in (config.buffer.url or "") or hide_passwords(text) != text else 0o666)
         partial.write_text(text, encoding="utf-8")
 
 
@@ -157,13 +160,29 @@ def _check_log_is_there(config: "Config", storage: Storage) -> None:
         )
 
 
-def _is_ours(path: Path) -> bool:
-    return os.path.isfile(path) and path.read_bytes().startswith(_HEADER.encode())
+def _queue_link(folder: Path) -> Path:
+    """It is named for the folder's place, so that a copy of a running run does not lead to the original's queue."""
+    return folder / f".queue-{hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:12]}"
+
+
+def _unless_another_runs(storage: Storage, buffer: dict[str, Any], folder: Path) -> closing[Storage]:
+    """The original of a copy may have moved since, and then only the buffer knows where it is."""
+    try:
+        if buffer.get("url") and run_folder.move_of(folder) and (owner := storage.read(state.get, state.RUN_DIR)):
+            copies.refuse_shared_buffer(folder, buffer["storage"], buffer["url"], Path(owner))
+    except BaseException:
+        storage.close()
+        raise
+    return closing(storage)
 
 
 def _locate(storage: plugins.Spec, url: str | None, run_dir: Path) -> tuple[Any, str]:
+    """The storage and the URL of a run's buffer. A copy that would reach its original's is refused unopened."""
     component = plugins.build("storage", storage)
-    return component, url or component.default_url(run_dir)
+    url = url or component.default_url(run_dir)
+    if move := run_folder.move_of(run_dir):
+        copies.refuse_shared_buffer(run_dir, storage, url, move.origin)
+    return component, url
 
 
 def _open_on_disk(storage: plugins.Spec, url: str | None, run_dir: Path) -> Storage:

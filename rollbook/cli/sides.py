@@ -10,10 +10,9 @@ from collections.abc import Coroutine, Sequence
 from pathlib import Path
 from typing import Any
 
-from rollbook.buffer.control.plan import Plan
+from rollbook import base_weights
 from rollbook.buffer.control.worker import Worker
-from rollbook.buffer.storages.base import Storage
-from rollbook.cli import belonging, runs, summary
+from rollbook.cli import belonging, run_length, runs, summary, user_code
 from rollbook.cli.process_setup import start_logging, stop_on_signals
 from rollbook.config import Config, load_config
 from rollbook.config.pinning import SECTIONS, pinned_settings
@@ -34,7 +33,7 @@ def run_side(role: str, path: Path, overrides: Sequence[str], launched: bool) ->
         )
         threading.Thread(target=_die_with_launcher, daemon=True).start()
     else:
-        config = load_config(path, overrides)
+        config = run_length.with_schedule_end(load_config(path, overrides))
     if role == "trainer" and int(os.environ.get("RANK", 0)):
         from rollbook.trainer.team import follow
 
@@ -63,12 +62,18 @@ def _join(role: str, config: Config, worker_id: str | None) -> int:
     if role == "trainer" and config.purpose != "rollouts":  # it reads the tasks itself
         settings[role] |= {key: each for key, each in settings.get("explorer", {}).items() if key.startswith("tasks.")}
     settings[role] |= tasks.pinned() if tasks else {}
+    settings[role] |= base_weights.pinned(config, role)
     try:
         with runs.open_to_work(config) as storage:
             belonging.check(config, storage)
-            with Worker(storage, role, plan_of(config, storage), settings, worker_id) as worker:
+            belonging.follow_move(config, storage)
+            plan = run_length.plan_of(config, storage.limits(config.buffer.capacity, None)[0], tasks)
+            with Worker(storage, role, plan, settings, worker_id) as worker:
                 belonging.record(config, storage)
                 runs.write_config(config)
+                user_code.record_edits(config, role, tasks, storage)
+                if tasks and (role == "explorer" or plan.examples):
+                    run_length.warn_if_steps_end_first(plan, len(tasks.train))
                 received = stop_on_signals(worker.stopping)
                 if role == "explorer" and tasks:
                     from rollbook.explorer.loop import explore
@@ -79,26 +84,14 @@ def _join(role: str, config: Config, worker_id: str | None) -> int:
 
                     with forwarding(config, storage):
                         train(config, worker, tasks.train if tasks else None, tasks.eval if tasks else ())
+            if role == "trainer" and not received:
+                run_length.warn_if_steps_ended_first(config, plan, storage)
             if not launched and not received:
                 summary.show(config, storage)
     except Exception as error:
         log.debug("%s", error, exc_info=not isinstance(error, RollbookError) or error.__cause__)
         raise
     return 128 + received[0] if received else 0
-
-
-def plan_of(config: Config, storage: Storage) -> Plan:
-    return Plan(
-        steps=config.trainer.steps,
-        groups_per_step=config.trainer.groups_per_step,
-        max_staleness=config.sync.max_staleness,
-        max_uses=config.buffer.max_uses,
-        capacity=storage.limits(config.buffer.capacity, None)[0],
-        where=config.buffer.where,
-        epochs=config.tasks.epochs if config.train_sets() and config.purpose == "rollouts" else 0,
-        first_version=min(config.trainer.expert.warmup_steps, config.trainer.steps) if config.trainer.expert else 0,
-        lockstep=config.sync.lockstep,
-    )
 
 
 async def _until_stopped(work: Coroutine[Any, Any, None], worker: Worker) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rollbook.cli.summary import command
 from rollbook.errors import ConfigError
+from rollbook.files import atomic
 
 HELD_OUT_PAIRS = 50
 
@@ -35,5 +36,6 @@ def write_starter(folder: Path) -> None:
         raise ConfigError(f"{folder} already has {', '.join(taken)}. Nothing was written. Name another folder.")
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
-        (folder / name).write_text(text, encoding="utf-8")
+        with atomic(folder / name, durable=False, overwrite=False) as partial:
+            partial.write_text(text, encoding="utf-8")
     print(f"Wrote {', '.join(files)} to {folder}.\nNext: {command()} run {shlex.quote(str(folder / 'config.yaml'))}")

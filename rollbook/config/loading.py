@@ -2,7 +2,6 @@
 
 import copy
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,37 +9,31 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from rollbook import plugins
+from rollbook import plugins, run_folder, yaml12
+from rollbook.buffer.storages import database_file
+from rollbook.config import literals
 from rollbook.config.sections import COMPONENTS, Config
 from rollbook.config.task_sets import Columns
 from rollbook.errors import ConfigError
+from rollbook.passwords import hide_passwords
 
 MAX_BYTES = 2**20
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would keep the last in silence."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' appears twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)  # run_dir: 2026-01-31
-_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")  # YAML 1.1 takes 1e-3 for text
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"))
-
-
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     """Read a config, and check every key and component before any model loads."""
-    return make_config(_anchor("", read_settings(path), path.resolve().parent), overrides, f"In {path}: ")
+    settings, folder = read_settings(path), path.resolve().parent
+    is_run = path.resolve().name == run_folder.CONFIG and run_folder.holds_run(folder)
+    if is_run:
+        settings = run_folder.relocated(settings, folder)
+    else:
+        _refuse_variables("", settings, folder)
+    config = make_config(_anchor("", settings, folder), overrides, f"In {path}: ")
+    if not is_run and not any(override.startswith("run_dir=") for override in overrides):
+        _refuse_original_of_copied_project(path.resolve(), config.run_dir)
+    return _with_own_buffer(config)
 
 
 def make_config(settings: dict[str, Any], overrides: Sequence[str], place: str = "") -> Config:
@@ -51,9 +44,10 @@ def make_config(settings: dict[str, Any], overrides: Sequence[str], place: str =
     try:
         config = Config.model_validate(settings)
     except ValidationError as error:
-        raise ConfigError(place + plugins.explain(error, Config)) from error
+        raise ConfigError(place + plugins.explain(error, Config)) from None  # which may quote a password
     for kind, spec in config.components():
         plugins.check(kind, spec)
+        literals.refuse_mistyped_options(kind, spec)
     return config
 
 
@@ -67,13 +61,37 @@ def read_settings(path: Path) -> dict[str, Any]:
         ) from error
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than {MAX_BYTES // 2**20} MiB, the limit for a config.")
-    settings = _parse(content, str(path))
+    settings = _parse(content, str(path), run_folder.loader_for(content))
     if not isinstance(settings, dict):
         raise ConfigError(f"{path} must hold keys such as run_dir, model and tasks. `rollbook init DIR` shows how.")
     return settings
 
 
-def _parse(text: bytes | str, source: str) -> Any:
+def _with_own_buffer(config: Config) -> Config:
+    """If run_dir is a copy and buffer.url points into the original's folder, take the buffer that was copied."""
+    file, move = database_file(config.buffer.url or ""), run_folder.move_of(config.run_dir)
+    if not (file and move) or run_folder.path_within(file, move.origin) is None:
+        return config
+    return config.model_copy(update={"buffer": config.buffer.model_copy(update={"url": move.apply(config.buffer.url)})})
+
+
+def _refuse_original_of_copied_project(path: Path, run_dir: Path) -> None:
+    """A project that was copied or moved with its run inside may still name the old place as its run_dir."""
+    if run_folder.path_within(run_dir, path.parent) is not None:
+        return
+    for old_project in run_dir.parents:
+        own_run = path.parent / run_dir.relative_to(old_project)
+        if not run_folder.holds_run(own_run) or run_folder.same_file(own_run, run_dir):
+            continue
+        move = run_folder.move_of(own_run)
+        if (old_project / path.name).is_file() or (move and move.origin == run_dir and not run_dir.exists()):
+            raise ConfigError(
+                f"{path.parent} has its own run in {own_run}, but its run_dir stands for {run_dir}. "
+                f"Say which is meant, by adding run_dir={own_run} or run_dir={run_dir} to the command."
+            )
+
+
+def _parse(text: bytes | str, source: str, loader: type[yaml.SafeLoader] = yaml12.Loader) -> Any:
     budget = MAX_VALUES
 
     def bounded(value: Any, depth: int) -> Any:  # which also parts what YAML's aliases share
@@ -85,10 +103,12 @@ def _parse(text: bytes | str, source: str) -> Any:
         return [bounded(item, depth + 1) for item in value] if isinstance(value, list) else value
 
     try:
-        return bounded(yaml.load(text, _Loader), 0)
+        return bounded(yaml.load(text, loader), 0)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{source}{line} is not valid YAML: {error.problem}.") from error
+        raise ConfigError(f"{source}{line} is not valid YAML: {error.problem}.") from None  # it quotes the line
+    except (ValueError, LookupError, AttributeError):  # from PyYAML's constructors
+        raise ConfigError(f"{source} has a value that does not fit its !!tag, or a number that is too long.") from None
     except yaml.YAMLError as error:
         raise ConfigError(f"{source} is not text that YAML reads. Save it as UTF-8.") from error
     except RecursionError:
@@ -97,10 +117,12 @@ def _parse(text: bytes | str, source: str) -> Any:
 
 def _override(settings: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
-    if not equals or not key:
-        raise ConfigError(f"'{override}' is no override. Write key=value, such as trainer.steps=10.")
+    if not equals or not key or ":" in key:
+        raise ConfigError(f"'{hide_passwords(override)}' is no override. Write key=value, such as trainer.steps=10.")
     verbatim = key in _VERBATIM and text not in ("", "null") and not (key in _SOURCES and text[0] == "{")
-    value = _anchor(key, text if verbatim else _parse(text, f"The value of {key}"), Path.cwd())
+    value = text if verbatim else _parse(text, f"The value of {key}")
+    _refuse_variables(key, value, Path.cwd())
+    value = _anchor(key, value, Path.cwd())
     *parents, last = key.split(".")
     place = settings
     for depth, name in enumerate(parents, 1):
@@ -118,6 +140,24 @@ def _override(settings: dict[str, Any], override: str) -> None:
     if key == "launcher" and isinstance(value, str) and isinstance(place.get(last), dict):
         value = place[last] | {"name": value}  # its counts hold under either
     place[last] = value
+
+
+def _refuse_variables(key: str, value: Any, base: Path) -> None:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            _refuse_variables(f"{key}.{name}".lstrip("."), item, base)
+    elif isinstance(value, list):
+        for item in value:
+            _refuse_variables(key, item, base)
+    elif isinstance(value, str):
+        is_path = (
+            key in ("run_dir", "model.path", "trainer.algorithm.teacher")
+            or key.removesuffix(".path") in _SOURCES
+            or key in _SOURCES
+            or (key == "buffer.url" and value.startswith(("sqlite:", "file:", "$")))
+            or (key == "model.chat_template" and "{{" not in value and "{%" not in value)
+        )
+        literals.refuse_variable(key, value, Path.cwd() if key == "run_dir" else base, is_path)
 
 
 def _anchor(key: str, value: Any, base: Path) -> Any:

@@ -16,7 +16,7 @@ FREE = {
     *("trainer.max_logprob_gap", "trainer.max_zero_advantage_steps"),
 }
 WITH_SETS = ("tasks.sources", "evaluation.sets", "trainer.expert")
-FREE_OPTIONS = {"reward": ("workers", "url", "api_key_env", "concurrency", "timeout")}
+FREE_OPTIONS = {"reward": ("workers", "url", "api_key_env", "concurrency", "timeout", "retries")}
 
 
 def pinned_settings(config: Config, role: str) -> dict[str, Any]:

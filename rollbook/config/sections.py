@@ -18,6 +18,8 @@ from rollbook.plugins import Options
 
 log = logging.getLogger(__name__)
 
+DEFAULT_STEPS = 100
+
 # Where components are named, and of what kind.
 COMPONENTS = {
     "model.policy": "policy",
@@ -68,7 +70,9 @@ class Tasks(TaskColumns):
     eval_path: Source | None = Field(None, description="Held-out tasks, scored before and after training.")
     sources: list[TaskSet] = Field([], description="In place of `path`: several sets, each with a name and a weight.")
     shuffle: bool = Field(False, description="Take each epoch's rows in a seeded random order.")
-    epochs: Count | None = Field(None, description="Passes over the tasks. Null: as many as the steps need.")
+    epochs: Count | None = Field(
+        None, description="Passes over the tasks. Unless `trainer.steps` is set, all are trained."
+    )
 
 
 class Judging(Options):
@@ -88,13 +92,21 @@ class Explorer(Options):
     temperature: Real = Field(1.0, ge=0, description="0 takes the likeliest token.")
     top_p: Real = Field(1.0, gt=0, le=1, description="1 turns it off.")
     top_k: Whole = Field(0, description="0 turns it off.")
-    stop: list[Annotated[str, Field(min_length=1)]] = Field([], description="Strings that end a reply.")
-    truncated_reward: Real | None = Field(None, description="A cut-off episode's reward. Null: it is not judged.")
+    stop: list[Annotated[str, Field(min_length=1)]] = Field(
+        [], description="Strings that end a response. The response keeps the one that ended it."
+    )
+    truncated_reward: Real | None = Field(
+        None,
+        description="Reward of a truncated episode. Null: it is not trained on, "
+        "and evaluation counts it as the lowest reward.",
+    )
     drop_old_turns: bool = Field(False, description="Make room in a full context, rather than end the episode.")
     shared_loop: bool = Field(False, description="Run your workflow's episodes on one event loop, not one each.")
     concurrency: Count = Field(256, description="Episodes that one explorer runs at once.")
     timeout: Seconds = Field(3600.0, description="Seconds for one try of a workflow, or for an operator.")
-    reward_timeout: Seconds = Field(60.0, description="Seconds for one try of a reward.")
+    reward_timeout: Seconds = Field(
+        60.0, description="Seconds for one try of a reward. `llm_judge` has its own `timeout`."
+    )
     retries: Whole = Field(2, description="Further tries of a workflow or a reward that fails.")
     max_failed_tasks: Count = Field(10, description="The run ends when this many tasks in a row fail.")
     device: Device = Field("auto", description="auto, cpu, cuda or cuda:N.")
@@ -162,14 +174,18 @@ class Buffer(Options):
 
 class Trainer(Options):
     algorithm: Component = Field("grpo", description="How credit is given, and what the loss is.")
-    steps: Count = Field(100, description="Raise it to continue a finished run.")
+    steps: Count | None = Field(
+        None,
+        description="Raise it to continue a finished run. Null: until `tasks.epochs`, or a buffer without tasks, "
+        "is used up; otherwise 100.",
+    )
     groups_per_step: Count = Field(4, description="Groups in a step's batch.")
     mini_batches: Count = Field(1, description="Optimizer updates that a batch is split into, by groups.")
     epochs: Count = Field(1, le=1000, description="Passes over a step's batch.")
     learning_rate: Real = Field(1e-6, ge=0, description="Of AdamW.")
     warmup_steps: Whole = Field(0, description="Steps over which the learning rate rises linearly.")
     schedule: Literal["constant", "linear", "cosine"] = Field("constant", description="How it then falls.")
-    decay_steps: Count | None = Field(None, description="The step after which it reaches 0. Null: `steps`.")
+    decay_steps: Count | None = Field(None, description="The step after which it reaches 0. Null: the run's last.")
     weight_decay: Real = Field(0.0, ge=0, description="Of AdamW.")
     max_grad_norm: Real = Field(1.0, gt=0, description="Gradients are clipped to this norm.")
     max_logprob_gap: Real | None = Field(
@@ -194,13 +210,6 @@ class Trainer(Options):
     save_every: Count = Field(50, description="Steps between checkpoints.")
     keep_checkpoints: Count = Field(2, description="Older ones are deleted.")
     device: Device = Field("auto", description="auto, cpu, cuda or cuda:N.")
-
-    @model_validator(mode="after")
-    def _decay_has_an_end(self) -> Self:
-        """It is written down, so that raising `steps` cannot change the rates of steps that a resume redoes."""
-        if self.schedule != "constant" and self.decay_steps is None:
-            vars(self)["decay_steps"] = self.steps
-        return self
 
 
 class Sync(Options):
@@ -311,6 +320,27 @@ class Config(Options):
         if "reward" not in self.explorer.model_fields_set and not self._algorithm().needs_reward:
             vars(self)["explorer"] = self.explorer.model_copy(update={"reward": []})
         return self
+
+    @model_validator(mode="after")
+    def _decay_has_an_end(self) -> Self:
+        """It is written down, so that raising `steps` cannot change the rates of steps that a resume redoes.
+
+        Where `tasks.epochs` ends the run, the tasks must be counted first: see `cli.run_length.with_schedule_end`.
+        """
+        if self.trainer.schedule != "constant" and self.trainer.decay_steps is None:
+            vars(self)["trainer"] = self.trainer.model_copy(update={"decay_steps": self.step_limit})
+        return self
+
+    @property
+    def step_limit(self) -> int | None:
+        """None: the run goes on until its tasks and its buffer are used up."""
+        trainer = self.trainer
+        if trainer.steps is not None:
+            return trainer.steps
+        if self.train_sets():
+            return None if self.tasks.epochs else DEFAULT_STEPS
+        # A buffer may grow, so a schedule cannot take its end from it.
+        return None if trainer.schedule == "constant" else trainer.decay_steps or DEFAULT_STEPS
 
     @property
     def purpose(self) -> Purpose:

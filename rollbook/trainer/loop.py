@@ -40,7 +40,7 @@ def train(config: Config, worker: Worker, examples: Schedule | None, held_out: S
                 continue
             update.metrics.update(publisher.timings())
             began, clock = clock, time.monotonic()
-            _report(config, step, feed.commit(batch, update, clock - began))
+            _report(worker, step, feed.commit(batch, update, clock - began))
             if step % config.sync.interval == 0:
                 publisher.publish(step)
             if step % config.trainer.save_every == 0:
@@ -65,7 +65,7 @@ def _finish(config: Config, worker: Worker, team: Team, publisher: Publisher, st
     worker.storage.write(state.put, state.FINISHED, {"step": step, "trainer": worker.id})
 
 
-def _report(config: Config, step: int, metrics: dict[str, float]) -> None:
+def _report(worker: Worker, step: int, metrics: dict[str, float]) -> None:
     shown = {"rollout/reward": "reward {:.3f}", "rollout/truncated": "cut off {:4.0%}", "train/loss": "loss {:+.3f}"}
     parts = [text.format(metrics[name]) for name, text in shown.items() if name in metrics]
-    log.info("step %d/%d  %s  %.1f s", step, config.trainer.steps, "  ".join(parts), metrics["time/step"])
+    log.info("step %s  %s  %.1f s", worker.progress(step), "  ".join(parts), metrics["time/step"])

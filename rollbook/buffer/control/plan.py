@@ -1,6 +1,9 @@
 """How many groups a run's steps need, and how old they may be. Both sides reckon with the same plan."""
 
+import math
 from dataclasses import dataclass
+
+NO_LIMIT = 2**31  # as `steps`: the run ends when its tasks and its buffer are used up
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,7 @@ class Plan:
     epochs: int | None = None  # 0 when there are no tasks
     lockstep: bool = False
     first_version: int = 0  # that may generate: the steps before are a warm-up on written examples
+    examples: int = 0  # how many `tasks.epochs` takes from the dataset of an algorithm that generates nothing
 
     @property
     def new_per_step(self) -> int:
@@ -21,6 +25,17 @@ class Plan:
         if self.max_uses == 1:
             return self.groups_per_step
         return min(self.groups_per_step - 1, max(1, self.groups_per_step // self.max_uses))
+
+    def steps_for_epochs(self, task_count: int | None) -> int | None:
+        """The most steps that `tasks.epochs` can fill. Groups that are dropped make them fewer. None: not known."""
+        if not (groups := self.examples or (self.epochs or 0) * (task_count or 0)):
+            return None
+        # Batches are full until the last group has come, and that one may then be used in max_uses - 1 more steps.
+        return self.first_version + math.ceil(groups * self.max_uses / self.groups_per_step) + self.max_uses - 1
+
+    def expected_steps(self, task_count: int | None) -> int | None:
+        """The total that progress is shown against."""
+        return self.steps_for_epochs(task_count) if self.steps == NO_LIMIT else self.steps
 
     def oldest_version(self, step: int) -> int:
         """The oldest policy version that may have its first use at `step`."""

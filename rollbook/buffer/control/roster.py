@@ -14,8 +14,10 @@ from rollbook.buffer.expressions import NO_LEASE, NOW
 from rollbook.buffer.schema import NEW, OPEN, claims, groups, workers
 from rollbook.buffer.storages.database import Database
 from rollbook.errors import ConfigError, RollbookError
+from rollbook.passwords import hide_passwords_in
 
 SILENCE = 60.0  # seconds without a heartbeat after which a worker counts as dead
+MODEL_WEIGHTS, TEACHER_WEIGHTS = "model.weights", "teacher.weights"  # among the pinned settings: their fingerprints
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,29 @@ def join(db: Database, worker: Identity, settings: dict[str, dict[str, Any]]) ->
     for role, work in has_work.items():
         if work or any(other.role == role for other in others):
             _compare(state.get(db, f"{role}_settings") or {}, now)
-    state.put(db, f"{worker.role}_settings", settings.get(worker.role, {}))
+    before = state.get(db, f"{worker.role}_settings") or {}
+    # Weights that cannot be read just now have no fingerprint, and must still be recognised later.
+    kept = {key: before[key] for key in (MODEL_WEIGHTS, TEACHER_WEIGHTS) if key in before and has_work[worker.role]}
+    state.put(db, f"{worker.role}_settings", kept | settings.get(worker.role, {}))
     state.put(db, state.HALTED, None)
     _enter(db, worker, "starting")
+
+
+def amend_settings(db: Database, role: str, settings: dict[str, Any]) -> None:
+    db.serialize()
+    state.put(db, f"{role}_settings", (state.get(db, f"{role}_settings") or {}) | settings)
+
+
+def change_folder(db: Database, old: str, new: str, is_copy: bool) -> bool:
+    """Give the buffer to a moved or copied folder. False means that another process has just done so."""
+    db.serialize()
+    if state.get(db, state.RUN_DIR) != old:
+        return False
+    state.put(db, state.RUN_DIR, new)
+    if is_copy:  # the workers that it lists are the original's, and may well be running
+        for worker_id in db.execute(sa.select(workers.c.id)).scalars().all():
+            leave(db, worker_id)
+    return True
 
 
 def beat(db: Database, worker: Identity, doing: str) -> None:
@@ -137,9 +159,28 @@ def _enter(db: Database, worker: Identity, doing: str) -> None:
     db.upsert(workers, [{**asdict(worker), "heartbeat": db.execute(sa.select(NOW)).scalar(), "doing": doing}])
 
 
+def _shown(value: Any) -> str:
+    return json.dumps(hide_passwords_in(value))[:80]
+
+
+def compare_weights(before: dict[str, Any], now: dict[str, Any]) -> None:
+    """Refuse weights that have been replaced under the same name."""
+    for key, setting, name in (
+        (MODEL_WEIGHTS, "model.path", f"model.path, {now.get('model.path')},"),
+        (TEACHER_WEIGHTS, "trainer.algorithm", "the teacher"),
+    ):
+        if key in before and key in now and before[key] != now[key] and before.get(setting) == now.get(setting):
+            raise ConfigError(
+                f"The weights of {name} are not those that this run has used: they were {before[key]}, and this "
+                f"process finds {now[key]}. Its files have been replaced, its hub name points to another revision, or "
+                "another machine holds other files there. Restore the weights, or start a new run in another run_dir."
+            )
+
+
 def _compare(before: dict[str, Any], now: dict[str, Any]) -> None:
+    compare_weights(before, now)
     changes = [
-        f"{key} was {json.dumps(before[key]):.80} and is now {json.dumps(value):.80}"
+        f"{key} was {_shown(before[key])} and is now {_shown(value)}"
         for key, value in now.items()
         if key in before and before[key] != value
     ]

@@ -9,6 +9,8 @@ from rollbook.buffer.schema import acks, measurements, run_state
 from rollbook.buffer.storages.database import Database
 from rollbook.buffer.text import storable
 
+CODE = "code"  # the digest of each component of the user's, by `kind/name`, as a worker last loaded it
+CODE_EDITS = "code_edits"  # edits that have affected no step yet, each with the time from which groups are affected
 EVALUATED = "evaluated"  # the newest version that has been evaluated
 FINISHED = "finished"  # {step, trainer}, once a trainer has ended the run
 HALTED = "halted"  # why the run cannot go on; the next worker to join clears it

@@ -10,7 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from rollbook.buffer import leasing, picking, writing
-from rollbook.buffer.control import roster, state
+from rollbook.buffer.control import code_edits, roster, state
 from rollbook.buffer.control.plan import Plan
 from rollbook.buffer.expressions import CLOCK, LAST_SEQ, UNLEASED, among, matches
 from rollbook.buffer.schema import DROPPED, NEW, OPEN, PARKED, PRUNED, acks, claims, groups, uses, workers
@@ -120,6 +120,7 @@ def commit(
     db.serialize()
     if not db.execute(sa.select(workers.c.id).where(workers.c.id == use.token)).first():
         raise RuntimeError("This trainer was silent for so long that the run gave it up for dead.")
+    metrics = code_edits.taking_effect(db, use.seqs) | metrics
     if expert:
         state.put(db, state.NEXT_EXAMPLE, cursor)
         stored = zip(writing.put(db, expert) or (), expert, strict=False)  # none, if an earlier try has got through
@@ -161,6 +162,14 @@ def more_can_come(db: Database, plan: Plan) -> bool:
         return False
     handed_out, task_count = state.get_many(db, state.NEXT_TASK, state.TASK_COUNT)
     return plan.tasks_left(handed_out or 0, task_count) != 0 or bool(db.execute(sa.select(claims).limit(1)).first())
+
+
+def left(db: Database, plan: Plan) -> int:
+    """How many groups are still to train: those that wait, and those that `tasks.epochs` has yet to give."""
+    handed_out, task_count, taken = state.get_many(db, state.NEXT_TASK, state.TASK_COUNT, state.NEXT_EXAMPLE)
+    to_come = (plan.tasks_left(handed_out or 0, task_count) or 0) + max(0, plan.examples - (taken or 0))
+    in_flight = db.execute(sa.select(sa.func.count()).select_from(claims)).scalar_one()
+    return int(to_come + in_flight + writing.count_waiting(db, 2**31 - 1))
 
 
 def untrained(db: Database) -> dict[str, int]:

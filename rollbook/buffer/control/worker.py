@@ -54,6 +54,11 @@ class Worker:
         self.storage.write(state.put, state.HALTED, reason)
         return RollbookError(reason)
 
+    def progress(self, step: int) -> str:
+        """Such as `3/40`, or the step alone if the run's length is not known."""
+        total = self.plan.expected_steps(self.storage.read(state.get, state.TASK_COUNT))
+        return f"{step}/{total}" if total else str(step)
+
     def report_on(self, role: str) -> str:
         return self.storage.write(roster.describe, role, durable=False)
 

@@ -62,7 +62,8 @@ def describe() -> str:
 def _check_resources(config: Config, counts: Mapping[str, int]) -> None:
     """A running cluster may grow, so only one that was started for this run can be too small."""
     launcher, total, explorers = config.launcher, ray.cluster_resources(), counts.get("explorer", 0)
-    judges = explorers * sum(judging.workers for _, judging in config.explorer.judges())
+    rewards = config.explorer.judges() + ([] if config.evaluation.reward is None else config.evaluator().judges())
+    judges = explorers * sum(judging.workers for _, judging in rewards)
     asked = [(explorers, launcher.explorer), (launcher.ranks, launcher.trainer), (judges, launcher.judge)]
     needed = {"CPU": sum(n * each.cpus for n, each in asked), "GPU": sum(n * each.gpus for n, each in asked)}
     for kind, count in needed.items():

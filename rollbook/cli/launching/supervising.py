@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from rollbook import plugins
 from rollbook.buffer.control import roster
-from rollbook.cli import belonging, runs, summary
+from rollbook.cli import belonging, run_length, runs, summary
 from rollbook.cli.launching.local import Local, Place, Running
 from rollbook.cli.process_setup import start_logging, stop_on_signals
 from rollbook.config import Config
@@ -75,6 +75,7 @@ def launch(config: Config, roles: Sequence[str] = ("explorer", "trainer")) -> in
         raise ConfigError("Explorers cannot share a vLLM server. Start others with `rollbook explore` and another url.")
     for role in counts:  # so that a bad file is reported once, before anything starts
         read_for(role, config)
+    config = run_length.with_schedule_end(config)
     runs.make_folder(config)
     start_logging(config, "launcher")
     with _place(config, counts) as place, runs.hold_queue(config):

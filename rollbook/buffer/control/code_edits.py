@@ -1,0 +1,41 @@
+"""Transactions that remember which version of the user's code ran, and mark the step at which an edit took effect."""
+
+import sqlalchemy as sa
+
+from rollbook.buffer.control import state
+from rollbook.buffer.expressions import NOW, among
+from rollbook.buffer.schema import NEW, groups
+from rollbook.buffer.storages.database import Database
+
+METRIC = "code_edit/"
+
+
+def record(db: Database, digests: dict[str, str]) -> list[str]:
+    """Store the digests of a starting worker's components, by `kind/name`, and return the names that have changed."""
+    db.serialize()
+    known, pending = (value or {} for value in state.get_many(db, state.CODE, state.CODE_EDITS))
+    has_work = db.execute(sa.select(groups.c.seq).limit(1)).first()
+    edited = [name for name, digest in digests.items() if has_work and known.get(name, digest) != digest]
+    for name in edited:
+        pending.setdefault(name, _affected_from(db, name.partition("/")[0]))
+    state.put(db, state.CODE, known | digests)
+    state.put(db, state.CODE_EDITS, pending)
+    return edited
+
+
+def taking_effect(db: Database, seqs: list[int]) -> dict[str, float]:
+    """The metrics for a step that trains these groups. Groups from before an edit may fill the steps that follow it."""
+    if not (pending := state.get(db, state.CODE_EDITS)):
+        return {}
+    newest = db.execute(sa.select(sa.func.max(groups.c.created_at)).where(among(groups.c.seq)), {"seqs": seqs}).scalar()
+    effective = [name for name, since in pending.items() if since <= (newest or 0)]
+    state.put(db, state.CODE_EDITS, {name: since for name, since in pending.items() if name not in effective})
+    return {METRIC + name: 1.0 for name in effective}
+
+
+def _affected_from(db: Database, kind: str) -> float:
+    """The time from which stored groups pass through the new code."""
+    if kind in ("algorithm", "strategy"):
+        return 0.0
+    unscreened = sa.select(sa.func.min(groups.c.created_at)).where(groups.c.state == NEW)
+    return float((kind == "operator" and db.execute(unscreened).scalar()) or db.execute(sa.select(NOW)).scalar_one())

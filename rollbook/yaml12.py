@@ -1,0 +1,59 @@
+"""YAML 1.2's core schema on PyYAML, whose own schema is 1.1: there `010` is 8, `1:30` is 90 and `no` is false."""
+
+import re
+from typing import Any
+
+import yaml
+
+_TAG = "tag:yaml.org,2002:"
+_CORE_SCHEMA = {  # section 10.3.2 of the specification, and the merge key, which most 1.2 readers keep
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?[0-9]+|0o[0-7]+|0x[0-9a-fA-F]+",
+    "float": r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)",
+    "merge": r"<<",
+}
+
+
+class Loader(yaml.SafeLoader):
+    """Also refuses a repeated key, of which PyYAML would silently keep the last."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012  # none of 1.1's are inherited
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' appears twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Knows both schemas, and so quotes any string that either version would read as something else."""
+
+
+for _kind, _pattern in _CORE_SCHEMA.items():
+    for _class in (Loader, _Dumper):
+        _class.add_implicit_resolver(_TAG + _kind, re.compile(rf"(?:{_pattern})\Z"), None)
+Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value, {"0o": 8, "0x": 16}.get(node.value[:2], 10)))
+Loader.add_constructor(_TAG + "merge", lambda _, node: node.value)  # `<<` as a value is text
+# PyYAML writes these line breaks of 1.1 bare, and reads some of them back as spaces.
+_Dumper.add_representer(
+    str,
+    lambda dumper, text: dumper.represent_scalar(
+        _TAG + "str", text, '"' if re.search("[\x85\u2028\u2029]", text) else None
+    ),
+)
+
+
+def dump(value: Any) -> str:
+    """A document that says it is YAML 1.2, and means the same to a reader of 1.1."""
+    return yaml.dump(value, Dumper=_Dumper, version=(1, 2), sort_keys=False, allow_unicode=True)
+
+
+def is_typed_in_1_1(text: str) -> bool:
+    """Whether YAML 1.1 reads this unquoted text as a boolean or a number."""
+    tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, text, (True, False))
+    return tag in (_TAG + "bool", _TAG + "int", _TAG + "float")

@@ -1,0 +1,72 @@
+"""No part of a password is shown, however its URL is mistyped. Every host here is a socket folder that is not there."""
+
+import logging
+import traceback
+
+import pytest
+
+from rollbook import RollbookError, open_buffer
+from rollbook.cli import runs
+from rollbook.cli.process_setup import _Formatter
+from rollbook.passwords import hide_passwords
+from tests.analysis.conftest import rollbook  # noqa: F401
+
+AT = "@/book?host=/nonexistent"
+MALFORMED = [
+    *(f"{start}me:hunter2{AT}" for start in ("postgresql:/", "postgresql//", "postgresql:", "", "postgresql:///")),
+    *(f"{start}me:hunter2{AT}" for start in ("postgres ://", "jdbc:postgresql://", "mysql://", "sqlite://", "://")),
+    *(f"postgresql://me:{password}{AT}" for password in ("hun@ter2", "hun@te/r2", "hun@t?er2", "[hunter2", "hun/ter2")),
+    *(
+        f"postgresql:/me:{password}{AT}"
+        for password in ("hun ter2", "hun=ter2", "hun#ter2", "hunter2" * 30, "1/hunter2")
+    ),
+    *("postgresql://me:hunter2/book", "postgresql://me:hunter2:db/book", "postgresql://me:hunter2@db:port/book"),
+    *("host=/nonexistent password=hunter2", "postgresql:/book?password=hunter2"),
+    "postgresql:///book&password=hunter2?host=/nonexistent",
+]
+
+
+def leaks(text):
+    return [piece for piece in ("hun", "r2") if piece in text]
+
+
+@pytest.mark.parametrize("url", MALFORMED, ids=range(len(MALFORMED)))
+def test_no_command_and_no_traceback_shows_a_password(rollbook, url, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config.yaml").write_text("run_dir: out\nmodel: {path: /no/model}")
+    monkeypatch.setattr("rollbook.cli.sides.start_logging", lambda *_: None)
+    for arguments in (
+        *(["status", url], ["status", ".", url], ["run", url]),
+        *(["train", "config.yaml", f"{key}{url}"] for key in ("buffer.url=", "buffer=", "buffer.url:", "")),
+        ["train", "config.yaml", f"explorer.engine={{name: vllm, url: '{url}'}}"],
+    ):
+        result = rollbook(*arguments, expect=2)
+        assert not leaks(result.out + result.err), (arguments, result.err)
+    for opener in (open_buffer, runs.open_to_fill):
+        with pytest.raises(RollbookError) as raised:
+            opener(url)
+        assert not leaks("".join(traceback.format_exception(raised.value)))
+    assert not leaks(" ".join(path.name for path in tmp_path.iterdir()))
+
+
+def test_a_logged_traceback_hides_a_password():
+    error = ValueError("cannot reach 'https://me:hun@ter2@judge/v1'")
+    record = logging.LogRecord("rollbook", logging.ERROR, "", 0, "failed", (), (ValueError, error, None))
+    assert _Formatter().format(record).endswith("cannot reach 'https://me:***@judge/v1'")
+
+
+def test_a_url_to_copy_loses_its_whole_password():
+    assert (
+        runs.without_password("postgresql://me@corp:hun?ter2@db/book?sslmode=require") == "postgresql://me@corp@db/book"
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("group eval:3@10 and eval/pass@8", "http://127.0.0.1:8000/v1: 401 for me@corp", "postgresql://me@db:5432/b"),
+        *("sqlite:///:memory:", "/home/me@corp/mine.py:reward", "postgresql://user:password@host:port/database"),
+    ],
+)
+def test_other_text_is_left_alone(text):
+    assert hide_passwords(text) == text
