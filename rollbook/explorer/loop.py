@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from typing import Any
 
 from rollbook.buffer.control import reserving, state
 from rollbook.buffer.control.worker import Worker
@@ -9,15 +10,18 @@ from rollbook.config import Config
 from rollbook.data.schedule import RunTasks
 from rollbook.errors import RollbookError
 from rollbook.explorer import engines, evaluation
+from rollbook.explorer.engines.base import Engine
 from rollbook.explorer.producer import Producer
-from rollbook.explorer.rollout import Rollouts
+from rollbook.explorer.rollout import Rollout, Rollouts
 from rollbook.explorer.watching import watched
-from rollbook.sync.publishing import Subscriber
+from rollbook.sync import doorbell
+from rollbook.sync.engine_metrics import Reporter
+from rollbook.sync.subscriber import Subscriber
 from rollbook.sync.turns import ExplorerTurns
 
 log = logging.getLogger(__name__)
 
-_NEWS = (state.PUBLISHED, state.FINISHED, state.EVALUATED, state.HALTED)
+_NEWS = (state.PUBLISHED, state.FINISHED, state.EVALUATED, state.HALTED, state.PLAN)
 
 
 async def explore(config: Config, worker: Worker, tasks: RunTasks, expect_trainer: bool) -> None:
@@ -26,26 +30,54 @@ async def explore(config: Config, worker: Worker, tasks: RunTasks, expect_traine
     worker.doing = "loading the model"
     await (turns := ExplorerTurns(config)).take()
     async with engines.running(config) as engine, watched(engine, config):
-        rollouts, subscriber = Rollouts(config, engine), Subscriber(config, worker)
+        rollouts, subscriber = _RolloutsInTurn(config, engine, turns), Subscriber(config, worker)
+        reporter = Reporter(worker, getattr(engine, "take_metrics", dict))
+
+        async def evaluate(version: int) -> None:
+            async with reporter.leaving_out():
+                await evaluation.evaluate(config, worker, rollouts, tasks.eval, version)
+
         if tasks.eval and worker.storage.read(state.get, state.EVALUATED) is None:  # however far the trainer has got
-            await evaluation.evaluate(config, worker, rollouts, tasks.eval, 0)
+            await evaluate(0)
         with Producer(config, worker, rollouts, tasks.train) as producer:
             while True:
                 news = await asyncio.to_thread(worker.storage.read, state.get_many, *_NEWS)
-                published, finished, evaluated, halted = news
+                published, finished, evaluated, halted, plan = news
+                stored = [task.done() for task in producer.running.values()]
+                if plan and any(stored):
+                    await reporter.report(now=all(stored))
+                    doorbell.ring([plan["trainer"]])
                 if halted:
                     raise RollbookError(halted)
                 if final := finished not in (None, outdated):
                     producer.cancel()
-                if not producer.running and await turns.give_way(engine):
-                    continue
-                if not await subscriber.follow(published, engine):
-                    continue
+                if all(stored) and turns.is_asked_for():
+                    await turns.give_up(engine)
+                if subscriber.is_behind(published):
+                    await turns.take()
+                    if not await subscriber.follow(published, engine):
+                        await subscriber.pause()
+                        continue
                 if tasks.eval and config.evaluation.is_due(engine.version, evaluated, final):
-                    await evaluation.evaluate(config, worker, rollouts, tasks.eval, engine.version)
+                    await evaluate(engine.version)
                 if final:
                     return
                 if await producer.refill(engine.version) and not expect_trainer:
                     log.info("every task is stored, and no trainer is running")
                     return
-                await producer.pause()
+                if not producer.running:
+                    await reporter.report(now=True)
+                    await turns.give_up(engine)
+                await subscriber.doorbell.interrupt(producer.pause())
+
+
+class _RolloutsInTurn(Rollouts):
+    """A rollout first takes the explorer's turn at the GPU, so the engine wakes only when there is work for it."""
+
+    def __init__(self, config: Config, engine: Engine, turns: ExplorerTurns) -> None:
+        super().__init__(config, engine)
+        self._turns = turns
+
+    async def _run(self, *arguments: Any, **options: Any) -> Rollout:
+        await self._turns.take()
+        return await super()._run(*arguments, **options)

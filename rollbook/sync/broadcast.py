@@ -20,7 +20,8 @@ import torch
 import torch.distributed as dist
 
 from rollbook.sync import rendezvous
-from rollbook.sync.tensors import DamagedWeights, Tensors, as_bytes
+from rollbook.sync.checksum import Checksum, as_bytes, checksum
+from rollbook.sync.tensors import DamagedWeights, Tensors
 
 log = logging.getLogger(__name__)
 
@@ -41,18 +42,22 @@ class Sender:
         self._store, self._device = cast(Any, rendezvous.serve(host, 0, TIMEOUT)), device  # its stubs lack `clone`
         self.address = f"{host}:{self._store.port}"
         self._versions: dict[int, list[_Bucket]] = {}
+        self._checksums: dict[int, str] = {}
         self._links: dict[str, _Link] = {}  # by the id of the explorer, with which its links' names start
         self._gpu = threading.Lock()  # NCCL may deadlock if two threads use it on one GPU at once
         self._sending: list[threading.Thread] = []
         self._accepting = threading.Thread(target=self._accept, args=(self._store.clone(),), daemon=True)
         self._accepting.start()
 
-    def offer(self, version: int, tensors: Tensors) -> None:
+    def offer(self, version: int, tensors: Tensors) -> str:
+        """Return the checksum of the tensors."""
+        self._checksums[version] = checksum(tensors)
         self._versions[version] = list(_pack(tensors))
+        return self._checksums[version]
 
     def keep(self, versions: Collection[int], explorers: Collection[str]) -> None:
         for version in self._versions.keys() - versions:
-            del self._versions[version]
+            del self._versions[version], self._checksums[version]
         for explorer in set(self._links) - set(explorers):
             self._links.pop(explorer, None)
 
@@ -77,6 +82,7 @@ class Sender:
     def _send(self, store: dist.Store, name: str, is_new: bool, workers: int, version: int) -> None:
         store.set_timeout(TIMEOUT)
         explorer = name.partition("/")[0]
+        offered_checksum = self._checksums.get(version)
         buckets, link = self._versions.get(version), self._links.pop(explorer, None)
         try:
             if is_new:
@@ -84,7 +90,7 @@ class Sender:
             possible = buckets is not None and link is not None
             layouts = [(len(each.data), each.layout) for each in buckets or ()] if possible else None
             for rank in range(1, 1 + workers):
-                store.queue_push(f"{name}/layouts/{rank}", json.dumps(layouts))
+                store.queue_push(f"{name}/layouts/{rank}", json.dumps([layouts, offered_checksum]))
             if buckets is not None and link is not None:
                 self._links[explorer] = link  # now, since the next request may come as the last bucket arrives
                 with self._gpu if link.device.type == "cuda" else contextlib.nullcontext():
@@ -95,9 +101,14 @@ class Sender:
 
 
 def receive(
-    address: str, name: str, version: int, device: torch.device, worker: int, workers: int
+    address: str, name: str, version: int, announced: str | None, device: torch.device, worker: int, workers: int
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """A link lasts from one call to the next. After a failure the caller must give another `name`."""
+    """Yield the tensors as they arrive. None of them may be sampled from before the iteration has ended.
+
+    They are then verified against the `announced` checksum, or without one against the sender's own.
+    A link lasts from one call to the next. After a failure the caller must give another `name`.
+    """
+    received = Checksum()
     link = _open.pop((address, name), None)
     _open.clear()
     try:
@@ -106,14 +117,19 @@ def receive(
             request = {"name": name, "is_new": link is None, "workers": workers, "version": version}
             store.queue_push(_REQUESTS, json.dumps(request))
         link = link or _Link(store, name, device, 1 + worker, 1 + workers)
-        if (layouts := json.loads(store.queue_pop(f"{name}/layouts/{1 + worker}"))) is None:
-            raise ConnectionError("it holds that version, or this link, no more")
+        layouts, offered = json.loads(store.queue_pop(f"{name}/layouts/{1 + worker}"))
+        if layouts is None:
+            raise ConnectionError("it no longer holds that version, or the connection was reset")
         for size, layout in layouts:
             data = link.broadcast(torch.empty(size, dtype=torch.uint8, device=link.device))
             for key, dtype, shape, start, end in layout:
-                yield key, data[start:end].view(getattr(torch, dtype)).view(shape)
+                tensor = data[start:end].view(getattr(torch, dtype)).view(shape)
+                received.add(key, tensor)
+                yield key, tensor
     except (RuntimeError, OSError) as error:
         raise DamagedWeights(f"the trainer at {address} did not send version {version}: {_cause(error)}") from error
+    if received.value() != (announced or offered):
+        raise DamagedWeights(f"the checksum of version {version} from the trainer at {address} does not match")
     _open[address, name] = link
 
 

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from rollbook import files
-from rollbook.sync.tensors import Tensors, as_bytes, checksum, write_tensors
+from rollbook.sync.checksum import Checksum, as_bytes
+from rollbook.sync.tensors import Tensors, write_tensors
 
 
 class WeightFiles:
@@ -18,14 +19,13 @@ class WeightFiles:
     def path(self, version: int) -> Path:
         return self.folder / f"{version:06d}.safetensors"
 
-    def write(self, version: int, tensors: Tensors, needed: Collection[int], durable: bool) -> int:
+    def write(self, version: int, tensors: Tensors, needed: Collection[int], durable: bool) -> str:
         """Return the checksum. A file that is no longer `needed` is written over, since new pages cost far more."""
         spare = next(iter(self._own - set(map(self.path, needed))), None)
         with files.atomic(self.path(version), durable=durable) as partial:
-            reused = spare is not None and _overwrite(spare, partial, tensors)
-            total = checksum(tensors) if reused else write_tensors(tensors, partial)
+            checksum = (spare and _overwrite(spare, partial, tensors)) or write_tensors(tensors, partial)
         self._own = self._own - {spare} | {self.path(version)}
-        return total
+        return checksum
 
     def remove_all_but(self, versions: Collection[int]) -> None:
         for path in set(self.folder.glob("*.safetensors")) - set(map(self.path, versions)):
@@ -41,16 +41,19 @@ class WeightFiles:
             yield
 
 
-def _overwrite(spare: Path, new: Path, tensors: Tensors) -> bool:
+def _overwrite(spare: Path, new: Path, tensors: Tensors) -> str | None:
+    """Return the checksum, or None if `spare` is being read."""
+    checksum = Checksum()
     with contextlib.ExitStack() as stack:
         try:
             fcntl.flock(file := stack.enter_context(spare.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
-            return False
+            return None
         spare.rename(new)
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length))
         for name, tensor in tensors.items():
             file.seek(8 + length + header[name]["data_offsets"][0])
-            file.write(as_bytes(tensor).numpy().data)
-    return True
+            file.write(as_bytes(tensor).cpu().numpy().data)
+            checksum.add(name, tensor)
+    return checksum.value()

@@ -19,7 +19,7 @@ from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransfe
 from vllm.model_executor.model_loader import reload
 
 from rollbook.policy.pretrained import class_for
-from rollbook.sync import VLLM_BACKEND
+from rollbook.sync import VLLM_BACKEND, vllm_sampling
 from rollbook.sync.tensors import DamagedWeights, tensors_of
 from rollbook.sync.weights import Weights
 
@@ -113,6 +113,10 @@ class Transfer(WeightTransferEngine):
         _start(self.model)
         try:
             loaded = self.model.load_weights(self._as_on_disk(self._completed(sent)))
+        except _UNSUITED:
+            for _ in sent:  # The checksum comes last, and tells whether the cause is damage to a name or a shape.
+                pass
+            raise
         finally:
             _finish(self.model, self.model_config, self.device)
         if loaded is not None and not self.model_config.quantization and (left := expected - loaded):
@@ -167,3 +171,4 @@ class Transfer(WeightTransferEngine):
 
 
 WeightTransferEngineFactory.register_engine(VLLM_BACKEND, Transfer)
+vllm_sampling.install()  # A worker imports this module before it measures how much memory sampling takes.

@@ -7,13 +7,20 @@ import safetensors
 import safetensors.torch
 import torch
 
-from rollbook.errors import StorageError
+from rollbook.errors import RollbookError, StorageError
+from rollbook.sync.checksum import checksum, matches
 
 Tensors = Mapping[str, torch.Tensor]
 
 
 class DamagedWeights(Exception):
     """They cannot be had, or are not what was published. Syncs skip fsync, so a power cut can do that."""
+
+
+class MixedWeights(RollbookError):
+    """A module was left with a mix of versions. The explorer ends as after a crash, so that it is started again."""
+
+    exit_code = 1
 
 
 def tensors_of(module: torch.nn.Module, frozen: bool = False) -> dict[str, torch.Tensor]:
@@ -41,7 +48,7 @@ def check_fit(targets: Tensors, shapes: Mapping[str, torch.Size]) -> None:
         raise StorageError("The stored weights do not fit the model that model.path and model.lora describe.")
 
 
-def write_tensors(tensors: Tensors, path: Path) -> int:
+def write_tensors(tensors: Tensors, path: Path) -> str:
     """Return their checksum."""
     tensors = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
     try:
@@ -51,27 +58,12 @@ def write_tensors(tensors: Tensors, path: Path) -> int:
     return checksum(tensors)
 
 
-def read_tensors(path: Path, expected_checksum: int | None = None) -> dict[str, torch.Tensor]:
+def read_tensors(path: Path, expected_checksum: str | int | None = None) -> dict[str, torch.Tensor]:
     """The file is mapped into memory."""
     try:
         tensors = safetensors.torch.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise DamagedWeights(f"cannot read {path}: {error}") from error
-    if expected_checksum is not None and checksum(tensors) != expected_checksum:
+    if expected_checksum is not None and not matches(tensors, expected_checksum):
         raise DamagedWeights(f"the checksum of {path} does not match")
     return tensors
-
-
-def checksum(tensors: Tensors) -> int:
-    """The sum of the tensors' 64-bit words, which takes no longer than reading them."""
-    total = 0
-    for tensor in tensors.values():
-        data = as_bytes(tensor)
-        data = data.clone() if data.storage_offset() % 8 else data
-        words = len(data) // 8 * 8
-        total += int(data[:words].view(torch.int64).sum()) + int(data[words:].sum())
-    return total % 2**63
-
-
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().reshape(-1).view(torch.uint8)

@@ -5,19 +5,20 @@ holder's process. The trainer asks for it by locking a second file.
 """
 
 import asyncio
-import fcntl
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import IO, Protocol
 
 import torch
 
 from rollbook import plugins
 from rollbook.config import Config
+from rollbook.sync import locks
 from rollbook.waiting import Wait
 
 _TURN, _ASKING = ".turn.lock", ".asking.lock"
+_POLL_FASTER = 5  # than for the buffer, since trying a lock costs microseconds
 
 
 class Sleeper(Protocol):
@@ -53,47 +54,40 @@ class TrainerTurns:
         with ExitStack() as held:
             for name in (_ASKING, _TURN) if self.are_taken else ():
                 wait = Wait()
-                while not (lock := _lock(self._folder / name, fcntl.LOCK_EX)):
-                    wait.sleep("the explorer to finish its tasks and give up the GPU")
+                while not (lock := locks.try_lock(self._folder / name, locks.EXCLUSIVE)):
+                    time.sleep(wait.pause("the explorer to finish its tasks and give up the GPU") / _POLL_FASTER)
                 held.enter_context(lock)
             yield
 
 
 class ExplorerTurns:
+    """An explorer takes a turn when it has work for its engine, and gives it up as soon as it has none."""
+
     def __init__(self, config: Config) -> None:
         self._folder = config.run_dir if are_taken(config) else None
         self._turn: IO[str] | None = None
+        self._sleeping: Sleeper | None = None
+        self._changing = asyncio.Lock()
 
     async def take(self) -> None:
-        """Returns when the trainer has ended its step, or its process."""
-        wait = Wait()
-        while self._folder and not self._turn:
-            self._turn = None if self._is_asked_for() else _lock(self._folder / _TURN, fcntl.LOCK_SH)
-            await asyncio.sleep(0 if self._turn else wait.pause("the trainer to give up the GPU"))
+        """Returns with the engine awake, when the trainer has ended its step or its process."""
+        async with self._changing:
+            wait = Wait()
+            while self._folder and not self._turn:
+                self._turn = None if self.is_asked_for() else locks.try_lock(self._folder / _TURN, locks.SHARED)
+                if not self._turn:
+                    await asyncio.sleep(wait.pause("the trainer to give up the GPU") / _POLL_FASTER)
+            if self._sleeping:
+                await self._sleeping.wake()
+                self._sleeping = None
 
-    async def give_way(self, engine: Sleeper) -> bool:
-        """Let the trainer have a turn if it asks, and say whether it did. The engine must be idle."""
-        if not self._turn or not self._is_asked_for():
-            return False
-        await engine.sleep()
-        self._turn.close()
-        self._turn = None
-        await self.take()
-        await engine.wake()
-        return True
+    async def give_up(self, engine: Sleeper) -> None:
+        """The engine must be idle. It sleeps until the next `take`."""
+        async with self._changing:
+            if self._turn:
+                await engine.sleep()
+                self._turn.close()
+                self._turn, self._sleeping = None, engine
 
-    def _is_asked_for(self) -> bool:
-        assert self._folder
-        if lock := _lock(self._folder / _ASKING, fcntl.LOCK_SH):
-            lock.close()
-        return lock is None
-
-
-def _lock(path: Path, kind: int) -> IO[str] | None:
-    file = path.open("a+")
-    try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        return None
-    return file
+    def is_asked_for(self) -> bool:
+        return bool(self._folder and locks.is_held_exclusively(self._folder / _ASKING))

@@ -22,7 +22,7 @@ from rollbook.trainer.team import Team
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2  # Format 1 differs only in its checksums, which are integers.
 DAMAGE = (DamagedWeights, OSError, ValueError, LookupError, TypeError)  # what `verified` raises
 
 
@@ -42,6 +42,8 @@ class Checkpoints:
             partial.mkdir()
             weights, optimizer = zip(*self._team.run(_write, partial), strict=True)
             manifest = {"format": FORMAT, "weights": weights, "optimizer": optimizer}  # a checksum for each rank
+            pinned = self._worker.storage.read(state.get, "trainer_settings") or {}
+            manifest["base_weights"] = pinned.get("model.weights")  # so that it is never loaded onto other ones
             (partial / "manifest.json").write_text(json.dumps(manifest))
         self._saved, steps, keep = step, self._steps(), self._config.trainer.keep_checkpoints
         for old in steps[:-keep]:
@@ -72,7 +74,7 @@ def weights_in(folder: Path) -> Weights:
     return Weights(checkpoint_paths.step_of(folder), verified(folder, "weights"))
 
 
-def verified(folder: Path, kind: str) -> dict[str, int]:
+def verified(folder: Path, kind: str) -> dict[str, str | int]:
     """The paths of a checkpoint's files of one kind, with their checksums."""
     manifest = json.loads((folder / "manifest.json").read_bytes())
     if manifest["format"] > FORMAT:
@@ -87,7 +89,7 @@ def _file(folder: Path, kind: str, rank: int) -> Path:
     return folder / f"{kind}-{rank}.safetensors"
 
 
-def _write(learner: Learner, folder: Path) -> list[tuple[int, int]]:
+def _write(learner: Learner, folder: Path) -> list[tuple[str, str]]:
     rank, moments = learner.ranks.rank, learner.optimizer.state
     own = {f"{name}:{kind}": value for name, p in learner.parameters.items() for kind, value in moments[p].items()}
     own |= {f"{name}:data": each for name, each in learner.head.items()}

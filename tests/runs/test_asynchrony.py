@@ -11,7 +11,8 @@ from rollbook.buffer.control.plan import Plan
 from rollbook.buffer.control.worker import Worker
 from rollbook.cli import runs
 from rollbook.config import load_config
-from rollbook.sync.publishing import Publisher, Subscriber
+from rollbook.sync.publishing import Publisher
+from rollbook.sync.subscriber import Subscriber
 from tests.conftest import DURABLE
 from tests.project import PLUGINS, until
 from tests.records import column

@@ -1,9 +1,10 @@
-"""Weights by broadcast, on gloo, and two sides that take turns at one device."""
+"""Weights by broadcast on gloo and by shared memory, and two sides that take turns at one device."""
 
 import contextlib
 import os
 import signal
 from datetime import timedelta
+from pathlib import Path
 
 import psutil
 import pytest
@@ -17,7 +18,8 @@ from rollbook.sync.tensors import DamagedWeights
 from rollbook.sync.weights import CPU, Weights
 from tests.project import PLUGINS, Project, forks, until
 
-NCCL = "sync.method=nccl"
+NCCL, IPC, TURNS = "sync.method=nccl", "sync.method=cuda_ipc", "sync.take_turns=true"
+FAILING = Path(__file__).parents[1] / "sync/failing.py"
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +48,7 @@ def test_tensors_of_any_type_and_size_arrive_as_they_were_when_offered(sender):
         found = dict(Weights(1, address=sender.address, link="a/0").read())
         torch.testing.assert_close(found, expected, atol=0, rtol=0)
     sender.keep([2], ["a"])
-    with pytest.raises(DamagedWeights, match="holds that version"):
+    with pytest.raises(DamagedWeights, match="no longer holds that version"):
         dict(Weights(1, address=sender.address, link="a/0").read())
 
 
@@ -73,14 +75,15 @@ def test_a_receiver_that_fails_mid_broadcast_holds_up_neither_the_sender_nor_ano
     doomed.kill()
 
 
-def test_a_run_by_broadcast_is_the_run_by_files_whichever_side_is_killed(project, by_files):
-    settings = (NCCL, "trainer.steps=12")
+@pytest.mark.parametrize("method", [(NCCL,), (IPC, TURNS), (IPC,)], ids=["broadcast", "shared in place", "staged"])
+def test_a_run_without_files_is_the_run_by_files_whichever_side_is_killed(project, by_files, method):
+    settings = (*method, "trainer.steps=12")
     sides = {command: project.start(command, *settings) for command in ("train", "explore")}
     for step, victim in ((2, "explore"), (5, "train"), (8, "explore")):
         until(lambda step=step: project.step() >= step)
         sides[victim].kill()
         sides[victim].join()
-        assert not list(project.run_dir.glob("weights/*")) or project.step() == 12
+        assert not list(project.run_dir.glob("weights/*.safetensors")) or project.step() == 12
         sides[victim] = project.start(victim, *settings)
     project.finish(*sides.values())
     assert project.history() == by_files.history()
@@ -88,8 +91,37 @@ def test_a_run_by_broadcast_is_the_run_by_files_whichever_side_is_killed(project
     assert project.metric("time/publish") and project.metric("time/load_weights")
 
 
-def test_an_explorer_that_joins_late_gets_the_current_weights(project):
-    settings = (NCCL, "trainer.steps=100000", "sync.max_staleness=null", "buffer.capacity=40", "explorer.concurrency=6")
+@pytest.mark.parametrize(
+    ("failing", "message"),
+    [
+        (f"trainer.algorithm={FAILING}:CannotExport", "The trainer cannot share its weights"),
+        (f"explorer.engine={FAILING}:CannotAttach", "An explorer could not load the weights"),
+    ],
+    ids=["trainer", "explorer"],
+)
+def test_where_memory_cannot_be_shared_files_serve_and_the_log_says_why(project, by_files, failing, message):
+    project.run(IPC, TURNS, failing)
+    assert project.history() == [row for row in by_files.history() if row["step"] <= 4]
+    [line] = [line for line in project.output().splitlines() if "by files" in line]
+    assert message in line and "Operation not permitted" in line
+
+
+def test_a_sharded_lora_trainer_shares_its_weights_at_an_interval(project):
+    settings = (IPC, TURNS, "launcher.ranks=2", "model.lora={rank: 2}", "sync.interval=2", "trainer.learning_rate=1e-2")
+    project.finish(*project.start_ranks(2, *settings), project.start("explore", *settings))
+    gaps = project.metric("train/logprob_gap")
+    assert max(gaps[1], gaps[3]) < 1e-5 < min(gaps[2], gaps[4]) and "by files" not in project.output()
+
+
+@pytest.mark.parametrize("method", [NCCL, IPC])
+def test_an_explorer_that_joins_late_gets_the_current_weights(project, method):
+    settings = (
+        method,
+        "trainer.steps=100000",
+        "sync.max_staleness=null",
+        "buffer.capacity=40",
+        "explorer.concurrency=6",
+    )
     trainer, first = project.start("train", *settings), project.start("explore", *settings)
     until(lambda: project.step() >= 3)
     project.start("explore", *settings)
@@ -99,6 +131,14 @@ def test_an_explorer_that_joins_late_gets_the_current_weights(project):
     until(lambda: project.query(f"SELECT 1 FROM experiences WHERE policy_version > {step + 5}"))
     trainer.terminate()
     project.finish(trainer, expect=143)
+    if method == IPC:  # A trainer that is stopped leaves its version for explorers that go on without it.
+        assert [int(path.stem) for path in project.run_dir.glob("weights/[!.]*")] == [project.step()]
+        assert "by files" not in project.output()
+
+
+def between_evaluations(log):
+    """The engine may also sleep after the first evaluation, while the trainer loads, and before the last."""
+    return log.read_text().removeprefix("sleep wake ").removesuffix("sleep wake ")
 
 
 def test_sides_that_take_turns_never_work_at_once_and_make_the_same_run(project, by_files):
@@ -108,8 +148,16 @@ def test_sides_that_take_turns_never_work_at_once_and_make_the_same_run(project,
         f"trainer.algorithm={{name: {PLUGINS}:NotingGRPO, log: {log}}}",
     )
     assert project.history() == by_files.history()
-    notes = log.read_text()
-    assert notes.count("sleep step wake ") == 12 and not notes.replace("step ", "").replace("sleep wake ", "")
+    assert between_evaluations(log) == "sleep step wake " * 12
+
+
+def test_an_engine_sleeps_from_one_sync_to_the_next(project):
+    log = project.folder / "turns"
+    project.run(
+        *(TURNS, "sync.interval=2", f"explorer.engine={{name: {PLUGINS}:NotingEngine, log: {log}}}"),
+        f"trainer.algorithm={{name: {PLUGINS}:NotingGRPO, log: {log}}}",
+    )
+    assert between_evaluations(log) == "sleep step step wake " * 2
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,27 @@
+"""Which way the weights of a run travel."""
+
+from rollbook import plugins
+from rollbook.config import Config
+from rollbook.sync import turns
+
+
+def choose(config: Config) -> str:
+    """`sync.method`, with `auto` resolved."""
+    if config.sync.method != "auto":
+        return config.sync.method
+    runs_torch_engine = plugins.split("engine", config.explorer.engine)[0] == "torch"
+    return (
+        "cuda_ipc" if config.purpose == "rollouts" and runs_torch_engine and turns.share_a_gpu(config) else "checkpoint"
+    )
+
+
+def needs_staging_copy(config: Config) -> bool:
+    """Whether the trainer keeps a copy of the published weights on its device.
+
+    It needs none if explorers can read its own. That takes a trainer that never steps while they read, that publishes
+    after every step, and whose weights are whole. LoRA's adapters are small, and map faster as one buffer than as many.
+    """
+    shares_its_own = (
+        turns.are_taken(config) and config.sync.interval == 1 and config.launcher.ranks == 1 and not config.model.lora
+    )
+    return choose(config) == "cuda_ipc" and not shares_its_own

@@ -1,0 +1,94 @@
+"""A reader and an owner of shared weights as processes that can be killed, on any device."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from rollbook.sync import ipc
+from rollbook.sync.checksum import checksum
+from rollbook.sync.tensors import tensors_of
+from rollbook.sync.weights import Weights
+from tests.project import forks
+
+
+def network(seed, device="cpu"):
+    """With a transposed weight, two views of one storage, an integer buffer and an empty one."""
+    torch.manual_seed(seed)
+    module = torch.nn.Sequential(torch.nn.Linear(300, 2000), torch.nn.Linear(5, 5)).to(device, torch.bfloat16)
+    flat = torch.randn(30, device=device)
+    module[1].weight.data, module[1].bias.data = flat[5:].view(5, 5).T, flat[:5]
+    module.register_buffer("count", torch.tensor(seed, device=device))
+    module.register_buffer("nothing", torch.zeros(0, 3, device=device))
+    return module
+
+
+def offered(exporter, folder, module):
+    total = exporter.offer({name: tensor.detach() for name, tensor in tensors_of(module).items()})
+    return Weights(1, shared_in=str(folder), offer_id=exporter.offer_id, checksum=total)
+
+
+class Reader:
+    def __init__(self, device):
+        self._module = network(0, device)
+
+    def load(self, weights):
+        weights.fetch()(self._module)
+        return self.checksum()
+
+    def read(self, weights):
+        return checksum(dict(weights.read()))
+
+    def checksum(self):
+        return checksum(tensors_of(self._module))
+
+    def signal_itself_while_mapped(self, weights, number):
+        with ipc._mapped(Path(weights.shared_in), weights.offer_id):
+            os.kill(os.getpid(), number)
+
+
+class Owner:
+    def __init__(self, folder, device):
+        self._folder, self._device, self._exporter = folder, device, ipc.Exporter(folder, None)
+
+    def offer(self, seed):
+        return offered(self._exporter, self._folder, network(seed, self._device))
+
+
+class Remote:
+    """An object in a process of its own."""
+
+    def __init__(self, kind, *arguments):
+        self._pipe, other_end = forks.Pipe()
+        self.process = forks.Process(target=_serve, args=(other_end, kind, arguments), daemon=True)
+        self.process.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def send(self, method, *arguments):
+        self._pipe.send((method, arguments))
+
+    def call(self, method, *arguments):
+        self.send(method, *arguments)
+        assert self._pipe.poll(60)
+        if isinstance(result := self._pipe.recv(), Exception):
+            raise result
+        return result
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+
+def _serve(pipe, kind, arguments):
+    served = kind(*arguments)
+    while True:
+        method, arguments = pipe.recv()
+        try:
+            pipe.send(getattr(served, method)(*arguments))
+        except Exception as error:
+            pipe.send(error)
