@@ -10,12 +10,13 @@ import pytest
 import torch
 
 from rollbook.explorer.engines.base import Request
-from rollbook.sync import broadcast
+from rollbook.sync import broadcast, ipc
 from rollbook.sync.tensors import DamagedWeights, tensors_of
 from rollbook.sync.weights import Weights
 from tests import tiny
 from tests.engines.rig import CONTEXT
 from tests.model.test_engine import PROMPT, as_records, many, sampled
+from tests.sync.sharing import offered
 
 LONG = np.random.default_rng(0).integers(6, 21, size=300).tolist()  # more than two blocks of vLLM's cache
 VERSIONS = itertools.count(1)
@@ -53,6 +54,17 @@ def test_it_starts_with_the_weights_on_disk_whatever_the_generation_config_says(
 )
 def test_the_importance_ratio_is_one_with_unchanged_weights(rig, policy, options):
     assert_agree(rig, policy, many(**options))
+
+
+@pytest.mark.parametrize("options", [{"top_k": 4}, {"top_p": 0.55}, {"top_k": 7, "top_p": 0.8}], ids=str)
+def test_the_engine_and_the_trainer_keep_the_same_tokens_when_logits_tie(rig, options, tmp_path):
+    policy = rig.trained(version := next(VERSIONS))
+    head = policy.module.get_output_embeddings().weight.data.zero_()
+    tokens = torch.arange(len(head))
+    head[tokens, tokens // 3] = 0.125  # Each logit is one exact product, and three tokens share it.
+    rig.run(rig.engine.load(tiny.published(policy.module, tmp_path / "weights", version)))
+    generations = assert_agree(rig, policy, many(**options))
+    assert {token % 3 for generation in generations for token in generation.tokens} == {0, 1, 2}
 
 
 def test_one_seed_repeats_and_others_differ(rig, policy):
@@ -138,7 +150,15 @@ def test_after_each_sync_a_long_prompt_has_the_trainers_logprobs(rig, method, tm
             assert_agree(rig, policy, many(4, tokens=LONG, temperature=0.7))
 
 
-def test_a_broadcast_that_breaks_off_samples_nothing_from_mixed_weights(rig, policy, endless, monkeypatch, tmp_path):
+def test_weights_arrive_through_shared_memory(rig, tmp_path):
+    with contextlib.closing(ipc.Exporter(tmp_path, None)) as exporter:
+        policy = rig.trained(next(VERSIONS))
+        rig.run(rig.engine.load(offered(exporter, tmp_path, policy.module)))
+    assert_agree(rig, policy, many())
+
+
+@pytest.mark.parametrize("fault", ["breaks off", "swaps tensors", "misnames a tensor"])
+def test_nothing_is_sampled_from_a_broadcast_that_fails(rig, policy, endless, fault, monkeypatch, tmp_path):
     class Failing(list):
         """Its second reading, which is the sending, ends early."""
 
@@ -153,7 +173,7 @@ def test_a_broadcast_that_breaks_off_samples_nothing_from_mixed_weights(rig, pol
                 yield bucket
 
     async def scenario(engine):
-        with pytest.raises(DamagedWeights, match="did not send version 2000"):
+        with pytest.raises(DamagedWeights, match="did not send" if fault == "breaks off" else "checksum"):
             await engine.load(Weights(2000, address=sender.address, link=uuid.uuid4().hex))
         running = asyncio.gather(*map(engine.generate, requests))
         await asyncio.wait([running], timeout=1)
@@ -164,9 +184,15 @@ def test_a_broadcast_that_breaks_off_samples_nothing_from_mixed_weights(rig, pol
     later, requests = rig.trained(2000), many(2)
     with contextlib.closing(broadcast.Sender("127.0.0.1", torch.device("cpu"))) as sender:
         sender.offer(2000, tensors_of(later.module))
-        sender._versions[2000] = Failing(sender._versions[2000])
+        if fault == "breaks off":
+            sender._versions[2000] = Failing(sender._versions[2000])
+        renamed = {"swaps tensors": {"k_proj": "v_proj", "v_proj": "k_proj"}, "misnames a tensor": {"norm": "morn"}}
+        for bucket in sender._versions[2000] if fault in renamed else ():
+            for place, (name, *rest) in enumerate(bucket.layout):
+                bucket.layout[place] = (".".join(renamed[fault].get(part, part) for part in name.split(".")), *rest)
         generations = rig.run(scenario(rig.engine))
     old, new = (each.score(as_records(requests, generations)).logprobs for each in (policy, later))
+    assert 2000 not in {version for each in generations for version in each.versions}
     is_new = torch.tensor([version == 2001 for each in generations for version in each.versions])
     torch.testing.assert_close(sampled(generations), torch.where(is_new, new, old), atol=1e-3, rtol=0)
 

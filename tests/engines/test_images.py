@@ -38,13 +38,17 @@ def asking(vocabulary, *sizes):
 
 @pytest.mark.parametrize("form", ["vllm", "server"])
 def test_images_have_the_trainers_logprobs_and_no_cache_of_them_survives_a_sync(form, tmp_path):
-    model, engine = save_model(tmp_path / "model"), {"name": "vllm", "arguments": rigs.ARGUMENTS}
+    model = save_model(tmp_path / "model")
+    engine = {"name": "vllm", "arguments": rigs.ARGUMENTS | {"limit_mm_per_prompt": {"image": 2}}}
     with contextlib.ExitStack() as stack:
         if form == "server":
-            running = stack.enter_context(rigs.server(rigs.config_for(model, "vllm"), tmp_path / "log"))
+            limit = "--limit-mm-per-prompt.image=2"
+            running = stack.enter_context(rigs.server(rigs.config_for(model, "vllm"), tmp_path / "log", limit))
             engine = {"name": "vllm", "url": running.url}
         rig = stack.enter_context(rigs.Rig(rigs.config_for(model, engine)))
         requests = [asking(rig.engine.vocabulary, *sizes) for sizes in ([(16, 16)], [(32, 20), (16, 32)], [])]
+        with pytest.raises(ValueError, match="At most 2 image"):  # the task's fault, and not the engine's
+            rig.generate([asking(rig.engine.vocabulary, (16, 16), (16, 32), (32, 16))])
         for version in (1, 2):
             policy = rig.trained(version)
             rig.run(rig.engine.load(tiny.published(policy.module, tmp_path / "weights", version)))

@@ -1,5 +1,6 @@
 """Runs against one real server. The last test ends it."""
 
+import asyncio
 import os
 import signal
 from pathlib import Path
@@ -13,9 +14,9 @@ from rollbook.explorer.engines.base import EngineLost
 from rollbook.policy.loading import load_policy
 from tests import tiny
 from tests.engines.rig import Rig, config_for
-from tests.engines.test_contract import LONG, assert_agree
+from tests.engines.test_contract import LONG, after_some_tokens, assert_agree
 from tests.manual import examples
-from tests.model.test_engine import many
+from tests.model.test_engine import as_records, many, sampled
 from tests.project import PLUGINS, Project, until
 
 pytestmark = pytest.mark.vllm
@@ -46,6 +47,43 @@ def test_a_sync_that_an_explorer_left_open_does_not_block_the_next(model, engine
         policy = rig.trained(1)
         rig.run(rig.engine.load(tiny.published(policy.module, tmp_path / "weights", 1)))
         assert_agree(rig, policy, many())
+
+
+def test_a_request_that_the_server_drops_carries_on_from_its_last_token(model, engine):
+    async def scenario(engine):
+        running = await after_some_tokens(engine, *requests)
+        for route in ("pause?mode=abort", "resume"):
+            await engine._backend._call(route, {})
+        assert not running.done()
+        return await running
+
+    with Rig(config_for(model, engine)) as rig:
+        rig.engine.vocabulary.eos_ids, requests = set(), many(1, max_tokens=100)
+        generation = rig.run(scenario(rig.engine))
+        assert (generation.finish_reason, len(generation.tokens)) == ("length", 100)
+        expected = load_policy(rig.config, torch.device("cpu")).score(as_records(requests, [generation])).logprobs
+        torch.testing.assert_close(sampled([generation]), expected, atol=1e-3, rtol=0)
+        metrics = rig.engine.take_metrics()
+        assert metrics["tokens"] == 108 and metrics["seconds"] > 0
+        assert rig.engine.take_metrics() == {"seconds": 0, "tokens": 0}
+
+
+@pytest.mark.parametrize("fault", ["non-finite logits", "an error status"])
+def test_a_server_that_keeps_failing_ends_the_explorer_and_never_the_request(model, engine, fault, tmp_path):
+    async def scenario(engine):
+        running = asyncio.create_task(engine.generate(request))
+        with pytest.raises(EngineLost, match=f"3 times.*{cause}"):
+            await engine.watch()
+        assert running.cancel()
+
+    with Rig(config_for(model, engine)) as rig:
+        if fault == "non-finite logits":
+            (policy := rig.trained(1)).module.get_output_embeddings().weight.data.fill_(torch.nan)
+            rig.run(rig.engine.load(tiny.published(policy.module, tmp_path / "weights", 1)))
+            [request], cause = many(1), "not finite"
+        else:
+            [request], cause = many(1, top_p=2.0), "gave 4"
+        rig.run(scenario(rig.engine))
 
 
 def test_a_server_that_does_not_suit_the_config_is_refused_with_the_command_to_start_one(model, tiny_model, engine):

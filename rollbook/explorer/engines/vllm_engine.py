@@ -5,6 +5,7 @@ for certain, and no cache outlives its weights.
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
@@ -24,11 +25,22 @@ from rollbook.sync import turns
 from rollbook.sync.tensors import DamagedWeights
 from rollbook.sync.weights import Weights
 
+log = logging.getLogger(__name__)
+
+MAX_TRIES = 3  # of one request that vLLM fails, before the explorer ends so that it is started again
 CHECK_EVERY = 2.0  # seconds
 SILENCE = 600.0  # seconds without a token for any request, or for any other call, after which vLLM counts as dead
+_NOT_FINITE = -9999.0  # what a server reports in place of a logprob of NaN or minus infinity
 _ARCHITECTURE = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
 
 Outcomes = list[dict[str, Any]]  # of each worker's last call of the transfer backend
+
+
+class RequestRejected(ValueError):
+    """vLLM refuses a request's images, as when there are too many. No other error of vLLM's reaches a workflow.
+
+    A prompt's tokens have been checked by then, so the refusal of a request without images is vLLM's own fault.
+    """
 
 
 def raise_failure(outcomes: Outcomes) -> None:
@@ -55,7 +67,7 @@ class Backend(Protocol):
     def stream(
         self, tokens: list[int], images: list[np.ndarray], sampling: dict[str, Any]
     ) -> AsyncGenerator[Piece, None]:
-        """Closing it aborts the request."""
+        """Closing it aborts the request. It may raise RequestRejected."""
 
     async def update(self, weights: dict[str, Any]) -> Outcomes:
         """Pause, clear every cache, have the workers read the weights, and resume."""
@@ -82,6 +94,7 @@ class VllmEngine(LanguageEngine):
         self._streams: set[asyncio.Task[None]] = set()
         self._heard, self._takes_turns = time.monotonic(), turns.are_taken(config)
         self._aborted: dict[Request, asyncio.Future[None]] = {}
+        self._busy_seconds, self._busy_until, self._tokens = 0.0, time.monotonic(), 0
 
     async def open(self) -> None:
         opening = {
@@ -143,6 +156,18 @@ class VllmEngine(LanguageEngine):
     async def close(self) -> None:
         await self._backend.close()
 
+    def take_metrics(self) -> dict[str, float]:
+        """vLLM keeps its preemptions and its memory to its own processes."""
+        self._count_busy_time()
+        metrics = {"seconds": self._busy_seconds, "tokens": float(self._tokens)}
+        self._busy_seconds, self._tokens = 0.0, 0
+        return metrics
+
+    def _count_busy_time(self) -> None:
+        """Call it before `_streams` changes."""
+        since, self._busy_until = self._busy_until, time.monotonic()
+        self._busy_seconds += self._busy_until - since if self._streams else 0.0
+
     async def _control(self, doing: str, call: Awaitable[Any]) -> Any:
         try:
             return await within(SILENCE, call)
@@ -154,28 +179,43 @@ class VllmEngine(LanguageEngine):
         request = reply.request
         images = media.from_inputs(request.inputs)
         prompt = await in_thread(lambda: self._unexpanded(request.tokens, images)) if images else list(request.tokens)
+        failures = 0
         while True:
-            while not self._serving.is_set():
-                await self._serving.wait()
-            stream = asyncio.create_task(self._stream(reply, prompt, [each.pixels for each in images]))
-            self._streams.add(stream)
-            stream.add_done_callback(self._streams.discard)
-            try:
-                await asyncio.wait([stream])
-            finally:
-                stream.cancel()
+            stream = await self._run_stream(reply, prompt, [each.pixels for each in images])
+            failure = None if stream.cancelled() else stream.exception()
             try:
                 if not stream.cancelled():
-                    failure = stream.exception()
                     await self._backend.check()  # tokens from weights that are not ours must not pass
-                    if failure:
-                        raise failure
-                if reply.ending or not stream.cancelled():  # without an ending, somebody else has had vLLM abort it
-                    return reply.ending or reply.ended("abort", "abort")
+                if reply.ending:
+                    return reply.ending
+                if isinstance(failure, RequestRejected | ConfigError | EngineLost):
+                    raise failure
+                if not stream.cancelled():  # else a sync has stopped it, which is no failure
+                    failures += 1
+                    await _before_resending(failure, failures)
             except EngineLost as error:
                 self._serving.clear()
                 if not self._lost.done():
                     self._lost.set_result(error)
+
+    async def _run_stream(self, reply: Reply, prompt: list[int], images: list[np.ndarray]) -> asyncio.Task[None]:
+        """Send the request when vLLM is serving, and return its task when that has ended or a sync has cancelled it."""
+
+        def forget(stream: asyncio.Task[None]) -> None:
+            self._count_busy_time()
+            self._streams.discard(stream)
+
+        while self._lost.done() or not self._serving.is_set():
+            self._serving.clear()
+            await self._serving.wait()
+        self._count_busy_time()
+        self._streams.add(stream := asyncio.create_task(self._stream(reply, prompt, images)))
+        stream.add_done_callback(forget)
+        try:
+            await asyncio.wait([stream])
+        finally:
+            stream.cancel()
+        return stream
 
     async def _stream(self, reply: Reply, prompt: list[int], images: list[np.ndarray]) -> None:
         request, version, sampled = reply.request, self.version, reply.tokens.copy()
@@ -188,6 +228,9 @@ class VllmEngine(LanguageEngine):
                         "model.policy.processor as its --mm-processor-kwargs; else use the torch engine."
                     )
                 for token, logprob in zip(piece.tokens, piece.logprobs, strict=True):
+                    if not logprob > _NOT_FINITE:
+                        raise FloatingPointError("its logits are not finite")
+                    self._tokens += 1
                     reply.add(token, logprob if request.temperature else 0.0, version)
                     if reply.ending:
                         return
@@ -218,3 +261,12 @@ class VllmEngine(LanguageEngine):
             start = place - processor.span(image).start
             prompt[start : start + len(processor.ids(image))] = marker
         return prompt
+
+
+async def _before_resending(failure: BaseException | None, failures: int) -> None:
+    """A request that vLLM has failed, or ended early, is sent again with what it has sampled so far."""
+    cause = f"{type(failure).__name__}: {failure}" if failure else "it aborted the request"
+    if failures >= MAX_TRIES:
+        raise EngineLost(f"vLLM has failed one request {failures} times; its own log may say more. {cause}")
+    log.debug("vLLM failed a request, which is sent again: %s", cause)
+    await asyncio.sleep(0.1 * 4**failures)

@@ -18,7 +18,7 @@ from rollbook.config import Config
 from rollbook.errors import ConfigError, suggest
 from rollbook.explorer.engines import Vllm
 from rollbook.explorer.engines.base import EngineLost
-from rollbook.explorer.engines.vllm_engine import Outcomes, Piece, raise_failure
+from rollbook.explorer.engines.vllm_engine import Outcomes, Piece, RequestRejected, raise_failure
 from rollbook.policy.loading import choose_device, dtype_for
 from rollbook.sync import VLLM_BACKEND, VLLM_EXTENSION, turns
 from rollbook.sync.rendezvous import NCCL_SURVIVES_A_PEER
@@ -60,15 +60,20 @@ class Inside:
         prompt: dict[str, Any] = {"prompt_token_ids": tokens}
         if images:
             prompt["multi_modal_data"] = {"image": list(map(Image.fromarray, images))}
-        [rendered] = await self._engine.renderer.render_cmpl_async([prompt])
         parameters = self._vllm.SamplingParams(
             **sampling, output_kind=self._vllm.sampling_params.RequestOutputKind.DELTA
         )
-        async with contextlib.aclosing(self._engine.generate(rendered, parameters, uuid.uuid4().hex)) as results:
-            async for result in results:
-                [new] = result.outputs
-                logprobs = [own[token].logprob for token, own in zip(new.token_ids, new.logprobs or (), strict=True)]
-                yield Piece(new.token_ids, logprobs, result.prompt_token_ids)
+        try:
+            [rendered] = await self._engine.renderer.render_cmpl_async([prompt])
+            async with contextlib.aclosing(self._engine.generate(rendered, parameters, uuid.uuid4().hex)) as results:
+                async for result in results:
+                    [new] = result.outputs
+                    logprobs = [top[new.token_ids[at]].logprob for at, top in enumerate(new.logprobs or ())]
+                    yield Piece(new.token_ids, logprobs, result.prompt_token_ids)
+        except (ValueError, self._vllm.exceptions.VLLMClientError) as error:  # those that its server answers with 4xx
+            if images:
+                raise RequestRejected(f"vLLM refused the request: {error}") from error
+            raise
 
     async def update(self, weights: dict[str, Any]) -> Outcomes:
         engine = self._engine

@@ -21,11 +21,12 @@ from rollbook.config import Config
 from rollbook.errors import ConfigError
 from rollbook.explorer.engines import Vllm
 from rollbook.explorer.engines.base import EngineLost
-from rollbook.explorer.engines.vllm_engine import SILENCE, Outcomes, Piece, raise_failure
+from rollbook.explorer.engines.vllm_engine import SILENCE, Outcomes, Piece, RequestRejected, raise_failure
 from rollbook.sync import VLLM_BACKEND, VLLM_EXTENSION, turns
 from rollbook.waiting import Wait
 
 START_TIMEOUT = 900.0  # seconds for a server to come up
+_BAD_REQUEST = (400, 413, 422)
 
 
 class Server:
@@ -64,12 +65,12 @@ class Server:
         body: dict[str, Any] = {"token_ids": tokens, "sampling_params": sampling, "stream": True}
         if images:
             body |= {"content_parts": await in_thread(lambda: list(map(_as_part, images))), "return_token_ids": True}
-        async with self._request("inference/v1/generate", body) as response:
+        async with self._request("inference/v1/generate", body, has_images=bool(images)) as response:
             async for line in response.content:
                 if not line.startswith(b"data: {"):
                     continue
                 if "error" in (chunk := json.loads(line.removeprefix(b"data: "))):
-                    raise RuntimeError(f"vLLM failed: {chunk['error']['message']}")
+                    raise _error(chunk["error"].get("code"), chunk["error"]["message"], bool(images))
                 for choice in chunk["choices"]:
                     logprobs = [each["logprob"] for each in (choice["logprobs"] or {}).get("content") or ()]
                     yield Piece(choice["token_ids"], logprobs, chunk.get("prompt_token_ids"))
@@ -122,7 +123,9 @@ class Server:
             raise EngineLost(f"The vLLM server at {self._url} has been silent for {SILENCE:.0f} s.") from error
 
     @asynccontextmanager
-    async def _request(self, route: str, body: dict[str, Any] | None) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _request(
+        self, route: str, body: dict[str, Any] | None, has_images: bool = False
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         """GET if there is no body."""
         try:
             async with self._http.request(
@@ -131,7 +134,8 @@ class Server:
                 if answer.status == 401:
                     raise ConfigError(f"the server wants a key, so put it in {self._key_name}")
                 if not answer.ok:
-                    raise RuntimeError(f"/{route} gave {answer.status}, {_message(await answer.text())}")
+                    message = f"/{route} gave {answer.status}, {_message(await answer.text())}"
+                    raise _error(answer.status, message, has_images)
                 yield answer
         except aiohttp.ContentTypeError as error:
             raise RuntimeError(f"/{route} gave no JSON") from error
@@ -158,6 +162,12 @@ def command(config: Config, max_model_len: int) -> str:
 def _as_part(pixels: np.ndarray) -> dict[str, str]:
     Image.fromarray(pixels).save(file := io.BytesIO(), "PNG", compress_level=1)
     return {"type": "image_url", "url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
+
+
+def _error(status: int | None, message: str, has_images: bool) -> Exception:
+    if has_images and status in _BAD_REQUEST:
+        return RequestRejected(f"vLLM refused the request: {message}")
+    return RuntimeError(message)
 
 
 def _message(text: str) -> str:
