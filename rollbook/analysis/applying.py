@@ -12,6 +12,7 @@ from rollbook.buffer import browsing, writing
 from rollbook.buffer.browsing import Stored
 from rollbook.buffer.storages.base import Storage
 from rollbook.experience import Experience, Group
+from rollbook.rounding import same_reward
 
 EXAMPLES = 3
 ZERO = 1e-9
@@ -82,7 +83,7 @@ def _changes(
             yield MASKED, position, ""
         if (old.action_mask < new.action_mask).any():
             yield UNMASKED, position, ""
-        if old.reward != new.reward:
+        if not same_reward(old.reward, new.reward):
             yield RESCORED, position, f", {_number(old.reward)} to {_number(new.reward)}"
         was, now = earlier[position], later[position]
         if np.sign(was) != np.sign(now):

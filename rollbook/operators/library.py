@@ -1,14 +1,17 @@
 """The built-in operators. All but the mask decide by whole episodes."""
 
+import hashlib
 from collections.abc import Callable
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
+from rollbook import step_rewards
 from rollbook.experience import Experience, episode_reward, episodes
 from rollbook.operators.marks import sampled_tokens
 from rollbook.plugins import Options
+from rollbook.rounding import all_same, at_least, merge_ties
 
 Records = list[Experience]
 
@@ -44,7 +47,10 @@ class RewardRange(Options):
         return self
 
     def __call__(self, experiences: Records) -> Records:
-        return _keep(experiences, lambda episode: (r := episode_reward(episode)) is None or self.min <= r <= self.max)
+        return _keep(experiences, lambda episode: self._allows(episode_reward(episode)))
+
+    def _allows(self, reward: float | None) -> bool:
+        return reward is None or (at_least(reward, self.min) and at_least(self.max, reward))
 
 
 class DropEqualRewards(Options):
@@ -54,7 +60,7 @@ class DropEqualRewards(Options):
 
     def __call__(self, experiences: Records) -> Records:
         rewards = _rewards(experiences)
-        return [] if len(rewards) and np.ptp(rewards) <= self.tolerance else experiences
+        return [] if len(rewards) and all_same(rewards, self.tolerance) else experiences
 
 
 class DropDuplicates(Options):
@@ -68,6 +74,8 @@ class DropDuplicates(Options):
 class LengthPenalty(Options):
     """Take `per_token` off the reward for each token that the episode sampled."""
 
+    rescales_rewards: ClassVar[bool] = False
+
     per_token: float = Field(0.001, ge=0)
 
     def __call__(self, experiences: Records) -> Records:
@@ -76,6 +84,8 @@ class LengthPenalty(Options):
 
 class OverlongPenalty(Options):
     """DAPO's soft limit: the penalty rises from 0 to `penalty` over the last `buffer_tokens` before `max_tokens`."""
+
+    rescales_rewards: ClassVar[bool] = False
 
     max_tokens: int = Field(ge=1)
     buffer_tokens: int = Field(ge=1)
@@ -87,16 +97,18 @@ class OverlongPenalty(Options):
 
 
 class NormalizeRewards(Options):
-    """Give the group's rewards mean 0 and, with `scale`, standard deviation 1."""
+    """Give the group's rewards mean 0 and, with `scale`, standard deviation 1. Step rewards are scaled alike."""
 
     scale: bool = True
 
     def __call__(self, experiences: Records) -> Records:
         rewards = _rewards(experiences)
-        if not len(rewards) or not np.ptp(rewards):
+        if all_same(rewards):
             return _rescore(experiences, lambda *_: 0.0)
         spread = rewards.std() if self.scale else 1.0
-        return _rescore(experiences, lambda reward, _: (reward - rewards.mean()) / spread)
+        merged = dict(zip(rewards, merge_ties(rewards.tolist()), strict=True))
+        records = _rescore(experiences, lambda reward, _: (merged[reward] - rewards.mean()) / spread)
+        return [step_rewards.rescaled(record, float(1 / spread)) for record in records]
 
 
 class PriorityFromSpread(Options):
@@ -104,7 +116,7 @@ class PriorityFromSpread(Options):
 
     def __call__(self, experiences: Records) -> Records:
         rewards = _rewards(experiences)
-        return [e.replace(priority=rewards.std() if len(rewards) else 0.0) for e in experiences]
+        return [e.replace(priority=0.0 if all_same(rewards) else rewards.std()) for e in experiences]
 
 
 def rejected_side(experiences: Records) -> Records:
@@ -126,7 +138,8 @@ def _length(episode: Records) -> int:
 
 
 def _content(episode: Records) -> tuple[bytes, ...]:
-    return tuple(array.tobytes() for e in episode for array in (e.tokens, *e.inputs.values()))
+    """Digests, because a copy of every turn's context would grow with the square of the turns."""
+    return tuple(hashlib.sha256(array.tobytes()).digest() for e in episode for array in (e.tokens, *e.inputs.values()))
 
 
 def _keep(records: Records, wanted: Callable[[Records], bool]) -> Records:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rollbook import plugins
+from rollbook import plugins, step_rewards
 from rollbook.buffer.tally import tally_of
 from rollbook.buffer.verdict import CHANGEABLE, Verdict
 from rollbook.calling import call
@@ -17,6 +17,7 @@ from rollbook.config.pinning import identify
 from rollbook.errors import RollbookError
 from rollbook.experience import FIELDS, Experience, Group, episode_reward, episodes, same
 from rollbook.operators import marks
+from rollbook.operators.rescaling import follow_rescaling
 
 
 class OperatorError(RollbookError):
@@ -71,6 +72,7 @@ class Pipeline:
             dropped.update(dict.fromkeys(given.keys() - kept.keys(), name))
             records = [kept.get(position, record) for position, record in enumerate(records)]
 
+        _remember_truncation(records, endings, dropped)
         last_operator = next(reversed(dropped.values())) if len(dropped) == len(records) else None
         dropped |= self._unfit(records, list(endings), dropped, barred)
         if self.whole:
@@ -120,7 +122,7 @@ class Pipeline:
                 if position not in given or generated is not group.experiences[position] or position in kept:
                     raise TypeError("it may return only the records that it was given, or their `replace` copies, once")
                 kept[position] = _checked(record, generated, name)
-            return kept
+            return follow_rescaling(given, kept) if getattr(operator, "rescales_rewards", True) else kept
         except Exception as error:
             raise OperatorError(
                 f"The operator {name} failed on group {group.id}: {plugins.describe_failure(error)}. "
@@ -134,6 +136,19 @@ def ending(episode: Sequence[Experience]) -> str | None:
         if any(record.finish_reason == broken for record in episode):
             return broken
     return next((record.truncate_status for record in episode if record.truncate_status), None)
+
+
+def _remember_truncation(
+    records: list[Experience], endings: dict[tuple[int, ...], str | None], dropped: dict[int, str]
+) -> None:
+    """The trainer does not see dropped turns, but must know that an episode's reward leaves out its step rewards."""
+    for positions, cause in endings.items():
+        left = [position for position in positions if position not in dropped]
+        if cause and not any(records[position].truncate_status for position in left):
+            for position in left:
+                if records[position].step_rewards is not None:
+                    info = records[position].info | {step_rewards.TRUNCATED: True}
+                    records[position] = records[position].replace(info=info)
 
 
 def _checked(record: Experience, generated: Experience, name: str) -> Experience:

@@ -8,21 +8,23 @@ from rollbook.analysis.doctor.patient import Finding, Patient
 from rollbook.buffer import browsing
 from rollbook.buffer.schema import groups
 from rollbook.buffer.storages.database import Database
+from rollbook.rounding import same_reward_sql
 
 MIN_GROUPS = 8  # for a correlation
 
-_MOMENTS = """SELECT group_id, min(version) AS version, avg(tokens * reward) - avg(tokens) * avg(reward) AS covariance,
+_NO_SPREAD = same_reward_sql("min(reward)", "max(reward)")
+_MOMENTS = f"""SELECT group_id, min(version) AS version, avg(tokens * reward) - avg(tokens) * avg(reward) AS covariance,
     avg(tokens * tokens) - avg(tokens) * avg(tokens) AS length_variance,
     avg(reward * reward) - avg(reward) * avg(reward) AS reward_variance FROM (
     SELECT group_id, min(policy_version) AS version, CAST(sum(response_tokens) AS FLOAT) AS tokens,
     max(reward) AS reward FROM experiences WHERE split = 'train' AND reward IS NOT NULL GROUP BY group_id, episode_id
-    HAVING count(truncate_status) = 0) AS finished GROUP BY group_id HAVING min(reward) < max(reward)"""
+    HAVING count(truncate_status) = 0) AS finished GROUP BY group_id HAVING NOT {_NO_SPREAD}"""
 
 
 def no_reward_spread(patient: Patient) -> Finding | None:
     found = patient.listing(
-        """SELECT group_id, min(policy_version) AS version, min(reward) AS reward FROM experiences
-        WHERE split = 'train' GROUP BY group_id HAVING min(reward) = max(reward) AND min(episode_id) < max(episode_id)
+        f"""SELECT group_id, min(policy_version) AS version, min(reward) AS reward FROM experiences
+        WHERE split = 'train' GROUP BY group_id HAVING {_NO_SPREAD} AND min(episode_id) < max(episode_id)
         ORDER BY max(id) DESC"""
     )
     share = patient.shares(found.by_version, patient.groups)

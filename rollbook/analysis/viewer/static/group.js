@@ -1,4 +1,4 @@
-import { address, ask, badge, el, ending, fate, link, number, reward } from "./parts.js";
+import { address, ask, badge, el, ending, fate, link, number, reward, sameReward } from "./parts.js";
 
 const ROLES = ["context", "masked", "trains"];
 const SHADES = [-0.1, -0.5, -1.5, -3]; // logprobs at which a token gets a step darker
@@ -39,7 +39,7 @@ function legend() {
 }
 
 function episode(own, told, shared) {
-  const before = own.raw_reward !== own.reward && el("span", { class: "quiet" }, `was ${reward(own.raw_reward)}`);
+  const before = !sameReward(own.raw_reward, own.reward) && el("span", { class: "quiet" }, `was ${reward(own.raw_reward)}`);
   return el(
     "article",
     { class: own.turns.some((turn) => turn.truncate_status) ? "card cut" : "card" },

@@ -1,4 +1,4 @@
-import { address, badge, el, ending, fate, link, number, paged, reward, row, table } from "./parts.js";
+import { address, badge, el, ending, fate, link, number, paged, reward, row, sameReward, table } from "./parts.js";
 
 const KINDS = ["trained", "ready", "leased", "dropped", "eval", "cut_off", "failed"];
 
@@ -33,7 +33,7 @@ export async function groups(place, query) {
           fate(group),
           [number(group.records), " ", group.cut_off > 0 && badge(`${group.cut_off} CUT OFF`, "bad")],
           number(group.reward),
-          group.least !== group.most && `${number(group.least)} to ${number(group.most)}`,
+          !sameReward(group.least, group.most) && `${number(group.least)} to ${number(group.most)}`,
           el("div", { class: "line" }, group.prompt),
         ]),
       ),

@@ -37,6 +37,13 @@ export function number(value, digits = 3) {
 
 export const reward = (value) => (value === null ? "not judged" : `reward ${number(value)}`);
 
+// The rule of rollbook/rounding.py: rewards that differ only by rounding are equal.
+export function sameReward(first, second) {
+  if (typeof first !== "number" || typeof second !== "number") return first === second;
+  const size = (Math.abs(first) + Math.abs(second)) / 2;
+  return Math.abs(first - second) <= Math.max(1e-12 * (1 + size), Math.min(2.5e-7 * size, 1e-3));
+}
+
 export function fate(group) {
   const tone = { trained: "good", dropped: "warn" }[group.state];
   return badge(group.state.replace("_", " ") + (group.dropped_by ? ` by ${group.dropped_by}` : ""), tone);
