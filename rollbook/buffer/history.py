@@ -1,4 +1,4 @@
-"""Transactions that copy a run's log to another buffer, and that fill in the steps which a replay trains anew."""
+"""Transactions on a run's log: copy it to another buffer, fill in the steps that a replay trains, and read it back."""
 
 import itertools
 import json
@@ -10,12 +10,14 @@ import sqlalchemy as sa
 
 from rollbook.buffer import writing
 from rollbook.buffer.control import state
-from rollbook.buffer.schema import acks, claims, groups, measurements, run_state, task_failures, uses
+from rollbook.buffer.expressions import among
+from rollbook.buffer.schema import EVAL, acks, claims, groups, measurements, records, run_state, task_failures, uses
 from rollbook.buffer.storages.database import Database
 from rollbook.experience import MAX_GROUP_RECORDS
 
 CHANGED = "replay/changed"  # a metric of each step whose weights are not the original run's
 SKIPPED = "replay/skipped"  # and of each that was left with nothing to train on
+DTYPE_BITS = "train/dtype_bits"  # a step without it was trained by a release whose losses were defined differently
 
 Row = dict[str, Any]
 
@@ -124,6 +126,37 @@ def complete(db: Database, step: int, advantages: Sequence[float], metrics: dict
     one = uses.update().where(uses.c.ack == ack, uses.c.position == sa.bindparam("at"))
     db.execute(one, [{"at": position, "advantage": advantage} for position, advantage in enumerate(advantages)])
     state.put_metrics(db, step, metrics)
+
+
+def metrics_of(db: Database, step: int) -> dict[str, float]:
+    return dict(
+        db.execute(sa.select(measurements.c.name, measurements.c.value).where(measurements.c.step == step)).all()
+    )
+
+
+def metric_range(db: Database, name: str) -> tuple[float | None, float | None, float | None]:
+    """A metric's lowest, highest and last value."""
+    query = sa.select(measurements.c.value).where(measurements.c.name == name, measurements.c.value.is_not(None))
+    values = list(db.execute(query.order_by(measurements.c.step)).scalars())
+    return (min(values), max(values), values[-1]) if values else (None, None, None)
+
+
+def sampled_on_policy(db: Database, seqs: list[int], version: int) -> set[int]:
+    """Those of the groups that one of the run's explorers sampled with exactly the weights of this version.
+
+    An imported group's version proves nothing. Nor does one whose step a replay has changed or another release trained.
+    """
+    is_original = _measured(version, DTYPE_BITS) & ~_measured(version, CHANGED) if version else sa.true()
+    sampled = among(groups.c.seq), groups.c.task_number.is_not(None), groups.c.policy_version == version
+    return set(db.execute(sa.select(groups.c.seq).where(*sampled, is_original), {"seqs": seqs}).scalars())
+
+
+def has_group_of_several_episodes(db: Database) -> bool:
+    """Among the training groups as they were stored, before any operator."""
+    episode = sa.func.coalesce(records.c.episode_id, sa.cast(records.c.id, sa.Text))
+    query = sa.select(records.c.group_seq).join(groups, groups.c.seq == records.c.group_seq)
+    query = query.where(groups.c.state != EVAL).group_by(records.c.group_seq)
+    return bool(db.execute(query.having(sa.func.count(episode.distinct()) > 1).limit(1)).first())
 
 
 def _measured(step: Any, name: str) -> sa.Exists:

@@ -16,6 +16,7 @@ from rollbook.errors import StorageError
 from rollbook.experience import Group, finite
 from rollbook.operators.pipeline import Pipeline
 from rollbook.policy import Policy
+from rollbook.sync.doorbell import Doorbell
 from rollbook.trainer.examples import examples_of
 from rollbook.trainer.learner import Update
 from rollbook.waiting import Wait
@@ -35,6 +36,7 @@ class Feed:
         order = strategies.order_of(self._strategy, config.seed)
         self._selection = picking.Selection(order, config.buffer.max_uses, screened_only=True)
         self._rejected: Counter[str] = Counter()
+        self._doorbell = Doorbell(worker.id)
         self._examples = examples_of(config, worker, examples, self._pipeline)
         self._storage.write(picking.create_index, order)
         self.last_step = self._storage.write(stepping.begin, worker.id, worker.plan, self._pipeline.signature)
@@ -78,7 +80,7 @@ class Feed:
                     return None
                 cause, recheck = f"{offer.waiting_for} for step {step}", time.monotonic() + RECHECK
                 worker.doing = f"waiting for {cause}"
-            wait.sleep(notice)
+            self._doorbell.sleep(wait.pause(notice))
         return None
 
     def commit(self, batch: Loaded, update: Update, seconds: float) -> dict[str, float]:

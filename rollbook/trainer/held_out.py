@@ -33,7 +33,7 @@ def evaluate(config: Config, worker: Worker, team: Team, sets: Sequence[Tasks], 
             raise RollbookError(f"No held-out example of '{name}' has a reply and fits in model.max_model_len.")
         figures = team.measure(fitting) | {"truncated": 1 - len(fitting) / len(own)}
         prefix = "eval" if name == "eval" else f"eval/{name}"
-        metrics |= {f"{prefix}/{key}": value for key, value in figures.items() if key != "logprob_gap"}
+        metrics |= {f"{prefix}/{key}": value for key, value in figures.items()}
         log.info("step %d: held-out loss %.4f on %d examples of %s", step, figures["loss"], len(fitting), name)
     losses = [value for key, value in metrics.items() if key.endswith("/loss")]
     entries = [Entry(group, evaluation=True) for own in groups.values() for group in own]

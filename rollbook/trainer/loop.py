@@ -11,8 +11,10 @@ from rollbook.config import Config
 from rollbook.data.schedule import Schedule
 from rollbook.data.tasks import Tasks
 from rollbook.sync.publishing import Publisher
+from rollbook.trainer.baselines import check_group_size
 from rollbook.trainer.checkpoints import Checkpoints
 from rollbook.trainer.feed import Feed
+from rollbook.trainer.guards import Guards
 from rollbook.trainer.held_out import evaluate
 from rollbook.trainer.learner import NonFinite
 from rollbook.trainer.recovery import recover
@@ -23,7 +25,9 @@ log = logging.getLogger(__name__)
 
 def train(config: Config, worker: Worker, examples: Schedule | None, held_out: Sequence[Tasks]) -> None:
     """Run until the last step, or until `worker.stopping` is set. Either way the state is saved."""
+    check_group_size(config)
     feed = Feed(config, worker, examples)
+    guards = Guards(config, worker, feed)
     worker.doing = "loading the model"
     with Team(config) as team, Publisher(config, worker, team) as publisher:
         checkpoints = Checkpoints(config, worker, team)
@@ -31,16 +35,17 @@ def train(config: Config, worker: Worker, examples: Schedule | None, held_out: S
             return
         evaluate(config, worker, team, held_out, feed.last_step, final=False)
         clock = time.monotonic()
-        while batch := feed.next_batch(team.policy):
+        while not guards.is_stalled and (batch := feed.next_batch(team.policy)):
             step = feed.last_step + 1
             try:
                 update = team.step(batch.groups, step)
             except NonFinite as error:
                 feed.reject(batch.seqs, "non_finite", str(error))
                 continue
+            guards.before_commit(batch, update)
             update.metrics.update(publisher.timings())
             began, clock = clock, time.monotonic()
-            _report(worker, step, feed.commit(batch, update, clock - began))
+            _report(config, worker, step, feed.commit(batch, update, clock - began))
             if step % config.sync.interval == 0:
                 publisher.publish(step)
             if step % config.trainer.save_every == 0:
@@ -51,6 +56,8 @@ def train(config: Config, worker: Worker, examples: Schedule | None, held_out: S
         if worker.stopping.is_set():
             log.info("stopped and saved after step %d", feed.last_step)
             return
+        if guards.is_stalled and feed.last_step < worker.plan.steps:
+            guards.explain_stall()
         evaluate(config, worker, team, held_out, feed.last_step, final=True)
         _finish(config, worker, team, publisher, feed.last_step)
 
@@ -65,7 +72,12 @@ def _finish(config: Config, worker: Worker, team: Team, publisher: Publisher, st
     worker.storage.write(state.put, state.FINISHED, {"step": step, "trainer": worker.id})
 
 
-def _report(worker: Worker, step: int, metrics: dict[str, float]) -> None:
-    shown = {"rollout/reward": "reward {:.3f}", "rollout/truncated": "cut off {:4.0%}", "train/loss": "loss {:+.3f}"}
+def _report(config: Config, worker: Worker, step: int, metrics: dict[str, float]) -> None:
+    shown = {
+        "rollout/reward": "reward {:.3f}",
+        "rollout/truncated": "truncated {:4.0%}",
+        "train/loss": "loss {:+.3f}",
+    }
+    shown |= {"train/logprob_gap": "logprob gap {:.1e}"} if config.purpose == "rollouts" else {}
     parts = [text.format(metrics[name]) for name, text in shown.items() if name in metrics]
     log.info("step %s  %s  %.1f s", worker.progress(step), "  ".join(parts), metrics["time/step"])

@@ -4,6 +4,7 @@
 """
 
 import logging
+from collections.abc import Mapping
 
 from rollbook.buffer import history
 from rollbook.buffer.control.worker import Worker
@@ -13,10 +14,14 @@ from rollbook.errors import RollbookError
 from rollbook.sync.publishing import Publisher
 from rollbook.trainer.checkpoints import Checkpoints
 from rollbook.trainer.feed import Feed
-from rollbook.trainer.learner import NonFinite
+from rollbook.trainer.learner import NonFinite, Update
 from rollbook.trainer.team import Team
 
 log = logging.getLogger(__name__)
+
+# How far a logprob may be off on another device or number of ranks, by the bits of the dtype. Both are generous.
+LOGPROB_NOISE = {32: 1e-3, 16: 0.1}
+DRIFT_GROWTH = 30  # once the weights differ by rounding, each update can widen the difference
 
 
 def recover(
@@ -27,13 +32,14 @@ def recover(
     due = feed.last_step - feed.last_step % config.sync.interval
     if feed.last_step:
         log.info("resuming after step %d, from the checkpoint of step %d", feed.last_step, saved)
+    comparison = LogComparison()
     for step in range(saved, feed.last_step + 1):
         if worker.stopping.is_set():
             return False
         if step > saved:
             worker.doing = f"redoing step {step}"
             log.info("%s from the log", worker.doing)
-            _redo(worker.storage, feed, team, step)
+            _redo(worker.storage, feed, team, step, comparison)
         if step >= due and (publisher.version is None or publisher.version < due):
             publisher.publish(step)
         if step % config.trainer.save_every == 0:  # so that repeated crashes still make headway
@@ -41,7 +47,34 @@ def recover(
     return True
 
 
-def _redo(storage: Storage, feed: Feed, team: Team, step: int) -> None:
+class LogComparison:
+    """Check that each redone step computes what the log says that it computed, within rounding.
+
+    An on-policy loss is near 0 whatever the weights are, so the logprob gap is compared too.
+    """
+
+    def __init__(self) -> None:
+        self._bits = 32  # of the lowest precision since the checkpoint, then or now
+        self._drift = 0.0  # the largest difference so far, in nats a token
+
+    def check(self, step: int, logged: Mapping[str, float], update: Update) -> None:
+        self._bits = int(min(self._bits, logged.get(history.DTYPE_BITS, 32), update.metrics[history.DTYPE_BITS]))
+        allowed = LOGPROB_NOISE[self._bits] + DRIFT_GROWTH * self._drift
+        for name, sensitivity in (("train/loss", update.loss_sensitivity), ("train/logprob_gap", 0.0)):
+            if (before := logged.get(name)) is None:
+                continue
+            difference = abs(update.metrics[name] - before) / (1 + abs(before) + sensitivity)
+            if difference > allowed and history.DTYPE_BITS in logged:
+                raise RollbookError(
+                    f"Step {step} cannot be redone as it was trained: its {name} was {before:.6g}, and is now "
+                    f"{update.metrics[name]:.6g}, which rounding does not explain. The model's files, the algorithm's "
+                    "code or a library must have changed. Restore them and run the same command again. To change them "
+                    "on purpose, stop the run with Ctrl-C first, so that it saves a checkpoint of its last step."
+                )
+            self._drift = max(self._drift, difference)
+
+
+def _redo(storage: Storage, feed: Feed, team: Team, step: int, comparison: LogComparison) -> None:
     """A step that a replay has changed gets its advantages and metrics the first time that it is trained."""
     if storage.read(history.is_skipped, step):
         return
@@ -55,3 +88,5 @@ def _redo(storage: Storage, feed: Feed, team: Team, step: int) -> None:
         raise RollbookError(f"Step {step} cannot be redone: {error}.") from error
     if changed:
         storage.write(history.complete, step, update.advantages, update.metrics)
+    else:
+        comparison.check(step, storage.read(history.metrics_of, step), update)
