@@ -1,7 +1,8 @@
 """Seconds a sync of SmolLM2-135M in float32 (538 MB) by each method, in short runs on one machine.
 
 A sync is the trainer's `time/publish` and then the explorer's `time/load_weights`: medians, after two to warm up.
-Without GPUs, `nccl` is gloo over loopback. Run it with .venv-vllm's Python for `--engine vllm`.
+Without GPUs, `nccl` is gloo over loopback, and `cuda_ipc` is shared host memory.
+Run it with .venv-vllm's Python for `--engine vllm`.
 """
 
 import argparse
@@ -41,7 +42,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", default="torch")
     engine = parser.parse_args().engine
-    found = {method: measure(engine, method) for method in ("checkpoint", "nccl")}
+    found = {method: measure(engine, method) for method in ("checkpoint", "nccl", "cuda_ipc")}
     rows = [(method, f"{publish:.2f}", f"{load:.2f}", f"{gap:.1e}") for method, (publish, load, gap) in found.items()]
     print_table((engine, "publish", "load", "largest logprob gap"), rows)
     print_ratios([Ratio("nccl's time over checkpoint's", sum(found["nccl"][:2]) / sum(found["checkpoint"][:2]))])

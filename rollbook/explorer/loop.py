@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from typing import Any
+from collections.abc import Awaitable
 
 from rollbook.buffer.control import reserving, state
 from rollbook.buffer.control.worker import Worker
@@ -18,6 +18,7 @@ from rollbook.sync import doorbell
 from rollbook.sync.engine_metrics import Reporter
 from rollbook.sync.subscriber import Subscriber
 from rollbook.sync.turns import ExplorerTurns
+from rollbook.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +32,10 @@ async def explore(config: Config, worker: Worker, tasks: RunTasks, expect_traine
     await (turns := ExplorerTurns(config)).take()
     async with engines.running(config) as engine, watched(engine, config):
         rollouts, subscriber = _RolloutsInTurn(config, engine, turns), Subscriber(config, worker)
-        reporter = Reporter(worker, getattr(engine, "take_metrics", dict))
+        reporter = Reporter(worker, engine.take_metrics)
 
         async def evaluate(version: int) -> None:
+            await turns.take()
             async with reporter.leaving_out():
                 await evaluation.evaluate(config, worker, rollouts, tasks.eval, version)
 
@@ -78,6 +80,9 @@ class _RolloutsInTurn(Rollouts):
         super().__init__(config, engine)
         self._turns = turns
 
-    async def _run(self, *arguments: Any, **options: Any) -> Rollout:
+    def start(self, task: Task, group_id: str, size: int, evaluating: bool = False) -> Awaitable[Rollout]:
+        return self._in_turn(super().start(task, group_id, size, evaluating))
+
+    async def _in_turn(self, rollout: Awaitable[Rollout]) -> Rollout:
         await self._turns.take()
-        return await super()._run(*arguments, **options)
+        return await rollout

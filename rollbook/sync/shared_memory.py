@@ -46,7 +46,7 @@ def attach(handle: Handle) -> torch.UntypedStorage:
     index = next((index for index in range(torch.cuda.device_count()) if _uuid(index) == handle["gpu"]), None)
     if index is None:
         raise RuntimeError("the explorer does not see the trainer's GPU")
-    allocation, no_event = bytes.fromhex(handle["allocation"]), (b"", False)
+    allocation, no_event = bytes.fromhex(handle["allocation"]), (bytes(64), False)
     return torch.UntypedStorage._new_shared_cuda(
         index, allocation, handle["size"], handle["offset"], _NO_COUNTER, 0, *no_event
     )

@@ -1,4 +1,4 @@
-"""Make vLLM's workers keep the same tokens under top-k and top-p as the trainer does (`policy/distribution.py`).
+"""Make vLLM's workers keep the same tokens under top-k and top-p as the trainer does (`policy/sampling.py`).
 
 The trainer keeps every token that ties with the last one kept. vLLM cuts through ties, and differently on each path:
 its Triton kernel keeps the lowest token ids, and its PyTorch code whichever an unstable sort puts last. In bfloat16

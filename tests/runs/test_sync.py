@@ -150,6 +150,24 @@ def test_sides_that_take_turns_never_work_at_once_and_make_the_same_run(project,
     assert project.history() == by_files.history()
     assert between_evaluations(log) == "sleep step wake " * 12
 
+    # Each step logs the generation of its own batch, and none of an evaluation's.
+    seconds, rates = project.metric("time/generate"), project.metric("rollout/tokens_per_second")
+    sampled = project.query(
+        "SELECT policy_version + 1 AS step, sum(response_tokens) AS tokens FROM experiences "
+        "WHERE split = 'train' GROUP BY policy_version"
+    )
+    logged = {step: seconds[step] * rates[step] for step in seconds}
+    assert logged == pytest.approx({row["step"]: row["tokens"] for row in sampled})
+
+
+def test_an_engine_wakes_for_work_that_comes_without_new_weights(project):
+    log = project.folder / "turns"
+    project.run(
+        *(TURNS, "trainer.steps=1", f"explorer.engine={{name: {PLUGINS}:NotingEngine, log: {log}}}"),
+        f"trainer.algorithm={{name: {FAILING}:FirstBatchIsNonFinite, log: {log}}}",
+    )
+    assert between_evaluations(log) == "sleep step wake " * 2
+
 
 def test_an_engine_sleeps_from_one_sync_to_the_next(project):
     log = project.folder / "turns"
