@@ -22,8 +22,16 @@ import numpy as np
 
 from rollbook.buffer.text import storable
 from rollbook.experience import Experience, trusted
-from rollbook.token_arrays import MIN_PREFIX, TokenArray, after_prefix, after_zeros, expand, frozen, leading_zeros
-from rollbook.token_arrays import shared_prefix as shared_prefix
+from rollbook.token_arrays import (
+    MIN_PREFIX,
+    TokenArray,
+    after_prefix,
+    after_zeros,
+    expand,
+    frozen,
+    leading_zeros,
+    shared_prefix,
+)
 
 SCALARS = (
     *("finish_reason", "truncate_status", "stop_reason", "reward", "priority", "policy_version"),

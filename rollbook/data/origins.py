@@ -45,11 +45,11 @@ def rows_of(origin: Origin) -> Iterator[tuple[str, Row]]:
     return _within_limit(origin, ((f"row {n}", _from_arrow(row)) for n, row in row_files.read_parquet(origin)))
 
 
-def is_semicolon_csv(origin: Origin) -> bool:
-    """Spreadsheets save CSV with semicolons where the decimal mark is a comma."""
+def delimiter_of(origin: Origin) -> str | None:
+    """Return the delimiter of a CSV or TSV file, and None for any other origin."""
     if not isinstance(origin, Path) or origin.suffix.lower() not in _CSV:
-        return False
-    return delimited.find_dialect(origin, _HEADER_NAMES).delimiter == ";"
+        return None
+    return delimited.find_dialect(origin, _HEADER_NAMES).delimiter
 
 
 def seeds(count: int, first: int = 0) -> Iterator[Row]:

@@ -14,8 +14,8 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from rollbook.analysis.episodes import Told, describe
-from rollbook.buffer.packing import shared_prefix
 from rollbook.experience import Experience
+from rollbook.token_arrays import shared_prefix
 
 EPISODES = 32  # on one page, at most
 TOKENS = 40_000  # a page ends with the episode that passes this
