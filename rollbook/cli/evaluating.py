@@ -9,18 +9,22 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rollbook.buffer.control import state
 from rollbook.buffer.control.plan import Plan
 from rollbook.buffer.control.worker import Worker
 from rollbook.buffer.storages import SqliteStorage
 from rollbook.cli import output, runs, summary
 from rollbook.cli.process_setup import start_logging
 from rollbook.config import Config, load_config
+from rollbook.config.pinning import pinned_settings
 from rollbook.data.schedule import read_held_out
 from rollbook.data.tasks import Tasks
-from rollbook.errors import ConfigError
+from rollbook.errors import ConfigError, RollbookError
 
 if TYPE_CHECKING:
     from rollbook.sync.weights import Weights
+
+_SCORING = ("explorer.workflow", "explorer.reward", "evaluation.reward", "evaluation.sets")
 
 
 def evaluate(path: Path, overrides: Sequence[str], checkpoint: Path | None) -> None:
@@ -33,7 +37,8 @@ def evaluate(path: Path, overrides: Sequence[str], checkpoint: Path | None) -> N
     book = _new_book(config.run_dir / "evals")
     with closing(SqliteStorage(book)) as storage, Worker(storage, "explorer", Plan(1, 1), {}) as worker:
         if config.purpose == "rollouts":
-            asyncio.run(_generate(config, worker, sets, weights))
+            run = checkpoint.resolve().parent.parent if checkpoint else config.run_dir
+            asyncio.run(_generate(config, worker, sets, weights, _lowest_rewards(config, run, weights)))
         else:
             _measure(config, worker, sets, weights)
         with storage.query("SELECT name, value FROM metrics ORDER BY name") as (columns, rows):
@@ -41,7 +46,24 @@ def evaluate(path: Path, overrides: Sequence[str], checkpoint: Path | None) -> N
     print(f'The records: {summary.command()} sql {shlex.quote(str(book))} "SELECT * FROM experiences"')
 
 
-async def _generate(config: Config, worker: Worker, sets: Sequence[Tasks], weights: "Weights | None") -> None:
+def _lowest_rewards(config: Config, run: Path, weights: "Weights | None") -> dict[str, float]:
+    """If the run scored its held-out tasks alike, episodes without a reward count here as they would in the run."""
+    from rollbook.explorer.evaluation import lowest_rewards_before
+
+    try:
+        with runs.open_to_read(str(run)) as source:
+            theirs, ours = source.read(state.get, "explorer_settings") or {}, pinned_settings(config, "explorer")
+            if any(theirs.get(key) != ours[key] for key in _SCORING):
+                return {}
+            is_base_model = theirs.get("model.path") == ours["model.path"]
+            return source.read(lowest_rewards_before, weights.version if weights else 0 if is_base_model else 2**31 - 1)
+    except RollbookError:  # There is no run, or only its checkpoint has been brought here.
+        return {}
+
+
+async def _generate(
+    config: Config, worker: Worker, sets: Sequence[Tasks], weights: "Weights | None", earlier: dict[str, float]
+) -> None:
     from rollbook.explorer import engines, evaluation
     from rollbook.explorer.rollout import Rollouts
     from rollbook.explorer.watching import watched
@@ -49,7 +71,7 @@ async def _generate(config: Config, worker: Worker, sets: Sequence[Tasks], weigh
     async with engines.running(config) as engine, watched(engine, config):
         if weights:
             await engine.load(weights)
-        await evaluation.evaluate(config, worker, Rollouts(config, engine), sets, engine.version)
+        await evaluation.evaluate(config, worker, Rollouts(config, engine), sets, engine.version, earlier)
 
 
 def _measure(config: Config, worker: Worker, sets: Sequence[Tasks], weights: "Weights | None") -> None:

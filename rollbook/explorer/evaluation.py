@@ -24,8 +24,18 @@ from rollbook.explorer.scoring import SetResults
 log = logging.getLogger(__name__)
 
 
-async def evaluate(config: Config, worker: Worker, rollouts: Rollouts, sets: Sequence[Tasks], version: int) -> None:
-    """The caller must not change the weights meanwhile. The results are stored all at once."""
+async def evaluate(
+    config: Config,
+    worker: Worker,
+    rollouts: Rollouts,
+    sets: Sequence[Tasks],
+    version: int,
+    earlier: Mapping[str, float] | None = None,
+) -> None:
+    """The caller must not change the weights meanwhile. The results are stored all at once.
+
+    `earlier` holds the lowest rewards of earlier evaluations, if those are not in the worker's own buffer.
+    """
     worker.doing = f"evaluating version {version} on {sum(map(len, sets))} tasks"
     log.info(worker.doing)
     by_set = await asyncio.gather(*(_run_set(config, rollouts, tasks, version) for tasks in sets))
@@ -37,7 +47,7 @@ async def evaluate(config: Config, worker: Worker, rollouts: Rollouts, sets: Seq
             f"No held-out task could be scored. The {failures[0].stage} failed: {failures[0].error}. "
             "The `failures` view has the tracebacks."
         )
-    earlier = await asyncio.to_thread(worker.storage.read, _lowest_rewards_before, version)
+    earlier = earlier or await asyncio.to_thread(worker.storage.read, lowest_rewards_before, version)
     metrics = _metrics(config, [tasks.settings for tasks in sets], results, earlier)
     if left_out := {judge for _, judges in by_set for judge in judges}:
         metrics["eval/relative_rewards"] = float(len(left_out))
@@ -96,7 +106,8 @@ def _metrics(
     return metrics
 
 
-def _lowest_rewards_before(db: Database, version: int) -> dict[str, float]:
+def lowest_rewards_before(db: Database, version: int) -> dict[str, float]:
+    """The least value of each `lowest_reward` metric in the evaluations of earlier versions."""
     name, step, value = measurements.c.name, measurements.c.step, measurements.c.value
     query = sa.select(name, sa.func.min(value)).where(name.like("eval%/lowest_reward"), step < version).group_by(name)
     return {row[0]: row[1] for row in db.execute(query)}

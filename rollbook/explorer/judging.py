@@ -59,6 +59,7 @@ class Judge:
         target, _ = plugins.check("reward", spec)
         self.name = options.part or ""
         self.batch: bool = getattr(target, "batch", False) if options.batch is None else options.batch
+        self.batch |= plugins.split("reward", spec)[0] == "trl"  # TRL's functions take nothing but batches.
         self.relative = False  # whether an evaluation has found that it ranks the responses within a group
         declared = inspect.signature(target.__call__ if inspect.isclass(target) else target).parameters
         self._extras = [name for name in plugins.SUPPLIED["reward"] if name in declared]

@@ -142,6 +142,17 @@ def test_ids_are_extended_under_a_template_that_trims_or_pads_replies(written):
     assert all(b.tokens[: len(a.tokens)].tolist() == a.tokens.tolist() for a, b in itertools.pairwise(turns))
 
 
+async def penalised(task, chat):
+    await chat.send("And?")
+    chat.reward_step(-3)
+    await chat.send("And?")
+
+
+def test_a_truncated_episodes_reward_is_the_truncated_reward_without_its_step_rewards():
+    turns = records(f"{HERE}:penalised", ["so", "x" * 20], model={"max_response_tokens": 8}, truncated_reward=-0.5)
+    assert [(turn.finish_reason, turn.reward) for turn in turns] == [("stop", -0.5), ("length", -0.5)]
+
+
 def test_ids_are_extended_past_a_stop_string():
     on = stage.policy()
     first, second, _ = records(f"{HERE}:three_turns", ["so. more"], on=on, stop=["."])

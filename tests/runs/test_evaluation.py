@@ -2,10 +2,17 @@
 
 import itertools
 import statistics
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from rollbook import Group, open_buffer
+from rollbook.buffer.control import state
+from rollbook.buffer.storages import SqliteStorage
+from rollbook.cli.evaluating import _lowest_rewards
+from rollbook.config import Config
+from rollbook.config.pinning import pinned_settings
 from rollbook.explorer.scoring import metrics_of
 from tests.project import PLUGINS
 from tests.records import column, group, record
@@ -58,6 +65,19 @@ def test_eval_scores_the_base_model_or_a_checkpoint_as_the_run_did(project, algo
     project.finish(project.start("eval", *checkpoint, "model.lora={}"), expect=2)
     assert "was trained with model.lora=null" in project.output()
     assert "is no whole checkpoint" in project.output() and "Traceback" not in project.output()
+
+
+def test_eval_takes_the_lowest_reward_from_a_run_that_scored_alike(tmp_path):
+    config = Config(run_dir=tmp_path, model={"path": "base"})
+    with closing(SqliteStorage(tmp_path / "book.db")) as storage:
+        storage.write(state.put, "explorer_settings", pinned_settings(config, "explorer"))
+        storage.write(state.put_metrics, 2, {"eval/lowest_reward": -1.0})
+    trained = Config(run_dir=tmp_path, model={"path": "trained"})
+    assert _lowest_rewards(trained, tmp_path, None) == {"eval/lowest_reward": -1}
+    assert _lowest_rewards(config, tmp_path, SimpleNamespace(version=4)) == {"eval/lowest_reward": -1}
+    rescored = Config(run_dir=tmp_path, model={"path": "trained"}, evaluation={"reward": f"{PLUGINS}:constant"})
+    for unrelated in ((config, tmp_path), (rescored, tmp_path), (trained, tmp_path / "no run")):
+        assert _lowest_rewards(*unrelated, None) == {}
 
 
 def test_import_puts_a_dataset_in_a_buffer_that_a_trainer_uses_up(project, tiny_model):
