@@ -17,6 +17,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from rollbook.errors import ConfigError, suggest
+from rollbook.passwords import hide_passwords
 
 BUILT_IN: dict[str, dict[str, str]] = {
     "algorithm": {
@@ -92,7 +93,9 @@ Spec = str | Mapping[str, Any]
 class Options(BaseModel):
     """Base of config sections and built-in components: frozen, and strict about unknown keys."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True, hide_input_in_errors=True
+    )
 
 
 def split(kind: str, spec: Spec) -> tuple[str, dict[str, Any]]:
@@ -177,7 +180,7 @@ def explain(error: ValidationError, model: type[BaseModel]) -> str:
         elif problem["type"] == "value_error":
             lines.append(f"{key}: {message}" if key else message)
         else:
-            lines.append(f"{key}: {message}, not {problem['input']!r:.80}.")
+            lines.append(f"{key}: {message}, not {hide_passwords(repr(problem['input'])):.80}.")
     return "\n".join(lines)
 
 
@@ -186,7 +189,7 @@ def describe_failure(error: BaseException) -> str:
     ours = (str(Path(__file__).parent), sys.prefix, sys.base_prefix, "<")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}{place}"
+    return hide_passwords(f"{type(error).__name__}: {error}{place}")
 
 
 def _keys(model: type[BaseModel]) -> list[str]:

@@ -9,6 +9,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rollbook import base_weights
 from rollbook.buffer.control import state
 from rollbook.buffer.control.plan import Plan
 from rollbook.buffer.control.worker import Worker
@@ -95,7 +96,10 @@ def _weights(config: Config, checkpoint: Path) -> "Weights":
                 f"{checkpoint} was trained with model.{key}={json.dumps(trained[key])}. Set that here too."
             )
     try:
+        base_weights.check_checkpoint(config, checkpoint)
         return weights_in(checkpoint.resolve())
+    except ConfigError:  # It is a ValueError, which DAMAGE includes.
+        raise
     except DAMAGE as error:
         raise ConfigError(
             f"{checkpoint} is no whole checkpoint ({error}). Name a folder such as RUN/checkpoints/step-000030; "

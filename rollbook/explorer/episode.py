@@ -9,6 +9,7 @@ from rollbook import plugins
 from rollbook.buffer.control.reserving import Failure
 from rollbook.experience import Experience, finite
 from rollbook.explorer.retrying import PermanentFailure
+from rollbook.passwords import hide_passwords
 from rollbook.policy.vocabulary import Message
 
 Parts = dict[str | None, float | None]  # a plain number has the name None
@@ -59,7 +60,7 @@ class Episode:
         if not self.error:
             return None
         stage, error = self.error
-        trace = "".join(traceback.format_exception(error))
+        trace = hide_passwords("".join(traceback.format_exception(error)))
         attempts = 1 if isinstance(error, PermanentFailure) else attempts
         return Failure(self.id, group_id, task_id, stage, attempts, plugins.describe_failure(error), trace)
 

@@ -6,6 +6,7 @@ import logging
 import resource
 from collections.abc import Awaitable, Collection
 from dataclasses import dataclass
+from typing import Any
 
 from rollbook import calling
 from rollbook.buffer.control.reserving import Failure
@@ -138,5 +139,5 @@ def _fit_in_the_buffer(group_id: str, episodes: list[Episode]) -> None:
     except StorageError as error:
         for episode in episodes:
             episode.error = "workflow", error
-            emptied = {**dict.fromkeys(TOKEN_ARRAYS, ()), "inputs": {}}
+            emptied: dict[str, Any] = {**dict.fromkeys(TOKEN_ARRAYS, ()), "inputs": {}}
             episode.records = [record.replace(**emptied, prompt=abridge(record.prompt)) for record in episode.records]

@@ -211,6 +211,18 @@ def test_an_echoed_key_reaches_neither_the_log_nor_anything_stored(endpoint, ans
     assert not [KEY[start : start + 6] for start in range(len(KEY) - 5) if KEY[start : start + 6] in written]
 
 
+@pytest.mark.slow
+def test_a_run_whose_judge_echoes_the_key_writes_it_to_no_file(endpoint, project):
+    endpoint.answers = [(403, {}, f"{KEY} is blocked"), completion(f"I know {KEY}"), GOOD]
+    reward = json.dumps({"name": "llm_judge", **endpoint.options})
+    project.run(f"explorer.reward={reward}", "explorer.retries=0", "trainer.steps=1", "tasks.eval_path=null")
+    assert len(project.query("SELECT 1 FROM failures WHERE error LIKE '%[redacted]%'")) == 2
+    assert "[redacted]" in project.output()
+    files = [path for path in project.folder.rglob("*") if path.is_file()]
+    assert project.run_dir / "book.db" in files
+    assert not [path for path in files if KEY.encode() in path.read_bytes()]
+
+
 def test_a_key_in_the_wrong_place_is_refused_without_being_shown(endpoint, monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", "hunter2\nhunter2")
     for options in ({}, {"api_key_env": "sk_hunter2"}, {"url": "http://me:hunter2@127.0.0.1/v1"}):

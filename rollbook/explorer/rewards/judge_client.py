@@ -143,7 +143,8 @@ def redact(text: str, key: str) -> str:
     size = min(KEY_FRAGMENT, len(key))
     forms = (key, json.dumps(key)[1:-1].replace("/", "\\/"), urllib.parse.quote(key, safe=""))
     fragments = {form[start : start + size] for form in forms for start in range(len(form) - size + 1)}
-    pieces, end = [], 0
+    pieces: list[str] = []
+    end = 0
     for start in range(len(text)):
         if text[start : start + size] in fragments:
             if start > end or not pieces:
