@@ -47,8 +47,9 @@ async def evaluate(
             f"No held-out task could be scored. The {failures[0].stage} failed: {failures[0].error}. "
             "The `failures` view has the tracebacks."
         )
-    lowest = earlier or await asyncio.to_thread(worker.storage.read, lowest_rewards_before, version)
-    metrics = _metrics(config, [tasks.settings for tasks in sets], results, lowest)
+    if not earlier:
+        earlier = await asyncio.to_thread(worker.storage.read, lowest_rewards_before, version)
+    metrics = _metrics(config, [tasks.settings for tasks in sets], results, earlier)
     if left_out := {judge for _, judges in by_set for judge in judges}:
         metrics["eval/relative_rewards"] = float(len(left_out))
     entries = [Entry(group, evaluation=True) for set_results in results for group in set_results.groups]

@@ -43,7 +43,8 @@ def answer_of(message: dict[str, Any]) -> str:
 def score_of(answer: str, max_score: float) -> float | None:
     """Return the score as a fraction of its scale, or None if the answer gives no single score within it."""
     answer = _json_as_lines(answer)
-    overall, by_criterion = [], []
+    overall: list[float | None] = []
+    by_criterion: list[float | None] = []
     for label in _LABEL.finditer(answer):
         before = answer[max(0, label.start() - 80) : label.start()].rpartition("\n")[2]
         if _NOT_THE_GRADE.search(before) and not re.fullmatch(r"""[\s{]*["']""", before):
