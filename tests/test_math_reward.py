@@ -35,12 +35,6 @@ def test_it_works_off_the_main_thread():
         assert list(pool.map(lambda n: math(f"It is {n}", Task(answer=5)), range(16))) == [n == 5 for n in range(16)]
 
 
-def test_a_reply_that_never_evaluates_times_out_and_the_next_is_judged():
-    with pytest.raises(TimeoutError):
-        math("\\boxed{9^{9^{9^{9}}}}", Task(answer=1), timeout=0.5)
-    assert math("1", Task(answer=1)) == 1
-
-
 def test_a_task_without_an_answer_is_an_error_and_not_a_zero():
     with pytest.raises(ValueError, match="answer_key"):
         math("1", Task())

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rollbook import plugins
-from rollbook.config.sections import Config
+from rollbook.config.sections import Config, Explorer
 from rollbook.config.task_sets import TaskSet
-from rollbook.data.tasks import NEED_A_PROMPT, Tasks
+from rollbook.data.tasks import Tasks
 from rollbook.errors import ConfigError
 from rollbook.task import Task
 
@@ -55,7 +54,7 @@ class RunTasks:
     def read(cls, config: Config) -> "RunTasks":
         if not config.train_sets():
             raise ConfigError("'tasks.path' is required: it names the tasks, or the examples to learn from.")
-        train = [_read(each, config) for each in config.train_sets()]
+        train = [_read(task_set, config, config.explorer) for task_set in config.train_sets()]
         return cls(Schedule(train, config.tasks.shuffle, config.seed), read_held_out(config))
 
     def __iter__(self) -> Iterator[Tasks]:
@@ -79,11 +78,10 @@ def read_for(role: str, config: Config) -> RunTasks | None:
 
 
 def read_held_out(config: Config) -> list[Tasks]:
-    return [_read(each, config) for each in config.eval_sets()]
+    return [_read(task_set, config, config.evaluator()) for task_set in config.eval_sets()]
 
 
-def _read(own: TaskSet, config: Config) -> Tasks:
-    explorer = config.explorer.for_set(own)
-    asks = config.purpose == "rollouts" and plugins.split("workflow", explorer.workflow)[0] in NEED_A_PROMPT
-    needs_answer = asks and any(spec["name"] == "math" for spec, _ in explorer.judges())
-    return Tasks(own, config.purpose, explorer.workflow, needs_answer)
+def _read(task_set: TaskSet, config: Config, explorer: Explorer) -> Tasks:
+    explorer = explorer.for_set(task_set)
+    uses_math_reward = config.purpose == "rollouts" and any(spec["name"] == "math" for spec, _ in explorer.judges())
+    return Tasks(task_set, config.purpose, explorer.workflow, uses_math_reward)

@@ -14,10 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from rollbook import plugins
+from rollbook.answers.reference import read_reference
 from rollbook.config.task_sets import TaskSet
 from rollbook.config.values import Purpose
 from rollbook.data import origins
-from rollbook.data.layouts import Layout, folded
+from rollbook.data.decimal_commas import DecimalCommas
+from rollbook.data.layouts import Layout, declared_columns, folded
 from rollbook.data.pictures import with_media
 from rollbook.errors import ConfigError
 from rollbook.task import Task
@@ -34,7 +36,7 @@ class Tasks(Sequence[Task]):
         settings: TaskSet,
         purpose: Purpose = "rollouts",
         workflow: plugins.Spec = "single_turn",
-        needs_answer: bool = False,
+        uses_math_reward: bool = False,
     ) -> None:
         self.settings, self._workflow = settings, plugins.split("workflow", settings.workflow or workflow)[0]
         name, rows = origins.name_of(settings.path), origins.rows_of(settings.path)
@@ -42,21 +44,32 @@ class Tasks(Sequence[Task]):
         if not (first := list(itertools.islice(rows, SAMPLE_ROWS))):
             raise ConfigError(f"{name} holds no tasks.")
         self._layout = Layout.find(name, [origins.filled(settings.path, row) for _, row in first], purpose, settings)
+        self._decimal_commas = None
+        if uses_math_reward:
+            column = (self._layout.columns.get("answer_key") or "").strip().casefold()
+            answers = (folded(row).get(column) for _, row in first)
+            self._decimal_commas = DecimalCommas.found_in(origins.delimiter_of(settings.path), answers)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._ends = array.array("q", [0])  # row N lies between entries N and N + 1
         digest = hashlib.sha256()
         weakref.finalize(self, self._file.close)
-        self._needs_answer = needs_answer
         self.specimens: dict[object, int] = {}  # the first row of each kind that asks something more of a template
+        self._columns: list[str] = []  # of the whole set, so they are known only after its last row
+        columns = dict.fromkeys(declared_columns(settings.path))
         for place, row in itertools.chain(first, rows):
+            columns.update(dict.fromkeys(row))
             try:
-                self.specimens.setdefault(_kind(self._task(0, row)), len(self))
+                task = self._task(0, row)
+                if uses_math_reward and (task.workflow or self._workflow) in NEED_A_PROMPT:
+                    read_reference(task.answer)  # other workflows may return their own reward
+                self.specimens.setdefault(_kind(task), len(self))
                 line = json.dumps(row).encode()
             except (ValueError, TypeError, RecursionError) as error:
                 raise ConfigError(f"{name}, {place}: {str(error).removesuffix('.')}.") from error
             digest.update(line)
             self._ends.append(self._ends[-1] + self._file.write(line))
         self._file.flush()
+        self._columns = list(columns)
         # By the rows, so that a resume notices other tasks, but not other line endings or another folder.
         self.fingerprint = f"{len(self)} tasks with digest {digest.hexdigest()[:12]}"
         layout = self._layout.describe(origins.filled(settings.path, first[0][1]))
@@ -73,17 +86,16 @@ class Tasks(Sequence[Task]):
         return self._task(row, json.loads(os.pread(self._file.fileno(), end - start, start)))
 
     def _task(self, index: int, row: Mapping[str, Any]) -> Task:
-        plain, key = folded(origins.filled(self.settings.path, dict(row))), self.settings.workflow_key
+        values = origins.filled(self.settings.path, dict(row))
+        plain, key = folded(values), self.settings.workflow_key
         named = None if key is False else plain.get((key or "workflow").casefold())
         own = self._own_workflow(named) if self._layout.purpose == "rollouts" else None
         prompt, answer, tools = self._layout.read(plain, (own or self._workflow) in NEED_A_PROMPT)
-        if self._needs_answer and not own and (answer is None or not str(answer).strip()):
-            raise ValueError(
-                "the math reward needs an answer, and this row has none. tasks.answer_key names its column"
-            )
+        answer = self._decimal_commas.convert(answer) if self._decimal_commas else answer
         prompt = None if prompt is None else with_media(prompt, plain, self._folder)
         task_id = f"{self.settings.name}:{index}"
-        return Task(id=task_id, prompt=prompt, answer=answer, row=row, tools=tools, workflow=own)
+        nulls = [name for name in self._columns if values.get(name) is None]
+        return Task(id=task_id, prompt=prompt, answer=answer, row=row, tools=tools, workflow=own, null_columns=nulls)
 
     def _own_workflow(self, named: Any) -> str | None:
         """The workflow that a row names, unless that is the config's own, whose options then apply."""

@@ -52,7 +52,7 @@ def test_no_child_outlives_a_killed_launcher_and_its_queue_resumes_from_the_chec
     launcher = project.launch(ENDLESS, "buffer.storage=queue", "explorer.reward=math")
     until(lambda: project.step() > 4)
     children = psutil.Process(launcher.pid).children(recursive=True)
-    assert len(children) == 3  # the sides, and the math reward's process
+    assert len(children) >= 2  # the sides, and the math reward's processes if a response needed them
     launcher.kill()
     until(lambda: all_ended(children), 10)
 

@@ -1,46 +1,44 @@
-"""The `math` reward.
+"""The `math` reward. The work is done in `rollbook.answers`."""
 
-math-verify runs in a process of its own. Its time limits need the main thread, and a reply such as 9^9^9^9 can hold
-the interpreter's lock for hours, so only a process can be stopped.
-"""
+import logging
+from collections.abc import Mapping
+from typing import Any
 
-import json
-import os
-import signal
-import subprocess
-import sys
-import threading
-from pathlib import Path
-
+from rollbook.answers.comparison import Comparison
+from rollbook.answers.echoes import repeats_question
+from rollbook.answers.extraction import final_answer
+from rollbook.answers.reference import is_too_nested, read_reference
+from rollbook.answers.statements import Question
 from rollbook.task import Task
 
-_lock = threading.Lock()
-_verifiers: dict[int, subprocess.Popen[str]] = {}  # by the id of the process that owns it, so a fork starts its own
+log = logging.getLogger(__name__)
 
 
-def math(response: str, task: Task, timeout: float = 5.0) -> float:
-    r"""1 if the response's final answer equals the task's, else 0. Raises TimeoutError after `timeout` seconds.
+def math(response: str, task: Task, timeout: float = 5.0, tolerance: float | None = None) -> float:
+    """1 if the response's final answer equals the task's, else 0. Raises ValueError if the task has no usable answer.
 
-    The task's answer may be a number, LaTeX, a solution with `\boxed{}`, or GSM8K's text with the answer after `####`.
+    An answer that stalls the parser scores 0 after `timeout` seconds. `tolerance` is the relative error to accept. By
+    default, exact forms must be equal, and a rounded decimal must have about six correct digits.
     """
-    if task.answer is None or not str(task.answer).strip():
-        raise ValueError("the math reward needs an answer, and this task has none; set tasks.answer_key")
-    with _lock:
-        verifier = _verifiers.get(os.getpid())
-        if verifier is None or verifier.poll() is not None:
-            verifier = _verifiers[os.getpid()] = _start()
-        assert verifier.stdin and verifier.stdout
-        print(json.dumps([task.answer, response, timeout], default=str), file=verifier.stdin, flush=True)
-        if not (line := verifier.stdout.readline()):
-            with verifier:
-                if verifier.wait() == -signal.SIGALRM:
-                    raise TimeoutError(f"math-verify was stopped after {timeout:g} s")
-            raise RuntimeError(f"math-verify ended with exit code {verifier.returncode}")
-    if (verdict := json.loads(line)) is None:
-        raise ValueError(f"math-verify finds no value in the task's answer {task.answer!r:.80}")
-    return float(verdict)
+    if timeout <= 0 or (tolerance is not None and not 0 <= tolerance < 1):
+        raise ValueError("the math reward needs a timeout above 0, and a tolerance of at least 0 and below 1")
+    question = Question(_prompt_text(task.prompt), *read_reference(task.answer))
+    answer = final_answer(response, question)
+    if not answer or is_too_nested(answer):
+        return 0.0
+    try:
+        is_right = Comparison(timeout, tolerance).same(question.reference, answer)
+    except TimeoutError:
+        log.warning("%s: comparing the answer %.80r took over %g s, so it scores 0", task.id or "math", answer, timeout)
+        return 0.0
+    return float(is_right and not repeats_question(answer, question))
 
 
-def _start() -> subprocess.Popen[str]:
-    command = [sys.executable, "-P", str(Path(__file__).with_name("verifier.py"))]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+def _prompt_text(prompt: Any) -> str:
+    """The text of the last message, where the prompt is a conversation."""
+    if isinstance(prompt, Mapping):
+        return _prompt_text(prompt.get("content") or prompt.get("text"))
+    if isinstance(prompt, list | tuple) and prompt:
+        is_conversation = isinstance(prompt[-1], Mapping) and "role" in prompt[-1]
+        return _prompt_text(prompt[-1]) if is_conversation else "\n".join(map(_prompt_text, prompt))
+    return prompt if isinstance(prompt, str) else ""

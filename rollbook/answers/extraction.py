@@ -1,0 +1,179 @@
+r"""Find a response's final answer: the last `\boxed{}`, `<answer>`, `Answer:` line, `####` or closing statement."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rollbook.answers.notation import MAX_ANSWER_LENGTH, WORD, has_words, normalize
+from rollbook.answers.statements import Question, closing_value, sentences, stated_value
+
+MAX_MARKERS = 64  # of each kind, counted from the end of the response
+MAX_VISIBLE_LENGTH = 100_000  # characters at the end of the text after the thinking
+
+_THINKING_TAG = r"(?:seed:)?(?:think|thinking|thought|reasoning)"
+_THINKING_START = re.compile(rf"<{_THINKING_TAG}>|\[THINK\]|<\|begin_of_thought\|>|<\|channel\|>analysis", re.I)
+_THINKING_END = re.compile(rf"</{_THINKING_TAG}>|\[/THINK\]|<\|end_of_thought\|>|<\|channel\|>final", re.I)
+_SPECIAL_TOKEN = re.compile(r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|</s>|<eos>|<end_of_turn>|</(?!answer)[a-z_]{2,20}>")
+_DISPLAY_MATH = re.compile(r"(?<!\\)\\\[(?:(?!\\[\[\]]).){1,2000}+\\\]|\$\$[^$]{1,2000}+\$\$", re.S)
+
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?: ?\{| (?=\S))")
+_TAG = re.compile(r"<(?:final_)?answer>", re.I)
+_HASHES = re.compile(r"(?<!#)####(?!#) ?")
+_LABEL = re.compile(
+    r"\banswer[*_\"' ]{0,4}[:\uff1a=]|^[#* ]{0,8}(?:final )?answer[* ]{0,4}$|答案[是为:\uff1a]{1,2}|故选[:\uff1a]?"
+    r"|\banswer(?: to [^.\n]{1,60}?)?,? (?:is|should be|must be|would be|will be)\b[*:]{0,3}",
+    re.I | re.M,
+)
+_BETWEEN_GUESSES = re.compile(
+    r"(?:[\s$,;/*&]|\\[()\[\],; \\]|\\q?quad|\\text ?\{|\}|and|or|maybe|perhaps|possibly|\b[a-z](?:_\w)? ?=)*+", re.I
+)
+_ALTERNATIVE = re.compile(r"[\s$,(*]{0,6}(?:\\[)\]][ ,(]{0,3})?or (?:maybe |perhaps |possibly )?([-$\\(]*\d.*)")
+_RETRACTION = re.compile(
+    r"\b(?:(?:that|this|it|which)(?: answer)?(?:'s| is| was| seems| looks)(?: \w+ly)? "
+    r"(?:wrong|incorrect|a mistake|not (?:right|correct|it))|(?:that|this|it) (?:isn't|can't be|cannot be) "
+    r"(?:right|correct)|I (?:made an? (?:mistake|error)|was wrong|miscounted|miscalculated|take (?:that|it) back)"
+    r"|scratch that|oops|but (?:that|this) (?:misses|ignores|forgets|fails|overcounts|undercounts|double.counts)"
+    r"|correction:|(?:wait|actually|hmm)[,.]* no\b|actually,? (?:it is|it's|it should be))"
+    r"|(?:^\W*|[.?!] |\n)no(?:[,.!]| wait)"
+    r"|^[ $*]*(?:\\\))? ?(?:\?|(?:is|was|would be) (?:wrong|incorrect|not (?:right|correct|the answer)))",
+    re.I,
+)
+_DOUBT = re.compile(r"\b(?:wait|actually|but|however|hmm|recheck\w*|on second thought)\b", re.I)
+_CONCLUSION = re.compile(r"\W*(?:so|therefore|thus|hence|actually)\b", re.I)
+_NEGATED = re.compile(r"(?:\bnot|n't)(?: be)?[ $]*(?:\\\()? ?$")
+_COMMENT_ON_THE_ANSWER = re.compile(
+    r"\W*(?:\w+ly )?(?:correct|right|consistent|verified|confirmed|reasonable|valid|unique|indeed|boxed|given|based|"
+    r"in|as|above|the same|an? (?:integer|number))\b(?![^.]*[=:])",
+    re.I,
+)
+_EXPLANATION = re.compile(r"\n\W{0,8}(?:explanation|reason|solution|check|verif|note|question|problem)", re.I)
+
+
+@dataclass(frozen=True)
+class Marked:
+    """Text that a response marks as an answer, and where the marker starts and the text ends."""
+
+    start: int
+    end: int
+    text: str
+    is_box: bool = False
+
+
+def final_answer(response: str, question: Question) -> str | None:
+    """The final answer in normalized notation, or None if the response gives none."""
+    text = visible_text(response, question.text)
+    if (marked := last_marked(text, question)) is None:
+        return closing_value(text, question)
+    after = text[marked.end :]
+    if retraction := _RETRACTION.search(after[:MAX_ANSWER_LENGTH].replace("\u2019", "'")):
+        return closing_value(after[retraction.start() :], question)
+    if re.match(r"\W*Or (?:maybe |perhaps )?\W*\d", after):
+        return None
+    if _DOUBT.search(after) and _CONCLUSION.match(conclusion := sentences(after)[-1]):
+        return closing_value(conclusion, question) or stated_value(marked.text, question)
+    return stated_value(marked.text, question)
+
+
+def visible_text(response: str, prompt: str = "") -> str:
+    """What follows the thinking, without a copy of the prompt. Thinking that never ends leaves nothing."""
+    *thinking, text = _THINKING_END.split(response)
+    prompt_opens_thinking = _THINKING_START.fullmatch(prompt.rstrip()[-7:])
+    if _THINKING_START.search(text) or (prompt_opens_thinking and not thinking):
+        return ""
+    text = text.replace(prompt.strip(), "\n") if len(prompt.split()) > 2 else text
+    text = _SPECIAL_TOKEN.sub("\n", text.replace("\r\n", "\n")).strip()[-MAX_VISIBLE_LENGTH:]
+    return _DISPLAY_MATH.sub(lambda math: math[0].replace("\n", " "), text)
+
+
+def last_marked(text: str, question: Question) -> Marked | None:
+    """The last marked answer. Boxes that stand side by side are one list, which may be a list of guesses."""
+    boxes = list(_boxes(text))
+    others = [*_tagged(text), *_after_hashes(text), *_labelled(text, question)]
+    last = max([*boxes, *others], key=lambda marked: marked.start, default=None)
+    if last is None or not last.is_box:
+        return last
+    items, start = [last.text], last.start
+    for box in reversed(boxes[:-1]):
+        gap = text[box.end : start]
+        continues_the_list = question.kind == "list" and len(gap) < 80 and re.search(r"\b(?:and|or)\b|[,;]", gap)
+        if box.end <= start and not (_BETWEEN_GUESSES.fullmatch(gap) or continues_the_list):
+            break
+        if box.end <= start and box.text not in items:
+            items.insert(0, box.text)
+        start = box.start
+    if alternative := _ALTERNATIVE.match(text, last.end):
+        items.append(sentences(alternative[1])[0].rstrip(")."))
+    return Marked(start, last.end, ", ".join(items), is_box=True)
+
+
+def _last_matches(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
+    return list(pattern.finditer(text))[-MAX_MARKERS:]
+
+
+def _boxes(text: str) -> Iterator[Marked]:
+    for match in _last_matches(_BOX, text):
+        rest = text[match.end() : match.end() + MAX_ANSWER_LENGTH]
+        length = _closing_brace(rest) if match[0].endswith("{") else len(re.split(r"[\s$]", rest)[0])
+        if length is None or _NEGATED.search(text[max(0, match.start() - 16) : match.start()]):
+            if length is None:
+                yield Marked(match.start(), len(text), "", is_box=True)  # it still replaces the answers before it
+        elif rest[:length].strip():  # an empty box only repeats the prompt's instruction
+            yield Marked(match.start(), match.end() + length + 1, rest[:length].strip(), is_box=True)
+
+
+def _closing_brace(text: str) -> int | None:
+    depth = 1
+    for brace in re.finditer(r"\\.|[{}]", text):
+        depth += (brace[0] == "{") - (brace[0] == "}")
+        if depth == 0:
+            return brace.start()
+    return None
+
+
+def _tagged(text: str) -> Iterator[Marked]:
+    for match in _last_matches(_TAG, text):
+        content, *after = re.split(r"(?i)</(?:final_)?answer>", text[match.end() :], maxsplit=1)
+        yield Marked(match.start(), len(text) - len("".join(after)), content.strip())
+
+
+def _line_after(text: str, position: int) -> tuple[str, int]:
+    """The rest of the line, or the next line with text if that is blank, and where it ends."""
+    match = re.compile(r"(?:[\s:]|\*+(?=\s))*+([^\n]*)").match(text, position)
+    assert match
+    line = re.split(r"(?i)</(?:final_)?answer>", match[1])[0]
+    return line, match.start(1) + len(line)
+
+
+def _after_hashes(text: str) -> Iterator[Marked]:
+    """GSM8K's marker is also a Markdown heading, which has words in it and text below it."""
+    for match in _last_matches(_HASHES, text):
+        line, end = _line_after(text, match.end())
+        if line and (not text[end:].strip() or not has_words(normalize(line[:MAX_ANSWER_LENGTH]))):
+            yield Marked(match.start(), end, line)
+
+
+def _labelled(text: str, question: Question) -> Iterator[Marked]:
+    """Only the last label that states a value matters, since "the answer is correct" states none."""
+    for match in reversed(_last_matches(_LABEL, text)):
+        line, end = _line_after(text, match.end())
+        if not line or re.search(r"\b(?:if|whether|suppose|assume) (?:\w+ ){1,2}$", text[: match.start()][-30:], re.I):
+            continue
+        first_sentence = sentences(line)[0]
+        is_prose = re.match(WORD, normalize(first_sentence[:200])) and question.kind not in ("words", "choice")
+        if is_prose and " " in match[0].strip("#*: ") and _COMMENT_ON_THE_ANSWER.match(line):
+            continue
+        if is_prose and not re.search(r"(?i)final|\b(?:is|be)\b", text[max(0, match.start() - 6) : match.end()]):
+            working = _EXPLANATION.split(text[end - len(line) :])[0]  # "Answer:" may introduce a whole solution
+            marked = Marked(match.start(), end - len(line) + len(working), working)
+        elif question.kind in ("words", "choice") and _COMMENT_ON_THE_ANSWER.fullmatch(line.rstrip(".!")[:200]):
+            if normalize(line).casefold() != question.reference.casefold():
+                continue
+            marked = Marked(match.start(), end, line)
+        else:
+            marked = Marked(match.start(), end - len(line) + len(first_sentence), first_sentence)
+            if text[: match.start()].endswith('"'):  # a field of a JSON object
+                marked = Marked(match.start(), end, re.sub(r'\s*(?:, ?".*|\}\s*|,)$', "", line[:MAX_ANSWER_LENGTH]))
+        is_last_word = not text[marked.end :].strip() and len(marked.text.split()) <= 3  # "Answer: none"
+        if not is_prose or is_last_word or stated_value(marked.text, question):
+            yield marked
+            return

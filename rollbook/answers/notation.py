@@ -1,0 +1,150 @@
+"""Rewrite an answer in one notation, whether it came as LaTeX, Markdown, Unicode or a spreadsheet cell."""
+
+import re
+import unicodedata
+
+MAX_ANSWER_LENGTH = 2000  # characters; this also bounds the time that the patterns below can take
+
+FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp|sqrt"
+# A word of prose, as opposed to a LaTeX command or a product of variables such as `mn` or `xyz`.
+WORD = (
+    r"(?<![\\A-Za-z_^{])(?:(?=[A-Za-z]*[aeiouAEIOU])(?![a-d]{3}\b|[A-H]+\b)[A-Za-z]{3,}(?:'[a-z]+)?"
+    r"|(?i:is|of|to|in|on|at|as|or|so|it|he|we|an|be|do|if|my|no|up|us|me|am|go|oh|ok|by(?= \w)|why|try)(?:'[a-z]+)?"
+    r"|I(?:'[a-z]+|(?= [a-z]{2}))|[Aa](?= (?!is |or |and )[a-z]{3}))(?![A-Za-z])|[\u4e00-\u9fff]+"
+)
+
+_SYMBOLS = str.maketrans(
+    {
+        "\N{MINUS SIGN}": "-",
+        "\N{EN DASH}": "-",
+        "\N{FRACTION SLASH}": "/",
+        "\N{MULTIPLICATION SIGN}": r"\times ",
+        "\N{MIDDLE DOT}": r"\cdot ",
+        "\N{DOT OPERATOR}": r"\cdot ",
+        "\N{DIVISION SIGN}": r"\div ",
+        "\N{SQUARE ROOT}": r"\sqrt ",
+        "\N{INFINITY}": r"\infty ",
+        "\N{LESS-THAN OR EQUAL TO}": r"\le ",
+        "\N{GREATER-THAN OR EQUAL TO}": r"\ge ",
+        "\N{NOT EQUAL TO}": r"\ne ",
+        "\N{ALMOST EQUAL TO}": r"\approx ",
+        "\N{PLUS-MINUS SIGN}": r"\pm ",
+        "\N{UNION}": r"\cup ",
+        "\N{ELEMENT OF}": r"\in ",
+        "\N{EMPTY SET}": r"\emptyset ",
+        "\N{RIGHT SINGLE QUOTATION MARK}": "'",
+        "\N{IDEOGRAPHIC FULL STOP}": ".",
+        "\N{IDEOGRAPHIC COMMA}": ",",
+        "\N{CHECK MARK}": None,
+        "\N{WHITE HEAVY CHECK MARK}": None,
+        "\N{ZERO WIDTH SPACE}": None,
+        "\N{ZERO WIDTH NO-BREAK SPACE}": None,
+    }
+)
+_ARGUMENT = r"(?:\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\})"
+_FONT = re.compile(
+    r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf|it|sf)|mbox|operatorname|boldsymbol|bm|underline|boxed|fbox)"
+    rf"\s*({_ARGUMENT})"
+)
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"(?<=\d)(?:,\\!\s*|\{,\}|\\,|\\ |')(?=\d{3}(?!\d))", ""),  # 10,\!080
+        (r"(?<=\d)\{,\}(?=\d)", "."),
+        (r"(?<=[\w)])\*\*(?=-?\d|\()|(?<=[\d)]) \*\* (?=\d)", "^"),
+        (r"(?<!\\)\\[()\[\]]|\\?\$|\*\*|__|[`\"“”€£¥₹]|\\!", ""),
+        (r"\\(?:left|right)(?:\.|(?![a-z]))|\\(?:[bB]igg?[lr]?|displaystyle|rm|bf|limits)(?![a-z])", ""),
+        (r"(?<!\\)\\[,;: ]|\\q?quad|~|\{\s*\}", " "),
+        (r"\\(?:begin|end)\{(?:align|equation|gather)(?:ed|\*)?\}|&(?==)", ""),
+        (r"\\[dtc]frac", r"\\frac"),
+        (r"\\[dt]binom", r"\\binom"),
+        (r"\\([lg]e)(?:qslant|q)?(?![a-z])", r"\\\1 "),
+        (r"<=", r"\\le "),
+        (r">=", r"\\ge "),
+        (r"\\lt(?![a-z])", "<"),
+        (r"\\gt(?![a-z])", ">"),
+        (r"\\neq(?![a-z])", r"\\ne "),
+        (r"\\[lr]?vert(?![a-z])", "|"),
+        (r"\\(?:varnothing|emptyset)|\\\{\s*\\\}", r"\\emptyset"),
+        (r"\s*(?:\^\s*\\circ|\^\s*\{\s*\\circ\s*\}|\\degree)", "°"),
+        (r"\s*(?:\\?%|\bper ?cent\b)", "%"),
+        (r"\bnp\.|\bmath\.(?=[a-z])", ""),
+        (rf"(?<![\\A-Za-z])({FUNCTIONS})(?= ?[({{_^]| \w(?![a-z]))", r"\\\1"),
+        (r"(?<![\\A-Za-z])pi\b", r"\\pi"),
+        (r"(?<![\\A-Za-z])(?i:inf(?:inity)?)\b", r"\\infty"),
+        (r"\\sqrt ?\(([^()]*)\)", r"\\sqrt{\1}"),
+        (r"\\sqrt ?(\d+(?:\.\d+)?|[a-z])", r"\\sqrt{\1}"),
+        (r"\\frac ?(\w|\\pi)", r"\\frac{\1}"),
+        (rf"(\\frac ?{_ARGUMENT}) ?(\w|\\pi)", r"\1{\2}"),
+        (r"\^ ?([-+]?\d+(?:\.\d+)?|-[a-z])", r"^{\1}"),
+        (r"\^ ?\(([^()]*)\)", r"^{\1}"),
+        (r"(?<=\d)\.(?=/)", ""),
+        (r"\s+", " "),
+    ]
+]
+_SEPARATED_DIGITS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:(?:,\d\d)*(?:,\d{3})+|(?: \d{3})+)(?!,?\d)")
+
+
+def normalize(text: str) -> str:
+    """The text without fonts, delimiters, currency signs, thousands separators and closing punctuation."""
+    text = _from_unicode(text)
+    if "\\begin" not in text:
+        text = re.sub(r"\\\\(?=[A-Za-z])", r"\\", text)  # escaped twice, as in JSON
+    text = re.sub(r"\*\*(?=\S)([^*]*[^*\s])\*\*(?![\d(])", r"\1", text)
+    for _ in range(3):  # fonts may be nested
+        text = _FONT.sub(_without_font, text)
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    text = _SEPARATED_DIGITS.sub(_without_separators, text)
+    return re.sub(r"^\*(.+)\*$|^'(.+?)'?$", r"\1\2", text.rstrip(" .,;:").lstrip(" ,;:"))
+
+
+def compact(text: str) -> str:
+    """A normalized text without the spaces that carry no meaning."""
+    return re.sub(r"(?<!\d) | (?!\d)", "", text)
+
+
+def has_words(text: str) -> bool:
+    return bool(re.search(WORD, text))
+
+
+def split_outside_brackets(text: str, separator: str) -> list[str]:
+    """Like `re.split` with one group: the parts are at even positions, and the separators between them at odd ones."""
+    pieces, depth, start = [], 0, 0
+    for match in re.finditer(rf"(\\begin|\\langle|[(\[{{])|(\\end|\\rangle|[)\]}}])|{separator}", text):
+        depth += bool(match[1]) - bool(match[2])
+        if depth == 0 and not match[1] and not match[2]:
+            pieces += [text[start : match.start()].strip(), match[0].strip()]
+            start = match.end()
+    return [*pieces, text[start:].strip()]
+
+
+def _from_unicode(text: str) -> str:
+    if text.isascii():
+        return text
+    # NFKC alone would turn 2³ into 23, and 1½ into 11/2.
+    text = re.sub("[⁰¹²³⁴-⁹⁺⁻ⁿ]+", r"^{\g<0>}", text)
+    text = re.sub("[₀-₉]+", r"_{\g<0>}", text)
+    text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text.replace("º", "°"))
+    text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
+    text = re.sub(r"\d", lambda digit: str(int(digit[0])), text)
+    return re.sub("[\u03b1-\u03c9]", _greek_command, text)
+
+
+def _greek_command(letter: re.Match[str]) -> str:
+    return "\\" + unicodedata.name(letter[0]).split()[-1].lower().replace("lamda", "lambda") + " "
+
+
+def _without_font(match: re.Match[str]) -> str:
+    is_script = match.string.endswith(("_", "^"), 0, match.start())
+    is_whole_argument = match.string.endswith("{", 0, match.start())
+    return match[1] if is_script else match[1][1:-1].strip() if is_whole_argument else f" {match[1][1:-1]} "
+
+
+def _without_separators(match: re.Match[str]) -> str:
+    """In brackets, `(12,102)` is a pair."""
+    before = match.string[: match.start()]
+    is_in_brackets = len(re.findall(r"[(\[]|\\\{", before)) > len(re.findall(r"[)\]]|\\\}", before))
+    # A space after the commas between its items, or a word after the number, shows what the other commas are.
+    is_spaced = before.endswith(", ") or re.match(r", | [a-z]{2}", match.string[match.end() :])
+    return match[0] if is_in_brackets and not is_spaced else re.sub("[, ]", "", match[0])

@@ -1,0 +1,124 @@
+"""Read plain numbers exactly, and separate a value from its unit. The input is normalized text."""
+
+import re
+from fractions import Fraction
+
+from rollbook.answers.notation import FUNCTIONS, WORD
+
+_DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
+_SCIENTIFIC = re.compile(
+    rf"({_DECIMAL})(?:[eE]([-+]?\d{{1,3}})| ?(?:\\times|\\cdot|\*|x) ?10 ?\^ ?\{{ ?([-+]?\d{{1,3}}) ?\}})?"
+)
+_FRACTION = re.compile(
+    rf"(?:(\d+) ?(?=\\frac ?\{{\d+\}} ?\{{\d+\}})|(\d+) (?:and )?(?=\d+/\d+$))?"
+    rf"(?:\\frac ?\{{ ?(-?{_DECIMAL}) ?\}} ?\{{ ?(-?{_DECIMAL}) ?\}}|({_DECIMAL}) ?/ ?(-?{_DECIMAL}))"
+)
+_SMALL = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
+    "eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_NUMBER_WORDS = {word: value for value, word in enumerate(_SMALL.split())}
+_NUMBER_WORDS |= {word: 10 * value for value, word in enumerate(_TENS.split(), 2)}
+_SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_ONE_TO_NINE = "|".join(_SMALL.split()[1:10])
+_BELOW_100 = rf"(?:(?:{'|'.join(_TENS.split())})(?:[- ](?:{_ONE_TO_NINE}))?|{'|'.join(_SMALL.split())})\b"
+SPELLED_NUMBER = rf"(?i:{_BELOW_100}(?: (?:{'|'.join(_SCALES)})\b(?:(?: and)? {_BELOW_100})?)*)"
+
+# Each unit's spellings. Two answers differ if both name one of these, and not the same one.
+_UNITS = (
+    "mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, nm nanometer, "
+    "in inch inches, ft foot feet, yd yard, mi mile, mg milligram, g gram, kg kilogram, lb lbs pound, oz ounce, "
+    "mL ml milliliter millilitre, L liter litre, gal gallon, ms millisecond, s sec second, min mins minute, "
+    "h hr hrs hour, day, week, month, yr year, ° deg degree, rad radian, dollar USD, cent, euro EUR, mph, "
+    "am AM a.m A.M, pm PM p.m P.M, J joule, kJ, eV, N newton, V volt, W watt, kW, K kelvin, Hz hertz, Pa, kPa, mol mole"
+)
+_UNIT_NAMES = {name: names.split()[0] for names in _UNITS.split(", ") for name in names.split()}
+_SYMBOL = "|".join(sorted(map(re.escape, _UNIT_NAMES), key=len, reverse=True))
+KNOWN_UNIT = rf"(?:(?:{_SYMBOL})(?:(?<=[a-z]{{3}})s)?|{'|'.join(_SCALES)})(?![A-Za-z])"
+_UNIT_START = re.compile(
+    rf"(?<=[\d}})a-z])(?:°| ?(?=[\u4e00-\u9fff])| (?={KNOWN_UNIT}|{WORD}"
+    rf"|(?:sq|kgs|[kKMGT]B|kWh|[A-Z]{{2,}}s)\b|\\mu [a-z]|\\Omega|\\AA)"
+    rf"|(?<=\d)(?=[A-Za-z]{{2}})(?={KNOWN_UNIT}|(?:st|nd|rd|th)$))"
+)
+_UNIT_TAIL = re.compile(r"(?:[^\W\d_]|[ ./°'-]|\^ ?\{-?\d\}|\\(?:cdot|mu|Omega|AA)\b)*+")
+_CHANGES_THE_VALUE = re.compile(
+    r"^(?:squared|cubed|factorial|thirds?|fourths?|fifths?|tenths?)$"
+    r"|\b(?:not|or|plus|minus|half|root|wrong|incorrect|maybe)\b|n't"
+)
+
+
+def read_number(text: str) -> Fraction | None:
+    """The value of an integer, a decimal, a number in scientific notation, a fraction or a number in English."""
+    sign, text = -1 if text.startswith("-") else 1, re.sub(r"^[-+] ?", "", text)
+    if match := _SCIENTIFIC.fullmatch(text):
+        return sign * Fraction(match[1]) * Fraction(10) ** int(match[2] or match[3] or 0)
+    if match := _FRACTION.fullmatch(text):
+        whole, numerator, denominator = match[1] or match[2] or 0, match[3] or match[5], Fraction(match[4] or match[6])
+        return sign * (int(whole) + Fraction(numerator) / denominator) if denominator else None
+    if match := re.fullmatch(r"(\d*)\.(\d*) ?\\(?:overline|bar) ?\{(\d+)\}", text):
+        repeating = Fraction(int(match[3]), 10 ** len(match[3]) - 1) / 10 ** len(match[2])
+        return sign * (Fraction(f"0{match[1]}.{match[2]}0") + repeating)
+    if match := re.fullmatch(rf"(?i:(negative |minus )?)({SPELLED_NUMBER})", text):
+        return Fraction((-sign if match[1] else sign) * _spelled_value(match[2]))
+    return None
+
+
+def last_place(text: str) -> Fraction | None:
+    """The value of the last digit of a number that may have been rounded. None if the text has no decimals."""
+    match = _SCIENTIFIC.fullmatch(text.lstrip("+- "))
+    if not match or match[0].isdigit():
+        return None
+    return Fraction(10) ** (int(match[2] or match[3] or 0) - len(match[1].partition(".")[2]))
+
+
+def split_unit(text: str) -> tuple[str, str]:
+    """The value and its unit, which may be empty. A percent sign and a number's base count as units."""
+    if match := re.fullmatch(r"(.+?)%(?: [A-Za-z ]+)?", text):
+        return (text, "") if _CHANGES_THE_VALUE.search(text) else (match[1], "%")
+    if match := re.fullmatch(r"([\dA-F.]*\d[\dA-F.]*) ?_ ?\{? ?(\d+) ?\}?", text):
+        return match[1], f"base {match[2]}"
+    if read_number(text) is not None:
+        return text, ""
+    spelled = re.match(SPELLED_NUMBER, text)
+    if not (match := _UNIT_START.search(text, spelled.end() if spelled else 0)):
+        return text, ""
+    value, unit = text[: match.start()], text[match.start() :].strip()
+    has_variables = re.search(r"(?<![\\A-Za-z\d])[A-Za-z]|\d[a-df-z]", value) and read_number(value) is None
+    is_a_variable_too = len(unit) == 1 and unit.isalpha() and re.search(r"[\d}] ?[-+]", value)
+    is_an_argument = re.search(rf"\\(?:{FUNCTIONS})", value) and unit == "°" and "sqrt" not in value
+    if (has_variables and unit != "°") or is_a_variable_too or is_an_argument:
+        return text, ""
+    if not _UNIT_TAIL.fullmatch(unit) or _CHANGES_THE_VALUE.search(unit):
+        return text, ""
+    scale, _, rest = unit.partition(" ")
+    if scale in _SCALES and (number := read_number(value)) is not None:
+        return str(number * _SCALES[scale]), rest
+    return value, unit
+
+
+def units_conflict(first: str, second: str) -> bool:
+    """Whether both units are known and differ, as in `5 cm` and `5 m`. An unknown unit conflicts with none."""
+    names = [_unit_name(unit) for unit in (first, second)]
+    return all(names) and names[0] != names[1]
+
+
+def _unit_name(unit: str) -> str | None:
+    if unit == "%" or unit.startswith("base "):
+        return unit
+    match = re.match(rf"(?:square |cubic |sq\.? )?({KNOWN_UNIT}|°)", unit)
+    if not match or re.search(r"/|\bper\b", unit) or match[1] == "mph":  # a rate has too many spellings to compare
+        return None
+    return _UNIT_NAMES.get(match[1]) or _UNIT_NAMES.get(match[1][:-1])
+
+
+def _spelled_value(text: str) -> int:
+    total = group = 0
+    for word in re.findall("[a-z]+", text.lower()):
+        if word == "hundred":
+            group *= 100
+        elif word in _SCALES:
+            total, group = total + group * _SCALES[word], 0
+        else:
+            group += _NUMBER_WORDS.get(word, 0)
+    return total + group

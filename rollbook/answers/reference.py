@@ -1,0 +1,98 @@
+"""Read a task's answer as datasets and spreadsheets write it, and refuse one that no response could match."""
+
+import contextlib
+import functools
+import json
+import re
+from collections.abc import Mapping
+
+from rollbook.answers.extraction import last_marked, visible_text
+from rollbook.answers.notation import MAX_ANSWER_LENGTH, WORD, normalize
+from rollbook.answers.quantities import read_number, split_unit
+from rollbook.answers.statements import Kind, Question, closing_value, sentences, spans, stated_value
+from rollbook.answers.structure import Relation, Unordered, is_name, parse
+
+MAX_WORDS = 40  # in an answer that is only prose; a response would have to repeat it word for word
+MAX_NESTING = 30
+
+_PLACEHOLDER = re.compile(
+    r"[-+]?nan|n/a|n\.a|na|<na>|nat|null|nil|tbd|todo|\\N|#n/a|#(?:div/0|value|ref|name|num|null|spill|error)[!?]?|[\W_]*",
+    re.I,
+)
+
+
+def read_reference(answer: object) -> tuple[str, Kind]:
+    """The answer in normalized notation, and its kind. Raises ValueError with the cause if nothing could match it."""
+    return _read(_as_text(answer))
+
+
+def is_too_nested(text: str) -> bool:
+    depth = 0
+    for bracket in re.findall(r"[()\[\]{}]", text):
+        if (depth := depth + (1 if bracket in "([{" else -1)) > MAX_NESTING:
+            return True
+    return False
+
+
+def _as_text(answer: object) -> str:
+    if hasattr(answer, "tolist"):  # a NumPy array or scalar
+        answer = answer.tolist()
+    if isinstance(answer, str) and re.match(r"\s*\[\s*(?:\"|\]\s*$)", answer):
+        with contextlib.suppress(ValueError):
+            answer = json.loads(answer)
+    if isinstance(answer, Mapping | bytes):
+        raise ValueError(
+            f"the math reward needs an answer that is text or a number, not {answer!r:.80}. "
+            "tasks.answer_key names its column, or a field in it as column.field"
+        )
+    if isinstance(answer, list | tuple):
+        items = [
+            f"({_as_text(item)})" if isinstance(item, list | tuple) else _read(_as_text(item))[0] for item in answer
+        ]
+        return ", ".join(items)
+    return "" if answer is None else str(answer)
+
+
+@functools.lru_cache(4096)
+def _read(text: str) -> tuple[str, Kind]:
+    if not text.strip():
+        raise ValueError("the math reward needs an answer, and this task has none. tasks.answer_key names its column")
+    answer = _final_part(text)
+    if _PLACEHOLDER.fullmatch(answer) or re.fullmatch(r"-?(?:\d+/0|\\frac\{\d+\}\{0\})", answer):
+        raise ValueError(f"no response can match the answer {text!r:.80}. Give the task an answer, or remove it")
+    if len(answer) > MAX_ANSWER_LENGTH or len(re.findall(WORD, answer)) > MAX_WORDS or is_too_nested(answer):
+        raise ValueError(
+            rf"the math reward finds no final answer in {text!r:.80}. Mark it with \boxed{{}} or ####, "
+            "set tasks.answer_key to a column of short answers, or choose another explorer.reward"
+        )
+    if choice := re.fullmatch(r"(?:(?i:option|choice) )?\(? ?([A-J]) ?\)?|\(([A-Ja-j])\)|\(?([A-J])\) [^()]+", answer):
+        return "".join(filter(None, choice.groups())).upper(), "choice"
+    return answer, _kind(answer)
+
+
+def _final_part(text: str) -> str:
+    """The answer of a worked solution, or else the whole text."""
+    visible, question = visible_text(text), Question()
+    if re.search(r"(?:####|\\boxed\{\s*\}\$?\.?)\s*$", text):
+        return ""
+    if marked := last_marked(visible, question):
+        whole = normalize(marked.text[: 2 * MAX_ANSWER_LENGTH])
+        return whole if marked.is_box else stated_value(marked.text, question) or whole
+    whole = normalize(visible[: 2 * MAX_ANSWER_LENGTH])
+    is_sentence = re.match(WORD, whole) and len(re.findall(WORD, whole)) > 1 and visible.endswith(".")
+    is_solution = len(sentences(visible)) > 1 and len(re.findall(WORD, whole)) > 8
+    if is_solution or (is_sentence and len(spans(whole)) == 1) or re.search(r"\nA: [^\n]+$", visible):
+        value = closing_value(visible, Question(kind="number"))
+        return value.rpartition("=")[2].strip() if value else whole
+    return whole
+
+
+def _kind(answer: str) -> Kind:
+    parsed = parse(answer)
+    if isinstance(parsed, Relation) and parsed.is_equation and is_name(parsed.sides[0]):
+        parsed = parsed.sides[-1]
+    if isinstance(parsed, str) and read_number(split_unit(parsed)[0]) is not None:
+        return "number"
+    if not re.search(r"[\d\\^+=(]", answer) and re.search(rf"{WORD}|^[A-Z]{{2,}}$|[^\x00-\x7f]", answer):
+        return "words"
+    return "list" if isinstance(parsed, Unordered) else "expression"
