@@ -16,6 +16,7 @@ from rollbook.data.row_files import Row
 from rollbook.errors import ConfigError
 from rollbook.experience import Experience, episode_reward, episodes
 from rollbook.operators.pipeline import ending
+from rollbook.rounding import same_reward
 
 Episode = Sequence[Experience]
 
@@ -110,7 +111,7 @@ def _preference(usable: list[Episode], flat: bool, left_out: Counter[str]) -> It
     for rivals in by_prompt.values():
         low, worst = min(rivals, key=lambda rival: rival[0])
         high, best = max(rivals, key=lambda rival: rival[0])
-        if low == high or worst == best:
+        if same_reward(low, high) or worst == best:
             left_out["groups with no better and worse episode"] += 1
             continue
         row = {"prompt": best[:1], "chosen": best[1:], "rejected": worst[1:]}

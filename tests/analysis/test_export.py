@@ -13,6 +13,7 @@ from rollbook import Group, open_buffer
 from rollbook.buffer import browsing
 from rollbook.buffer.storages import connect
 from rollbook.data import exporting, importing, row_files
+from rollbook.errors import ConfigError
 from rollbook.experience import TOKEN_ARRAYS
 from tests.analysis import stories
 from tests.analysis.stories import HOSTILE, MARKUP, query
@@ -232,3 +233,11 @@ def test_csv_as_a_spreadsheet_saves_it(rollbook, tmp_path):
     (tmp_path / "a.CSV").write_bytes(text.encode())
     rollbook("import", tmp_path / "a.CSV", tmp_path / "new")
     assert query(tmp_path / "new", "SELECT group_id, turn FROM experiences") == [{"group_id": "007", "turn": 2}]
+
+
+def test_rewards_that_differ_only_by_rounding_make_no_preference_pair(tmp_path):
+    records = [record(prompt="p", response=text, reward=reward) for text, reward in (("a", 0.1 + 0.2), ("b", 0.3))]
+    with open_buffer(f"sqlite:///{tmp_path}/book.db") as buffer:
+        buffer.put([Group(id="tie", experiences=records)])
+        with pytest.raises(ConfigError, match="1 groups with no better and worse episode"):
+            exporting.export(buffer._storage, tmp_path / "pairs.jsonl", "preference", None)
