@@ -3,5 +3,8 @@ run_dir: runs/opd
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct, max_model_len: 256, max_response_tokens: 16}
 tasks: {path: ../sums/train.jsonl, eval_path: ../sums/eval.jsonl}
 explorer: {reward: math, truncated_reward: 0.0}
-operators: [mask_response_truncated]
-trainer: {algorithm: {name: opd, teacher: HuggingFaceTB/SmolLM2-360M-Instruct}, steps: 10, learning_rate: 5.0e-6}
+trainer:
+  # Four in five responses reach this short cap. The teacher scores each token on its own, so they still teach.
+  algorithm: {name: opd, teacher: HuggingFaceTB/SmolLM2-360M-Instruct, train_truncated: true}
+  steps: 10
+  learning_rate: 5.0e-6

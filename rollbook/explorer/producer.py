@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from typing import Self
 
 from rollbook.buffer.control import reserving
@@ -31,6 +31,7 @@ class Producer:
         self._screening = asyncio.Lock()  # an operator sees one group at a time
         self._useless: Counter[str] = Counter()  # since the last group that can train, by reason
         self._failed = 0  # tasks in a row
+        self._warned_of_truncation = False
         self._last: asyncio.Task[None] | None = None
         self._asked: tuple[int, int] | None = None  # the version and the free slots at the last look for room
         self._wait, self._recheck = Wait(), 0.0
@@ -108,6 +109,8 @@ class Producer:
             outside = await self._worker.write(reserving.store, *arguments)
         if broken:
             raise broken
+        if verdict and self._pipeline.train_truncated is False:
+            self._warn_of_truncation(verdict.tally)
         self._count(rollout, "buffer.where" if outside else verdict.group_dropped_by if verdict else "failed")
 
     def _count(self, rollout: Rollout, useless: str | None) -> None:
@@ -125,6 +128,14 @@ class Producer:
             raise self._worker.halt(f"{self._describe()} buffer.max_dropped_groups sets how many in a row end a run.")
         if streak >= 8 and streak.bit_count() == 1:
             log.warning("%s", self._describe())
+
+    def _warn_of_truncation(self, tally: Mapping[str, float]) -> None:
+        if not self._warned_of_truncation and 2 * tally.get("truncated", 0) > tally.get("episodes", 0):
+            self._warned_of_truncation = True
+            log.warning(
+                "Most of a group's responses were truncated. They are not distilled, and the short ones alone teach "
+                "little. In a new run_dir, raise model.max_response_tokens or set trainer.algorithm.train_truncated."
+            )
 
     def _describe(self) -> str:
         counts = self._useless.most_common()

@@ -34,21 +34,28 @@ class Pipeline:
         needs_reward: bool,
         timeout: float,
         whole: bool = False,
+        train_truncated: bool | None = None,
     ) -> None:
-        """With `whole`, a group that loses a record is dropped altogether, as a preference pair must be."""
-        self.whole = whole
+        """With `whole`, a group that loses a record is dropped altogether, as a preference pair must be.
+
+        `train_truncated` says whether a truncated episode may train. With None it may if it has a `truncated_reward`.
+        """
+        self.whole, self.train_truncated = whole, train_truncated
         self._operators = [(plugins.label("operator", spec), plugins.build("operator", spec)) for spec in specs]
         self._truncated_reward, self._needs_reward, self._timeout = truncated_reward, needs_reward, timeout
-        described = json.dumps([[identify("operator", spec) for spec in specs], truncated_reward, needs_reward])
+        settings = [truncated_reward, needs_reward, *([] if train_truncated is None else [train_truncated])]
+        described = json.dumps([[identify("operator", spec) for spec in specs], *settings])
         self.signature = hashlib.sha256(described.encode()).hexdigest()[:12]
 
     @classmethod
     def of(cls, config: Config) -> "Pipeline":
-        needs_reward = plugins.build("algorithm", config.trainer.algorithm).needs_reward
+        algorithm = plugins.build("algorithm", config.trainer.algorithm)
+        needs_reward, train_truncated = algorithm.needs_reward, getattr(algorithm, "train_truncated", None)
         truncated_reward = config.explorer.truncated_reward if config.purpose == "rollouts" else None
         own = ["rollbook.operators.library:rejected_side"] if config.purpose == "sft" else []
         whole = config.purpose == "preference"
-        return cls([*own, *config.operators], truncated_reward, needs_reward, config.explorer.timeout, whole)
+        specs = [*own, *config.operators]
+        return cls(specs, truncated_reward, needs_reward, config.explorer.timeout, whole, train_truncated)
 
     async def screen(self, group: Group) -> Verdict:
         generated = group.experiences
@@ -58,9 +65,10 @@ class Pipeline:
         for positions, cause in endings.items():
             if cause:
                 reward = self._truncated_reward if cause.endswith("truncated") else None
+                may_train = reward is not None if self.train_truncated is None else self.train_truncated
                 for position in positions:
                     records[position] = records[position].replace(reward=reward)
-                    if reward is None:
+                    if not (may_train and cause.endswith("truncated")):
                         barred[position] = cause
         tally = tally_of([[records[position] for position in positions] for positions in endings])
         dropped: dict[int, str] = {}  # in the order of dropping

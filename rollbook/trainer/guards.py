@@ -23,7 +23,7 @@ FLOAT32_GAP, HALF_PRECISION_GAP = 0.01, 0.15
 # A token at the edge of top-k or top-p, or one that is routed to another expert, can be far off through rounding alone.
 # So one token counts for no more than this.
 OUTLIER = 1.0
-ZERO_ADVANTAGE_WARNING = 8  # steps in a row
+ZERO_ADVANTAGE_WARNING = 4  # steps in a row
 
 
 class Guards:
@@ -59,7 +59,8 @@ class Guards:
         raise self._worker.halt(
             f"{self._describe_zero_steps()} Nothing is being learned, so the run has stopped after step "
             f"{self._feed.last_step}, which is saved. Check the reward with `rollbook doctor`, and that the tasks are "
-            "neither too hard nor too easy. To go on regardless, raise trainer.max_zero_advantage_steps."
+            "neither too hard nor too easy. To go on regardless, raise trainer.max_zero_advantage_steps. To "
+            f"write the model as it is, run again with trainer.steps={self._feed.last_step}."
         )
 
     def _describe_zero_steps(self) -> str:

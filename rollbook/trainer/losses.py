@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from rollbook.experience import Experience, Group, episode_reward, episodes
+from rollbook.policy.devices import to_device
 from rollbook.rounding import merge_ties
 from rollbook.trainer.algorithms.base import Algorithm, Credit, Tokens
 
@@ -119,19 +120,19 @@ class UpdateLoss:
             sampled=sampled.where(~sampled.isnan(), old),
             old_logprobs=old,
             advantages=extras.pop("advantages"),
-            episodes=self._per_token(self._episodes, positions, logprobs, torch.int64),
-            rewards=_to_device(np.array(self._rewards), logprobs.device, logprobs.dtype),
+            episodes=self._per_token(self._episodes, positions, logprobs, np.int64),
+            rewards=to_device(np.array(self._rewards, np.float32), logprobs.device),
             group_sizes=self._group_sizes,
             extras=extras,
             **outputs,
         )
 
     def _per_token(
-        self, values: Credit, positions: list[int], like: torch.Tensor, dtype: torch.dtype | None = None
+        self, values: Credit, positions: list[int], like: torch.Tensor, dtype: type = np.float32
     ) -> torch.Tensor:
         """One tensor for the records at `positions`, from a number or an array for each record of the update."""
         arrays = [np.broadcast_to(values[position], self._lengths[position]) for position in positions]
-        return _to_device(np.concatenate(arrays), like.device, dtype or like.dtype)
+        return to_device(np.concatenate(arrays).astype(dtype), like.device)
 
 
 def trained_lengths(records: Sequence[Experience]) -> list[int]:
@@ -141,12 +142,6 @@ def trained_lengths(records: Sequence[Experience]) -> list[int]:
 def split(values: np.ndarray, lengths: Sequence[int]) -> list[np.ndarray]:
     """Consecutive pieces of the given lengths. The last piece takes whatever is left."""
     return np.split(values, list(itertools.accumulate(lengths[:-1])))
-
-
-def _to_device(array: np.ndarray, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    """A copy to a GPU is asynchronous only from pinned memory."""
-    tensor = torch.from_numpy(array).to(dtype)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def _number_episodes(groups: Sequence[Group]) -> tuple[list[int], list[float], list[int]]:

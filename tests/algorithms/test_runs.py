@@ -54,13 +54,20 @@ def test_a_student_takes_after_its_teacher_with_no_reward(project, tmp_path):
     teacher.model.norm.weight.data *= 3  # sharper than the student
     for part in (teacher, tiny.tokenizer()):
         part.save_pretrained(tmp_path / "teacher")
-    settings = ["explorer.reward=[]", "explorer.truncated_reward=null", "model.max_response_tokens=40"]
+    settings = ["explorer.reward=[]", "model.max_response_tokens=40"]  # with a truncated_reward
     project.run(f"trainer.algorithm={{name: opd, teacher: {tmp_path}/teacher}}", *QUICKLY, *settings)
     advantages = list(project.metric("train/advantage").values())
     assert sum(advantages[-4:]) > 0.6 * sum(advantages[:4]) and advantages[0] < 0
     assert set(column(project, "SELECT status FROM experiences WHERE truncate_status > '' AND split = 'train'")) == {
         "dropped"
     }
+
+
+def test_distillation_trains_truncated_responses_when_asked(project, tiny_model):
+    algorithm = f"trainer.algorithm={{name: opd, teacher: {tiny_model}, train_truncated: true}}"
+    project.run(algorithm, "explorer.truncated_reward=null", "trainer.steps=1", "tasks.eval_path=null")
+    truncated = "SELECT DISTINCT trainable_tokens FROM experiences WHERE truncate_status > '' AND status = 'trained'"
+    assert column(project, truncated) == [12]
 
 
 def test_sft_needs_no_explorer_counts_long_rows_and_resumes(project):

@@ -18,6 +18,7 @@ class OPD(Clipped):
 
     aggregate: Aggregate = "token_mean"
     teacher: str = Field(min_length=1)  # a model with the student's tokenizer; it takes the reference's place
+    train_truncated: bool = False  # also distil the tokens that a truncated response got to; no end is taught for it
 
     @property
     def needs_reference(self) -> bool:
