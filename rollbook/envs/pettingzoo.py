@@ -10,6 +10,7 @@ from pydantic import Field
 from rollbook import plugins
 from rollbook.explorer.workflows.environment import EnvSpec
 from rollbook.explorer.workflows.self_play import Match, SelfPlay
+from rollbook.rounding import at_least
 
 
 class PettingZoo(SelfPlay):
@@ -55,7 +56,8 @@ class _Round(Match):
         return self._totals[seat]
 
     def won(self, seat: Any) -> bool:
-        return self._totals[seat] > max((self._totals[other] for other in self.seats if other != seat), default=0)
+        best_of_others = max((self._totals[other] for other in self.seats if other != seat), default=0)
+        return not at_least(best_of_others, self._totals[seat])
 
     def log(self, seat: Any) -> str:
         return f"{seat} played {', '.join(map(str, self._moves[seat])) or 'nothing'}"

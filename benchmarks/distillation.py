@@ -1,0 +1,55 @@
+"""How near a distillation run came to its teacher: the reverse KL a token, on each evaluation's stored responses.
+
+Truncated responses count too, so the estimate does not depend on which responses were trained.
+"""
+
+import argparse
+from collections import defaultdict
+
+import numpy as np
+import torch
+
+from rollbook.buffer import browsing
+from rollbook.cli import runs
+from rollbook.config.sections import Model
+from rollbook.experience import Experience
+from rollbook.policy import Language, Policy
+
+
+def held_out_records(run: str) -> dict[int | None, list[Experience]]:
+    by_version = defaultdict(list)
+    with runs.open_to_read(run) as storage:
+        for page in browsing.pages(storage):
+            for record in (record for stored in page if stored.evaluation for record in stored.generated):
+                by_version[record.policy_version] += [record] if record.action_mask.any() else []
+    return by_version
+
+
+@torch.no_grad()
+def reverse_kl(teacher: Policy, records: list[Experience]) -> tuple[float, float]:
+    """The estimate and its standard error, with responses as the independent units."""
+    sums, lengths = [], []
+    for part in teacher.micro_batches(records, 2048):
+        chosen = [records[position] for position in part]
+        sampled = [record.logprobs[record.action_mask] for record in chosen]
+        scored = teacher.score(chosen).logprobs.split(list(map(len, sampled)))
+        sums += [float(student.sum() - taught.sum()) for student, taught in zip(sampled, scored, strict=True)]
+        lengths += map(len, sampled)
+    mean = sum(sums) / sum(lengths)
+    residuals = np.array(sums) - mean * np.array(lengths)
+    return mean, float(residuals.std(ddof=1) * len(sums) ** 0.5 / sum(lengths))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", help="the run's folder")
+    parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    options = parser.parse_args()
+    teacher = Language().load(Model(path=options.teacher), torch.device("cpu"))
+    for version, records in held_out_records(options.run).items():
+        mean, error = reverse_kl(teacher, records)
+        print(f"version {version}: {mean:.3f} nats a token (standard error {error:.3f})", flush=True)
+
+
+if __name__ == "__main__":
+    main()
