@@ -27,7 +27,7 @@ test-clusters: .venv/.installed-dev
 
 test-vision: .venv-vision/.installed
 	$(ONE_THREAD) .venv-vision/bin/pytest -q -m torchvision tests/agents/test_vision.py
-	$(ONE_THREAD) .venv-vision/bin/pytest -q -m triton tests/model/test_paged_kernels.py
+	$(ONE_THREAD) TRITON_INTERPRET=1 .venv-vision/bin/pytest -q -m triton tests/model/test_paged_kernels.py
 
 environments:
 	$(MAKE) --jobs 3 .venv/.installed-dev .venv-vllm/.installed .venv-vision/.installed

@@ -42,7 +42,7 @@ class Disagreement(Exception):
 
 def describe(error: Exception) -> str:
     """Return one line for the log. A compiler's message can fill pages."""
-    message = str(error).strip().partition("\n")[0][:300]
+    message = " ".join(str(error).split())[:300]
     return message if isinstance(error, Disagreement) else f"{type(error).__name__}: {message}"
 
 

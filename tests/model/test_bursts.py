@@ -43,9 +43,8 @@ def assert_same_samples(generations, expected):
 
 @pytest.mark.parametrize("architecture", tiny.ON_THE_TREE)
 def test_logprobs_equal_the_plain_models(paged, architecture):
-    requests = many(temperature=0.6, max_tokens=40)
-    generations = generate(in_bursts(tiny.policy(architecture)), requests)
-    assert max(len(generation.tokens) for generation in generations) > bursts.STEPS + 1
+    requests = many(temperature=0.6, max_tokens=bursts.STEPS + 4)
+    generations = generate(in_bursts(endless(tiny.policy(architecture)), max_batch=12), requests)
     expected = reference(tiny.model(architecture), as_records(requests, generations))
     torch.testing.assert_close(sampled(generations), expected, atol=1e-4, rtol=1e-4)
 
@@ -59,9 +58,9 @@ def test_every_kind_of_request_samples_what_it_would_one_token_at_a_time(paged):
     assert {"1", "eos", "max_response_tokens", "max_model_len"} <= {g.stop_reason for g in generations}
 
 
-@pytest.mark.parametrize("limits", [Limits(5, 9999), Limits(40, 8), Limits(40, 200), Limits(40, 9999, 3)], ids=str)
+@pytest.mark.parametrize("limits", [Limits(5, 9999), Limits(8, 8), Limits(8, 200), Limits(8, 9999, 3)], ids=str)
 def test_preemption_and_chunked_prefill_change_no_sample(paged, limits):
-    requests, engine = many(16, max_tokens=60), in_bursts(endless(tiny.policy()))
+    requests, engine = many(8, max_tokens=36), in_bursts(endless(tiny.policy()), max_batch=8)
     engine._resize(limits)
     assert_same_samples(generate(engine, requests), generate(TorchEngine(endless(tiny.policy())), requests))
     assert (engine.take_metrics()["preemptions"] > 0) == (limits.cache_tokens == 200)

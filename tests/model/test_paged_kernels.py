@@ -1,4 +1,7 @@
-"""The Triton kernels without a GPU: interpreted against attention written out, and compiled for real GPUs."""
+"""The Triton kernels without a GPU: interpreted against attention written out, and compiled for real GPUs.
+
+Run them with TRITON_INTERPRET=1, which Triton reads when it is imported.
+"""
 
 import os
 import subprocess
@@ -36,13 +39,6 @@ def assert_kernel_agrees(shape, lengths, window, dtype, device):
     assert results[0][0].isfinite().all()
 
 
-@pytest.fixture(autouse=True, scope="module")
-def interpreted():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TRITON_INTERPRET", "1")
-        yield
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("window", [paged_attention.NO_WINDOW, 70])
 @pytest.mark.parametrize("lengths", [[200], [1, 0, 64, 65, 130, 0, 2, 33]], ids=["in_parts", "whole"])
@@ -61,36 +57,8 @@ def test_the_engine_on_the_kernels_passes_its_start_up_check():
         in_bursts(tiny.policy("gemma3_mixed"), max_batch=2)
 
 
-def compile_for(capability, dtype):
-    """Print the shared memory of the attention kernel, and whether it moves keys 16 bytes at a time."""
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    from rollbook.policy.cuda import paged_kernels
-
-    sizes = paged_kernels.attention_sizes(12, 2, 128, {"bf16": 2, "fp32": 4}[dtype], parts=4)
-    sizes |= {"SLOT_SIZE": 256, "SLOT_TILE": 256}
-    types = dict.fromkeys(("query", "key", "value", "output"), f"*{dtype}") | {"scale": "fp32", "window": "i32"}
-    types |= dict.fromkeys(("part_outputs", "part_log_sums"), "*fp32") | dict.fromkeys(sizes, "constexpr")
-    for kernel in (paged_kernels.store_new_token, paged_kernels.merge_parts, paged_kernels.attend):
-        signature = {name: types.get(name, "*i64") for name in kernel.arg_names}
-        aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature.values()) if "*" in kind}
-        constants = {name: sizes[name] for name in signature if name in sizes}
-        source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
-        binary = triton.compile(source, target=GPUTarget("cuda", capability, 32))
-    wide = any(instruction in binary.asm["ptx"] for instruction in ("cp.async.cg", "ld.global.v4"))
-    print(binary.metadata.shared, wide and "ld.global.b16" not in binary.asm["ptx"])
-
-
-@pytest.mark.parametrize(
-    ("capability", "dtype", "shared_memory"),
-    [(90, "bf16", 227), (86, "bf16", 99), (75, "fp32", 64)],
-    ids=["h100", "rtx_3090", "t4"],
-)
-def test_the_kernels_compile_to_machine_code_that_fits_the_gpu(capability, dtype, shared_memory):
-    program = f"from {__name__} import compile_for; compile_for({capability}, {dtype!r})"
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+def test_the_kernels_compile_to_machine_code_that_fits_real_gpus():
+    command, environment = [sys.executable, "-m", "tests.model.compile_kernels"], os.environ | {"TRITON_INTERPRET": "0"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
-    shared, is_wide = result.stdout.split()
-    assert (int(shared) <= shared_memory * 1024, is_wide) == (True, "True")
+    assert result.stdout.count("fits") == 3

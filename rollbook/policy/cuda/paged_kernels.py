@@ -5,7 +5,6 @@ idle, so each sequence is then cut into parts, whose results are merged by their
 """
 
 import functools
-from typing import Any
 
 import torch
 import triton
@@ -59,29 +58,30 @@ def _programs(device: torch.device) -> int:
     return int(PROGRAMS_PER_MULTIPROCESSOR * multiprocessors)
 
 
+# Triton evaluates a kernel's annotations when it compiles, so only its own `tl.constexpr` appears in them.
 @triton.jit
-def _pointer(address: Any, dtype: Any) -> Any:
+def _pointer(address, dtype):
     """torch aligns what it allocates. Told so, the compiler loads 16 bytes at a time."""
     return tl.multiple_of(tl.load(address).to(tl.pointer_type(dtype)), 16)
 
 
 @triton.jit
-def _pools(addresses: Any, layer: Any, dtype: Any) -> Any:
+def _pools(addresses, layer, dtype):
     first = addresses + 1 + 2 * tl.load(layer)
     return _pointer(first, dtype), _pointer(first + 1, dtype)
 
 
 @triton.jit
 def store_new_token(
-    key: Any,
-    value: Any,
-    layer: Any,
-    addresses: Any,
-    starts: Any,
-    lengths: Any,
+    key,
+    value,
+    layer,
+    addresses,
+    starts,
+    lengths,
     SLOT_SIZE: tl.constexpr,
     SLOT_TILE: tl.constexpr,
-) -> None:
+):
     row = tl.program_id(0)
     length = tl.load(lengths + row)
     if length > 0:
@@ -95,15 +95,15 @@ def store_new_token(
 
 @triton.jit
 def attend(
-    query: Any,
-    layer: Any,
-    addresses: Any,
-    starts: Any,
-    lengths: Any,
-    part_outputs: Any,
-    part_log_sums: Any,
-    scale: Any,
-    window: Any,
+    query,
+    layer,
+    addresses,
+    starts,
+    lengths,
+    part_outputs,
+    part_log_sums,
+    scale,
+    window,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -111,7 +111,7 @@ def attend(
     GROUP_TILE: tl.constexpr,
     DIM_TILE: tl.constexpr,
     TOKEN_TILE: tl.constexpr,
-) -> None:
+):
     row, kv_head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     key_pool, value_pool = _pools(addresses, layer, query.dtype.element_ty)
     pages = _pointer(addresses, tl.int32) + tl.load(starts + row)
@@ -156,13 +156,13 @@ def attend(
 
 @triton.jit
 def merge_parts(
-    part_outputs: Any,
-    part_log_sums: Any,
-    output: Any,
+    part_outputs,
+    part_log_sums,
+    output,
     HEAD_DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
     PARTS: tl.constexpr,
-) -> None:
+):
     head, dims = tl.program_id(0), tl.arange(0, DIM_TILE)
     parts = head * PARTS + tl.arange(0, PARTS)
     log_sums = tl.load(part_log_sums + parts)
