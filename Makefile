@@ -7,7 +7,7 @@ ONE_THREAD := env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1
 CLUSTERS := tests/runs/test_ray.py
 IN_PARALLEL := $(ONE_THREAD) $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-all test-vllm test-clusters test-vision environments benchmarks lint
+.PHONY: demo test test-all test-vllm test-clusters test-vision environments benchmarks gpu lint
 
 demo: .venv/.installed
 	$(BIN)/rollbook run configs/quickstart.yaml
@@ -17,7 +17,7 @@ test: .venv/.installed-dev
 
 test-all: test environments
 	$(MAKE) --jobs 2 --output-sync test-vllm test-clusters test-vision
-	$(IN_PARALLEL) -m "slow and not gpu" --ignore $(CLUSTERS) --no-loadscope-reorder
+	$(IN_PARALLEL) -m "slow and not gpu and not triton" --ignore $(CLUSTERS) --no-loadscope-reorder
 
 test-vllm: .venv-vllm/.installed
 	$(ONE_THREAD) .venv-vllm/bin/pytest -q -m vllm tests/engines
@@ -26,7 +26,7 @@ test-clusters: .venv/.installed-dev
 	$(ONE_THREAD) $(BIN)/pytest -q $(CLUSTERS)
 
 test-vision: .venv-vision/.installed
-	$(ONE_THREAD) .venv-vision/bin/pytest -q -m torchvision tests/agents/test_vision.py
+	$(ONE_THREAD) .venv-vision/bin/pytest -q -m torchvision tests/agents/test_vision*.py
 	$(ONE_THREAD) TRITON_INTERPRET=1 .venv-vision/bin/pytest -q -m triton tests/model/test_paged_kernels.py
 
 environments:
@@ -34,6 +34,10 @@ environments:
 
 benchmarks: environments
 	for name in grpo_step many_turns generation long_run weight_sync; do $(BIN)/python -m benchmarks.$$name || exit; done
+
+# This uses the Python that is active, since a GPU machine usually has its own build of torch.
+gpu:
+	$(PYTHON) -m benchmarks.gpu_step --tests
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

@@ -23,4 +23,3 @@ trainer:
   steps: 200
   groups_per_step: 32
   learning_rate: 1.0e-6
-  micro_batch_tokens: 8192

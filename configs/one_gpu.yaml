@@ -9,7 +9,7 @@ tasks:
   eval_path: {name: huggingface, path: openai/gsm8k, subset: main, split: test}
   shuffle: true
 explorer:
-  engine: {name: vllm, gpu_memory_utilization: 0.5}  # the trainer keeps 19 GB between its steps
+  engine: {name: vllm, gpu_memory_utilization: 0.5}  # the trainer keeps 22 GB between its steps
   workflow:
     name: single_turn
     system_prompt: Work the problem out step by step, and put the final number in \boxed{}.
@@ -20,6 +20,5 @@ evaluation: {every: 50, temperature: 0}
 trainer:
   steps: 200
   groups_per_step: 32
-  micro_batch_tokens: 8192
 sync:
   method: nccl  # through host memory here, since NCCL joins only different GPUs

@@ -1,4 +1,8 @@
-"""TRL's GRPOTrainer on the work that a Rollbook config describes. Arguments: the config, and a file for the figures."""
+"""TRL's GRPOTrainer on the work that a Rollbook config describes.
+
+Arguments: the config, a file for the results, and optionally `--vllm`. On a GPU, TRL computes in bfloat16 on float32
+weights, as Rollbook does, and accumulates the gradient over micro-batches.
+"""
 
 import json
 import sys
@@ -6,6 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
 from datasets import Dataset
 from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
@@ -14,6 +19,9 @@ from rollbook import Task
 from rollbook.config import Config, load_config
 from rollbook.data.schedule import RunTasks
 from rollbook.explorer.rewards import math
+
+GPU_MICRO_BATCH = 16  # Sequences.
+WITH_VLLM = "--vllm" in sys.argv
 
 
 class Recorder(TrainerCallback):
@@ -31,23 +39,29 @@ class Recorder(TrainerCallback):
 
 
 def arguments(config: Config) -> GRPOConfig:
+    on_gpu, samples = torch.cuda.is_available(), config.trainer.groups_per_step * config.explorer.group_size
+    micro_batch = min(samples, GPU_MICRO_BATCH) if on_gpu else samples
     return GRPOConfig(
         output_dir=str(config.run_dir.with_name("trl")),
         seed=config.seed,
         max_steps=config.trainer.steps,
-        per_device_train_batch_size=config.trainer.groups_per_step * config.explorer.group_size,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=samples // micro_batch,
         num_generations=config.explorer.group_size,
         max_completion_length=config.model.max_response_tokens,
         temperature=config.explorer.temperature,
-        generation_kwargs={"use_cache": True},
+        generation_kwargs=None if WITH_VLLM else {"use_cache": True},
         shuffle_dataset=False,
         learning_rate=config.trainer.learning_rate,
         lr_scheduler_type="constant",
         loss_type="grpo",
         beta=0.0,
         model_init_kwargs={"dtype": "float32"},
-        bf16=False,
-        use_cpu=True,
+        bf16=on_gpu,
+        use_cpu=not on_gpu,
+        use_vllm=WITH_VLLM,
+        vllm_mode="colocate",
+        vllm_max_model_length=config.model.max_response_tokens + 512,
         gradient_checkpointing=False,
         save_strategy="no",
         logging_strategy="no",

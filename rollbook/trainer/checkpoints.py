@@ -15,7 +15,7 @@ from rollbook.buffer.control import state
 from rollbook.buffer.control.worker import Worker
 from rollbook.config import Config
 from rollbook.errors import StorageError
-from rollbook.sync.tensors import DamagedWeights, Tensors, check_fit, read_tensors, tensors_of, write_tensors
+from rollbook.sync.tensors import DamagedWeights, Tensors, check_fit, read_tensors, write_tensors
 from rollbook.sync.weights import Weights, joined
 from rollbook.trainer.learner import Learner
 from rollbook.trainer.team import Team
@@ -93,7 +93,7 @@ def _write(learner: Learner, folder: Path) -> list[tuple[str, str]]:
     rank, moments = learner.ranks.rank, learner.optimizer.state
     own = {f"{name}:{kind}": value for name, p in learner.parameters.items() for kind, value in moments[p].items()}
     own |= {f"{name}:data": each for name, each in learner.head.items()}
-    weights = write_tensors(_rows(tensors_of(learner.policy.module), rank), _file(folder, "weights", rank))
+    weights = write_tensors(_rows(learner.full_precision_weights(), rank), _file(folder, "weights", rank))
     return learner.ranks.gather((weights, write_tensors(_rows(own, rank), _file(folder, "optimizer", rank))))
 
 
@@ -105,20 +105,21 @@ def _rows(tensors: dict[str, Any], rank: int) -> Tensors:
 
 @torch.no_grad()
 def _read(learner: Learner, weights: list[str], optimizer: list[str]) -> None:
-    targets, shapes = tensors_of(learner.policy.module), {}
+    targets, shapes = learner.full_precision_weights(), {}
     for name, whole in joined([read_tensors(Path(path)) for path in weights]):
         shapes[name] = whole.shape
         if name in targets and targets[name].shape == whole.shape:
             targets[name].copy_(_own_rows(whole, targets[name]))
     check_fit(targets, shapes)
+    learner.round_masters()
     for key, whole in joined([read_tensors(Path(path)) for path in optimizer]):
         name, _, kind = key.rpartition(":")
         parameter = learner.parameters[name]
-        own = (whole if kind == "step" else _own_rows(whole, parameter)).to(parameter.device)
+        own = whole if kind == "step" else _own_rows(whole, parameter)
         if kind == "data":
             parameter.copy_(own)
         else:
-            learner.optimizer.state[parameter][kind] = own.clone()  # off the file, which will be deleted
+            learner.optimizer.restore(parameter, kind, own)
 
 
 def _own_rows(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

@@ -1,8 +1,8 @@
 """One step on a batch of groups. It depends on the weights, the batch and the step's number alone."""
 
-import copy
 import gc
 import itertools
+import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,11 +15,17 @@ import torch
 from rollbook.config.sections import Trainer
 from rollbook.errors import ConfigError
 from rollbook.experience import EXPERT, Group
-from rollbook.policy import Policy
+from rollbook.policy import Policy, devices
+from rollbook.sync.tensors import tensors_of
 from rollbook.trainer.algorithms.base import Algorithm, Credit
 from rollbook.trainer.algorithms.offline import SFT
+from rollbook.trainer.memory import Budget
 from rollbook.trainer.objective import LESS_MEMORY_IN_A_NEW_RUN, Objective, OutOfMemory, by_group
+from rollbook.trainer.optimizer import AdamW
+from rollbook.trainer.preparation import prepare, reference_copy, trained_parameters
 from rollbook.trainer.ranks import Ranks
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -61,30 +67,34 @@ class Learner:
         seed: int = 0,
         teacher: Policy | None = None,
         ranks: Ranks = ALONE,
+        budget: Budget | None = None,
     ) -> None:
         """`policy` must still have its first weights. Unless there is a teacher, the reference is a copy of them."""
         self.policy, self._algorithm, self._settings, self._seed = policy, algorithm, settings, seed
-        frozen = {  # the reference shares their memory
-            id(each): torch.nn.Parameter(each.data, False)
-            for each in policy.module.parameters()
-            if not each.requires_grad
-        }
-        reference = teacher or (copy.deepcopy(policy, frozen) if algorithm.needs_reference else None)
-        if settings.gradient_checkpointing and hasattr(policy, "checkpoint_layers"):
-            policy.checkpoint_layers()
-        head = _value_head(policy) if algorithm.needs_values else None
-        if ranks.size > 1:
-            _shard([policy, *filter(None, [reference])], head, ranks)
-        elif hasattr(policy, "train_unsharded"):
-            policy.train_unsharded()
-        budget = settings.micro_batch_tokens or 2048
-        self.ranks, self._objective = ranks, Objective(policy, reference, head, budget, ranks)
-        own = {name: each for name, each in policy.module.named_parameters() if each.requires_grad}
+        reference = teacher or (reference_copy(policy) if algorithm.needs_reference else None)
+        head = _value_head(policy, ranks) if algorithm.needs_values else None
+        self._masters, plan = prepare(policy, reference, settings, ranks, budget)
+        self._working = trained_parameters(policy)
+        self.ranks, self._objective = ranks, Objective(policy, reference, head, plan.micro_batch_tokens, ranks)
         self.head = dict(head.named_parameters("value_head")) if head else {}  # which only the trainer has
-        self.parameters = own | self.head
+        self.parameters = self._masters | self.head
         self._rates = [settings.learning_rate, getattr(algorithm, "value_learning_rate", settings.learning_rate)]
-        parts = [{"params": list(part.values())} for part in (own, self.head) if part]
-        self.optimizer = torch.optim.AdamW(parts, weight_decay=settings.weight_decay, fused=True)
+        parts = [{"params": list(part.values())} for part in (self._masters, self.head) if part]
+        self.optimizer = AdamW(parts, settings.weight_decay, plan.offload_optimizer and ranks.size == 1)
+
+    @property
+    def has_masters(self) -> bool:
+        """Whether the model runs on rounded copies of the weights that the optimizer updates."""
+        return any(self._working[name] is not master for name, master in self._masters.items())
+
+    def full_precision_weights(self) -> dict[str, torch.Tensor]:
+        """Return what training can change, unrounded. After writing into these, call `round_masters`."""
+        return {name: self._masters.get(name, tensor) for name, tensor in tensors_of(self.policy.module).items()}
+
+    @torch.no_grad()
+    def round_masters(self) -> None:
+        if self.has_masters:
+            torch._foreach_copy_(list(self._working.values()), list(self._masters.values()))
 
     def step(self, groups: Sequence[Group], step: int) -> Update:
         # The schedule and the random state follow from the step's number, so a checkpoint need not hold them.
@@ -114,7 +124,7 @@ class Learner:
         metrics["tokens"] = sum(int(np.count_nonzero(r.action_mask)) for group in groups for r in group.experiences)
         metrics["learning_rate"] = self.optimizer.param_groups[0]["lr"]
         metrics |= {"skipped_updates": skipped} if skipped else {}
-        named = {f"train/{name}": value for name, value in metrics.items()} | {"time/train": time.monotonic() - began}
+        named = {f"train/{name}": value for name, value in metrics.items()} | self._speed(began, metrics["tokens"])
         by_position = {at: advantages for share in shares for at, advantages in share.advantages.items()}
         return Update([*itertools.chain(*(by_position[at] for at in range(len(groups))))], named, gaps, sensitivity)
 
@@ -127,6 +137,14 @@ class Learner:
     @torch.no_grad()
     def measure(self, groups: Sequence[Group]) -> dict[str, float]:
         return self._within_memory(self.backward, groups)
+
+    def _speed(self, began: float, tokens: float) -> dict[str, float]:
+        metrics, device = {}, next(iter(self.parameters.values())).device
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)  # The optimizer's kernels are only queued so far.
+            metrics["memory/trainer_peak_gb"] = devices.take_peak_bytes(device) / 1e9
+        seconds = time.monotonic() - began
+        return metrics | {"time/train": seconds, "time/trained_tokens_per_second": tokens / seconds}
 
     def _shares(self, groups: Sequence[Group]) -> list[_Share]:
         """Expert examples are imitated, whatever the algorithm."""
@@ -177,6 +195,7 @@ class Learner:
             if not np.isfinite([norm, metrics["loss"]]).all():
                 raise NonFinite(f"the loss is {metrics['loss']} and the gradient's norm is {norm}")
             self.optimizer.step()
+            self.round_masters()
         except torch.OutOfMemoryError as error:
             raise OutOfMemory(
                 "The trainer ran out of memory in the optimizer's step, which smaller micro-batches cannot help. Set "
@@ -215,10 +234,22 @@ class Learner:
             try:
                 return function(*arguments)
             except torch.OutOfMemoryError as error:
-                self._objective.shrink_micro_batches(str(error))
+                self._save_memory(str(error))
             self._discard_gradients()  # outside the handler, whose traceback holds the failed try's activations
             gc.collect()
             torch.cuda.empty_cache()
+
+    def _save_memory(self, cause: str) -> None:
+        """Use smaller micro-batches, or gradient checkpointing once a single sequence does not fit."""
+        try:
+            self._objective.shrink_micro_batches(cause)
+        except OutOfMemory:
+            policy: Any = self.policy
+            is_left_to_us = self._settings.gradient_checkpointing is None and self.ranks.size == 1
+            if not is_left_to_us or getattr(policy, "checkpoint_above", 0) == 0:
+                raise
+            log.warning("The trainer ran out of memory on a single sequence. Retrying with gradient checkpointing.")
+            policy.checkpoint_layers()
 
     def _discard_gradients(self) -> None:
         self.optimizer.zero_grad()
@@ -239,19 +270,15 @@ def _schedule(settings: Trainer, step: int) -> float:
     return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[settings.schedule]
 
 
-def _shard(policies: Sequence[Policy], head: torch.nn.Module | None, ranks: Ranks) -> None:
-    from rollbook.trainer import sharding  # FSDP is slow to import
-
-    for policy in policies:
-        sharding.shard_policy(policy, ranks)
-    if head:
-        sharding.shard(head, ranks)
-
-
-def _value_head(policy: Policy) -> torch.nn.Module:
+def _value_head(policy: Policy, ranks: Ranks) -> torch.nn.Module:
     if (width := getattr(policy, "hidden_size", None)) is None:
         raise ConfigError("This algorithm puts a value head on a language model. For a game, use grpo's step_weight.")
     linear = torch.nn.Linear(width, 1, device=next(policy.module.parameters()).device)
     for parameter in linear.parameters():
         torch.nn.init.zeros_(parameter)
-    return torch.nn.Sequential(torch.nn.LayerNorm(width, elementwise_affine=False), linear)
+    head = torch.nn.Sequential(torch.nn.LayerNorm(width, elementwise_affine=False), linear)
+    if ranks.size > 1:
+        from rollbook.trainer import sharding  # FSDP is slow to import
+
+        sharding.shard(head, ranks)
+    return head

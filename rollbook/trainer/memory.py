@@ -3,25 +3,22 @@
 None of the three changes the result beyond rounding. Each is chosen here only if the config leaves it null.
 """
 
-import logging
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from rollbook.config import Config
 from rollbook.config.sections import Trainer
 from rollbook.errors import ConfigError
-from rollbook.policy import footprint, tree
 from rollbook.policy.devices import gigabytes
-from rollbook.policy.language import LanguagePolicy
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from rollbook.policy.language import LanguagePolicy
 
 DEFAULT_MICRO_BATCH = 2048  # Tokens, wherever memory is not planned. Below it, a GPU is no longer kept busy.
 LARGEST_MICRO_BATCH = 16_384  # A larger one is no faster.
 SMALLEST_MICRO_BATCH = 256
-PROCESS_BYTES = 1_000_000_000  # A process's CUDA context, library workspaces and graphs.
 TRANSIENT_BYTES = 2_000_000_000  # A chunk of logits with its gradient, and what the allocator wastes.
 
 
@@ -37,11 +34,9 @@ class Footprint:
     checkpointed_activations: float = 0.0
 
     @classmethod
-    def of(cls, model: torch.nn.Module, dtype: torch.dtype, has_reference: bool, teacher_size: int) -> "Footprint":
-        """A reference model is a copy of the weights that train, and shares the others."""
+    def of(cls, model: torch.nn.Module, dtype: torch.dtype, reference_size: int) -> "Footprint":
         trained = [parameter.numel() for parameter in model.parameters() if parameter.requires_grad]
         frozen = sum(parameter.numel() for parameter in model.parameters()) - sum(trained)
-        reference_size = teacher_size or has_reference * sum(trained)
         return cls(sum(trained), frozen + reference_size, max(trained, default=0), dtype.itemsize)
 
     @property
@@ -60,6 +55,7 @@ class Budget:
     total: int  # The GPU's memory.
     available: int  # What is left for the trainer's tensors.
     longest_response: int  # A sequence of this many tokens must be trainable.
+    reference_size: int = 0  # Parameters that a reference model or a teacher adds.
 
 
 @dataclass(frozen=True)
@@ -107,22 +103,10 @@ def plan_memory(needs: Footprint, budget: Budget, settings: Trainer) -> MemoryPl
     return MemoryPlan(tokens, above, offload)
 
 
-def budget_of(config: Config, needs: Footprint, model_size: int, total: int, reachable: int) -> Budget:
-    """`reachable` is what this process holds or could allocate now. The explorer may not have loaded its model yet."""
-    from rollbook.sync import methods, turns
-
-    others = PROCESS_BYTES
-    if config.purpose == "rollouts" and turns.share_a_gpu(config):
-        others += config.launcher.explorers * (model_size * needs.element_size + PROCESS_BYTES)
-        if not turns.are_taken(config):
-            others += int(config.launcher.explorers * footprint.CONCURRENT_ENGINE_SHARE * total)
-    staging = needs.trained * needs.element_size if methods.needs_staging_copy(config) else 0
-    longest = min(config.model.max_response_tokens, config.model.max_model_len or 2**31)
-    return Budget(total, min(reachable, total - others) - staging, longest)
-
-
-def with_activations(needs: Footprint, policy: LanguagePolicy) -> Footprint:
+def with_activations(needs: Footprint, policy: "LanguagePolicy") -> Footprint:
     """Count what autograd would keep in the plain layers, without keeping it. Compiled layers keep less."""
+    from rollbook.policy import tree  # A game's trainer does not import transformers.
+
     tokens = policy.random_tokens(min(256, policy.max_model_len), 0)
     weights = {StorageWeakRef(parameter.untyped_storage()) for parameter in policy.module.parameters()}
     saved: dict[StorageWeakRef, int] = {}

@@ -46,7 +46,7 @@ class AdamW(torch.optim.AdamW):
         self._offload = offload
 
     def restore(self, parameter: torch.Tensor, kind: str, saved: torch.Tensor) -> None:
-        """Set one part of a parameter's state from a checkpoint: `step`, `exp_avg` or `exp_avg_sq`."""
+        """Set one part of a parameter's state from a checkpoint: `step`, `exp_avg` or `exp_avg_sq`. It is copied."""
         on_host = self._offload and kind != "step"
         copy = _host_tensor_like(parameter).copy_(saved) if on_host else saved.to(parameter.device, copy=True)
         self.state[parameter][kind] = copy

@@ -1,24 +1,29 @@
 """The trainer's ranks as one learner. Rank 0 runs the loop, and has the others run each call on the model with it."""
 
 import contextlib
+import math
 import signal
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
 
-from rollbook import plugins
+from rollbook import base_weights, plugins
 from rollbook.allocator import keep_freed_memory
 from rollbook.config import Config
-from rollbook.errors import RollbookError
+from rollbook.errors import ConfigError, RollbookError
 from rollbook.experience import Group
+from rollbook.policy import devices
 from rollbook.policy.loading import choose_device, dtype_for, load_policy, load_teacher
 from rollbook.sync.tensors import Tensors, copy_into, tensors_of
 from rollbook.sync.turns import TrainerTurns
 from rollbook.sync.weights import CPU
+from rollbook.trainer import gpu_budget
 from rollbook.trainer.algorithms.opd import OPD
 from rollbook.trainer.learner import Learner, NonFinite, Update
+from rollbook.trainer.memory import Budget
 from rollbook.trainer.ranks import Ranks
 
 T = TypeVar("T")
@@ -32,10 +37,14 @@ class Team:
     def __init__(self, config: Config, alone: bool = False) -> None:
         self._config, self._turns, device = config, TrainerTurns(config), config.trainer.device
         self._ranks = Ranks(device=choose_device(device)) if alone else Ranks.join(device)
+        self._engine_bytes = math.inf  # So much of a shared GPU must be free when the trainer gives up its turn.
+        budget = gpu_budget.checked_budget(config, self._ranks.device, self._ranks.size)
         with self._turns.take():
             self._ranks.share("load")
-            self._learner = make_learner(config, self._ranks)
-            self.run(_free_memory)  # which also waits for every rank
+            self._learner = make_learner(config, self._ranks, budget)
+            self.run(_free_memory, self._engine_bytes)  # which also waits for every rank
+        if self._ranks.size > 1:
+            self.run(_check_base_weights, config)
         self.policy, self.device = self._learner.policy, self._ranks.device
 
     def __enter__(self) -> Self:
@@ -56,10 +65,12 @@ class Team:
         with self._turns.take():
             result = self.run(function, *arguments)
             if self._turns.are_taken:
-                self.run(_free_memory)
+                self.run(_free_memory, self._engine_bytes)
         return result
 
     def step(self, groups: Sequence[Group], step: int) -> Update:
+        if self._turns.are_taken and self._ranks.size == 1:
+            self._engine_bytes = gpu_budget.engine_bytes(self._config, self.policy, groups)
         if isinstance(update := self.work(_step, groups, step), NonFinite):
             raise update
         return update
@@ -68,14 +79,14 @@ class Team:
         return self.work(Learner.measure, groups)
 
     def weights(self) -> Tensors:
-        """As engines hold them: whole, and rounded to the dtype of the arithmetic."""
+        """Return them whole and in the compute precision. With one rank they are the live ones, on its device."""
         return self.run(_whole_weights, getattr(self.policy, "dtype", None))
 
     def save(self, folder: Path) -> None:
         """This may change the policy, so it comes last."""
         policy = self.policy
-        if self._ranks.size > 1:
-            policy = load_policy(self._config, CPU)
+        if self._ranks.size > 1 or self._learner.has_masters:
+            policy = load_policy(_with_dtype(self._config, torch.float32), CPU)
             copy_into(policy.module, self.run(_whole_weights, None))
         policy.save(folder)
 
@@ -93,18 +104,33 @@ def follow(config: Config) -> None:
     ranks.leave()
 
 
-def make_learner(config: Config, ranks: Ranks) -> Learner:
+def make_learner(config: Config, ranks: Ranks, budget: Budget | None = None) -> Learner:
     """A language model that is to be sharded may not fit on one GPU, so it gets there only as its shards."""
     device = ranks.device
     if ranks.size > 1 and plugins.split("policy", config.model.policy)[0] == "language":
-        dtype = str(dtype_for(config.model, device)).removeprefix("torch.")
-        config, device = config.model_copy(update={"model": config.model.model_copy(update={"dtype": dtype})}), CPU
+        config, device = _with_dtype(config, dtype_for(config.model, device)), CPU
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # Compiled kernels are built for the current device.
+    if budget:
+        budget = replace(budget, available=min(budget.available, devices.available_bytes(device)))
     policy, algorithm = load_policy(config, device), plugins.build("algorithm", config.trainer.algorithm)
     teacher = load_teacher(config, algorithm.teacher, policy) if isinstance(algorithm, OPD) else None
-    learner = Learner(policy, algorithm, config.trainer, config.seed, teacher, ranks)
+    learner = Learner(policy, algorithm, config.trainer, config.seed, teacher, ranks, budget)
     if ranks.device.type == "cpu":
         keep_freed_memory()
     return learner
+
+
+def _with_dtype(config: Config, dtype: torch.dtype) -> Config:
+    model = config.model.model_copy(update={"dtype": str(dtype).removeprefix("torch.")})
+    return config.model_copy(update={"model": model})
+
+
+def _check_base_weights(learner: Learner, config: Config) -> None:
+    """Each rank has loaded its own machine's copy of the model."""
+    fingerprints = learner.ranks.gather(base_weights.pinned(config, "trainer"))
+    if any(other != fingerprints[0] for other in fingerprints):
+        raise ConfigError(f"The trainer's ranks have loaded different weights for one model: {fingerprints}.")
 
 
 def _next_order(ranks: Ranks) -> Any:
@@ -122,15 +148,18 @@ def _step(learner: Learner, groups: Sequence[Group], step: int) -> Update | NonF
 
 
 def _whole_weights(learner: Learner, dtype: torch.dtype | None) -> Tensors:
+    """Return the weights in `dtype`, or with None the unrounded ones."""
     found = {}
-    for name, tensor in tensors_of(learner.policy.module).items():
+    for name, tensor in (tensors_of(learner.policy.module) if dtype else learner.full_precision_weights()).items():
         rounded: Any = tensor.detach().to(dtype if dtype and tensor.requires_grad else tensor.dtype)
         whole = rounded.full_tensor() if hasattr(rounded, "full_tensor") else rounded
         if learner.ranks.rank == 0:
-            found[name] = whole.cpu()
+            found[name] = whole.cpu() if learner.ranks.size > 1 else whole
     return found
 
 
-def _free_memory(learner: Learner) -> None:
-    torch.cuda.empty_cache()
+def _free_memory(learner: Learner, wanted_bytes: float) -> None:
+    device = learner.ranks.device
+    if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < wanted_bytes:
+        torch.cuda.empty_cache()
     learner.ranks.gather("freed")

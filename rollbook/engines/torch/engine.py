@@ -25,7 +25,7 @@ from rollbook.explorer.engines.base import EngineLost, Generation, LanguageEngin
 from rollbook.policy import devices, reference
 from rollbook.policy.language import LanguagePolicy
 from rollbook.policy.sampling import SamplingParams
-from rollbook.sync.tensors import DamagedWeights, copy_into
+from rollbook.sync.tensors import DamagedWeights
 from rollbook.sync.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -78,10 +78,10 @@ class TorchEngine(LanguageEngine):
             self._answer(sequence)
 
     async def load(self, weights: Weights) -> None:
-        tensors = await in_thread(lambda: dict(weights.read(self._device)))
+        copy_into = await in_thread(lambda: weights.fetch(self._device))
         async with self._lock:
             try:
-                await self._on_thread(functools.partial(copy_into, self._policy.module, tensors))
+                await self._on_thread(functools.partial(copy_into, self._policy.module))
             except DamagedWeights:
                 raise
             except Exception as error:  # The model may now hold a mix of two versions.

@@ -1,0 +1,56 @@
+"""The trainer on a GPU, against the plain model on a CPU."""
+
+import logging
+
+import pytest
+import torch
+
+from rollbook.config.sections import Trainer
+from rollbook.policy import attention
+from rollbook.trainer.algorithms.grpo import GRPO
+from rollbook.trainer.learner import Learner
+from rollbook.trainer.memory import Budget
+from tests import tiny
+from tests.gpu.test_decoding import CUDA, on_cuda
+from tests.model.test_learner import gradient, groups
+from tests.model.test_scoring import batch
+
+pytestmark = pytest.mark.gpu
+
+BUDGET = Budget(10**10, 10**10, 512)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.05)], ids=str)
+@pytest.mark.parametrize("architecture", ["qwen2", "gemma3_mixed"])
+def test_the_fast_paths_have_the_cpus_gradient_and_neither_recompile_nor_wait(architecture, dtype, tolerance, caplog):
+    _, expected = gradient(Learner(tiny.policy(architecture), GRPO(), Trainer()), groups())
+    with caplog.at_level(logging.INFO, "rollbook"):
+        learner = Learner(on_cuda(architecture, dtype=dtype), GRPO(), Trainer(micro_batch_tokens=50), budget=BUDGET)
+    assert "Training uses a fused output head and compiled layers." in caplog.text
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        _, computed = gradient(learner, groups())
+    error = torch.cat([(computed[name].cpu() - expected[name]).flatten() for name in expected]).norm()
+    assert error <= tolerance * torch.cat([tensor.flatten() for tensor in expected.values()]).norm()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        learner.policy.score(batch()).logprobs.sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("head_dim", [8, 64, 128])
+def test_attention_is_packed_in_bfloat16(head_dim):
+    assert attention.can_pack(CUDA, torch.bfloat16, head_dim, head_dim)
+
+
+def test_an_offloaded_optimizer_keeps_its_moments_on_the_host_and_takes_the_same_steps():
+    settings = [Trainer(learning_rate=1e-3, offload_optimizer=offload) for offload in (False, True)]
+    on_device, offloaded = (Learner(on_cuda(), GRPO(), chosen) for chosen in settings)
+    for step in range(3):
+        for learner in (on_device, offloaded):
+            torch.manual_seed(step)
+            for parameter in learner.parameters.values():
+                parameter.grad = torch.randn_like(parameter)
+            learner.optimizer.step()
+    assert all(state["exp_avg"].is_pinned() for state in offloaded.optimizer.state.values())
+    torch.testing.assert_close(offloaded.parameters, on_device.parameters, atol=0, rtol=0)
