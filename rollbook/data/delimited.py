@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Literal, NamedTuple, TextIO
 
 from rollbook.data.jsonl import MAX_LINE_CHARACTERS
 from rollbook.errors import ConfigError
@@ -162,7 +162,7 @@ def _rows(file: TextIO, dialect: Dialect) -> Iterator[_Row]:
     file.seek(0)
     for _ in range(dialect.header_line - 1):
         file.readline()
-    quoting = csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE
     reader = csv.reader(
         lines(), delimiter=dialect.delimiter, quoting=quoting, skipinitialspace=dialect.strips_spaces, strict=True
     )
