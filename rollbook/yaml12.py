@@ -1,5 +1,6 @@
 """YAML 1.2's core schema on PyYAML, whose own schema is 1.1: there `010` is 8, `1:30` is 90 and `no` is false."""
 
+import io
 import re
 from typing import Any
 
@@ -53,7 +54,7 @@ def dump(value: Any) -> str:
     return yaml.dump(value, Dumper=_Dumper, version=(1, 2), sort_keys=False, allow_unicode=True)
 
 
-def is_typed_in_1_1(text: str) -> bool:
-    """Whether YAML 1.1 reads this unquoted text as a boolean or a number."""
-    tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, text, (True, False))
+def looks_typed(text: str) -> bool:
+    """Whether either version reads this text, unquoted, as a boolean or a number."""
+    tag = _Dumper(io.StringIO()).resolve(yaml.ScalarNode, text, (True, False))
     return tag in (_TAG + "bool", _TAG + "int", _TAG + "float")

@@ -83,6 +83,8 @@ def test_spelling_a_component_otherwise_is_no_change_of_settings(load):
         ("buffer: {storage: file, url: 'sqlite:///x'}", "url must start with file://"),
         ("seed: 1\nseed: 2", "line 4 .*'seed' appears twice"),
         ("seed: [", "not valid YAML"),
+        ("seed:\xa01\ntrainer: {}", "Line 3 has a no-break space"),
+        ("trainer:\n\tsteps: 1", "Line 4 has a tab"),
         ("a: &a [*a]", "nested over 32 deep"),
         ("a: " + "[" * 5000 + "]" * 5000, "nested over 32 deep"),
         ("#" * 2**20, "larger than 1 MiB"),

@@ -48,7 +48,7 @@ def refuse_mistyped_options(kind: str, spec: plugins.Spec) -> None:
         mistyped = {
             name: value
             for name, value in options.items()
-            if isinstance(value, str) and yaml12.is_typed_in_1_1(value) and _takes_no_text(parameters.get(name))
+            if isinstance(value, str) and yaml12.looks_typed(value) and _takes_no_text(parameters.get(name))
         }
     for name, value in mistyped.items():
         raise ConfigError(

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -106,13 +107,23 @@ def _parse(text: bytes | str, source: str, loader: type[yaml.SafeLoader] = yaml1
         return bounded(yaml.load(text, loader), 0)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{source}{line} is not valid YAML: {error.problem}.") from None  # it quotes the line
+        message = f"{source}{line} is not valid YAML: {error.problem}.{_invisible_cause(text)}"
+        raise ConfigError(message) from None  # the error quotes the line, which may hold a password
     except (ValueError, LookupError, AttributeError):  # from PyYAML's constructors
         raise ConfigError(f"{source} has a value that does not fit its !!tag, or a number that is too long.") from None
     except yaml.YAMLError as error:
         raise ConfigError(f"{source} is not text that YAML reads. Save it as UTF-8.") from error
     except RecursionError:
         raise ConfigError(f"{source} is nested over {MAX_DEPTH} deep or holds over {MAX_VALUES:,} values.") from None
+
+
+def _invisible_cause(text: bytes | str) -> str:
+    """YAML's own messages do not point to the characters that look like spaces in an editor."""
+    lines = (text.decode(errors="replace") if isinstance(text, bytes) else text).splitlines()
+    for number, line in enumerate(lines, 1):
+        if match := re.match(r" *(?:[\w.]+:|-)? *([\t\xa0])", line):
+            return f" Line {number} has a {'tab' if match[1] < ' ' else 'no-break space'}; use plain spaces."
+    return ""
 
 
 def _override(settings: dict[str, Any], override: str) -> None:
