@@ -68,7 +68,7 @@ def holds_run(folder: Path) -> bool:
 
 
 def loader_for(content: bytes) -> type[yaml.SafeLoader]:
-    """The first release wrote `config.yaml` as YAML 1.1, without a directive, and left strings such as `089` unquoted."""
+    """The first release wrote `config.yaml` as YAML 1.1, with no directive, and left the string `089` unquoted."""
     is_old = content.startswith(HEADER.encode()) and b"%YAML 1.2" not in content
     return yaml.SafeLoader if is_old else yaml12.Loader
 

@@ -8,6 +8,7 @@ import pytest
 from rollbook import RollbookError, open_buffer
 from rollbook.cli import runs
 from rollbook.cli.process_setup import _Formatter
+from rollbook.config.loading import make_config
 from rollbook.passwords import hide_passwords
 from tests.analysis.conftest import rollbook  # noqa: F401
 
@@ -53,6 +54,12 @@ def test_a_logged_traceback_hides_a_password():
     error = ValueError("cannot reach 'https://me:hun@ter2@judge/v1'")
     record = logging.LogRecord("rollbook", logging.ERROR, "", 0, "failed", (), (ValueError, error, None))
     assert _Formatter().format(record).endswith("cannot reach 'https://me:***@judge/v1'")
+
+
+@pytest.mark.parametrize("url", [f"postgresql://me:hunter2{AT}", "postgresql:///book?password=hunter2"])
+def test_a_config_with_a_password_is_written_for_its_owner_alone(url, tmp_path):
+    runs.write_config(make_config({"run_dir": tmp_path, "model": {"path": "a/model"}, "buffer": {"url": url}}, []))
+    assert (tmp_path / "config.yaml").stat().st_mode & 0o077 == 0
 
 
 def test_a_url_to_copy_loses_its_whole_password():

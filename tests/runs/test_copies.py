@@ -166,6 +166,9 @@ def test_replaced_base_weights_are_refused_until_they_are_restored(home, tmp_pat
     for side in ("train", "explore"):
         home.finish(home.start(side), expect=2)
     assert home.output().count("are not those that this run has used") == 2
+    held_out, checkpoint = f"tasks.eval_path={home.folder}/eval.jsonl", home.run_dir / "checkpoints/step-000002"
+    home.finish(home.start("eval", held_out, f"--checkpoint={checkpoint}"), expect=2)
+    assert "was trained from other weights" in home.output()
     with Replay(tmp_path / "replay") as replay:
         assert "are not those that this run has used" in replay.of(home.run_dir, expect=2).output()
         assert "Step 1 is the first" in replay.of(home.run_dir, f"model.path={home.folder}/base").output()

@@ -17,6 +17,7 @@ from rollbook.cli.process_setup import start_logging, stop_on_signals
 from rollbook.config import Config
 from rollbook.data.schedule import read_for
 from rollbook.errors import USER_ERROR, ConfigError, StorageError, require_extra
+from rollbook.trainer.baselines import check_group_size
 
 log = logging.getLogger("rollbook")
 
@@ -75,6 +76,8 @@ def launch(config: Config, roles: Sequence[str] = ("explorer", "trainer")) -> in
         raise ConfigError("Explorers cannot share a vLLM server. Start others with `rollbook explore` and another url.")
     for role in counts:  # so that a bad file is reported once, before anything starts
         read_for(role, config)
+    if "trainer" in counts:  # before an explorer stores a group, which would pin the setting
+        check_group_size(config)
     config = run_length.with_schedule_end(config)
     runs.make_folder(config)
     start_logging(config, "launcher")
