@@ -10,7 +10,7 @@ from typing import Any
 
 import mpmath
 
-from rollbook.answers.notation import WORD, compact
+from rollbook.answers.notation import WORD, compact, has_words
 from rollbook.answers.pool import shared_pool
 from rollbook.answers.quantities import last_place, read_number, split_unit, units_conflict
 from rollbook.answers.structure import Answer, Ordered, Relation, Unordered, as_interval, is_name, parse
@@ -36,10 +36,15 @@ class Comparison:
         """Raises TimeoutError if an expression stalls the parser."""
         if compact(expected) == compact(actual):
             return True
+        if re.fullmatch("[a-j]", expected) and re.fullmatch(rf"\(?{expected.upper()}\)?", actual):
+            return True  # a choice in lower case
         if re.fullmatch(r"-?0,\d+%?", expected) and self.same(expected.replace(",", "."), actual):
             return True  # a decimal comma; as a list, it is compared below
         if read_number(split_unit(expected)[0]) is not None:
             actual = re.sub(r"^(-?\d+),(\d+)(?=$|[ %°])", r"\1.\2", actual)  # a decimal comma
+        natural = [re.sub(r"\\log(?!_)", r"\\ln", text) for text in (expected, actual)]
+        if r"\ln" in expected + actual and natural != [expected, actual] and self.same(*natural):
+            return True  # a bare log is also tried in base 10, below
         if re.fullmatch("[A-J]{2,}", expected):
             actual = re.sub(r"(?<=\b[A-J])(?:,? and |, ?| )(?=[A-J]\b)", "", actual)  # several choices
         return self._match(parse(expected), parse(actual))
@@ -223,6 +228,8 @@ def _is_expression(text: str) -> bool:
     """Whether text is algebra. As a product of variables, `sey` would equal `yes`, and `ACB` would equal `ABC`."""
     if read_number(text) is not None:
         return True
+    if re.fullmatch("[A-Za-z0-9 ]+", text) and (has_words(text) or re.search(r"[A-Za-z]\d", text)):
+        return False
     if re.fullmatch("[A-Za-z]{2,}", text):
         return bool(re.fullmatch("[^eiouA-Z]{2}|[xyz]{3}", text))
     return not re.search(r"\d \.?\d|\.\.|dots|[_?]$|(?<![\\A-Za-z{])[A-Za-z]{4,}(?!.*[}^])", text)

@@ -25,7 +25,9 @@ _LABEL = re.compile(
     re.I | re.M,
 )
 _BETWEEN_GUESSES = re.compile(
-    r"(?:[\s$,;/*&]|\\[()\[\],; \\]|\\q?quad|\\text ?\{|\}|and|or|maybe|perhaps|possibly|\b[a-z](?:_\w)? ?=)*+", re.I
+    r"(?:[\s$,;/*&]|\\[()\[\],; \\]|\\q?quad|\\text ?\{|\}|and|or|else|maybe|perhaps|possibly"
+    r"|(?:it )?(?:could|might|may) (?:also )?be|\b[a-z](?:_\w)? ?=)*+",
+    re.I,
 )
 _ALTERNATIVE = re.compile(r"[\s$,(*]{0,6}(?:\\[)\]][ ,(]{0,3})?or (?:maybe |perhaps |possibly )?([-$\\(]*\d.*)")
 _RETRACTION = re.compile(
@@ -34,11 +36,12 @@ _RETRACTION = re.compile(
     r"(?:right|correct)|I (?:made an? (?:mistake|error)|was wrong|miscounted|miscalculated|take (?:that|it) back)"
     r"|scratch that|oops|but (?:that|this) (?:misses|ignores|forgets|fails|overcounts|undercounts|double.counts)"
     r"|correction:|(?:wait|actually|hmm)[,.]* no\b|actually,? (?:it is|it's|it should be))"
-    r"|(?:^\W*|[.?!] |\n)no(?:[,.!]| wait)"
+    r"|(?:^\W*|[.?!] |\n)no(?:[.!]|,(?! there (?:is|are) no| other)| wait)"
     r"|^[ $*]*(?:\\\))? ?(?:\?|(?:is|was|would be) (?:wrong|incorrect|not (?:right|correct|the answer)))",
     re.I,
 )
-_DOUBT = re.compile(r"\b(?:wait|actually|but|however|hmm|recheck\w*|on second thought)\b", re.I)
+_DOUBT = re.compile(r"\b(?:wait|actually|but|however|hmm|on second thought)\b", re.I)
+_CHECK = re.compile(r"\b(?:check|verif|confirm|match)", re.I)
 _CONCLUSION = re.compile(r"\W*(?:so|therefore|thus|hence|actually)\b", re.I)
 _NEGATED = re.compile(r"(?:\bnot|n't)(?: be)?[ $]*(?:\\\()? ?$")
 _COMMENT_ON_THE_ANSWER = re.compile(
@@ -69,7 +72,7 @@ def final_answer(response: str, question: Question) -> str | None:
         return closing_value(after[retraction.start() :], question)
     if re.match(r"\W*Or (?:maybe |perhaps )?\W*\d", after):
         return None
-    if _DOUBT.search(after) and _CONCLUSION.match(conclusion := sentences(after)[-1]):
+    if _DOUBT.search(after) and not _CHECK.search(after) and _CONCLUSION.match(conclusion := sentences(after)[-1]):
         return closing_value(conclusion, question) or stated_value(marked.text, question)
     return stated_value(marked.text, question)
 
@@ -87,9 +90,12 @@ def visible_text(response: str, prompt: str = "") -> str:
 
 def last_marked(text: str, question: Question) -> Marked | None:
     """The last marked answer. Boxes that stand side by side are one list, which may be a list of guesses."""
-    boxes = list(_boxes(text))
-    others = [*_tagged(text), *_after_hashes(text), *_labelled(text, question)]
-    last = max([*boxes, *others], key=lambda marked: marked.start, default=None)
+    boxes, tagged = list(_boxes(text)), list(_tagged(text))
+    others = [*_after_hashes(text), *_labelled(text, question)]
+    others = [other for other in others if not any(box.start < other.start < box.end for box in boxes if box.text)]
+    last = max([*boxes, *tagged, *others], key=lambda marked: marked.start, default=None)
+    if len(tagged) > 1 and last is tagged[-1] and text[tagged[-2].end : last.start].strip(" ,\n") == "or":
+        return Marked(tagged[-2].start, last.end, f"{tagged[-2].text} or {last.text}")
     if last is None or not last.is_box:
         return last
     items, start = [last.text], last.start
@@ -152,13 +158,21 @@ def _after_hashes(text: str) -> Iterator[Marked]:
             yield Marked(match.start(), end, line)
 
 
+def _is_an_aside(before: str, label: str) -> bool:
+    """Whether the start of a sentence makes its answer a supposition or a footnote."""
+    is_supposed = re.search(r"(?i)\b(?:if|whether|suppose|assume) (?:\w+ ){1,2}.$", before)
+    is_counterfactual = "would" in label and re.search(r"(?i)\b(?:if|otherwise|had)\b", before)
+    return bool(is_supposed or is_counterfactual or re.match(r"(?i)\W*note\b", before))
+
+
 def _labelled(text: str, question: Question) -> Iterator[Marked]:
     """Only the last label that states a value matters, since "the answer is correct" states none."""
     for match in reversed(_last_matches(_LABEL, text)):
         line, end = _line_after(text, match.end())
-        if not line or re.search(r"\b(?:if|whether|suppose|assume) (?:\w+ ){1,2}$", text[: match.start()][-30:], re.I):
+        before = sentences(text[max(0, match.start() - 200) : match.start() + 1])[-1]
+        if not line or _is_an_aside(before, match[0]):
             continue
-        first_sentence = sentences(line)[0]
+        first_sentence = re.sub(r"(?<=\d)!$", "" if " is" in match[0] else "!", sentences(line)[0])
         is_prose = re.match(WORD, normalize(first_sentence[:200])) and question.kind not in ("words", "choice")
         if is_prose and " " in match[0].strip("#*: ") and _COMMENT_ON_THE_ANSWER.match(line):
             continue

@@ -10,7 +10,8 @@ FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp|sqrt"
 WORD = (
     r"(?<![\\A-Za-z_^{])(?:(?=[A-Za-z]*[aeiouAEIOU])(?![a-d]{3}\b|[A-H]+\b)[A-Za-z]{3,}(?:'[a-z]+)?"
     r"|(?i:is|of|to|in|on|at|as|or|so|it|he|we|an|be|do|if|my|no|up|us|me|am|go|oh|ok|by(?= \w)|why|try)(?:'[a-z]+)?"
-    r"|I(?:'[a-z]+|(?= [a-z]{2}))|[Aa](?= (?!is |or |and )[a-z]{3}))(?![A-Za-z])|[\u4e00-\u9fff]+"
+    r"|I(?:'[a-z]+|(?= [a-z]{2}))|[Aa](?= (?!is |or |and )[a-z]{3}))(?![A-Za-z])"
+    r"|(?<![A-Za-z])[A-Za-z]*+[^\W\d\x00-\x7f][^\W\d]*"
 )
 
 _SYMBOLS = str.maketrans(
@@ -51,11 +52,14 @@ _REWRITES = [
     for pattern, replacement in [
         (r"(?<=\d)(?:,\\!\s*|\{,\}|\\,|\\ |')(?=\d{3}(?!\d))", ""),  # 10,\!080
         (r"(?<=\d)\{,\}(?=\d)", "."),
+        (r"^(-?[1-9]\d{0,2})\.(\d{3}),(\d\d?)$", r"\1\2.\3"),  # 1.234,5
         (r"(?<=[\w)])\*\*(?=-?\d|\()|(?<=[\d)]) \*\* (?=\d)", "^"),
         (r"(?<!\\)\\[()\[\]]|\\?\$|\*\*|__|[`\"“”€£¥₹]|\\!", ""),
         (r"\\(?:left|right)(?:\.|(?![a-z]))|\\(?:[bB]igg?[lr]?|displaystyle|rm|bf|limits)(?![a-z])", ""),
         (r"(?<!\\)\\[,;: ]|\\q?quad|~|\{\s*\}", " "),
         (r"\\(?:begin|end)\{(?:align|equation|gather)(?:ed|\*)?\}|&(?==)", ""),
+        (r"\\(?:text)?color\{\w+\}", ""),
+        (r"\\log ?_ ?(\d+)(?= )|\\log ?_ ?(\w)", r"\\log_{\1\2}"),
         (r"\\[dtc]frac", r"\\frac"),
         (r"\\[dt]binom", r"\\binom"),
         (r"\\([lg]e)(?:qslant|q)?(?![a-z])", r"\\\1 "),
@@ -77,6 +81,7 @@ _REWRITES = [
         (r"\\frac ?(\w|\\pi)", r"\\frac{\1}"),
         (rf"(\\frac ?{_ARGUMENT}) ?(\w|\\pi)", r"\1{\2}"),
         (r"\^ ?([-+]?\d+(?:\.\d+)?|-[a-z])", r"^{\1}"),
+        (rf"\^ ?(\\frac{_ARGUMENT}{_ARGUMENT})", r"^{\1}"),
         (r"\^ ?\(([^()]*)\)", r"^{\1}"),
         (r"(?<=\d)\.(?=/)", ""),
         (r"\s+", " "),

@@ -20,6 +20,7 @@ _SMALL = (
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _NUMBER_WORDS = {word: value for value, word in enumerate(_SMALL.split())}
 _NUMBER_WORDS |= {word: 10 * value for value, word in enumerate(_TENS.split(), 2)}
+_DENOMINATORS = {"half": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5}
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _ONE_TO_NINE = "|".join(_SMALL.split()[1:10])
 _BELOW_100 = rf"(?:(?:{'|'.join(_TENS.split())})(?:[- ](?:{_ONE_TO_NINE}))?|{'|'.join(_SMALL.split())})\b"
@@ -31,13 +32,13 @@ _UNITS = (
     "in inch inches, ft foot feet, yd yard, mi mile, mg milligram, g gram, kg kilogram, lb lbs pound, oz ounce, "
     "mL ml milliliter millilitre, L liter litre, gal gallon, ms millisecond, s sec second, min mins minute, "
     "h hr hrs hour, day, week, month, yr year, ° deg degree, rad radian, dollar USD, cent, euro EUR, mph, "
-    "am AM a.m A.M, pm PM p.m P.M, J joule, kJ, eV, N newton, V volt, W watt, kW, K kelvin, Hz hertz, Pa, kPa, mol mole"
+    "am AM a.m A.M, pm PM p.m P.M, J joule, kJ, eV, N newton, C coulomb, V volt, W watt, kW, K kelvin, Hz hertz, Pa, kPa, mol mole"
 )
 _UNIT_NAMES = {name: names.split()[0] for names in _UNITS.split(", ") for name in names.split()}
 _SYMBOL = "|".join(sorted(map(re.escape, _UNIT_NAMES), key=len, reverse=True))
 KNOWN_UNIT = rf"(?:(?:{_SYMBOL})(?:(?<=[a-z]{{3}})s)?|{'|'.join(_SCALES)})(?![A-Za-z])"
 _UNIT_START = re.compile(
-    rf"(?<=[\d}})a-z])(?:°| ?(?=[\u4e00-\u9fff])| (?={KNOWN_UNIT}|{WORD}"
+    rf"(?<=[\d}})a-z])(?:°| ?(?=[^\W\d\x00-\x7f])| (?={KNOWN_UNIT}|{WORD}"
     rf"|(?:sq|kgs|[kKMGT]B|kWh|[A-Z]{{2,}}s)\b|\\mu [a-z]|\\Omega|\\AA)"
     rf"|(?<=\d)(?=[A-Za-z]{{2}})(?={KNOWN_UNIT}|(?:st|nd|rd|th)$))"
 )
@@ -59,6 +60,8 @@ def read_number(text: str) -> Fraction | None:
     if match := re.fullmatch(r"(\d*)\.(\d*) ?\\(?:overline|bar) ?\{(\d+)\}", text):
         repeating = Fraction(int(match[3]), 10 ** len(match[3]) - 1) / 10 ** len(match[2])
         return sign * (Fraction(f"0{match[1]}.{match[2]}0") + repeating)
+    if match := re.fullmatch(rf"(?i:(a|{_ONE_TO_NINE})[- ](half|third|quarter|fourth|fifth)s?)", text):
+        return Fraction(sign * _NUMBER_WORDS.get(match[1].lower(), 1), _DENOMINATORS[match[2].lower()])
     if match := re.fullmatch(rf"(?i:(negative |minus )?)({SPELLED_NUMBER})", text):
         return Fraction((-sign if match[1] else sign) * _spelled_value(match[2]))
     return None

@@ -86,7 +86,8 @@ def stated_value(text: str, question: Question) -> str | None:
         return _words(answer, question)
     if len(sentences(text)) > 1 and has_words(answer):
         return closing_value(text, question)
-    value = _without_comment(answer)
+    answer = re.sub(r"^\([A-J]\) (?=[-\d\\])", "", answer)  # an option's letter before its value
+    value = _without_comment(re.sub(r" \(or ([^()]*)\)$", r" or \1", answer))
     if (
         not has_words(re.sub(r"\b(?:and|or)\b", "", split_unit(value)[0]))
         or read_number(split_unit(value)[0]) is not None
@@ -155,6 +156,12 @@ def _asserted(raw: str, question: Question, is_marked: bool) -> str | None:
     sentence = normalize(re.sub(r"<<[^<>]*>>|^\s*(?:[-*•]|\d\)) (?=\S+ )", "", raw))  # GSM8K's notes, and a bullet
     sentence = re.sub(r"(?<=[a-z\d])!$" if has_words(sentence) or "=" in sentence else "^$", "", sentence)
     if question.kind == "number":
+        sentence = (
+            re.sub(r"(?<=\d) out of (?=\d+$)", "/", sentence)
+            if "/" in question.reference or "frac" in question.reference
+            else sentence
+        )
+        sentence = re.sub(r"(?<= )[a-z]{2} (?=\d)", _as_prose, sentence)
         sentence = re.sub(r"(?<=\d)([mg])\b", r" \1", sentence)
         sentence = re.sub(r"\b(?:negative|minus) (?=\d)(?<!\d minus )", "-", sentence)
     candidates = [span for whole in spans(sentence) for span in _split_clauses(whole)]
@@ -169,7 +176,7 @@ def _asserted(raw: str, question: Question, is_marked: bool) -> str | None:
     spelled = re.search(rf"(?:^|(?:{_ASSERTS}|=) )({SPELLED_NUMBER})(?: [a-z]+)?$", sentence)
     if spelled and not any(_is_asserted(span) and not span.text.endswith("=") for span in candidates):
         return spelled[1]
-    if not candidates:
+    if not candidates or (len(candidates) > 1 and len(_GUESS.findall(sentence)) > 1):
         return None
     bold = [normalize(text) for text in re.findall(r"\*\*([^*]+)\*\*", raw)]
     best = max(reversed(candidates), key=lambda span: _rank(span, bold, question))
@@ -180,6 +187,11 @@ def _asserted(raw: str, question: Question, is_marked: bool) -> str | None:
     if re.match(r" (?:squared|cubed|factorial|and a half|or (?:more|less|so))\b", best.after):
         return None
     return _without_comment(best.text) + (unit[0] if unit else "")
+
+
+def _as_prose(word: re.Match[str]) -> str:
+    """Before a number, two letters are a word of some language, and not two variables."""
+    return word[0] if has_words(word[0] + "0") else ": "
 
 
 def _split_clauses(span: Span) -> list[Span]:
@@ -242,6 +254,8 @@ def _without_comment(answer: str) -> str:
 
 def _continues_guessing(previous: str, sentence: str) -> bool:
     if re.match(r"(?i)or\b", sentence) or (_GUESS.search(sentence) and _GUESS.search(previous)):
+        return True
+    if {previous.casefold(), sentence.casefold()} in ({"yes", "no"}, {"true", "false"}):
         return True
     numbers = [read_number(text.rstrip("?")) for text in (previous, sentence)]
     return None not in numbers and numbers[0] != numbers[1]
