@@ -61,6 +61,8 @@ SETS: dict[str, Callable[[Row], tuple[str, Any]]] = {
     "college_math": lambda row: (row["question"], row["answer"]),
     "gaokao2023en": lambda row: (row["question"], row["answer"]),
     "carp_en": lambda row: (row["content"], row["answer"]),
+    "gaokao_math_cloze": lambda row: (row["question"], row["answer"]),
+    "svamp": lambda row: (f"{row['Body']} {row['Question']}", row["Answer"]),
     "asdiv": lambda row: (f"{row['body']} {row['question']}", row["answer"]),
 }
 
@@ -91,6 +93,8 @@ def restyled(answer: str) -> str:
         return f"{match[2].strip()} + {match[1].strip()}"
     if re.fullmatch(r"-?\d{1,2}(, ?-?\d{1,2})+", answer):
         return ", ".join(reversed(re.split(", ?", answer)))
+    if match := re.fullmatch(r"([\d./]+) \([A-Za-z ]{3,}\)", answer):
+        return match[1]
     if re.fullmatch("[A-E]", answer):
         return f"({answer})"
     answer = re.sub(r"^[a-z] ?= ?(?=[^=,]*$)|\\left|\\right|\^\{?\\circ\}?$|\\\$", "", answer)

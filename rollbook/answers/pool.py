@@ -1,6 +1,6 @@
-"""The processes that evaluate expressions. Only a process can be stopped in the middle of a parse or a huge power.
+"""The processes that evaluate expressions. Only a process can be stopped in the middle of a long computation.
 
-One server imports the parser and forks a worker whenever none is idle, which takes milliseconds. A worker that is slow
+One server forks a worker whenever none is idle, which takes milliseconds. A worker that is slow
 drops to the lowest CPU priority and gives up its slot, so any number of stalled requests leave the others room to run.
 """
 
@@ -11,7 +11,6 @@ import socket
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 MAX_ACTIVE_WORKERS = 64  # not counting the stalled ones
 MAX_IDLE_WORKERS = 4
@@ -70,8 +69,9 @@ def _start_server() -> tuple["subprocess.Popen[bytes]", socket.socket]:
     ours, theirs = socket.socketpair()
     with theirs:
         theirs.settimeout(None)
-        command = [sys.executable, "-P", str(Path(__file__).with_name("evaluator.py"))]
-        return subprocess.Popen(command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL), ours
+        command = [sys.executable, "-P", "-m", "rollbook.answers.worker"]
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        return subprocess.Popen(command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, env=env), ours
 
 
 _pools: dict[int, Pool] = {}  # by process id, so that a fork does not share its parent's workers

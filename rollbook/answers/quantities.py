@@ -32,7 +32,8 @@ _UNITS = (
     "in inch inches, ft foot feet, yd yard, mi mile, mg milligram, g gram, kg kilogram, lb lbs pound, oz ounce, "
     "mL ml milliliter millilitre, L liter litre, gal gallon, ms millisecond, s sec second, min mins minute, "
     "h hr hrs hour, day, week, month, yr year, ° deg degree, rad radian, dollar USD, cent, euro EUR, mph, "
-    "am AM a.m A.M, pm PM p.m P.M, J joule, kJ, eV, N newton, C coulomb, V volt, W watt, kW, K kelvin, Hz hertz, Pa, kPa, mol mole"
+    "am AM a.m A.M, pm PM p.m P.M, J joule, kJ, eV, N newton, C coulomb, "
+    "V volt, W watt, kW, K kelvin, Hz hertz, Pa, kPa, mol mole"
 )
 _UNIT_NAMES = {name: names.split()[0] for names in _UNITS.split(", ") for name in names.split()}
 _SYMBOL = "|".join(sorted(map(re.escape, _UNIT_NAMES), key=len, reverse=True))
@@ -83,6 +84,7 @@ def split_unit(text: str) -> tuple[str, str]:
         return match[1], f"base {match[2]}"
     if read_number(text) is not None:
         return text, ""
+    text = re.sub(rf" \(((?:{WORD}|{KNOWN_UNIT})[^()]*)\)$", r" \1", text)  # 9 (apples)
     spelled = re.match(SPELLED_NUMBER, text)
     if not (match := _UNIT_START.search(text, spelled.end() if spelled else 0)):
         return text, ""

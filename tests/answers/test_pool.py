@@ -23,7 +23,7 @@ def test_more_stalls_than_slots_score_zero_and_let_a_later_response_pass(monkeyp
     monkeypatch.setattr(comparison, "shared_pool", lambda: small_pool)
     small_pool.evaluate("x", 5)
     with ThreadPoolExecutor(3) as threads:
-        stalls = [threads.submit(math, STALL, Task(answer="7"), timeout=4) for _ in range(3)]
+        stalls = [threads.submit(math, STALL, Task(answer="7"), timeout=2) for _ in range(3)]
         time.sleep(0.2)
         assert math(r"\boxed{\sqrt{7^2}}", Task(answer="7")) == 1
         assert not all(stall.done() for stall in stalls)
