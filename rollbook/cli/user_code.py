@@ -47,7 +47,7 @@ def _components(config: Config, role: str, tasks: RunTasks | None) -> Iterator[t
             yield kind, spec
     if role == "explorer" and tasks:
         named_by_rows = {task.workflow for rows in tasks if rows.settings.workflow_key for task in rows}
-        yield from (("workflow", name) for name in sorted(named_by_rows - {None}))
+        yield from (("workflow", name) for name in sorted(filter(None, named_by_rows)))
 
 
 def _sources(value: Any) -> Iterator[Path]:
