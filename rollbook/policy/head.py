@@ -59,8 +59,8 @@ def plain_scores(
         distinct, rows = np.unique(target.rows, return_inverse=True)
         for index, chunk in enumerate(states[to_device(distinct, states.device)].split(chunk_rows)):
             inside = rows // chunk_rows == index
-            indices = (to_device(array, states.device) for array in (rows[inside] % chunk_rows, target.tokens[inside]))
-            arguments = (chunk, *indices, target.sampling)
+            rows_in_chunk = to_device(rows[inside] % chunk_rows, states.device)
+            arguments = (chunk, rows_in_chunk, to_device(target.tokens[inside], states.device), target.sampling)
             is_kept = len(scores) < (1 if with_entropy else KEPT_CHUNKS)  # The entropy keeps three times as much.
             scores.append(score(*arguments) if is_kept else checkpoint(score, *arguments, use_reentrant=False))
             positions.append(target.positions[inside])

@@ -95,7 +95,7 @@ class LanguagePolicy:
     def _begin_micro_batch(self, tokens: int) -> None:
         self._is_checkpointing = self.checkpoint_above is not None and tokens > self.checkpoint_above
 
-    def layers(self) -> list[torch.nn.Module]:
+    def layers(self) -> list[Any]:
         """The text decoder's, each of which runs exactly once in a call of `score` on a micro-batch."""
         return tree.layers_of(self.module)
 

@@ -53,7 +53,7 @@ class _Share:
     scale: float
     prefix: str  # of its metrics
     # These three are by the group's position in the batch, and then by record.
-    credit: dict[int, Mapping[str, Credit]]
+    credit: Mapping[int, Mapping[str, Credit]]
     old_logprobs: dict[int, list[np.ndarray]]  # at the start of the step, for the groups scored by then
     advantages: dict[int, list[float]] = field(default_factory=dict)  # as the last update had them
 

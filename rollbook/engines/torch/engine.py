@@ -132,7 +132,7 @@ class TorchEngine(LanguageEngine):
             tokens = self._scheduler.commit(batch, samples, self.version)
             for sequence in batch.sequences:
                 self._answer(sequence)
-            self._metrics.update({"tokens": tokens, "seconds": time.monotonic() - began})  # type: ignore[arg-type]
+            self._metrics.update({"tokens": tokens, "seconds": time.monotonic() - began})
             return True
 
     def _answer(self, sequence: Sequence) -> None:

@@ -113,9 +113,10 @@ class PrefixCache:
 
     def _grow(self, size: int) -> None:
         self._free[:0] = range(size - 1, self.size - 1, -1)
-        self.is_computed, self._released_at, self._references = (
-            np.pad(array, (0, size - len(array))) for array in (self.is_computed, self._released_at, self._references)
-        )
+        added = 0, size - self.size
+        self.is_computed = np.pad(self.is_computed, added)
+        self._released_at = np.pad(self._released_at, added)
+        self._references = np.pad(self._references, added)
 
     def _evict(self, count: int) -> None:
         """Free about `count` slots, least recently used first.

@@ -29,6 +29,6 @@ def compiled(function: Callable[..., Any], fullgraph: bool = True) -> Callable[.
 
 
 @functools.cache
-def compiled_forward(layer_class: type[torch.nn.Module], fullgraph: bool) -> Callable[..., Any]:
+def compiled_forward(layer_class: Any, fullgraph: bool) -> Callable[..., Any]:
     """The layer is an argument of the result, so its weights are inputs of the graph and all layers share it."""
     return compiled(layer_class.forward, fullgraph)

@@ -61,8 +61,8 @@ def paged_attention(
 
     if key.shape != value.shape:
         raise NotImplementedError("the paged attention kernel needs keys and values of one size")
-    tensors = (tensor.contiguous() for tensor in (query, key, value))
-    return paged_kernels.run(*tensors, layer=layer, batch=(addresses, starts, lengths), scale=scale, window=window)
+    query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+    return paged_kernels.run(query, key, value, layer, (addresses, starts, lengths), scale, window)
 
 
 @paged_attention.register_fake

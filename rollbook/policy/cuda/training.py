@@ -35,7 +35,7 @@ class FastTraining:
     def __init__(self, policy: LanguagePolicy) -> None:
         self._policy, self._is_compiled = policy, False
         for layer in policy.layers():
-            layer.forward = functools.partial(self._forward, layer)  # type: ignore[method-assign]
+            layer.forward = functools.partial(self._forward, layer)
 
     def enable(self) -> list[str]:
         """Turn on each fast path that builds here and agrees with the plain path. Return their names."""
@@ -63,7 +63,7 @@ class FastTraining:
         self._is_compiled = on
         tree.decoder_of(self._policy.module).config._attn_implementation = IMPLEMENTATION if on else tree.IMPLEMENTATION
 
-    def _forward(self, layer: torch.nn.Module, *arguments: Any, **options: Any) -> Any:
+    def _forward(self, layer: Any, *arguments: Any, **options: Any) -> Any:
         forward: Callable[..., Any] = compiled_forward(type(layer), False) if self._is_compiled else type(layer).forward
         return forward(layer, *arguments, **options)
 
