@@ -12,7 +12,7 @@ from rollbook.trainer.learner import Learner
 from rollbook.trainer.memory import Budget
 from tests import tiny
 from tests.gpu.test_decoding import CUDA, on_cuda
-from tests.model.test_learner import gradient, groups
+from tests.model.test_fast_training import whole_gradient
 from tests.model.test_scoring import batch
 
 pytestmark = pytest.mark.gpu
@@ -23,14 +23,12 @@ BUDGET = Budget(10**10, 10**10, 512)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.05)], ids=str)
 @pytest.mark.parametrize("architecture", ["qwen2", "gemma3_mixed"])
 def test_the_fast_paths_have_the_cpus_gradient_and_neither_recompile_nor_wait(architecture, dtype, tolerance, caplog):
-    _, expected = gradient(Learner(tiny.policy(architecture), GRPO(), Trainer()), groups())
+    expected = whole_gradient(Learner(tiny.policy(architecture), GRPO(), Trainer()))
     with caplog.at_level(logging.INFO, "rollbook"):
         learner = Learner(on_cuda(architecture, dtype=dtype), GRPO(), Trainer(micro_batch_tokens=50), budget=BUDGET)
     assert "Training uses a fused output head and compiled layers." in caplog.text
     with torch._dynamo.config.patch(error_on_recompile=True):
-        _, computed = gradient(learner, groups())
-    error = torch.cat([(computed[name].cpu() - expected[name]).flatten() for name in expected]).norm()
-    assert error <= tolerance * torch.cat([tensor.flatten() for tensor in expected.values()]).norm()
+        assert (whole_gradient(learner) - expected).norm() <= tolerance * expected.norm()
     torch.cuda.set_sync_debug_mode("error")
     try:
         learner.policy.score(batch()).logprobs.sum().backward()

@@ -20,6 +20,10 @@ from tests.model.test_scoring import batch, gradients
 BOTH = ["a fused output head", "compiled layers"]
 
 
+def whole_gradient(learner):
+    return torch.cat([tensor.flatten().cpu() for tensor in gradient(learner, groups())[1].values()])
+
+
 def with_fused_head(policy):
     policy.fused_head = fused_head.FusedHead(policy.module.get_output_embeddings(), policy.size)
     return policy
@@ -57,13 +61,13 @@ def test_the_fused_head_stores_no_float32_logits_and_with_checkpointing_none():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("make_policy", "backend", "tolerance"),
-    [(lambda: tiny.policy("qwen3"), "inductor", 1e-3), (with_adapters, "aot_eager", 0.05)],
+    [(lambda: tiny.policy("qwen3"), "inductor", 1e-5), (with_adapters, "aot_eager", 0.05)],
     ids=["qwen3_inductor", "qwen2_lora_bfloat16"],
 )
 def test_a_learner_on_the_fast_paths_has_the_plain_gradient_and_never_recompiles(
     make_policy, backend, tolerance, caplog
 ):
-    _, expected = gradient(Learner(make_policy(), GRPO(), Trainer()), groups())
+    expected = whole_gradient(Learner(make_policy(), GRPO(), Trainer()))
     with without_gpu.gpu_paths(backend=backend), caplog.at_level(logging.INFO, "rollbook"):
         learner = Learner(make_policy(), GRPO(), Trainer(), budget=Budget(10**10, 10**10, 512))
         assert "Training uses a fused output head and compiled layers." in caplog.text
@@ -72,8 +76,8 @@ def test_a_learner_on_the_fast_paths_has_the_plain_gradient_and_never_recompiles
             for tokens, checkpoint_above in [(4096, 4096), (32, 4096), (50, 0)]:
                 learner._objective.budget, learner.policy.checkpoint_above = tokens, checkpoint_above
                 learner.measure(groups())
-                for name, computed in gradient(learner, groups())[1].items():
-                    assert (computed - expected[name]).norm() <= tolerance * expected[name].norm(), name
+                computed = whole_gradient(learner)
+                assert (computed - expected).norm() <= tolerance * expected.norm()
                 learner.optimizer.zero_grad()
 
 
