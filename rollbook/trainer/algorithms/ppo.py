@@ -58,11 +58,12 @@ class PPO(Clipped):
         """Over each episode's trained tokens, across its turns. What lies between them takes no time."""
         advantages = [np.zeros(len(own)) for own in values]
         for positions in episodes(records):
-            steps = {position: step_rewards.per_token(records[position]) for position in positions}
-            rewards = {position: steps[position][records[position].action_mask] for position in positions}
             # The last trained token gets the outcome, and the step rewards of any tokens that an operator has masked.
-            outcome = step_rewards.outcome([records[position] for position in positions]) or 0.0
-            outcome += sum(steps[position][~records[position].action_mask].sum() for position in positions)
+            rewards, outcome = {}, step_rewards.outcome([records[position] for position in positions]) or 0.0
+            for position in positions:
+                steps, mask = step_rewards.per_token(records[position]), records[position].action_mask
+                rewards[position] = steps[mask]
+                outcome += steps[~mask].sum()
             later, next_value = 0.0, 0.0
             for position in reversed(positions):
                 for at in reversed(range(len(values[position]))):
