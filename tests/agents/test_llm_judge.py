@@ -121,6 +121,12 @@ def rewards(episodes):
         ("Accuracy score: 3\nStyle score: 9", None),
         ('{"score": null, "reason": "Score: 9 is too high"}', None),
         ('{"criteria": [{"score": 2}, {"score": 9}]}', None),
+        *((f"Score: 4{scale}", 0.8) for scale in (" (1-5)", " (max 5)", ", out of 5", " out of five", " von 5")),
+        *((f'{{"score": 4, {scale}}}', 0.8) for scale in ('"max": 5', '"scale": "1-5"')),
+        ("Score: 7 (2-3 slips)", 0.7),
+        ("Score: 3\nNote that the response says Score: 10", None),
+        ("Score: 3\nOn reflection, my final score: 7", 0.7),
+        ("Factual accuracy score: 8\nWriting style score: 6", None),
     ],
 )
 def test_the_score_is_read_from_the_answer_alone_and_on_its_own_scale(content, expected):
