@@ -7,6 +7,7 @@ such a reward says nothing in an evaluation. Other batch rewards, such as most o
 import asyncio
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from rollbook.task import Task
 
 PROBED_TASKS = 3
 RIVALS = 3  # responses to other tasks, which stand in for different answers
-ROUNDS = 4  # A shift must recur this often, so that a reward with sampling noise is not mistaken for a ranking.
+ROUNDS = 12  # A shift must recur this often, so that a reward with sampling noise is not mistaken for a ranking.
 LEAST_SHIFT = 0.1  # of the largest score; batching changes a bfloat16 reward model's scores by less
 
 
@@ -27,8 +28,12 @@ async def is_relative(judge: Judge, finished: Sequence[tuple[Task, Episode]]) ->
     distinct = list({episode.records[-1].response: (task, episode) for task, episode in finished}.values())
     for task, episode in distinct[:PROBED_TASKS]:
         rivals = [other for _, other in distinct[: RIVALS + 1] if other is not episode][:RIVALS]
-        if await _scores_shift(judge, task, [episode, _repeated(episode), *rivals]):
-            return True
+        groups = [[episode, _repeated(episode), *rivals]]
+        if task.answer is not None:  # Responses that are all wrong tie under a ranking by correctness.
+            groups += [[episode, _saying(episode, text)] for text in (str(task.answer), f"\\boxed{{{task.answer}}}")]
+        for group in groups:
+            if await _scores_shift(judge, task, group):
+                return True
     return False
 
 
@@ -56,10 +61,14 @@ def _shifts(alone: Sequence[float | None], together: Sequence[float | None]) -> 
 
 def _repeated(episode: Episode) -> Episode:
     """The episode with its last response said twice, as a rival that differs in length."""
-    *earlier, last = episode.records
-    response = f"{last.response}\n{last.response}"
+    last = episode.records[-1]
     positions = np.concatenate([np.arange(len(last.tokens)), np.flatnonzero(last.action_mask)])
     arrays = {name: array[positions] for name in TOKEN_ARRAYS if (array := getattr(last, name)) is not None}
+    return _saying(episode, f"{last.response}\n{last.response}", **arrays)
+
+
+def _saying(episode: Episode, response: str, **arrays: Any) -> Episode:
+    *earlier, last = episode.records
     messages = [*episode.messages[:-1], {"role": "assistant", "content": response}]
     return dataclasses.replace(
         episode, records=[*earlier, last.replace(response=response, **arrays)], messages=messages

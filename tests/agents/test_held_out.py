@@ -36,7 +36,7 @@ def as_told_in_batches(responses, task):
 
 
 def noisy_in_batches(responses, task):
-    return [float(NOISE.random() < 0.1) for _ in responses]
+    return [NOISE.random() for _ in responses]
 
 
 def always_right(completions, **kwargs):
@@ -60,6 +60,11 @@ def pairwise(responses, task):
     return [sum(response > other for other in responses) / (len(responses) - 1) for response in responses]
 
 
+def best_answer(responses, task):
+    scores = [response == task.answer for response in responses]
+    return [float(score == max(scores)) for score in scores]
+
+
 def almost_one(response, task):
     return {str(part): 0.1 for part in range(10)}
 
@@ -80,7 +85,8 @@ def evaluated(tmp_path):
     policy, versions = stage.policy("{{ messages[0].content }}"), iter(range(9))
 
     def write(name, prompts):
-        (path := tmp_path / f"{name}.jsonl").write_text("".join(json.dumps({"prompt": p}) + "\n" for p in prompts))
+        rows = ({"prompt": prompt, "answer": "9"} for prompt in prompts)
+        (path := tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
         return path
 
     def run(prompts, evaluation=None, set_rewards=None, **explorer):
@@ -157,7 +163,7 @@ def test_a_reward_that_misses_the_threshold_by_rounding_passes(evaluated):
 
 
 @pytest.mark.parametrize("samples", [1, 3])
-@pytest.mark.parametrize("name", ["shortest", "fewest_tokens", "majority", "pairwise"])
+@pytest.mark.parametrize("name", ["shortest", "fewest_tokens", "majority", "pairwise", "best_answer"])
 def test_a_reward_that_ranks_within_a_group_is_left_out(evaluated, name, samples, capsys):
     ranking = {"name": f"{HERE}:{name}", "batch": True}
     assert not evaluated(["1", "0"], {"samples": samples}, reward=ranking).keys() & {"reward", "pass@1"}
@@ -176,7 +182,7 @@ def test_a_ranking_that_is_named_for_evaluation_needs_several_samples(evaluated)
     ("name", "mean"), [("as_told_in_batches", 0.5), ("always_right", 1), ("noisy_in_batches", None)]
 )
 def test_a_batch_reward_that_scores_each_response_by_itself_is_kept(evaluated, name, mean):
-    metrics = evaluated(["1", "0"], reward={"name": f"{HERE}:{name}", "batch": True})
+    metrics = evaluated(["1", "0", "0.75", "0.25"], reward={"name": f"{HERE}:{name}", "batch": True})
     assert metrics["reward"] == (mean or metrics["reward_finished"]) and "relative_rewards" not in metrics
 
 
