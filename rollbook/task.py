@@ -18,4 +18,5 @@ class Task:
     row: Mapping[str, Any] = field(default_factory=dict)
     tools: Sequence[Mapping[str, Any]] = ()  # the OpenAI schemas in the row's `tools` column
     workflow: str | None = None  # in place of the config's
-    null_columns: Sequence[str] = ()  # the columns of the task's set in which this row has no value
+    # The columns that are null or hold a null field, with None in those places. `row` may leave them out.
+    with_nulls: Mapping[str, Any] = field(default_factory=dict)

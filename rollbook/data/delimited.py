@@ -84,10 +84,11 @@ def _header_index(candidates: list[tuple[Dialect, list[str]]], lines: list[str],
     open_quotes = (lines[dialect.header_line - 1].count('"') % 2 for dialect, _ in candidates)
     end = next(itertools.compress(itertools.count(1), open_quotes), None)  # What follows may be inside a cell.
     for index, (dialect, names) in enumerate(candidates[:end]):
-        if any(name.casefold() in usual_names for name in names):
+        if known := sum(name.casefold() in usual_names for name in names):
             is_set_apart = index and candidates[index - 1][0].header_line < dialect.header_line - 1
             above = ((other.delimiter, len(cells)) for other, cells in candidates[:index])
-            if is_set_apart or all(mark != dialect.delimiter or width < len(names) for mark, width in above):
+            is_widest = all(mark != dialect.delimiter or width < len(names) for mark, width in above)
+            if known > 1 or is_set_apart or is_widest:
                 return index
             break
     for index, (dialect, names) in enumerate(candidates[:end]):

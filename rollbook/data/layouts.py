@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from rollbook.config.task_sets import TaskSet
@@ -87,7 +86,8 @@ class Layout:
     def _prompt(self, row: Mapping[str, Any]) -> list[Message]:
         if (column := self.columns["prompt_key"]) is None:
             raise ValueError(
-                f"there is no usual prompt column. Set {self.section}.prompt_key to one of: {', '.join(self.present)}"
+                f"there is no usual prompt column. Set {self.section}.prompt_key to one of: {', '.join(self.present)}. "
+                "If that is a title above the header, delete it"
             )
         value, before = _value(row, column), []
         if _plain(column) == "instruction" and isinstance(value, str):  # Alpaca
@@ -130,15 +130,6 @@ class Layout:
 def folded(row: Mapping[str, Any]) -> dict[str, Any]:
     """The row, with names that differ only in letter case or outer spaces made one."""
     return {_plain(name): value for name, value in row.items()}
-
-
-def declared_columns(origin: object) -> list[str]:
-    """The columns in a Parquet file's schema. Rows omit null cells, so a column that is all null is in no row."""
-    if not isinstance(origin, Path) or origin.suffix.lower() != ".parquet":
-        return []
-    import pyarrow.parquet  # PyArrow is slow to import
-
-    return list(pyarrow.parquet.read_schema(origin).names)
 
 
 def _column(name: str, columns: Sequence[str], section: str, setting: str, given: str | None) -> str | None:

@@ -2,7 +2,7 @@
 
 import base64
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,19 @@ Origin = Path | plugins.Spec
 Row = dict[str, Any]
 
 
+class ArrowRow(Row):
+    """A row of Parquet or of a Hugging Face dataset, without its nulls.
+
+    Arrow gives every row the keys of all rows, with nulls, which would change a tool's schema or a message.
+    `with_nulls` holds the columns that lost something, as they were.
+    """
+
+    def __init__(self, columns: Row) -> None:
+        super().__init__(_from_arrow(columns, keep_nulls=False))
+        whole = _from_arrow(columns, keep_nulls=True)
+        self.with_nulls = {name: value for name, value in whole.items() if name not in self or value != self[name]}
+
+
 def name_of(origin: Origin) -> str:
     return str(origin) if isinstance(origin, Path) else plugins.label("tasks", origin)
 
@@ -31,25 +44,28 @@ def filled(origin: Origin, row: Row) -> Row:
     return {name: value for name, value in row.items() if value} if is_csv else row
 
 
-def rows_of(origin: Origin) -> Iterator[tuple[str, Row]]:
-    """Each row with its place, for messages. A file whose name ends otherwise than in a known way is JSON."""
+def rows_of(origin: Origin, named_columns: Collection[str] = ()) -> Iterator[tuple[str, Row]]:
+    """Each row with its place, for messages. A file whose name ends otherwise than in a known way is JSON.
+
+    `named_columns` are those that the config names, which help to find a CSV file's header.
+    """
     if not isinstance(origin, Path):
         return _within_limit(origin, _generated(origin))
     if origin.suffix.lower() in _CSV:
-        rows = delimited.read_rows(origin, _HEADER_NAMES, strip_spaces=True)
+        rows = delimited.read_rows(origin, _header_names(named_columns), strip_spaces=True)
         return ((f"line {n}", {name: cell for name, cell in row.items() if name or cell}) for n, row in rows)
     if origin.suffix.lower() != ".parquet":
         return ((f"line {number}", row) for number, row in jsonl.read_rows(origin))
     from rollbook.data import row_files  # PyArrow is slow to import
 
-    return _within_limit(origin, ((f"row {n}", _from_arrow(row)) for n, row in row_files.read_parquet(origin)))
+    return _within_limit(origin, ((f"row {n}", ArrowRow(row)) for n, row in row_files.read_parquet(origin)))
 
 
-def delimiter_of(origin: Origin) -> str | None:
+def delimiter_of(origin: Origin, named_columns: Collection[str] = ()) -> str | None:
     """Return the delimiter of a CSV or TSV file, and None for any other origin."""
     if not isinstance(origin, Path) or origin.suffix.lower() not in _CSV:
         return None
-    return delimited.find_dialect(origin, _HEADER_NAMES).delimiter
+    return delimited.find_dialect(origin, _header_names(named_columns)).delimiter
 
 
 def seeds(count: int, first: int = 0) -> Iterator[Row]:
@@ -67,7 +83,11 @@ def huggingface(path: str, subset: str | None = None, split: str = "train") -> I
             raise ConfigError(f"{path} has no split '{split}'. {suggest(split, found)}")
         found = found[split]
     for table in found.with_format("arrow").iter(256):  # as Arrow, so that images stay the bytes that they are
-        yield from map(_from_arrow, table.to_pylist())
+        yield from map(ArrowRow, table.to_pylist())
+
+
+def _header_names(named_columns: Collection[str]) -> set[str]:
+    return _HEADER_NAMES | {name.strip().casefold() for name in named_columns}
 
 
 def _generated(spec: plugins.Spec) -> Iterator[tuple[str, Row]]:
@@ -76,7 +96,8 @@ def _generated(spec: plugins.Spec) -> Iterator[tuple[str, Row]]:
         for number, row in enumerate(function(**options), 1):
             if number > MAX_GENERATED_ROWS:
                 raise ValueError(f"it gives more than {MAX_GENERATED_ROWS:,} rows")
-            yield f"row {number}", as_json(f"row {number}", row)
+            checked = as_json(f"row {number}", row)
+            yield f"row {number}", row if isinstance(row, ArrowRow) else checked
     except ConfigError:
         raise
     except Exception as error:
@@ -101,14 +122,17 @@ def _characters(value: Any) -> int:
     return len(value) if isinstance(value, str) and not value.startswith(_BINARY) else 1
 
 
-def _from_arrow(value: Any) -> Any:
-    """Arrow gives every row the keys of all rows, with nulls, which would change a tool's schema. So those go."""
+def _from_arrow(value: Any, keep_nulls: bool) -> Any:
+    """The value in JSON's types. A field that is NaN counts as null, as pandas means it."""
     if isinstance(value, dict):
         if isinstance(value.get("bytes"), bytes) or value.keys() == {"bytes", "path"}:  # an image or a video
-            return _from_arrow(value["bytes"] or value["path"])
-        return {key: _from_arrow(item) for key, item in value.items() if item is not None and item == item}
+            return _from_arrow(value["bytes"] or value["path"], keep_nulls)
+        fields = {
+            key: _from_arrow(item, keep_nulls) for key, item in value.items() if item is not None and item == item
+        }
+        return dict.fromkeys(value) | fields if keep_nulls else fields
     if isinstance(value, list | tuple):
-        return [_from_arrow(item) for item in value]
+        return [_from_arrow(item, keep_nulls) for item in value]
     if isinstance(value, bytes):
         return f"{_BINARY}{base64.b64encode(value).decode()}"
     return value if value is None or isinstance(value, str | int | float) else str(value)

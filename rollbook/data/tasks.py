@@ -19,7 +19,7 @@ from rollbook.config.task_sets import TaskSet
 from rollbook.config.values import Purpose
 from rollbook.data import origins
 from rollbook.data.decimal_commas import DecimalCommas
-from rollbook.data.layouts import Layout, declared_columns, folded
+from rollbook.data.layouts import USUAL_NAMES, Layout, folded
 from rollbook.data.pictures import with_media
 from rollbook.errors import ConfigError
 from rollbook.task import Task
@@ -39,7 +39,8 @@ class Tasks(Sequence[Task]):
         uses_math_reward: bool = False,
     ) -> None:
         self.settings, self._workflow = settings, plugins.split("workflow", settings.workflow or workflow)[0]
-        name, rows = origins.name_of(settings.path), origins.rows_of(settings.path)
+        named_columns = [column for key in USUAL_NAMES if (column := getattr(settings, key))]
+        name, rows = origins.name_of(settings.path), origins.rows_of(settings.path, named_columns)
         self._folder = settings.path.parent if isinstance(settings.path, Path) else Path.cwd()
         if not (first := list(itertools.islice(rows, SAMPLE_ROWS))):
             raise ConfigError(f"{name} holds no tasks.")
@@ -48,18 +49,18 @@ class Tasks(Sequence[Task]):
         if uses_math_reward:
             column = (self._layout.columns.get("answer_key") or "").strip().casefold()
             answers = (folded(row).get(column) for _, row in first)
-            self._decimal_commas = DecimalCommas.found_in(origins.delimiter_of(settings.path), answers)
+            self._decimal_commas = DecimalCommas.found_in(origins.delimiter_of(settings.path, named_columns), answers)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._ends = array.array("q", [0])  # row N lies between entries N and N + 1
         digest = hashlib.sha256()
         weakref.finalize(self, self._file.close)
         self.specimens: dict[object, int] = {}  # the first row of each kind that asks something more of a template
         self._columns: list[str] = []  # of the whole set, so they are known only after its last row
-        columns = dict.fromkeys(declared_columns(settings.path))
+        columns: dict[str, None] = {}
         for place, row in itertools.chain(first, rows):
             columns.update(dict.fromkeys(row))
             try:
-                task = self._task(0, row)
+                task = self._task(0, row, {})
                 if uses_math_reward and (task.workflow or self._workflow) in NEED_A_PROMPT:
                     read_reference(task.answer)  # other workflows may return their own reward
                 self.specimens.setdefault(_kind(task), len(self))
@@ -67,6 +68,8 @@ class Tasks(Sequence[Task]):
             except (ValueError, TypeError, RecursionError) as error:
                 raise ConfigError(f"{name}, {place}: {str(error).removesuffix('.')}.") from error
             digest.update(line)
+            with_nulls = row.with_nulls if isinstance(row, origins.ArrowRow) else {}
+            line = b"[%b,%b]" % (line, json.dumps(with_nulls).encode())
             self._ends.append(self._ends[-1] + self._file.write(line))
         self._file.flush()
         self._columns = list(columns)
@@ -83,9 +86,9 @@ class Tasks(Sequence[Task]):
             return [self[row] for row in range(len(self))[index]]
         row = range(len(self))[index]  # which counts a negative index from the end, and raises IndexError
         start, end = self._ends[row : row + 2]
-        return self._task(row, json.loads(os.pread(self._file.fileno(), end - start, start)))
+        return self._task(row, *json.loads(os.pread(self._file.fileno(), end - start, start)))
 
-    def _task(self, index: int, row: Mapping[str, Any]) -> Task:
+    def _task(self, index: int, row: Mapping[str, Any], with_nulls: dict[str, Any]) -> Task:
         values = origins.filled(self.settings.path, dict(row))
         plain, key = folded(values), self.settings.workflow_key
         named = None if key is False else plain.get((key or "workflow").casefold())
@@ -94,8 +97,8 @@ class Tasks(Sequence[Task]):
         answer = self._decimal_commas.convert(answer) if self._decimal_commas else answer
         prompt = None if prompt is None else with_media(prompt, plain, self._folder)
         task_id = f"{self.settings.name}:{index}"
-        nulls = [name for name in self._columns if values.get(name) is None]
-        return Task(id=task_id, prompt=prompt, answer=answer, row=row, tools=tools, workflow=own, null_columns=nulls)
+        nulls = {name: None for name in self._columns if values.get(name) is None} | with_nulls
+        return Task(id=task_id, prompt=prompt, answer=answer, row=row, tools=tools, workflow=own, with_nulls=nulls)
 
     def _own_workflow(self, named: Any) -> str | None:
         """The workflow that a row names, unless that is the config's own, whose options then apply."""

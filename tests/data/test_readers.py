@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from rollbook.data import delimited, json_array, jsonl, origins
 from rollbook.data.decimal_commas import DecimalCommas
 from rollbook.errors import ConfigError
+from tests.records import read_tasks
 
 
 def rows(path, text=None):
@@ -86,12 +87,21 @@ def test_what_cannot_be_read_is_named_by_line(tmp_path, text, cause):
         "Sums, first batch\nquestion;answer\na, b;1\n",
         "Sums;\nby Al;\n;\nq;a\na, b;1\n",
         'Exported,2024-01-01\n\nQuestion,Answer\n"a, b",1\n',
+        'Sums, spring 2025\nquestion,answer\n"a, b",1\n',
+        'Exported by,Al\nOn,Monday\nquestion,answer\n"a, b",1\n',
+        'Sums, first batch, by Al\nquestion,answer\n"a, b",1\n',
         "# Sums\nq\ta\na, b\t1\n",
         "question;answer\ra, b;1\rquestion;answer\r",
     ],
 )
 def test_titles_separator_lines_and_repeated_headers_are_not_rows(tmp_path, text):
     assert rows(tmp_path / "a.csv", text) == [("a, b", "1")]
+
+
+@pytest.mark.parametrize("title", ["", "Words, part 1\n"])
+def test_the_columns_that_the_config_names_mark_the_header(tmp_path, title):
+    (path := tmp_path / "a.csv").write_text(f"{title}en,de\ncat,Katze\n\ntarget,Ziel\n")
+    assert [task.answer for task in read_tasks(path, prompt_key="en", answer_key="de")] == ["Katze", "Ziel"]
 
 
 @pytest.mark.parametrize(

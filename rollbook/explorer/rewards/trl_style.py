@@ -96,7 +96,7 @@ def _declares_text(signature: inspect.Signature) -> bool:
 
 def _columns(task: Task) -> dict[str, Any]:
     """TRL's own rewards read the answer as `solution`, and as text."""
-    columns = {"solution": task.answer, **task.row, **dict.fromkeys(task.null_columns)}
+    columns = {"solution": task.answer, **task.row, **task.with_nulls}
     if isinstance(columns["solution"], int | float):
         columns["solution"] = str(columns["solution"])
     return {name: value for name, value in columns.items() if name not in ("prompt", "completion")}
