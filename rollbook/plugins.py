@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
 import traceback
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from rollbook import yaml12
 from rollbook.errors import ConfigError, suggest
 from rollbook.passwords import hide_passwords
 
@@ -213,6 +215,8 @@ def _has_trl_signature(target: Any, batch: bool) -> bool:
     if names[:1] == ["completions"] and len(names) - takes_any_keyword > 1:  # It may name Rollbook's responses.
         clues = (batch, names[1] == "task", not takes_any_keyword)
         return sum(clues) < 2
+    if names[1:2] == ["task"] and names[0] not in _TRL_ARGUMENTS and "completions" not in names:
+        return False  # `prompts` is then one of its options.
     required = {parameter.name for parameter in parameters if parameter.default is parameter.empty}
     return bool(_TRL_ARGUMENTS & {*names[:1], *required}) or (takes_any_keyword and len(names) == 1)
 
@@ -224,12 +228,27 @@ def _check_call(kind: str, target: Any, options: dict[str, Any]) -> None:
         known = list(signature.parameters)[arguments:]
         for option in options.keys() - known:
             raise TypeError(f"Unknown key '{option}'. {suggest(option, known)}")
+    for option, value in options.items():
+        if isinstance(value, str) and _is_mistyped(kind, signature.parameters.get(option), value):
+            raise TypeError(yaml12.mistyped(option, value))
     supplied = {name: None for name in SUPPLIED.get(kind, ()) if name in signature.parameters}
     bind = signature.bind_partial if kind in ("tool", "function") and not is_class else signature.bind
     try:
         bind(*[None] * arguments, **supplied | options)
     except TypeError as error:
         raise TypeError(f"{error}; Rollbook passes {arguments} argument(s) and then the options.") from error
+
+
+def _is_mistyped(kind: str, parameter: inspect.Parameter | None, text: str) -> bool:
+    """Whether an option that takes no text has got a string such as `no`, which YAML 1.1 read as another type."""
+    if parameter is None:  # Factories such as `gymnasium.make` pass their keyword arguments on unchecked.
+        return kind == "env" and text in yaml12.FALSE_IN_1_1
+    if parameter.annotation is parameter.empty:
+        takes_no_text = isinstance(parameter.default, bool | int | float)
+    else:
+        names = set(re.findall(r"\w+", str(parameter.annotation)))
+        takes_no_text = not names & {"str", "Literal"} and bool(names & {"bool", "int", "float"})
+    return takes_no_text and yaml12.looks_typed(text)
 
 
 def _find(name: str) -> Any:

@@ -6,6 +6,8 @@ from typing import Any
 
 import yaml
 
+FALSE_IN_1_1 = ("no", "No", "NO", "off", "Off", "OFF")  # As strings, they are true to code that expects a boolean.
+
 _TAG = "tag:yaml.org,2002:"
 _CORE_SCHEMA = {  # section 10.3.2 of the specification, and the merge key, which most 1.2 readers keep
     "null": r"~|null|Null|NULL|",
@@ -58,3 +60,11 @@ def looks_typed(text: str) -> bool:
     """Whether either version reads this text, unquoted, as a boolean or a number."""
     tag = _Dumper(io.StringIO()).resolve(yaml.ScalarNode, text, (True, False))
     return tag in (_TAG + "bool", _TAG + "int", _TAG + "float")
+
+
+def mistyped(option: str, text: str) -> str:
+    """The message for an option that expects a boolean or a number, and has got text that looks like one."""
+    return (
+        f"its option {option} is the string '{text}', since configs are YAML 1.2. "
+        "Write true or false for a boolean, and a number in plain digits."
+    )

@@ -47,6 +47,8 @@ def test_merge_keys_still_work(load):  # noqa: F811
         ("seed: !!int many", "does not fit its !!tag"),
         ("operators: [{name: mine.py:keep, least: off}]", "option least is the string 'off'"),
         ("operators: [{name: mine.py:keep, least: 1_000}]", "option least is the string '1_000'"),
+        ("explorer: {reward: {name: trl, function: {name: mine.py:keep, least: no}}}", "option least is the string"),
+        ("explorer: {workflow: {name: environment, env: {name: argparse:Namespace, wet: no}}}", "option wet is the"),
         ("explorer: {engine: {name: vllm, arguments: {enforce_eager: no}}}", "option enforce_eager is the string"),
     ],
 )
@@ -79,6 +81,7 @@ def test_a_runs_config_reads_back_the_same_from_this_release_and_the_last(load):
         *("buffer.url=sqlite:///$HOME/b.db", "buffer.url=postgresql://me:${PW}@db/b", "trainer.steps=${STEPS}"),
         *("tasks.sources=[{name: a, path: '${DATA}/a.csv'}]", "explorer.reward=${CODE}/r.py:f"),
         "operators=[{name: mine.py:keep, least: '${LEAST}'}]",
+        *("run_dir=runs/${1}", "run_dir=runs/${{ env.NAME }}"),
     ],
 )
 def test_a_variable_is_refused(load, override):  # noqa: F811

@@ -4,15 +4,13 @@ import inspect
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 from rollbook import plugins, yaml12
 from rollbook.errors import ConfigError
 
 _BRACED = re.compile(r"(?<!\\)\$\{[A-Za-z_.][^{}]*\}")  # as in a shell, OmegaConf and Hydra
-_BARE = re.compile(r"\$[A-Za-z_(]\w*")
+_BARE = re.compile(r"\$(?:[A-Za-z_(]\w*|\{[^/]*)")
 _FREE_TEXT = re.compile(r"prompt|template|rubric|instruction|text|format|prefix|suffix|pattern|stop|where|query|sql")
-_FALSE_IN_1_1 = ("no", "No", "NO", "off", "Off", "OFF")
 
 
 def refuse_variable(key: str, text: str, base: Path, is_path: bool) -> None:
@@ -35,33 +33,10 @@ def refuse_variable(key: str, text: str, base: Path, is_path: bool) -> None:
 
 
 def refuse_mistyped_options(kind: str, spec: plugins.Spec) -> None:
-    """`no` is a string in YAML 1.2, and any code that expects a boolean would take that string for true.
-
-    Pydantic converts the options of built-in components, except for those that they pass on to other libraries.
-    """
+    """Pydantic converts the options of built-in components, except for those that they pass on to other libraries."""
     target, options = plugins.check(kind, spec)
     if inspect.isclass(target) and issubclass(target, plugins.Options):
-        passed_on = {name: value for key in ("arguments", "processor") for name, value in options.get(key, {}).items()}
-        mistyped = {name: value for name, value in passed_on.items() if value in _FALSE_IN_1_1}
-    else:
-        parameters = inspect.signature(target).parameters if options else {}
-        mistyped = {
-            name: value
-            for name, value in options.items()
-            if isinstance(value, str) and yaml12.looks_typed(value) and _takes_no_text(parameters.get(name))
-        }
-    for name, value in mistyped.items():
-        raise ConfigError(
-            f"The {kind} {plugins.label(kind, spec)}: its option {name} is the string '{value}', since configs are "
-            "YAML 1.2. Write true or false for a boolean, and a number in plain digits."
-        )
-
-
-def _takes_no_text(parameter: inspect.Parameter | None) -> bool:
-    if parameter is None:
-        return False
-    annotation: Any = parameter.annotation
-    if annotation is not parameter.empty:
-        names = set(re.findall(r"\w+", str(annotation)))
-        return "str" not in names and bool(names & {"bool", "int", "float"})
-    return isinstance(parameter.default, bool | int | float)
+        for key in ("arguments", "processor"):
+            for name, value in options.get(key, {}).items():
+                if value in yaml12.FALSE_IN_1_1:
+                    raise ConfigError(f"The {kind} {plugins.label(kind, spec)}: {yaml12.mistyped(name, value)}")

@@ -57,7 +57,7 @@ def rollbooks_own(completions, task, **options):
     return [float(completion.count(task.row["task"])) for completion in completions]
 
 
-def with_an_option_named_prompts(response, task, prompts="a", **options):
+def with_an_option_named_prompts(response, task, prompts, **options):
     return float(response.count(prompts))
 
 
@@ -73,7 +73,8 @@ def reads_kwargs(completions, **kwargs):
     ("name", "options"),
     [
         *((name, {}) for name in ("of_text", "of_messages", "of_messages_later", "with_a_task_column")),
-        *((name, {}) for name in ("without_kwargs", "of_kwargs_alone", "with_an_option_named_prompts")),
+        *((name, {}) for name in ("without_kwargs", "of_kwargs_alone")),
+        ("with_an_option_named_prompts", {"prompts": "a"}),
         ("of_text", {"scale": 2, "weight": 0.5, "conversational": False}),
         ("AsClass", {"letter": "a"}),
         ("rollbooks_own", {"batch": True}),
@@ -118,6 +119,20 @@ def test_a_null_column_is_passed_as_none(tmp_path, function, kind):
         path.write_text("\n".join(map(json.dumps, [{"prompt": "Add."} if "absent" in kind else rows[0], rows[1]])))
     reward = Trl(function=f"{HERE}:{function}")
     assert [reward(["a"], task, [[]], [[record()]]) for task in read_tasks(path)] == [[None], [last]]
+
+
+@pytest.mark.parametrize("origin", ["parquet", "huggingface"])
+@pytest.mark.parametrize("values", [[None, None], [{"code": None, "cases": [{"input": "1", "output": None}]}] * 2])
+def test_nulls_in_a_struct_and_in_a_whole_column_are_passed_as_none(tmp_path, origin, values):
+    columns = {"prompt": ["Add.", "Code."], "tests": values}
+    if origin == "parquet":
+        pyarrow.parquet.write_table(pyarrow.table(columns), path := tmp_path / "tasks.parquet")
+    else:
+        pytest.importorskip("datasets").Dataset.from_dict(columns).save_to_disk(tmp_path)
+        path = {"name": "huggingface", "path": str(tmp_path)}
+    tasks, reward = read_tasks(path), Trl(function=f"{HERE}:takes_tests")
+    assert [reward(["a"], task, [[]], [[record()]])[0] for task in tasks] == values
+    assert "null" not in json.dumps(tasks[0].row)
 
 
 def sees_an_open_tag(response, task):
