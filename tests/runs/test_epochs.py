@@ -48,7 +48,7 @@ def test_rl_decays_over_all_sources_and_resumes_from_its_own_config(project):
         assert storage.read(status)["steps"] == 3
     project.config = project.run_dir / "config.yaml"
     project.run("tasks.epochs=2")
-    assert sum(map(len, project.batches())) == 10
+    assert sum(map(len, project.batches())) == 10 and "step 6/6" in project.output()
 
 
 def test_a_run_whose_steps_end_before_its_epochs_says_so(project):

@@ -57,7 +57,8 @@ class Worker:
     def progress(self, step: int) -> str:
         """Such as `3/40`, or the step alone if the run's length is not known."""
         total = self.plan.expected_steps(self.storage.read(state.get, state.TASK_COUNT))
-        return f"{step}/{total}" if total else str(step)
+        # A run that is resumed with more epochs takes longer than planned if it had ended on a short batch.
+        return f"{step}/{max(step, total)}" if total else str(step)
 
     def report_on(self, role: str) -> str:
         return self.storage.write(roster.describe, role, durable=False)
