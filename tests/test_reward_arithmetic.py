@@ -116,3 +116,40 @@ def test_a_penalty_counts_toward_the_outcome():
     close = [*episode("a", 1, 0.01), *episode("b", 2, -1)]
     assert outcomes(as_trained(close, penalise_b)) == pytest.approx([1, 1.75])
     assert outcomes(as_trained(close, {"name": "length_penalty", "per_token": 0.1})) == pytest.approx([0.6, 1.6])
+
+
+def mapped(function):
+    return lambda records: [turn.replace(reward=float(function(turn.reward))) for turn in records]
+
+
+@pytest.mark.parametrize("squash", [lambda reward: np.clip(reward, -1, 1), lambda reward: max(reward, 0), np.tanh])
+def test_squashing_rewards_does_not_turn_a_penalty_into_a_bonus(squash):
+    trained = as_trained([*episode("won", 1, 0), *episode("lost", 0, 0), *episode("penalised", 0, -3)], mapped(squash))
+    assert outcomes(trained) == pytest.approx([squash(1), 0, 0])
+    assert np.concatenate(PPO(lam=1).advantages(trained)[4:]) == pytest.approx([squash(-3), squash(-3), 0, 0])
+
+
+def test_clipping_rewards_does_not_turn_a_bonus_into_a_penalty():
+    records = [*episode("idle", 0, 0), *episode("busy", 0, 3), *episode("won", 1, 1)]
+    assert outcomes(as_trained(records, mapped(lambda reward: min(reward, 1)))) == pytest.approx([0, 0, 0.5])
+
+
+@pytest.mark.parametrize("penalties", [(0, 0, 0.5), (0.1, 0.3, 0.2), (0.25, 0, 0), (-0.5, 0, -0.5)])
+def test_penalties_that_keep_the_order_of_rewards_are_not_read_as_squashing(penalties):
+    def penalise(records):
+        return [turn.replace(reward=turn.reward - penalties[int(turn.episode_id)]) for turn in records]
+
+    records = [turn for number in range(3) for turn in episode(str(number), 1, number)]
+    assert outcomes(as_trained(records, penalise)) == pytest.approx([1 - penalty for penalty in penalties])
+
+
+def subtract(records, amount):
+    return [turn.replace(reward=turn.reward - amount * (turn.episode_id == "a")) for turn in records]
+
+
+subtract.rescales_rewards = False
+
+
+def test_a_function_with_options_can_say_that_it_does_not_rescale():
+    trained = as_trained([*episode("a", 1, 0), *episode("b", 0, -3)], {"name": f"{__name__}:subtract", "amount": 0.5})
+    assert outcomes(trained) == pytest.approx([0.5, 0])

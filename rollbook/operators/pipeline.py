@@ -1,5 +1,6 @@
 """Run the configured operators on a group, between the two rules that no operator can lift."""
 
+import functools
 import hashlib
 import json
 from collections import Counter
@@ -130,7 +131,8 @@ class Pipeline:
                 if position not in given or generated is not group.experiences[position] or position in kept:
                     raise TypeError("it may return only the records that it was given, or their `replace` copies, once")
                 kept[position] = _checked(record, generated, name)
-            return follow_rescaling(given, kept) if getattr(operator, "rescales_rewards", True) else kept
+            unbound = operator.func if isinstance(operator, functools.partial) else operator  # a function with options
+            return follow_rescaling(given, kept) if getattr(unbound, "rescales_rewards", True) else kept
         except Exception as error:
             raise OperatorError(
                 f"The operator {name} failed on group {group.id}: {plugins.describe_failure(error)}. "

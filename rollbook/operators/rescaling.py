@@ -22,13 +22,21 @@ def follow_rescaling(before: Records, after: Records) -> Records:
         return after
     if list(map(step_rewards.scale_of, old)) != list(map(step_rewards.scale_of, new)):
         return after
-    pairs = [[episode_reward(records[at] for at in turns) for records in (old, new)] for turns in episodes(old)]
-    factor = _factor(*np.array([pair for pair in pairs if None not in pair]).reshape(-1, 2).T)
-    return {position: step_rewards.rescaled(record, factor) for position, record in after.items()}
+    rewards = {
+        tuple(turns): [episode_reward(records[at] for at in turns) for records in (old, new)] for turns in episodes(old)
+    }
+    scored = {turns: pair for turns, pair in rewards.items() if None not in pair}
+    old_rewards, new_rewards = np.array(list(scored.values())).reshape(-1, 2).T
+    if (slope := _slope(old_rewards, new_rewards)) is not None:
+        return {position: step_rewards.rescaled(record, slope) for position, record in after.items()}
+    for turns, factor in zip(scored, _squash_factors(old_rewards, new_rewards).tolist(), strict=True):
+        for at in turns:
+            new[at] = step_rewards.rescaled(new[at], factor)
+    return dict(zip(after, new, strict=True))
 
 
-def _factor(old: np.ndarray, new: np.ndarray) -> float:
-    """The slope of the linear function that takes the old rewards to the new ones, or 1 if there is none."""
+def _slope(old: np.ndarray, new: np.ndarray) -> float | None:
+    """The slope of the increasing linear function that takes the old rewards to the new ones, if there is one."""
     if all(map(same_reward, old, new)):
         return 1.0
     distinct = set(merge_ties(old.tolist()))
@@ -37,9 +45,29 @@ def _factor(old: np.ndarray, new: np.ndarray) -> float:
     else:
         slope = 1.0 if same_reward(old[0], 0) else new[0] / old[0]
     offsets, tolerance = new - slope * old, FIT_TOLERANCE * np.abs(new).max()
-    if slope <= 0 or np.ptp(offsets) > tolerance or same_reward(slope, 1):
+    if slope <= 0 or np.ptp(offsets) > tolerance:
+        return None
+    if same_reward(slope, 1):
         return 1.0
     # Any two rewards lie on a line, so with so few the change may equally be a penalty. Of the two readings, the one
     # with the smaller factor can neither magnify a step reward nor turn its sign.
     is_proportional = len(distinct - {0.0}) > 1 and np.abs(offsets).max() <= tolerance
     return float(slope if len(distinct) > 2 or is_proportional else min(slope, 1.0))
+
+
+def _squash_factors(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Each episode's new reward over its old one if the operator squashed them, as a clip or tanh does, and else ones.
+
+    Squashing keeps the rewards' order, ties and signs, and shrinks a reward by a larger share the further it is from 0.
+    """
+    old, new = (np.array(merge_ties([0.0, *rewards.tolist()])) for rewards in (old, new))  # so that 0 must stay 0
+    old, new = old - old[0], new - new[0]
+    factors = np.divide(new, old, out=np.ones_like(old), where=old != 0)
+    order = old.argsort()
+    old_gaps, new_gaps = np.diff(old[order]), np.diff(new[order])
+    keeps_order = (new_gaps >= 0).all() and not new_gaps[old_gaps == 0].any()
+    outward = np.diff(factors[order]) * np.sign(old[order][1:] + old[order][:-1])
+    shrunk = set(old[factors < 1 - FIT_TOLERANCE])
+    may_be_a_penalty = len(shrunk) == 1 and min(shrunk) > 0
+    is_squashed = keeps_order and (outward <= FIT_TOLERANCE).all() and len(set(old[1:])) > 1 and not may_be_a_penalty
+    return (factors if is_squashed else np.ones_like(old))[1:]
