@@ -38,8 +38,8 @@ class GSPO(GRPO):
 
     @property
     def coupled_in_first_update(self) -> bool:
-        """Every ratio is 1, whichever part of its episode a micro-batch holds."""
-        return False
+        """Every ratio is 1, whichever part of its episode a micro-batch holds. A subclass's loss may use more."""
+        return type(self).loss is not GSPO.loss or type(self).total is not GSPO.total
 
     def _log_ratio(self, tokens: Tokens) -> "Tensor":
         own = super()._log_ratio(tokens)
