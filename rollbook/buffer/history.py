@@ -134,11 +134,10 @@ def metrics_of(db: Database, step: int) -> dict[str, float]:
     )
 
 
-def metric_range(db: Database, name: str) -> tuple[float | None, float | None, float | None]:
-    """A metric's lowest, highest and last value."""
+def metric_values(db: Database, name: str) -> list[float]:
+    """In the order of the steps."""
     query = sa.select(measurements.c.value).where(measurements.c.name == name, measurements.c.value.is_not(None))
-    values = list(db.execute(query.order_by(measurements.c.step)).scalars())
-    return (min(values), max(values), values[-1]) if values else (None, None, None)
+    return list(db.execute(query.order_by(measurements.c.step)).scalars())
 
 
 def sampled_on_policy(db: Database, seqs: list[int], version: int) -> set[int]:

@@ -11,7 +11,7 @@ from rollbook.buffer.control.worker import Worker
 from rollbook.buffer.reading import Loaded
 from rollbook.config import Config
 from rollbook.experience import Group, episode_reward, episodes
-from rollbook.rounding import all_same, same_reward
+from rollbook.rounding import all_same
 from rollbook.trainer import baselines
 from rollbook.trainer.feed import Feed
 from rollbook.trainer.learner import Update
@@ -52,8 +52,8 @@ class Guards:
 
     def explain_stall(self) -> None:
         """A run whose reward has risen and stays at its best is complete. Any other stalled run is an error."""
-        lowest, highest, last = self._worker.storage.read(history.metric_range, "rollout/reward")
-        if same_reward(last, highest) and not same_reward(lowest, highest):
+        rewards = self._worker.storage.read(history.metric_values, "rollout/reward")
+        if not all_same(rewards) and all_same([max(rewards), *rewards[-self._zero_steps :]]):
             log.warning("%s The reward has risen to its best, so the run ends here.", self._describe_zero_steps())
             return
         raise self._worker.halt(
@@ -67,7 +67,9 @@ class Guards:
         return f"Every advantage has been 0 for {self._zero_steps} steps in a row: {self._zero_cause}."
 
     def _has_no_advantage(self, metrics: Mapping[str, float]) -> bool:
-        """A custom loss may learn without advantages. A KL penalty or an entropy bonus alone is not learning."""
+        """Expert examples and a custom loss need no advantages. A KL penalty or an entropy bonus is not learning."""
+        if "train/expert_loss" in metrics:
+            return False
         is_regularised = self._algorithm.kl_coef > 0 or self._algorithm.entropy_coef > 0
         has_gradient = metrics["train/grad_norm"] > 0 and not (is_regularised and self._algorithm.needs_reward)
         return metrics.get("train/zero_advantage") == 1 and not has_gradient
@@ -94,7 +96,7 @@ class Guards:
             return
         gaps = np.concatenate([update.logprob_gaps[group.id] for group in measured])
         limit, outliers = FLOAT32_GAP, 1
-        if self._samples_in_half_precision(update.metrics):  # a group's episodes can all share one outlier
+        if self._samples_in_half_precision(update.metrics, version):  # a group's episodes can all share one outlier
             limit, outliers = HALF_PRECISION_GAP, max(len(episodes(group.experiences)) for group in measured)
         limit = self._config.trainer.max_logprob_gap or limit
         if is_beyond_noise(gaps, limit, outliers):
@@ -108,13 +110,18 @@ class Guards:
                 "gap is intended, as with a quantized engine, raise trainer.max_logprob_gap."
             )
 
-    def _samples_in_half_precision(self, metrics: Mapping[str, float]) -> bool:
-        """With `model.dtype: auto`, an explorer on other hardware may have chosen another dtype than the trainer."""
+    def _samples_in_half_precision(self, metrics: Mapping[str, float], version: int) -> bool:
+        """With `model.dtype: auto`, an explorer on other hardware may have chosen another dtype than the trainer.
+
+        So may the whole run before it was resumed here, and the step that made this version then tells.
+        """
         config = self._config
+        logged = self._worker.storage.read(history.metrics_of, version)
+        bits = min(metrics[history.DTYPE_BITS], logged.get(history.DTYPE_BITS, 32))
         on_a_server = "url" in plugins.split("engine", config.explorer.engine)[1]
         may_differ = config.model.dtype == "auto" and config.explorer.device != config.trainer.device
         on_a_cpu = config.explorer.device == "cpu"
-        return metrics["train/dtype_bits"] < 32 or on_a_server or (may_differ and not on_a_cpu)
+        return bits < 32 or on_a_server or (may_differ and not on_a_cpu)
 
 
 def is_beyond_noise(gaps: np.ndarray, limit: float, outliers: int) -> bool:

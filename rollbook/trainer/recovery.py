@@ -6,6 +6,7 @@
 import logging
 from collections.abc import Mapping
 
+from rollbook import plugins
 from rollbook.buffer import history
 from rollbook.buffer.control.worker import Worker
 from rollbook.buffer.storages.base import Storage
@@ -32,7 +33,11 @@ def recover(
     due = feed.last_step - feed.last_step % config.sync.interval
     if feed.last_step:
         log.info("resuming after step %d, from the checkpoint of step %d", feed.last_step, saved)
-    comparison = LogComparison()
+    comparison = (
+        None if plugins.build("algorithm", config.trainer.algorithm).__private_attributes__ else LogComparison()
+    )
+    if feed.last_step and not comparison:
+        log.warning("No checkpoint holds the algorithm's private attributes, so they start again from their defaults.")
     for step in range(saved, feed.last_step + 1):
         if worker.stopping.is_set():
             return False
@@ -69,12 +74,13 @@ class LogComparison:
                     f"Step {step} cannot be redone as it was trained: its {name} was {before:.6g}, and is now "
                     f"{update.metrics[name]:.6g}, which rounding does not explain. The model's files, the algorithm's "
                     "code or a library must have changed. Restore them and run the same command again. To change them "
-                    "on purpose, stop the run with Ctrl-C first, so that it saves a checkpoint of its last step."
+                    "on purpose, stop the run with Ctrl-C first, so that it saves a checkpoint of its last step. "
+                    "If they cannot be restored, `rollbook replay` with a changed setting trains the log anew."
                 )
             self._drift = max(self._drift, difference)
 
 
-def _redo(storage: Storage, feed: Feed, team: Team, step: int, comparison: LogComparison) -> None:
+def _redo(storage: Storage, feed: Feed, team: Team, step: int, comparison: LogComparison | None) -> None:
     """A step that a replay has changed gets its advantages and metrics the first time that it is trained."""
     if storage.read(history.is_skipped, step):
         return
@@ -88,5 +94,5 @@ def _redo(storage: Storage, feed: Feed, team: Team, step: int, comparison: LogCo
         raise RollbookError(f"Step {step} cannot be redone: {error}.") from error
     if changed:
         storage.write(history.complete, step, update.advantages, update.metrics)
-    else:
+    elif comparison:
         comparison.check(step, storage.read(history.metrics_of, step), update)

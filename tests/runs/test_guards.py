@@ -1,7 +1,10 @@
 """A run stops, and says why, when its steps cannot be trusted or teach nothing. A sound run is never stopped."""
 
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +12,8 @@ import torch
 import transformers
 
 from rollbook import Group, open_buffer
+from rollbook.cli import runs
+from rollbook.config import load_config
 from rollbook.config.sections import Trainer
 from rollbook.errors import RollbookError
 from rollbook.policy.language import LanguagePolicy
@@ -44,6 +49,16 @@ class Edited(GRPO):
 class Reinforce(GRPO):
     def advantages(self, group):
         return [record.reward for record in group.experiences]
+
+class RunningBaseline(GRPO):
+    _baseline: float = 0.0
+
+    def advantages(self, group):
+        self._baseline += 0.25
+        return [record.reward - self._baseline for record in group.experiences]
+
+def ignores_the_response(response, task):
+    return float(int(task.answer) > 2)
 
 def solved_after_the_first_step(response, task):
     return float(len(response) % 2 if int(task.answer) <= 2 else 1)
@@ -141,6 +156,39 @@ def test_a_run_that_has_solved_its_tasks_finishes_early_with_its_model(project, 
     project.run(*STALLING, f"explorer.reward={mine}:solved_after_the_first_step")
     assert "The reward has risen to its best" in project.output() and project.step() == 3
     assert project.weights() and list(project.metric("eval/reward")) == [0, 3]
+
+
+def test_a_reward_that_depends_on_the_task_alone_is_not_taken_for_a_solved_run(project, mine):
+    project.run(*STALLING, f"explorer.reward={mine}:ignores_the_response", "tasks.eval_path=null", expect=2)
+    assert list(project.metric("rollout/reward").values()) == [0, 1] and "Nothing is being learned" in project.output()
+
+
+def test_expert_examples_keep_a_run_going_while_its_tasks_are_too_hard(project):
+    (project.folder / "expert.jsonl").write_text('{"prompt": "1+1", "completion": "2"}\n' * 8)
+    fill(project, [group(n, [0.0, 0.0]) for n in range(6)])
+    expert = f"trainer.expert={{path: {project.folder}/expert.jsonl, groups_per_step: 1}}"
+    train(project, *STALLING, "tasks.path=null", "tasks.eval_path=null", "trainer.algorithm.kl_coef=0.1", expert)
+    assert project.step() == 3
+
+
+def test_groups_that_were_sampled_in_bfloat16_train_after_a_resume_in_float32(project):
+    settings = ["tasks.eval_path=null"]
+    project.run(*settings, "trainer.steps=1")
+    with closing(sqlite3.connect(project.run_dir / "book.db")) as db, db:
+        db.execute("UPDATE measurements SET value = 16 WHERE name = 'train/dtype_bits'")
+    with runs.open_to_read(str(project.run_dir)) as storage:
+        config = load_config(project.config, settings)
+        guard = guards.Guards(config, SimpleNamespace(storage=storage), SimpleNamespace(last_step=1))
+        assert [guard._samples_in_half_precision({"train/dtype_bits": 32}, version) for version in (0, 1)] == [0, 1]
+
+
+def test_an_algorithm_that_keeps_state_resumes_after_a_crash(project, mine):
+    settings = ["tasks.path=null", "tasks.eval_path=null", f"trainer.algorithm={mine}:RunningBaseline"]
+    fill(project, [group(n, response_tokens=(8, n + 6)) for n in range(4)])
+    train(project, *settings, "trainer.save_every=1", "trainer.keep_checkpoints=3")
+    shutil.rmtree(project.run_dir / "checkpoints/step-000002")
+    train(project, *settings)
+    assert "redoing step 2" in project.output() and "private attributes" in project.output()
 
 
 def test_a_log_is_not_redone_under_an_edited_algorithm(project, mine):
