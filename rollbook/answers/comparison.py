@@ -104,6 +104,8 @@ class Comparison:
         return [last]
 
     def _relations_match(self, expected: Relation, actual: Relation) -> bool:
+        if len(expected.sides) == len(actual.sides) > 2 and expected.operators == actual.operators:
+            return self._in_order(expected.sides, actual.sides)
         if expected.is_equation and actual.is_equation:
             if self._match(expected.sides[0], actual.sides[0]) and is_name(expected.sides[0]):
                 return any(self._match(value, actual) for value in self._stated_values(expected))

@@ -56,6 +56,8 @@ _REWRITES = [
         (r"(?<=[\w)])\*\*(?=-?\d|\()|(?<=[\d)]) \*\* (?=\d)", "^"),
         (r"(?<!\\)\\[()\[\]]|\\?\$|\*\*|__|[`\"“”€£¥₹]|\\!", ""),
         (r"\\(?:left|right)(?:\.|(?![a-z]))|\\(?:[bB]igg?[lr]?|displaystyle|rm|bf|limits)(?![a-z])", ""),
+        (r"(?<=[\w})])\s*(?:\n|\\q?quad)\s*(?=[A-Za-z](?:_\w|_\{\w+\})? ?=)", ", "),  # equations side by side
+        (r"^\s*(?:(?i:(?:the )?solutions?(?: is| are)?:)|\\approx)", ""),
         (r"(?<!\\)\\[,;: ]|\\q?quad|~|\{\s*\}", " "),
         (r"\\(?:begin|end)\{(?:align|equation|gather)(?:ed|\*)?\}|&(?==)", ""),
         (r"\\(?:text)?color\{\w+\}", ""),

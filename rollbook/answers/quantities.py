@@ -105,7 +105,8 @@ def split_unit(text: str) -> tuple[str, str]:
 def units_conflict(first: str, second: str) -> bool:
     """Whether both units are known and differ, as in `5 cm` and `5 m`. An unknown unit conflicts with none."""
     names = [_unit_name(unit) for unit in (first, second)]
-    return all(names) and names[0] != names[1]
+    powers = [re.findall(r"\^ ?\{(\d)\}$", unit) for unit in (first, second)]
+    return all(names) and (names[0] != names[1] or (all(powers) and powers[0] != powers[1]))
 
 
 def _unit_name(unit: str) -> str | None:

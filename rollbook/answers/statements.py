@@ -16,7 +16,10 @@ Kind = Literal["number", "expression", "list", "choice", "words"]
 MAX_CLOSING_SENTENCES = 6  # how far from the end a closing statement may stand
 MAX_PROMPT_LENGTH = 4000  # characters at the end of the prompt, in which a repeated question is looked for
 
-_SENTENCE_END = re.compile(r"(?:(?<=[.?\u3002])(?<!\b[ap]\.m\.)(?<!\bsq\.)|(?<=[a-z]{2}!)) +(?=\S)|\n|(?<=\u3002)")
+_SENTENCE_END = re.compile(
+    r"(?:(?<=[.?\u3002])(?<!\b[ap]\.m\.)(?<!\bsq\.)(?<!\b[MD][rs]\.)(?<!\bMrs\.)(?<!\\right\.)"
+    r"|(?<=[a-z]{2}!)) +(?=\S)|\n|(?<=\u3002)"
+)
 _ASSERTS = (
     r"(?:\b(?:is|are|was|were|be|equals?|equal to|gets?|gives?|makes?|total of|totals?|results? in"
     r"|(?:round(?:s|ed)?(?: up| down)?|simplifies|evaluates|comes) to)|it's|that's|[:是为])"
@@ -117,7 +120,7 @@ def closing_value(text: str, question: Question) -> str | None:
         is_repeat = len(sentence.split()) > 3 and sentence.casefold() in question.normalized.casefold()
         if value and not is_repeat and not sentence.endswith("?"):
             return value
-        says_more = "=" in sentence or not _numbers_in(sentence) <= question.numbers
+        says_more = re.search(rf"=|{_ASSERTS} [A-Za-z]$", sentence) or not _numbers_in(sentence) <= question.numbers
         if _GIVES_UP.search(sentence) or (says_more and not sentence.endswith("?")):
             return None
     return None
@@ -127,7 +130,7 @@ def spans(sentence: str) -> list[Span]:
     """Values that are joined by "and" or "or" make one span, so that a list of guesses stays a list."""
     bounds: list[tuple[int, int]] = []
     position = 0
-    for gap in [*re.finditer(rf"{WORD}|(?<=[a-z]{{2}}):|: |(?<=[a-z]{{2}})-(?=[a-z]{{2}})", sentence), None]:
+    for gap in [*re.finditer(rf"{WORD}|(?<=[a-z]{{2}}):|(?<!\d ): |(?<=[a-z]{{2}})-(?=[a-z]{{2}})", sentence), None]:
         piece = sentence[position : gap.start() if gap else None]
         value = _trimmed(piece)
         if re.search(r"[\d\\=]|[A-Za-z]", value):
