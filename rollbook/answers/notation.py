@@ -8,7 +8,7 @@ MAX_ANSWER_LENGTH = 2000  # characters; this also bounds the time that the patte
 FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp|sqrt"
 # A word of prose, as opposed to a LaTeX command or a product of variables such as `mn` or `xyz`.
 WORD = (
-    r"(?<![\\A-Za-z_^{])(?:(?=[A-Za-z]*[aeiouAEIOU])(?![a-d]{3}\b|[A-H]+\b)[A-Za-z]{3,}(?:'[a-z]+)?"
+    r"(?<![\\A-Za-z_^{])(?:(?=[A-Za-z]*[aeiouAEIOU])(?!a[bc][cd]\b|[A-H]+\b)[A-Za-z]{3,}(?:'[a-z]+)?"
     r"|(?i:is|of|to|in|on|at|as|or|so|it|he|we|an|be|do|if|my|no|up|us|me|am|go|oh|ok|by(?= \w)|why|try)(?:'[a-z]+)?"
     r"|I(?:'[a-z]+|(?= [a-z]{2}))|[Aa](?= (?!is |or |and )[a-z]{3}))(?![A-Za-z])"
     r"|(?<![A-Za-z])[A-Za-z]*+[^\W\d\x00-\x7f][^\W\d]*"
@@ -107,8 +107,8 @@ def normalize(text: str) -> str:
 
 
 def compact(text: str) -> str:
-    """A normalized text without the spaces that carry no meaning."""
-    return re.sub(r"(?<!\d) | (?!\d)", "", text)
+    """A normalized text without the spaces that carry no meaning, nor the commas between equations."""
+    return re.sub(r"(?<!\d) | (?!\d)|,(?= ?[A-Za-z](?:_\w|_\{\w+\})? ?=)", "", text)
 
 
 def has_words(text: str) -> bool:

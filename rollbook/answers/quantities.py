@@ -84,7 +84,7 @@ def split_unit(text: str) -> tuple[str, str]:
         return match[1], f"base {match[2]}"
     if read_number(text) is not None:
         return text, ""
-    text = re.sub(rf" \(((?:{WORD}|{KNOWN_UNIT})[^()]*)\)$", r" \1", text)  # 9 (apples)
+    text = re.sub(rf" \( ?((?:{WORD}|{KNOWN_UNIT}|[A-Z]{{2,}}s)[^()]*)\)$", r" \1", text)  # 9 (apples)
     spelled = re.match(SPELLED_NUMBER, text)
     if not (match := _UNIT_START.search(text, spelled.end() if spelled else 0)):
         return text, ""

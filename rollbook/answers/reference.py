@@ -79,11 +79,14 @@ def _final_part(text: str) -> str:
         whole = normalize(marked.text[: 2 * MAX_ANSWER_LENGTH])
         return whole if marked.is_box else stated_value(marked.text, question) or whole
     whole = normalize(visible[: 2 * MAX_ANSWER_LENGTH])
+    if verdict := re.match(r"(Yes|No)[.,] [A-Za-z]{2}", whole):
+        return verdict[1]
     is_sentence = re.match(WORD, whole) and len(re.findall(WORD, whole)) > 1 and visible.endswith(".")
     is_solution = len(sentences(visible)) > 1 and len(re.findall(WORD, whole)) > 8
     if is_solution or (is_sentence and len(spans(whole)) == 1) or re.search(r"\nA: [^\n]+$", visible):
         value = closing_value(visible, Question(kind="number"))
-        return value.rpartition("=")[2].strip() if value else whole
+        value = (value or "").rpartition("=")[2].strip()
+        return value if read_number(split_unit(value)[0]) is not None else whole
     return whole
 
 

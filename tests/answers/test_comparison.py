@@ -140,6 +140,7 @@ CASES = [  # the task's answer, an equal answer, and a near miss
     # worked solutions
     ("Half of 36 is 18.\n#### 1,018", "1018", "36"),
     (r"First $\boxed{2}$ fails, and adding one gives $\boxed{3}$.", "3", "2"),
+    ("No. Consider $x+y=2$ and $x+y=1$.", "no", "1"),
     ("She has 18 apples.", "18", "8"),
 ]
 

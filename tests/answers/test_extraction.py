@@ -1,5 +1,7 @@
 """Which of the values in a response is its final answer."""
 
+import random
+
 import pytest
 
 from rollbook import Task
@@ -230,3 +232,19 @@ def test_several_choices_are_guesses(response):
 )
 def test_answers_that_are_not_plain_numbers_are_read_whole(response, right, wrong):
     assert scores(response, [right, wrong]) == [1, 0]
+
+
+PIECES = r"""
+\boxed{ } { ( ) [ ] \{ \} $ <answer> </answer> Answer: #### 0 1 2.5 1e999 x e i B = < \le \approx \in \ne
+, ; : . ! ? % ° ^ _ + - / | & \frac \sqrt \pm \cup \infty \pi \log \sin \text{ \\
+\begin{pmatrix} \end{pmatrix} or and is not cm million half ½ ² ς \overline{3}
+"""
+
+
+def test_no_response_makes_the_reward_raise():
+    rng = random.Random(0)
+    answers = ["1", "0.5", "x+1", "y=2x", "x<1", "(1,2)", "1,2", "B", "yes", "10%", "3:4", r"\infty", "x=1,y=2"]
+    for _ in range(1500):
+        text = "".join(rng.choice(PIECES.split()) + rng.choice(["", " "]) for _ in range(rng.randint(1, 7)))
+        response = rng.choice(["%s", r"\boxed{%s}", "Answer: %s", "It is %s."]) % text
+        assert math(response, Task(prompt=text, answer=rng.choice(answers))) in (0, 1)
