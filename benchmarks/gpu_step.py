@@ -1,8 +1,8 @@
 """A GRPO step on one GPU with default settings: `rollbook run`, beside TRL's GRPOTrainer with and without vLLM.
 
 The models have real shapes and random weights, and their tokenizer is trained here on GSM8K, so nothing is downloaded.
-A random model hardly ever stops, so each response has the full length. It scores 0 as truncated, and is trained.
-In `turns`, one token id in 64 ends a response instead.
+A random model hardly ever stops, so each response has the full length. It is trained all the same, and
+every other one is paid 1, so that the gradient is not zero. In `turns`, one token id in 64 ends a response instead.
 """
 
 import argparse
@@ -11,7 +11,8 @@ import json
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -42,6 +43,9 @@ class Work(NamedTuple):
     lora: bool = False
     turns: bool = False
 
+    def shrunk(self) -> "Work":
+        return self._replace(shape="tiny", response_tokens=self.response_tokens // (1 if self.turns else 32), steps=1)
+
 
 WORKS = {
     "step": Work("qwen2.5-1.5b", 256, 5),
@@ -56,6 +60,10 @@ async def ten_turns(task: rollbook.Task, chat: Any) -> float:
     for turn in range(1, TURNS):
         await chat.send(f"The tool returned {turn}. Go on.")
     return float(chat.member % 2)
+
+
+def alternate_rewards(experiences: list[rollbook.Experience]) -> list[rollbook.Experience]:
+    return [record.replace(reward=float(number % 2)) for number, record in enumerate(experiences)]
 
 
 def make_model(folder: Path, work: Work) -> Path:
@@ -85,6 +93,7 @@ def write_config(folder: Path, name: str, work: Work) -> Path:
         "tasks": {"path": str(gsm8k())},
         "explorer": {"group_size": GROUP_SIZE, "truncated_reward": 0.0}
         | ({"workflow": f"{__spec__.name}:ten_turns", "reward": []} if work.turns else {}),
+        "operators": [] if work.turns else [f"{__spec__.name}:alternate_rewards"],
         "trainer": {"steps": WARM_UP + work.steps, "groups_per_step": GROUPS},
     }
     (path := folder / f"{name}.yaml").write_text(yaml.safe_dump(settings))
@@ -122,7 +131,7 @@ def run_rollbook(config: Path, work: Work) -> list[Step]:
 
 def trl_seconds(config: Path, *flags: str) -> float:
     results = config.with_suffix(".json")
-    command = [sys.executable, "-m", "benchmarks.sides.trl_grpo", config, results, *flags]
+    command = [sys.executable, "-m", "benchmarks.sides.trl_grpo", config, results, "--alternate-rewards", *flags]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"{done.stderr[-4000:]}\nTRL failed.")
@@ -148,7 +157,7 @@ def update_flop(shape: dict[str, Any], tokens: float) -> float:
     return float(6 * shape["hidden_size"] * per_hidden * tokens)
 
 
-def measure(folder: Path, name: str, work: Work, alone: bool) -> None:
+def measure(folder: Path, name: str, work: Work) -> float:
     steps = run_rollbook(write_config(folder, name, work), work)
     step = {key: median(logged.get(key, 0) for logged in steps) for key in steps[-1]}
     overhead = 1 - (step["time/generate"] + step["time/train"]) / step["time/step"]
@@ -157,23 +166,36 @@ def measure(folder: Path, name: str, work: Work, alone: bool) -> None:
     shown += ["memory/explorer_peak_gb", "memory/trainer_peak_gb"]
     print_table((f"{name}: {work.shape}", "median"), [(key, f"{step[key]:,.4g}") for key in shown if key in step])
     if name != "step":
-        return
+        return step["time/step"]
     arithmetic = update_flop(SHAPES[work.shape], step["train/tokens"]) / step["time/train"] / peak_flop_rate()
     rows = [
         ("a whole step, seconds", step["time/step"], "2.5", "1.5"),
         ("decoding, tokens a second", step["rollout/tokens_per_second"], "35,000", "60,000"),
-        ("the update, % of the GPU's peak arithmetic", 100 * arithmetic, "35", "50"),
+        ("the update, % of the GPU's best measured matmul rate", 100 * arithmetic, "35", "50"),
         ("sync, hand-over and buffer, % of a step", 100 * overhead, "10", "5"),
         ("from the command to the first step, seconds", step["start_up"], "45", "20"),
     ]
     print_table(("", "measured", "target on an H100", "aim"), [(row[0], f"{row[1]:,.1f}", *row[2:]) for row in rows])
-    if not alone:
-        config = write_config(folder, "trl", work._replace(steps=2))
-        print_ratios([Ratio("TRL's step over Rollbook's", trl_seconds(config) / step["time/step"], 5, 10)])
-        if importlib.util.find_spec("vllm"):
-            print_ratios([Ratio("the same with vLLM", trl_seconds(config, "--vllm") / step["time/step"], 1.5, 2)])
-        else:
-            print("vLLM is not installed, so TRL was not run with it.")
+    return step["time/step"]
+
+
+def compare_with_trl(folder: Path, work: Work, our_seconds: float) -> None:
+    config = write_config(folder, "trl", work._replace(steps=2))
+    print_ratios([Ratio("TRL's step over Rollbook's", trl_seconds(config) / our_seconds, 5, 10)])
+    if importlib.util.find_spec("vllm"):
+        print_ratios([Ratio("the same with vLLM", trl_seconds(config, "--vllm") / our_seconds, 1.5, 2)])
+    else:
+        print("vLLM is not installed, so TRL was not run with it.")
+
+
+@contextmanager
+def carrying_on(failures: list[str]) -> Iterator[None]:
+    """Time on a GPU is scarce, so one failure does not stop the other measurements."""
+    try:
+        yield
+    except SystemExit as failure:
+        print(failure, flush=True)
+        failures.append(str(failure).splitlines()[-1])
 
 
 def main() -> None:
@@ -185,22 +207,24 @@ def main() -> None:
     options = parser.parse_args()
     if not options.tiny and not torch.cuda.is_available():
         raise SystemExit("torch sees no GPU.")
-    works = {
-        name: work._replace(shape="tiny", response_tokens=work.response_tokens // (1 if work.turns else 32), steps=1)
-        if options.tiny
-        else work
-        for name, work in WORKS.items()
-    }
+    works = {name: work.shrunk() if options.tiny else work for name, work in WORKS.items()}
+    failures: list[str] = []
     with scratch() as folder:
-        pytest = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--numprocesses", "8", "tests/gpu"]
+        pytest = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--numprocesses", "6", "tests/gpu"]
         tests = subprocess.Popen(pytest, cwd=ROOT) if options.tests else None
-        cold = works["step"]._replace(steps=1)
-        [first] = run_rollbook(write_config(folder, "cold", cold), cold)
-        print(f"With cold caches, the first step started after {first['start_up']:.0f} s.")
-        failed = tests.wait() if tests else 0
+        with carrying_on(failures):  # This run fills the compiler's caches, and is not timed.
+            cold = works["step"]._replace(steps=1)
+            run_rollbook(write_config(folder, "cold", cold), cold)
+        if tests and tests.wait():
+            failures.append("The GPU tests failed.")
+        seconds = {}
         for name in options.work:
-            measure(folder, name, works[name], options.alone)
-    sys.exit(failed)
+            with carrying_on(failures):
+                seconds[name] = measure(folder, name, works[name])
+        if "step" in seconds and not options.alone:
+            with carrying_on(failures):
+                compare_with_trl(folder, works["step"], seconds["step"])
+    sys.exit("\n".join(failures) or None)
 
 
 if __name__ == "__main__":

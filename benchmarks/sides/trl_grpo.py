@@ -1,6 +1,7 @@
 """TRL's GRPOTrainer on the work that a Rollbook config describes.
 
-Arguments: the config, a file for the results, and optionally `--vllm`. On a GPU, TRL computes in bfloat16 on float32
+Arguments: the config, a file for the results, and optionally `--vllm` and `--alternate-rewards`.
+On a GPU, TRL computes in bfloat16 on float32
 weights, as Rollbook does, and accumulates the gradient over micro-batches.
 """
 
@@ -75,6 +76,8 @@ def train(config: Config) -> list[dict[str, float]]:
 
     def reward(completions: list[Any], completion_ids: list[list[int]], answer: list[str], **_: Any) -> list[Any]:
         recorder.lengths += map(len, completion_ids)
+        if "--alternate-rewards" in sys.argv:
+            return [float(number % 2) for number in range(len(completions))]
         cut_off = config.explorer.truncated_reward
         return [
             math(reply[0]["content"], Task(answer=gold)) if ids[-1] == tokenizer.eos_token_id else cut_off

@@ -38,8 +38,8 @@ class Branch:
 class Attention:
     """For one pass through the model. What it works out for the first layer serves them all."""
 
-    def __init__(self, branches: Sequence[Branch]) -> None:
-        self._branches = _chained(branches)
+    def __init__(self, branches: Sequence[Branch], may_pack: bool = True) -> None:
+        self._branches, self._may_pack = _chained(branches), may_pack
         self._way: Packed | Blocked | Stacked | None = None
 
     def __call__(
@@ -48,7 +48,7 @@ class Attention:
         """From [heads, nodes, width] and twice [heads, slots, width] to [nodes, heads, width]."""
         queries, keys = queries.to(values.dtype), keys.to(values.dtype)  # under autocast, RoPE leaves them in float32
         if self._way is None:
-            packs = queries.is_cuda and can_pack(queries.device, values.dtype, queries.shape[-1], values.shape[-1])
+            packs = self._may_pack and _suits_packing(queries, values)
             self._way = (Packed if packs else _masked)(self._branches, queries.device)
         return self._way(queries, keys, values, window, scale)
 
@@ -129,6 +129,10 @@ class Stacked:
         """No query sees a spare slot. A spare query sees all, and is dropped."""
         wide = functional.pad(block.mask(window, dtype, 1), (0, self._spare(block)), value=-np.inf)
         return functional.pad(wide, (0, 0, 0, self._size - block.size))
+
+
+def _suits_packing(queries: torch.Tensor, values: torch.Tensor) -> bool:
+    return queries.is_cuda and can_pack(queries.device, values.dtype, queries.shape[-1], values.shape[-1])
 
 
 def _masked(branches: Sequence[Branch], device: torch.device) -> Blocked | Stacked:

@@ -27,5 +27,10 @@ def take_peak_bytes(device: torch.device) -> int:
     return peak
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """torch has a class for a GPU's failed allocation, and only a message for a CPU's."""
+    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
 def gigabytes(count: float) -> str:
     return f"{count / 1e9:.1f} GB"

@@ -43,6 +43,7 @@ class LanguagePolicy:
         self._autocasts = dtype != torch.float32  # Until the weights themselves are rounded.
         self.checkpoint_above: int | None = None
         self._is_checkpointing = False
+        self.packs_attention = True  # Where the device and the dtype allow it.
         self.fused_head: Callable[..., torch.Tensor] | None = None
         self.sight = Sight(model, vocabulary.processor) if vocabulary.processor else None
         obstacle = probe.enable_tree(model, self.sight) if share_prefixes else "share_prefixes is off"
@@ -60,6 +61,11 @@ class LanguagePolicy:
     def save(self, folder: Path) -> None:
         (self._adapter.save if self._adapter else self.module.save_pretrained)(folder)
         self.vocabulary.save(folder)
+
+    def leave_tree(self) -> None:
+        """Take the plain padded path from now on."""
+        tree.decoder_of(self.module).set_attn_implementation("sdpa")
+        self.shares_prefixes = False
 
     def round_weights(self) -> None:
         """Hold every weight in the compute precision. Buffers, such as RoPE's frequencies, keep their own."""
@@ -124,7 +130,7 @@ class LanguagePolicy:
         self, branches: Sequence[tree.Branch], places: Sequence[Places], keep: tree.Keep | None = None
     ) -> torch.Tensor:
         inputs = self.sight.decoder_inputs(branches, places) if self.sight and any(places) else None
-        return tree.hidden_states(self.module, branches, keep, inputs)
+        return tree.hidden_states(self.module, branches, keep, inputs, self.packs_attention)
 
     def arguments(self, tokens: np.ndarray, places: Places) -> dict[str, Any]:
         """One sequence, for the model's own forward pass."""

@@ -46,24 +46,29 @@ def describe(error: Exception) -> str:
     return message if isinstance(error, Disagreement) else f"{type(error).__name__}: {message}"
 
 
-@torch.no_grad()
-def check_logprobs(model: Any, sequences: list[list[int]], counts: list[int], logprobs: torch.Tensor) -> None:
-    """Raise Disagreement unless `logprobs` are those of each sequence's last tokens.
+class Logprobs:
+    """The model's own logprobs of each sequence's last tokens, to check a fast path against.
 
     Rounding differs much from model to model. So a fast path may be three times as far from the float32 result as the
-    model's own forward pass is in the working precision, and no further.
+    model's own forward pass is in the compute precision, and no further.
     """
 
-    def own_logprobs() -> torch.Tensor:
-        return torch.cat([plain_logprobs(model, *pair) for pair in zip(sequences, counts, strict=True)])
+    @torch.no_grad()
+    def __init__(self, model: Any, sequences: list[list[int]], counts: list[int]) -> None:
+        def own_logprobs() -> torch.Tensor:
+            return torch.cat([plain_logprobs(model, *pair) for pair in zip(sequences, counts, strict=True)])
 
-    rounded = own_logprobs()
-    with in_float32(model):
-        exact = own_logprobs()
-    allowed = 3 * (rounded - exact).abs().mean().item() + 1e-3
-    error = (logprobs.to(exact.device) - exact).abs().mean().item()
-    if not error <= allowed:
-        raise Disagreement(f"its logprobs are {error:.3g} from the model's own, and rounding explains {allowed:.3g}")
+        rounded = own_logprobs()
+        with in_float32(model):
+            self._exact = own_logprobs()
+        self._allowed = 3 * (rounded - self._exact).abs().mean().item() + 1e-3
+
+    def check(self, logprobs: torch.Tensor) -> None:
+        error = (logprobs.to(self._exact.device) - self._exact).abs().mean().item()
+        if not error <= self._allowed:
+            raise Disagreement(
+                f"its logprobs are {error:.3g} from the model's own, and rounding explains {self._allowed:.3g}"
+            )
 
 
 @contextmanager

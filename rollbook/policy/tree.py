@@ -53,7 +53,11 @@ def layers_of(model: Any) -> list[Any]:
 
 
 def hidden_states(
-    model: Any, branches: Sequence[Branch], keep: Keep | None = None, inputs: dict[str, torch.Tensor] | None = None
+    model: Any,
+    branches: Sequence[Branch],
+    keep: Keep | None = None,
+    inputs: dict[str, torch.Tensor] | None = None,
+    may_pack: bool = True,
 ) -> torch.Tensor:
     """The last hidden state of each node to be computed, one branch after another: [nodes, hidden].
 
@@ -67,7 +71,7 @@ def hidden_states(
         **inputs,
         attention_mask=torch.ones(1, 1, 1, 1, device=device),  # with four axes, the model builds no mask of its own
         use_cache=False,
-        tree=(Attention(branches), keep),
+        tree=(Attention(branches, may_pack), keep),
     )
     hidden: torch.Tensor = output.last_hidden_state[0]
     return hidden

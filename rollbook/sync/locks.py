@@ -1,10 +1,23 @@
 """Locks on files. The kernel releases one when its holder ends, however it ends."""
 
 import fcntl
+import os
+import weakref
 from pathlib import Path
 from typing import IO
 
 SHARED, EXCLUSIVE = fcntl.LOCK_SH, fcntl.LOCK_EX
+
+_held: weakref.WeakSet[IO[str]] = weakref.WeakSet()
+
+
+def _close_inherited_locks() -> None:
+    """A forked child, such as a worker of a reward's process pool, would otherwise hold them while it lives."""
+    for file in _held:
+        file.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited_locks)
 
 
 def try_lock(path: Path, kind: int) -> IO[str] | None:
@@ -17,6 +30,7 @@ def try_lock(path: Path, kind: int) -> IO[str] | None:
         if not isinstance(error, BlockingIOError):
             raise
         return None
+    _held.add(file)
     return file
 
 

@@ -27,7 +27,8 @@ def check_group_size(config: Config) -> None:
     generates = config.purpose == "rollouts" and config.train_sets()
     if config.explorer.group_size > 1 or not generates or not is_language_model or ":" in name:
         return
-    record = Experience(tokens=[0, 0, 0], action_mask=[0, 1, 1], step_rewards=[0, 1, 0], finish_reason="stop")
+    tokens, mask, step_rewards = np.zeros(3, np.int32), np.array([False, True, True]), np.array([0.0, 1.0, 0.0])
+    record = Experience(tokens=tokens, action_mask=mask, step_rewards=step_rewards, finish_reason="stop")
     if needs_larger_groups(plugins.build("algorithm", config.trainer.algorithm), [Group(id="1", experiences=[record])]):
         raise ConfigError(
             f"explorer.group_size is 1. {NO_BASELINE.format(name)} Set explorer.group_size to 2 or more, {ALTERNATIVE}."

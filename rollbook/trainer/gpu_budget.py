@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import psutil
 import torch
 
 from rollbook import plugins
@@ -12,7 +13,7 @@ from rollbook.policy import devices, footprint
 from rollbook.policy.loading import dtype_for
 from rollbook.sync import methods, turns
 from rollbook.trainer.algorithms.opd import OPD
-from rollbook.trainer.memory import Budget, Footprint, plan_memory
+from rollbook.trainer.memory import TRANSIENT_BYTES, Budget, Footprint, plan_memory
 
 PROCESS_BYTES = 1_000_000_000  # A process's CUDA context, library workspaces and graphs.
 ENGINE_WORKING_BYTES = 4_000_000_000  # For the torch engine's logits and prefill, beside its KV cache.
@@ -41,8 +42,19 @@ def budget_within(config: Config, dtype: torch.dtype, total: int) -> Budget:
         others += config.launcher.explorers * (explorer + working)
     staging = trained * dtype.itemsize if methods.needs_staging_copy(config) else 0
     longest = min(config.model.max_response_tokens, config.model.max_model_len or 2**31)
-    budget = Budget(total, total - others - staging, longest, reference_size)
-    plan_memory(Footprint.of(model, dtype, reference_size), budget, config.trainer)
+    needs = Footprint.of(model, dtype, reference_size)
+    # The engine's cache leaves a quarter of the free memory. The trainer has no gradients yet while it starts.
+    starting_bytes = needs.weight_bytes - 4 * trained + 2 * TRANSIENT_BYTES
+    budget = Budget(
+        total=total,
+        available=total - others - staging,
+        longest_response=longest,
+        longest_sequence=config.model.max_model_len or longest + (config.model.max_prompt_tokens or 0),
+        host=psutil.virtual_memory().total,
+        starts_beside_explorer=starting_bytes < (total - others) / 5,
+        reference_size=reference_size,
+    )
+    plan_memory(needs, budget, config.trainer)
     return budget
 
 

@@ -233,7 +233,9 @@ class Learner:
         while True:
             try:
                 return function(*arguments)
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
+                if not devices.is_out_of_memory(error):
+                    raise
                 self._save_memory(str(error))
             self._discard_gradients()  # outside the handler, whose traceback holds the failed try's activations
             gc.collect()
@@ -253,6 +255,8 @@ class Learner:
 
     def _discard_gradients(self) -> None:
         self.optimizer.zero_grad()
+        for parameter in self._working.values():  # Memory may have run out while one was on its way to its master.
+            parameter.grad = None
 
 
 def _logprob_gaps(group: Group, logprobs: list[np.ndarray]) -> np.ndarray:

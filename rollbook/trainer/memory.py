@@ -3,6 +3,7 @@
 None of the three changes the result beyond rounding. Each is chosen here only if the config leaves it null.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -55,6 +56,9 @@ class Budget:
     total: int  # The GPU's memory.
     available: int  # What is left for the trainer's tensors.
     longest_response: int  # A sequence of this many tokens must be trainable.
+    longest_sequence: int = 0  # With its prompt, if the config bounds that.
+    host: float = math.inf  # The host's memory.
+    starts_beside_explorer: bool = False  # Whether the trainer is small enough to load while the explorer works.
     reference_size: int = 0  # Parameters that a reference model or a teacher adds.
 
 
@@ -87,9 +91,14 @@ def plan_memory(needs: Footprint, budget: Budget, settings: Trainer) -> MemoryPl
     spare = budget.available - needs.weight_bytes - TRANSIENT_BYTES - 4 * needs.largest
     offload = settings.offload_optimizer
     if offload is None:
-        comfortable_tokens = max(DEFAULT_MICRO_BATCH, 2 * budget.longest_response)
+        comfortable_tokens = max(DEFAULT_MICRO_BATCH, 2 * budget.longest_response, budget.longest_sequence)
         is_tight = spare - needs.moment_bytes < comfortable_tokens * least_per_token
         offload = is_tight and needs.trained > needs.frozen / 10  # The moments of adapters are too small to matter.
+    if offload and needs.moment_bytes > budget.host:
+        raise ConfigError(
+            f"The optimizer's state takes {gigabytes(needs.moment_bytes)}, and must go in the host's memory, which "
+            f"has {gigabytes(budget.host)}. Train adapters with `model.lora: {{}}`, or use a larger machine."
+        )
     spare -= 8 * needs.largest if offload else needs.moment_bytes
     if (least := budget.longest_response * least_per_token) > spare:
         raise ConfigError(_refusal(needs, budget, settings, budget.available - spare + least, offload))

@@ -6,6 +6,7 @@ float32 as soon as it exists, so that a sum of many micro-batches loses nothing 
 
 import functools
 import itertools
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -44,12 +45,14 @@ class AdamW(torch.optim.AdamW):
     def __init__(self, groups: Sequence[dict[str, Any]], weight_decay: float, offload: bool = False) -> None:
         super().__init__(groups, weight_decay=weight_decay, fused=True)
         self._offload = offload
+        self._host_moments = _host_moments([p for group in groups for p in group["params"]]) if offload else {}
 
     def restore(self, parameter: torch.Tensor, kind: str, saved: torch.Tensor) -> None:
         """Set one part of a parameter's state from a checkpoint: `step`, `exp_avg` or `exp_avg_sq`. It is copied."""
-        on_host = self._offload and kind != "step"
-        copy = _host_tensor_like(parameter).copy_(saved) if on_host else saved.to(parameter.device, copy=True)
-        self.state[parameter][kind] = copy
+        if self._offload and kind != "step":
+            self.state[parameter][kind] = self._host_moments[parameter][kind].copy_(saved)
+        else:
+            self.state[parameter][kind] = saved.to(parameter.device, copy=True)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -66,7 +69,7 @@ class AdamW(torch.optim.AdamW):
     def _step_offloaded(self, parameter: Any, group: dict[str, Any]) -> None:
         if not (state := self.state[parameter]):
             state["step"] = torch.zeros((), device=parameter.device)
-            state.update({kind: _host_tensor_like(parameter).zero_() for kind in ("exp_avg", "exp_avg_sq")})
+            state.update(self._host_moments[parameter])
         stored = state["exp_avg"], state["exp_avg_sq"]
         first, second = (moment.to(parameter.device, non_blocking=True, copy=True) for moment in stored)
         (beta1, beta2), options = group["betas"], {name: group[name] for name in ("lr", "weight_decay", "eps")}
@@ -76,5 +79,15 @@ class AdamW(torch.optim.AdamW):
             host.copy_(updated, non_blocking=True)
 
 
-def _host_tensor_like(parameter: torch.Tensor) -> torch.Tensor:
-    return torch.empty(parameter.shape, dtype=parameter.dtype, pin_memory=parameter.is_cuda)
+def _host_moments(parameters: Sequence[torch.Tensor]) -> dict[torch.Tensor, dict[str, torch.Tensor]]:
+    """Return zeros in one pinned allocation. torch's own pinned memory rounds each tensor up to a power of two."""
+    sizes = [2 * parameter.numel() for parameter in parameters]
+    flat = torch.zeros(sum(sizes))
+    if parameters[0].is_cuda:
+        runtime: Any = torch.cuda.cudart()
+        torch.cuda.check_error(int(runtime.cudaHostRegister(flat.data_ptr(), flat.nbytes, 0)))
+        weakref.finalize(flat, runtime.cudaHostUnregister, flat.data_ptr()).atexit = False
+    return {
+        parameter: dict(zip(("exp_avg", "exp_avg_sq"), both.view(2, *parameter.shape), strict=True))
+        for parameter, both in zip(parameters, flat.split(sizes), strict=True)
+    }

@@ -37,15 +37,18 @@ class Team:
     def __init__(self, config: Config, alone: bool = False) -> None:
         self._config, self._turns, device = config, TrainerTurns(config), config.trainer.device
         self._ranks = Ranks(device=choose_device(device)) if alone else Ranks.join(device)
+        self.device = self._ranks.device
         self._engine_bytes = math.inf  # So much of a shared GPU must be free when the trainer gives up its turn.
         budget = gpu_budget.checked_budget(config, self._ranks.device, self._ranks.size)
-        with self._turns.take():
+        # Loading and compiling take long, so they need not wait for the explorer's if there is memory for both.
+        is_roomy = budget and budget.starts_beside_explorer and devices.available_bytes(self.device) >= budget.available
+        with contextlib.nullcontext() if is_roomy else self._turns.take():
             self._ranks.share("load")
             self._learner = make_learner(config, self._ranks, budget)
             self.run(_free_memory, self._engine_bytes)  # which also waits for every rank
         if self._ranks.size > 1:
             self.run(_check_base_weights, config)
-        self.policy, self.device = self._learner.policy, self._ranks.device
+        self.policy = self._learner.policy
 
     def __enter__(self) -> Self:
         return self

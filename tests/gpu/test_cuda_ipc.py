@@ -13,6 +13,7 @@ from rollbook.sync import ipc
 from rollbook.sync.checkpoint import WeightFiles
 from rollbook.sync.checksum import checksum
 from rollbook.sync.tensors import DamagedWeights, read_tensors, tensors_of
+from tests.gpu.test_runs import run
 from tests.project import until
 from tests.sync.sharing import Owner, Reader, Remote, network, offered
 from tests.sync.test_checksum import some_weights
@@ -82,6 +83,6 @@ def test_a_reader_keeps_its_copy_when_the_owner_is_killed_and_nothing_is_left_be
 
 
 def test_a_run_on_one_gpu_shares_memory_by_default_and_scores_what_it_sampled(project):
-    project.run("tasks.eval_path=null", "trainer.steps=3")
+    run(project, "tasks.eval_path=null", "trainer.steps=3")
     assert (project.run_dir / "weights/.owner.lock").exists() and "by files" not in project.output()
     assert max(project.metric("train/logprob_gap").values()) < 0.05

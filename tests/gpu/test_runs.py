@@ -58,6 +58,7 @@ def test_either_process_can_be_killed_and_the_run_goes_on(project, victim):
 
 def test_the_quickstart_learns_in_bfloat16(tmp_path):
     command = [sys.executable, "-m", "rollbook.cli", "run", "configs/quickstart.yaml", f"run_dir={tmp_path}"]
+    command += [f"model.path={path}"] if (path := os.environ.get("ROLLBOOK_QUICKSTART_MODEL")) else []
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     assert " is off: " not in result.stderr

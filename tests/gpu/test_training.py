@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from rollbook.config.sections import Trainer
-from rollbook.policy import attention
+from rollbook.policy import attention, tree
+from rollbook.policy.cuda import training
 from rollbook.trainer.algorithms.grpo import GRPO
 from rollbook.trainer.learner import Learner
 from rollbook.trainer.memory import Budget
@@ -14,6 +15,7 @@ from tests import tiny
 from tests.gpu.test_decoding import CUDA, on_cuda
 from tests.model.test_fast_training import whole_gradient
 from tests.model.test_scoring import batch
+from tests.records import record
 
 pytestmark = pytest.mark.gpu
 
@@ -34,6 +36,18 @@ def test_the_fast_paths_have_the_cpus_gradient_and_neither_recompile_nor_wait(ar
         learner.policy.score(batch()).logprobs.sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_layers_of_a_real_width_do_not_recompile_as_micro_batches_grow(monkeypatch):
+    """Inductor chooses some fusions by a tensor's size, and a tiny model reaches none of the thresholds."""
+    shape = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
+    monkeypatch.setitem(tiny.ARCHITECTURES, "wide", ("qwen2", shape | {"num_hidden_layers": 2}))
+    policy = Learner(on_cuda("wide", dtype=torch.bfloat16), GRPO(), Trainer(), budget=BUDGET).policy
+    assert tree.decoder_of(policy.module).config._attn_implementation == training.IMPLEMENTATION
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for count in (1, 4, 9, 18):
+            records = [record([7], policy.random_tokens(900, seed).tolist()) for seed in range(count)]
+            policy.score(records).logprobs.sum().backward()
 
 
 @pytest.mark.parametrize("head_dim", [8, 64, 128])

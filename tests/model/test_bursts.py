@@ -16,6 +16,7 @@ from rollbook.explorer.engines.base import Request
 from rollbook.policy.cuda import paged_attention
 from rollbook.policy.language import LanguagePolicy
 from rollbook.policy.lora import Adapter
+from rollbook.policy.sampling import SamplingParams
 from tests import tiny
 from tests.model import without_gpu
 from tests.model.test_engine import PROMPT, as_records, count_tokens, endless, generate, many, sampled
@@ -147,6 +148,15 @@ def test_a_kernel_that_misses_one_key_is_turned_down_and_the_plain_path_serves(p
     assert_same_samples(generate(engine, many()), generate(TorchEngine(tiny.policy(dtype=dtype)), many()))
 
 
+def test_a_kernel_that_is_wrong_only_for_large_batches_is_turned_down(paged, caplog):
+    def wrong_when_large(query, *arguments):
+        return without_gpu.plain_paged_attention(query * (1 if len(query) <= 8 else 0), *arguments)
+
+    paged_attention.paged_attention.register_kernel("cpu", wrong_when_large)
+    assert TorchEngine(tiny.policy(), use_bursts=True)._runner._bursts is None
+    assert "from the model's own" in caplog.text
+
+
 def test_a_compiler_that_fails_leaves_the_graphs_without_it(caplog):
     def no_compiler(*_):
         raise RuntimeError("Failed to find C compiler.")
@@ -160,9 +170,9 @@ def test_a_compiler_that_fails_leaves_the_graphs_without_it(caplog):
 
 def test_a_compiled_sampler_that_ignores_its_noise_is_noticed(paged):
     decoder = bursts.BurstDecoder(tiny.policy(), 32, use_graphs=False, use_compiler=False)
-    assert decoder.check_sampler(32)
+    assert decoder.check_sampler(32, SamplingParams(top_k=9))
     decoder._draw = lambda logits, temperature, noise: sampler.draw(logits, temperature, 0 * noise)
-    assert not decoder.check_sampler(32)
+    assert not decoder.check_sampler(32, SamplingParams(top_k=9))
 
 
 def test_the_cache_of_a_large_gpu_admits_a_whole_step_of_gsm8k():

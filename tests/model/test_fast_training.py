@@ -6,6 +6,9 @@ import pytest
 import torch
 
 from rollbook.config.sections import Trainer
+from rollbook.engines.torch.engine import TorchEngine
+from rollbook.engines.torch.sizing import Sizing
+from rollbook.policy import attention
 from rollbook.policy.cuda import fused_head
 from rollbook.policy.cuda.training import FastTraining
 from rollbook.trainer.algorithms.grpo import GRPO
@@ -15,7 +18,7 @@ from tests import tiny
 from tests.model import without_gpu
 from tests.model.test_bursts import with_adapters
 from tests.model.test_learner import gradient, groups
-from tests.model.test_scoring import batch, gradients
+from tests.model.test_scoring import batch, gradients, reference
 
 BOTH = ["a fused output head", "compiled layers"]
 
@@ -104,3 +107,23 @@ def test_a_wrong_fast_path_is_turned_off_and_the_log_says_why(spoil, cause, monk
     assert FastTraining(policy := tiny.policy()).enable() == ["compiled layers"]
     assert policy.fused_head is None
     assert f"Training with a fused output head is off: {cause}" in caplog.text
+
+
+@pytest.mark.parametrize("process", ["trainer", "explorer"])
+@pytest.mark.parametrize("is_packed", [True, False], ids=["packed", "in_blocks"])
+def test_attention_that_is_wrong_on_the_real_weights_is_replaced(process, is_packed, monkeypatch, caplog):
+    class Wrong(attention.Blocked):
+        def __call__(self, queries, *arguments):
+            return super().__call__(0 * queries, *arguments)
+
+    policy = tiny.policy()
+    monkeypatch.setattr(attention, "_suits_packing", lambda *_: is_packed)
+    monkeypatch.setattr(attention, "Packed" if is_packed else "_masked", Wrong)
+    monkeypatch.setattr(fused_head, "compiled", lambda function: function)
+    monkeypatch.setattr("rollbook.policy.cuda.training.compiled_forward", lambda layer_class, _: layer_class.forward)
+    with without_gpu.gpu_paths():
+        FastTraining(policy).enable() if process == "trainer" else TorchEngine(policy, Sizing(8), use_bursts=True)
+    assert "Packed attention is off: its logprobs" in caplog.text
+    assert policy.shares_prefixes == is_packed
+    assert " with " not in caplog.text  # No other fast path takes the blame.
+    torch.testing.assert_close(policy.score(batch()).logprobs, reference(tiny.model(), batch()))

@@ -1,6 +1,7 @@
 """What the trainer plans for real models' shapes on real GPUs' sizes. The models are built without weights."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,7 +23,8 @@ H100, SIXTEEN_GB = 81_559 * 2**20, 15_360 * 2**20
 def plan(tmp_path, monkeypatch):
     monkeypatch.setattr(turns, "share_a_gpu", lambda _: True)
 
-    def make(shape, total, dtype=torch.bfloat16, lora=None, response=512, **sections):
+    def make(shape, total, dtype=torch.bfloat16, lora=None, response=512, host=128e9, **sections):
+        monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=host))
         (text := transformers.AutoConfig.for_model(**SHAPES[shape])).save_pretrained(tmp_path)
         model = {"path": str(tmp_path), "lora": lora, "max_response_tokens": response}
         config = Config(run_dir="unused", model=model, **sections)
@@ -62,6 +64,8 @@ def test_the_jobs_that_the_docs_promise_fit(plan, shape, total, options, offload
 def test_a_job_that_cannot_fit_is_refused_from_its_config_with_the_numbers_and_the_fix(plan):
     with pytest.raises(ConfigError, match=r"needs \d+\.\d GB: 76\.2 GB for weights.* 85\.5 GB.*model\.lora"):
         plan("qwen2.5-7b", H100)
+    with pytest.raises(ConfigError, match=r"state takes 32\.2 GB.*has 16\.0 GB"):
+        plan("qwen3-4b", H100, host=16e9)
     with pytest.raises(ConfigError, match=r"remove trainer\.offload_optimizer"):
         plan("qwen3-4b", H100, trainer={"offload_optimizer": False})
     with pytest.raises(ConfigError, match=r"remove trainer\.gradient_checkpointing, lower model\.max_response_tokens"):

@@ -36,6 +36,21 @@ def test_the_gradient_is_that_of_float32_to_rounding():
         assert (rounded[name] - expected).norm() < 0.05 * expected.norm(), name
 
 
+def test_a_gradient_that_ran_out_of_memory_on_its_way_to_the_master_is_not_counted_twice(monkeypatch):
+    def fail_once(master, parameter):
+        if failures.pop() if failures else False:
+            raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+        move_gradient(master, parameter)
+
+    expected = learner().step(groups(), 1).metrics["train/grad_norm"]
+    failures, move_gradient = [True], optimizer._move_gradient
+    monkeypatch.setattr(optimizer, "_move_gradient", fail_once)
+    retried = learner()
+    monkeypatch.setattr(retried._objective, "shrink_micro_batches", lambda _: None)  # So that rounding stays the same.
+    assert retried.step(groups(), 1).metrics["train/grad_norm"] == expected
+    assert not failures
+
+
 def test_many_micro_batches_add_up_without_rounding():
     weight = torch.nn.Parameter(torch.ones(3))
     [master] = optimizer.split_masters({"weight": weight}, torch.bfloat16).values()

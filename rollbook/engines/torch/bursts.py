@@ -33,13 +33,14 @@ def padded_size(rows: int) -> int:
 class BurstDecoder:
     @torch.inference_mode()
     def __init__(self, policy: LanguagePolicy, max_batch: int, use_graphs: bool, use_compiler: bool) -> None:
-        self._policy, self._use_graphs, self._use_compiler = policy, use_graphs, use_compiler
+        self._policy, self.uses_graphs, self._use_compiler = policy, use_graphs, use_compiler
         self._decoder, self._device = tree.decoder_of(policy.module), policy.module.device
         self._head = policy.module.get_output_embeddings()
         self._vocabulary_size: int = self._head.out_features
         self._draw = compiling.compiled(sampler.draw) if use_compiler else sampler.draw
         self._passes: dict[tuple[int, SamplingParams], Callable[[], None]] = {}
         self._graph_memory: object = None
+        self.least_rows = 0  # The start-up check raises this, to run a few sequences through the largest graph.
         paged_attention.number_layers(self._decoder)
 
         rows, zeros = padded_size(max_batch), functools.partial(torch.zeros, device=self._device)
@@ -80,20 +81,22 @@ class BurstDecoder:
     @torch.inference_mode()
     def prepare(self, count: int, sampling: SamplingParams) -> Callable[[], None]:
         """Return the decoding pass for so many sequences. The first call for a batch size captures its graph."""
-        key = padded_size(count), sampling
+        key = max(padded_size(count), self.least_rows), sampling
         if key not in self._passes:
             self._lengths.zero_()  # Every row is padding while the pass is tried out, so that no slot is touched.
             run_pass: Callable[[], None] = functools.partial(self._run_pass, *key)
             run_pass()  # This compiles, and lets cuBLAS and Triton set themselves up.
-            self._passes[key] = self._capture(run_pass) if self._use_graphs else run_pass
+            self._passes[key] = self._capture(run_pass) if self.uses_graphs else run_pass
         return self._passes[key]
 
     @torch.inference_mode()
-    def check_sampler(self, rows: int) -> bool:
+    def check_sampler(self, rows: int, sampling: SamplingParams) -> bool:
         """Return whether the compiled sampler draws the tokens that the plain one draws."""
         noise = sampler.gumbel_noise(range(rows), [0] * rows, 1, self._vocabulary_size, self._device)[0]
         self._noise[:rows] = noise
         logits = 3 * torch.randn(rows, self._vocabulary_size, device=self._device, dtype=self._policy.dtype)
+        logits = truncated(logits, sampling)
+        self._temperature.fill_(sampling.temperature or 1.0)
         tokens, _ = self._draw(logits, self._temperature, self._noise[:rows])
         expected, _ = sampler.draw(logits, self._temperature, noise)
         return bool((tokens != expected).sum() <= 1)  # Rounding may tip one close draw.

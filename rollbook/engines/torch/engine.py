@@ -125,8 +125,8 @@ class TorchEngine(LanguageEngine):
                 return False
             try:
                 samples = await self._on_thread(functools.partial(self._runner.run, batch))
-            except torch.OutOfMemoryError:
-                if not self._shrink(batch):
+            except RuntimeError as error:
+                if not (devices.is_out_of_memory(error) and self._shrink(batch)):
                     raise
                 return True
             tokens = self._scheduler.commit(batch, samples, self.version)

@@ -1,5 +1,6 @@
 """Choose how to decode on a GPU: the fastest way that can be built there and that agrees with the plain model."""
 
+import functools
 import logging
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from rollbook.engines.torch.scheduler import Limits, Scheduler
 from rollbook.engines.torch.sequence import Sequence
 from rollbook.explorer.engines.base import Reply, Request
 from rollbook.policy import reference
+from rollbook.policy.cuda import checks
 from rollbook.policy.language import LanguagePolicy
 from rollbook.policy.sampling import SamplingParams
 
@@ -31,22 +33,29 @@ def choose_burst_decoder(
     policy: LanguagePolicy, max_batch: int, samplings: Collection[SamplingParams]
 ) -> bursts.BurstDecoder | None:
     """Return None if the plain path must serve. `samplings` are the parameters that the run will sample with."""
-    for name, (use_graphs, use_compiler) in CANDIDATES.items():
-        try:
-            if use_graphs:
-                _check_capturable(policy, samplings)
-            decoder = bursts.BurstDecoder(policy, max_batch, use_graphs, use_compiler)
-            for sampling in samplings:  # The largest batch comes first, and sizes the memory that the graphs share.
-                decoder.prepare(max_batch, sampling)
-            _check_against_plain_model(policy, decoder, max_batch)
-        except Exception as error:  # Any GPU, driver, compiler and architecture may come here.
-            log.warning("Decoding with %s is off: %s", name, reference.describe(error))
-            log.debug("The traceback follows.", exc_info=True)
-        else:
+    checks.Trial(policy, with_gradients=False).choose_attention()  # Prefill relies on it.
+    for name, (use_graphs, use_compiler) in CANDIDATES.items() if policy.shares_prefixes else ():
+        decoder = bursts.BurstDecoder(policy, max_batch, use_graphs, use_compiler)
+        if checks.passes(f"Decoding with {name}", functools.partial(_check, policy, decoder, max_batch, samplings)):
             log.info("Decoding uses %s.", name)
             return decoder
     log.warning("Decoding takes the plain path, one token at a time, which is several times slower.")
     return None
+
+
+def _check(
+    policy: LanguagePolicy, decoder: bursts.BurstDecoder, max_batch: int, samplings: Collection[SamplingParams]
+) -> None:
+    if decoder.uses_graphs:
+        _check_capturable(policy, samplings)
+    for sampling in samplings:  # The largest batch comes first, and sizes the memory that the graphs share.
+        decoder.prepare(max_batch, sampling)
+        if not decoder.check_sampler(bursts.padded_size(max_batch), sampling):
+            raise reference.Disagreement("its compiled sampler draws other tokens than the plain one")
+    # The attention kernel splits its work by the batch's size, so the largest and the smallest are both checked.
+    for rows in dict.fromkeys((bursts.padded_size(max_batch), bursts.padded_size(1))):
+        decoder.least_rows = rows
+        _check_against_plain_model(policy, decoder, max_batch)
 
 
 def _check_capturable(policy: LanguagePolicy, samplings: Collection[SamplingParams]) -> None:
@@ -72,20 +81,15 @@ def _waiting_is_an_error(device: torch.device) -> Iterator[None]:
 
 def _check_against_plain_model(policy: LanguagePolicy, decoder: bursts.BurstDecoder, max_batch: int) -> None:
     """Sample more than a burst of tokens as a run would, and have the model's own forward pass score them."""
-    if not decoder.check_sampler(bursts.padded_size(max_batch)):
-        raise reference.Disagreement("its compiled sampler draws other tokens than the plain one")
     scheduler = Scheduler(Limits(max_batch, cache_tokens=2048), bursts.STEPS)
     runner, sequences = ModelRunner(policy, decoder), _trial_sequences(policy)
     scheduler.waiting.extend(sequences)
     while batch := scheduler.schedule():
         scheduler.commit(batch, runner.run(batch), version=0)
     responses = [sequence.response for sequence in sequences]
-    reference.check_logprobs(
-        policy.module,
-        [sequence.tokens for sequence in sequences],
-        [len(response.tokens) for response in responses],
-        torch.tensor(np.concatenate([response.logprobs for response in responses])),
-    )
+    counts = [len(response.tokens) for response in responses]
+    expected = reference.Logprobs(policy.module, [sequence.tokens for sequence in sequences], counts)
+    expected.check(torch.tensor(np.concatenate([response.logprobs for response in responses])))
 
 
 def _trial_sequences(policy: LanguagePolicy) -> list[Sequence]:

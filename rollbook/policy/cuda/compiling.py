@@ -13,11 +13,14 @@ _SETTINGS = {
     "specialize_float": True,  # An epsilon or a scale stays a constant, rather than becoming a tensor on the host.
     "recompile_limit": 32,  # Kinds of layer, with and without gradients, each need a variant.
 }
+# This fusion of a norm's backward pass depends on the number of tokens, so it would compile again as that changes.
+_INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 
 def compiled(function: Callable[..., Any], fullgraph: bool = True) -> Callable[..., Any]:
     """Compile at the first call. The kernels are tuned for that call's sizes, so it should be a typical one."""
-    optimized = torch.compile(function, backend=BACKEND, dynamic=True, fullgraph=fullgraph)
+    options = _INDUCTOR_OPTIONS if BACKEND == "inductor" else None
+    optimized = torch.compile(function, backend=BACKEND, dynamic=True, fullgraph=fullgraph, options=options)
 
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
