@@ -56,6 +56,7 @@ CASES = {
     "the same, on the plain path": {"sees": True, "batch": pictured, "policy": Language(share_prefixes=False)},
     "a game": {"policy": Game(network={"name": "mlp", "observations": 3, "actions": 3}), "batch": games},
     "bfloat16": {"model": {"dtype": "bfloat16"}},
+    "bfloat16 with lora": {"algorithm": {"name": "grpo", "kl_coef": 0.1}, "model": {"dtype": "bfloat16", "lora": {}}},
     "a loss that is not finite": {"algorithm": {"name": f"{PLUGINS}:PoisonedGRPO", "poisoned": ["2"]}},
 }
 
@@ -70,14 +71,19 @@ def two_steps(case, folders, ranks):
     learner = Learner(policy, algorithm, Trainer(learning_rate=0.05, **case.get("trainer", {})), ranks=ranks)
     learner.optimizer = torch.optim.SGD([{"params": part["params"]} for part in learner.optimizer.param_groups])
     batch = case["batch"](policy) if "batch" in case else groups()
+    before = all_weights(learner)
     try:
         learner.measure(batch)
         update = [learner.step(batch, step) for step in (1, 2)][-1]
     except NonFinite:
         return "not finite"
-    del update.metrics["time/train"]
-    weights = {name: each.full_tensor() if ranks.size > 1 else each for name, each in learner.parameters.items()}
-    return update.metrics, update.advantages, {name: each.detach().numpy() for name, each in weights.items()}
+    metrics = {name: value for name, value in update.metrics.items() if not name.startswith("time/")}
+    return metrics, update.advantages, all_weights(learner) - before
+
+
+def all_weights(learner):
+    whole = (tensor.full_tensor() if learner.ranks.size > 1 else tensor for tensor in learner.parameters.values())
+    return np.concatenate([tensor.detach().numpy().ravel() for tensor in whole])
 
 
 def as_rank(variables, folders, results):
@@ -109,12 +115,13 @@ def on_ranks(request, folders):
 @pytest.mark.parametrize("name", CASES)
 def test_several_ranks_make_the_update_of_one(name, on_ranks, folders):
     expected = two_steps(CASES[name], folders, Ranks())
-    tolerance = {"atol": 3e-2, "rtol": 3e-2} if name == "bfloat16" else {"atol": 2e-6, "rtol": 1e-4}
+    tolerance = {"atol": 3e-2, "rtol": 3e-2} if "bfloat16" in name else {"atol": 2e-6, "rtol": 1e-4}
     for found in on_ranks:
         if expected == "not finite":
             assert found[name] == expected
         else:
             torch.testing.assert_close(found[name], expected, **tolerance)
+            assert np.linalg.norm(found[name][-1] - expected[-1]) <= 0.1 * np.linalg.norm(expected[-1])
 
 
 @pytest.mark.parametrize(("size", "budget"), [(2, 4096), (3, 4096), (4, 700), (8, 1000)])

@@ -79,7 +79,7 @@ def test_records_that_the_model_cannot_score_are_dropped_with_the_reason(project
     }
     with open_buffer(f"sqlite:///{project.run_dir}/book.db") as buffer:
         buffer.put(Group(id=name, experiences=[each]) for name, each in odd.items())
-    project.finish(project.start("train", "tasks.path=null", "explorer.truncated_reward=null"))
+    project.finish(project.start("train", "tasks.path=null", "explorer.truncated_reward=null", "trainer.algorithm=ppo"))
     reasons = column(project, "SELECT dropped_by FROM experiences ORDER BY id")
     assert reasons == [None, "token_outside_vocabulary", "max_model_len", "response_truncated"]
 
