@@ -72,9 +72,9 @@ class AdamW(torch.optim.AdamW):
             state.update(self._host_moments[parameter])
         stored = state["exp_avg"], state["exp_avg_sq"]
         first, second = (moment.to(parameter.device, non_blocking=True, copy=True) for moment in stored)
-        (beta1, beta2), options = group["betas"], {name: group[name] for name in ("lr", "weight_decay", "eps")}
-        tensors: Any = [parameter], [parameter.grad], [first], [second], [], [state["step"]]
-        adamw(*tensors, fused=True, amsgrad=False, maximize=False, beta1=beta1, beta2=beta2, **options)
+        options = {name: group[name] for name in ("lr", "weight_decay", "eps", "fused", "amsgrad", "maximize")}
+        options["beta1"], options["beta2"] = group["betas"]
+        adamw([parameter], [parameter.grad], [first], [second], [], [state["step"]], **options)
         for host, updated in zip(stored, (first, second), strict=True):
             host.copy_(updated, non_blocking=True)
 

@@ -132,7 +132,7 @@ class BurstDecoder:
         layers = self._policy.layers() if self._use_compiler else []
         self._decoder.config._attn_implementation = paged_attention.IMPLEMENTATION
         for layer in layers:
-            layer.forward = functools.partial(compiling.compiled_forward(type(layer), True), layer)
+            layer.forward = functools.partial(compiling.compiled_forward(layer.__class__, True), layer)
         try:
             yield
         finally:

@@ -54,5 +54,7 @@ class FastTraining:
         tree.decoder_of(self._policy.module).config._attn_implementation = IMPLEMENTATION if on else tree.IMPLEMENTATION
 
     def _forward(self, layer: Any, *arguments: Any, **options: Any) -> Any:
-        forward: Callable[..., Any] = compiled_forward(type(layer), False) if self._is_compiled else type(layer).forward
+        forward: Callable[..., Any] = (
+            compiled_forward(layer.__class__, False) if self._is_compiled else type(layer).forward
+        )
         return forward(layer, *arguments, **options)
