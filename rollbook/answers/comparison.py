@@ -71,6 +71,8 @@ class Comparison:
         if isinstance(expected, Unordered) and isinstance(actual, Ordered):
             return _assigns_variables(expected.items) and self._in_order(expected.items, actual.items)
         # A list equals one value only if it repeats that value, like "0.5 or 1/2". A list of guesses does not.
+        if isinstance(actual, Unordered) and len(actual.items) == 2 and self._rounds_to(*actual.items):
+            return any(self._match(expected, item) for item in actual.items)
         if isinstance(actual, Unordered):
             return bool(actual.items) and all(self._match(expected, item) for item in actual.items)
         return isinstance(expected, Unordered) and all(self._match(item, actual) for item in expected.items or [""])
@@ -95,13 +97,18 @@ class Comparison:
         if not relation.is_equation:
             return [interval] if (interval := as_interval(relation)) else []
         exact, last = relation.sides[-2:]
-        if isinstance(exact, str) and isinstance(last, str) and (place := last_place(rounded := split_unit(last)[0])):
-            is_worth_evaluating = exact and not _has_variables(split_unit(exact)[0]) and not last_place(exact)
-            if is_worth_evaluating and relation.operators[-1] == r"\approx":
-                values = [self._constant(text) for text in (split_unit(exact)[0], rounded)]
-                if None not in values and abs(values[0] - values[1]) < _real(place):
-                    return [last, exact]
-        return [last]
+        return [last, exact] if self._rounds_to(exact, last) else [last]
+
+    def _rounds_to(self, exact: Answer, decimal: Answer) -> bool:
+        """Whether a decimal only restates a fraction or another exact form, as 0.33 does 1/3."""
+        if not isinstance(exact, str) or not isinstance(decimal, str):
+            return False
+        exact, decimal = split_unit(exact)[0], split_unit(decimal)[0]
+        is_exact_form = re.search(r"[/\\^]", exact) and not _has_variables(exact) and not last_place(exact)
+        if not is_exact_form or not (place := last_place(decimal)):
+            return False
+        values = [self._constant(text) for text in (exact, decimal)]
+        return None not in values and bool(abs(values[0] - values[1]) < 0.999 * _real(place))
 
     def _relations_match(self, expected: Relation, actual: Relation) -> bool:
         if len(expected.sides) == len(actual.sides) > 2 and expected.operators == actual.operators:

@@ -1,53 +1,69 @@
 r"""Find a response's final answer: the last `\boxed{}`, `<answer>`, `Answer:` line, `####` or closing statement."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from rollbook.answers.guesses import alternatives_after, alternatives_before, is_only_punctuation, joins_guesses
 from rollbook.answers.notation import MAX_ANSWER_LENGTH, WORD, has_words, normalize
 from rollbook.answers.statements import Question, closing_value, sentences, stated_value
 
 MAX_MARKERS = 64  # of each kind, counted from the end of the response
+MIN_GUESSES = 3  # different answers in a row; of two, the second is taken as a correction
 MAX_VISIBLE_LENGTH = 100_000  # characters at the end of the text after the thinking
 
 _THINKING_TAG = r"(?:seed:)?(?:think|thinking|thought|reasoning)"
 _THINKING_START = re.compile(rf"<{_THINKING_TAG}>|\[THINK\]|<\|begin_of_thought\|>|<\|channel\|>analysis", re.I)
 _THINKING_END = re.compile(rf"</{_THINKING_TAG}>|\[/THINK\]|<\|end_of_thought\|>|<\|channel\|>final", re.I)
 _SPECIAL_TOKEN = re.compile(r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|</s>|<eos>|<end_of_turn>|</(?!answer)[a-z_]{2,20}>")
+_MARKUP = re.compile(r"</?(?:b|i|u|em|strong)>|(?<![^\s*])~~[^\s~](?:[^~\n]{0,200}[^\s~])?~~(?![^\s.,*])")
 _DISPLAY_MATH = re.compile(r"(?<!\\)\\\[(?:(?!\\[\[\]]).){1,2000}+\\\]|\$\$[^$]{1,2000}+\$\$", re.S)
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?: ?\{| (?=\S))")
 _TAG = re.compile(r"<(?:final_)?answer>", re.I)
 _HASHES = re.compile(r"(?<!#)####(?!#) ?")
 _LABEL = re.compile(
-    r"\banswer[*_\"' ]{0,4}[:\uff1a=]|^[#* ]{0,8}(?:final )?answer[* ]{0,4}$|答案[是为:\uff1a]{1,2}|故选[:\uff1a]?"
+    r"\banswer[*_\"' ]{0,4}(?:[:\uff1a=\u2192]|[-\u2013\u2014] )"
+    r"|^[#* ]{0,8}(?:final )?answer[* ]{0,4}$|答案[是为:\uff1a]{1,2}|故选[:\uff1a]?"
     r"|\banswer(?: to [^.\n]{1,60}?)?,? (?:is|should be|must be|would be|will be)\b[*:]{0,3}",
     re.I | re.M,
 )
-_BETWEEN_GUESSES = re.compile(
-    r"(?:[\s$,;/*&]|\\[()\[\],; \\]|\\q?quad|\\text ?\{|\}|and|or|else|maybe|perhaps|possibly"
-    r"|(?:it )?(?:could|might|may) (?:also )?be|\b[a-z](?:_\w)? ?=)*+",
-    re.I,
-)
-_ALTERNATIVE = re.compile(r"[\s$,(*]{0,6}(?:\\[)\]][ ,(]{0,3})?or (?:maybe |perhaps |possibly )?([-$\\(]*\d.*)")
 _RETRACTION = re.compile(
     r"\b(?:(?:that|this|it|which)(?: answer)?(?:'s| is| was| seems| looks)(?: \w+ly)? "
     r"(?:wrong|incorrect|a mistake|not (?:right|correct|it))|(?:that|this|it) (?:isn't|can't be|cannot be) "
     r"(?:right|correct)|I (?:made an? (?:mistake|error)|was wrong|miscounted|miscalculated|take (?:that|it) back)"
     r"|scratch that|oops|but (?:that|this) (?:misses|ignores|forgets|fails|overcounts|undercounts|double.counts)"
+    r"|(?:that|this|it) (?:doesn't|does not) (?:seem|look|sound) (?:right|correct)|but (?:that|this) contradicts"
+    r"|I (?:misread|misunderstood)|(?:ignore|disregard|forget) (?:that|this)[.,;!]"
+    r"|let(?: me|'s) (?:start over|(?:start|try) again)[.:!]"
     r"|correction:|(?:wait|actually|hmm)[,.]* no\b|actually,? (?:it is|it's|it should be))"
     r"|(?:^\W*|[.?!] |\n)no(?:[.!]|,(?! there (?:is|are) no| other)| wait)"
     r"|^[ $*]*(?:\\\))? ?(?:\?|(?:is|was|would be) (?:wrong|incorrect|not (?:right|correct|the answer)))",
     re.I,
 )
+# These look like retractions, but are about another value: "If you got 40, that is wrong", "Any others? No."
+_ABOUT_OTHER_VALUES = re.compile(
+    r"\bif\b[^.\n]{0,200}|\b(?:others?|another|else|miss(?:ed)?)\b[^.?\n]{0,80}\? no\b", re.I
+)
+_SECOND_GUESS = re.compile(
+    r"\W*(?:Or,? (?:maybe |perhaps )?"
+    r"|(?:Alternatively, )?(?:[Ii]t|[Tt]he answer) (?:could|might|may) (?:also )?be )\W*\d"
+)
+_BULLETS = re.compile(r"(?:\n+ *[-*•] [^\n]+)+")
 _DOUBT = re.compile(r"\b(?:wait|actually|but|however|hmm|on second thought)\b", re.I)
 _CHECK = re.compile(r"\b(?:check|verif|confirm|match)", re.I)
-_CONCLUSION = re.compile(r"\W*(?:so|therefore|thus|hence|actually)\b", re.I)
+_CONCLUSION = re.compile(r"\W*(?:so|therefore|thus|hence|actually)\b(?!.*\bin that case\b)", re.I)
 _NEGATED = re.compile(r"(?:\bnot|n't)(?: be)?[ $]*(?:\\\()? ?$")
 _COMMENT_ON_THE_ANSWER = re.compile(
     r"\W*(?:\w+ly )?(?:correct|right|consistent|verified|confirmed|reasonable|valid|unique|indeed|boxed|given|based|"
     r"in|as|above|the same|an? (?:integer|number))\b(?![^.]*[=:])",
     re.I,
+)
+# What may follow "the answer is" without replacing a number: a property of it, or its option's letter.
+_DESCRIBES_A_NUMBER = re.compile(
+    r"\W*(?:(?:rounded|expressed|written|an? \w+ (?:integer|number|fraction))\b(?![^.]*(?:[=:]|\d\W*$))"
+    r"|(?:positive|negative|even|odd)(?:\W*$|,? (?:because|since|as)\b)|(?:option )?\(?[A-E]\W*$)"
 )
 _EXPLANATION = re.compile(r"\n\W{0,8}(?:explanation|reason|solution|check|verif|note|question|problem)", re.I)
 
@@ -67,10 +83,10 @@ def final_answer(response: str, question: Question) -> str | None:
     text = visible_text(response, question.text)
     if (marked := last_marked(text, question)) is None:
         return closing_value(text, question)
-    after = text[marked.end :]
+    after = _ABOUT_OTHER_VALUES.sub("", text[marked.end :])
     if retraction := _RETRACTION.search(after[:MAX_ANSWER_LENGTH].replace("\u2019", "'")):
         return closing_value(after[retraction.start() :], question)
-    if re.match(r"\W*Or (?:maybe |perhaps )?\W*\d", after):
+    if _SECOND_GUESS.match(after):
         return None
     if _DOUBT.search(after) and not _CHECK.search(after) and _CONCLUSION.match(conclusion := sentences(after)[-1]):
         return closing_value(conclusion, question) or stated_value(marked.text, question)
@@ -84,32 +100,59 @@ def visible_text(response: str, prompt: str = "") -> str:
     if _THINKING_START.search(text) or (prompt_opens_thinking and not thinking):
         return ""
     text = text.replace(prompt.strip(), "\n") if len(prompt.split()) > 2 else text
-    text = _SPECIAL_TOKEN.sub("\n", text.replace("\r\n", "\n")).strip()[-MAX_VISIBLE_LENGTH:]
+    text = _MARKUP.sub("", text.replace("\r\n", "\n"))  # HTML emphasis, and whatever is struck through
+    text = _SPECIAL_TOKEN.sub("\n", text).strip()[-MAX_VISIBLE_LENGTH:]
     return _DISPLAY_MATH.sub(lambda math: math[0].replace("\n", " "), text)
 
 
 def last_marked(text: str, question: Question) -> Marked | None:
     """The last marked answer. Boxes that stand side by side are one list, which may be a list of guesses."""
     boxes, tagged = list(_boxes(text)), list(_tagged(text))
-    others = [*_after_hashes(text), *_labelled(text, question)]
+    others = [*_after_hashes(text), *itertools.islice(_labelled(text, question), 2 * MIN_GUESSES)]
     others = [other for other in others if not any(box.start < other.start < box.end for box in boxes if box.text)]
-    last = max([*boxes, *tagged, *others], key=lambda marked: marked.start, default=None)
+    markers = sorted([*boxes, *tagged, *others], key=lambda marked: marked.start)
+    if not markers:
+        return None
+    last = markers[-1]
+    if len(values := _values_in_a_row(text, markers)) >= MIN_GUESSES:
+        return Marked(last.start, last.end, ", ".join(values), is_box=True)
     if len(tagged) > 1 and last is tagged[-1] and text[tagged[-2].end : last.start].strip(" ,\n") == "or":
         return Marked(tagged[-2].start, last.end, f"{tagged[-2].text} or {last.text}")
-    if last is None or not last.is_box:
-        return last
+    if not last.is_box:
+        return last if last in tagged else _with_values_below(text, last)
     items, start = [last.text], last.start
     for box in reversed(boxes[:-1]):
         gap = text[box.end : start]
         continues_the_list = question.kind == "list" and len(gap) < 80 and re.search(r"\b(?:and|or)\b|[,;]", gap)
-        if box.end <= start and not (_BETWEEN_GUESSES.fullmatch(gap) or continues_the_list):
+        if box.end <= start and not (joins_guesses(gap) or continues_the_list):
             break
         if box.end <= start and box.text not in items:
             items.insert(0, box.text)
         start = box.start
-    if alternative := _ALTERNATIVE.match(text, last.end):
-        items.append(sentences(alternative[1])[0].rstrip(")."))
+    items = [*alternatives_before(text[:start]), *items, *alternatives_after(text[last.end :])]
     return Marked(start, last.end, ", ".join(items), is_box=True)
+
+
+def _values_in_a_row(text: str, markers: list[Marked]) -> list[str]:
+    """The different values of the last markers that follow each other with no reasoning between them."""
+    values, start = [], markers[-1].end
+    for marked in reversed(markers):
+        if marked.end > start:
+            continue  # it encloses the marker after it
+        if not is_only_punctuation(text[marked.end : start]):
+            break
+        values.append(normalize(marked.text[:MAX_ANSWER_LENGTH]))
+        start = marked.start
+    return list(dict.fromkeys(reversed(values)))
+
+
+def _with_values_below(text: str, marked: Marked) -> Marked:
+    """A column of bare values under `Answer:` is one list."""
+    column = re.compile(r"(?:\n[-* ]*(?:[\d./]+|\(?[A-J]\)?) *(?=\n|$))+").match(text, marked.end)
+    if not column or has_words(marked.text):
+        return marked
+    values = [line.removeprefix("- ") for line in (marked.text + column[0]).split("\n")]
+    return Marked(marked.start, column.end(), ", ".join(values))
 
 
 def _last_matches(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
@@ -160,17 +203,21 @@ def _after_hashes(text: str) -> Iterator[Marked]:
 
 def _is_an_aside(before: str, label: str) -> bool:
     """Whether the start of a sentence makes its answer a supposition or a footnote."""
-    is_supposed = re.search(r"(?i)\b(?:if|whether|suppose|assume) (?:\w+ ){1,2}.$", before)
+    doubts = r"if|whether|suppose|assume|(?:n't|not) (?:think|believe|say|sure)"
+    is_supposed = re.search(rf"(?i)(?:\b|(?=n't|not))(?:{doubts}) (?:\w+ ){{1,2}}.$", before)
     is_counterfactual = "would" in label and re.search(r"(?i)\b(?:if|otherwise|had)\b", before)
     return bool(is_supposed or is_counterfactual or re.match(r"(?i)\W*note\b", before))
 
 
 def _labelled(text: str, question: Question) -> Iterator[Marked]:
-    """Only the last label that states a value matters, since "the answer is correct" states none."""
+    """The labels that state a value, from the last. "The answer is correct" states none."""
     for match in reversed(_last_matches(_LABEL, text)):
         line, end = _line_after(text, match.end())
         before = sentences(text[max(0, match.start() - 200) : match.start() + 1])[-1]
         if not line or _is_an_aside(before, match[0]):
+            continue
+        is_code = "=" in match[0] and text.count("```", 0, match.start()) % 2 == 1
+        if is_code or (question.kind == "number" and _DESCRIBES_A_NUMBER.match(line[:MAX_ANSWER_LENGTH])):
             continue
         first_sentence = re.sub(r"(?<=\d)!$", "" if " is" in match[0] else "!", sentences(line)[0])
         is_prose = re.match(WORD, normalize(first_sentence[:200])) and question.kind not in ("words", "choice")
@@ -179,6 +226,10 @@ def _labelled(text: str, question: Question) -> Iterator[Marked]:
         if is_prose and not re.search(r"(?i)final|\b(?:is|be)\b", text[max(0, match.start() - 6) : match.end()]):
             working = _EXPLANATION.split(text[end - len(line) :])[0]  # "Answer:" may introduce a whole solution
             marked = Marked(match.start(), end - len(line) + len(working), working)
+        elif (
+            question.kind == "number" and re.match(r"[-•] \W*[A-Za-z]{3}", line) and (rest := _BULLETS.match(text, end))
+        ):
+            marked = Marked(match.start(), rest.end(), line + rest[0])  # a breakdown, which ends in the total
         elif question.kind in ("words", "choice") and _COMMENT_ON_THE_ANSWER.fullmatch(line.rstrip(".!")[:200]):
             if normalize(line).casefold() != question.reference.casefold():
                 continue
@@ -190,4 +241,3 @@ def _labelled(text: str, question: Question) -> Iterator[Marked]:
         is_last_word = not text[marked.end :].strip() and len(marked.text.split()) <= 3  # "Answer: none"
         if not is_prose or is_last_word or stated_value(marked.text, question):
             yield marked
-            return

@@ -24,6 +24,8 @@ _SYMBOLS = str.maketrans(
         "\N{DOT OPERATOR}": r"\cdot ",
         "\N{DIVISION SIGN}": r"\div ",
         "\N{SQUARE ROOT}": r"\sqrt ",
+        "\N{CUBE ROOT}": r"\sqrt[3] ",
+        "\N{CENT SIGN}": " cents",
         "\N{INFINITY}": r"\infty ",
         "\N{LESS-THAN OR EQUAL TO}": r"\le ",
         "\N{GREATER-THAN OR EQUAL TO}": r"\ge ",
@@ -36,23 +38,26 @@ _SYMBOLS = str.maketrans(
         "\N{RIGHT SINGLE QUOTATION MARK}": "'",
         "\N{IDEOGRAPHIC FULL STOP}": ".",
         "\N{IDEOGRAPHIC COMMA}": ",",
-        "\N{CHECK MARK}": None,
-        "\N{WHITE HEAVY CHECK MARK}": None,
         "\N{ZERO WIDTH SPACE}": None,
         "\N{ZERO WIDTH NO-BREAK SPACE}": None,
     }
 )
+_DECORATION = re.compile("[\u2611\u2705\u2713\u2714\u2728\u27a1\u2b50\ufe0f\U0001f300-\U0001faff]")  # ticks and emoji
 _ARGUMENT = r"(?:\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\})"
 _FONT = re.compile(
     r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf|it|sf)|mbox|operatorname|boldsymbol|bm|underline|boxed|fbox)"
     rf"\s*({_ARGUMENT})"
 )
+_UNIT_FRACTION = re.compile(r"\\frac\{\\(?:text|mathrm)\{ ?(\w+)\}\}\{\\(?:text|mathrm)\{ ?(\w+)\}(\^\d)?\}")
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"(?<=\d)(?:,\\!\s*|\{,\}|\\,|\\ |')(?=\d{3}(?!\d))", ""),  # 10,\!080
         (r"(?<=\d)\{,\}(?=\d)", "."),
-        (r"^(-?[1-9]\d{0,2})\.(\d{3}),(\d\d?)$", r"\1\2.\3"),  # 1.234,5
+        (r"\\[hv]?phantom ?\{[^{}]*\}|\\(?:[lL]arge|LARGE|[hH]uge|small|pounds|euro|checkmark)(?![a-z])", ""),
+        (r"^\s*(?:(?:US|[RAC])\\?\$|USD|EUR|GBP|INR|Rs\.?)\s*(?=\d)", ""),
+        (r"(?<=\d) ?\^ ?\{ ?(st|nd|rd|th) ?\}", r"\1"),
+        (r"(?<![^\s*])_([^\s_]+)_(?![^\s.,*])", r"\1"),  # Markdown italics
         (r"(?<=[\w)])\*\*(?=-?\d|\()|(?<=[\d)]) \*\* (?=\d)", "^"),
         (r"(?<!\\)\\[()\[\]]|\\?\$|\*\*|__|[`\"“”€£¥₹]|\\!", ""),
         (r"\\(?:left|right)(?:\.|(?![a-z]))|\\(?:[bB]igg?[lr]?|displaystyle|rm|bf|limits)(?![a-z])", ""),
@@ -62,7 +67,9 @@ _REWRITES = [
         (r"\\(?:begin|end)\{(?:align|equation|gather)(?:ed|\*)?\}|&(?==)", ""),
         (r"\\(?:text)?color\{\w+\}", ""),
         (r"\\log ?_ ?(\d+)(?= )|\\log ?_ ?(\w)", r"\\log_{\1\2}"),
-        (r"\\[dtc]frac", r"\\frac"),
+        (r"\\(?:[dtcs]|nice)frac", r"\\frac"),
+        (r"\\bar(?![a-z])", r"\\overline"),
+        (r"\\tag\*?\{[^{}]*\}|\\(?:blacksquare|qed)(?![a-z])|(?:^|(?<=\.))\s*\\square\s*$", ""),
         (r"\\[dt]binom", r"\\binom"),
         (r"\\([lg]e)(?:qslant|q)?(?![a-z])", r"\\\1 "),
         (r"<=", r"\\le "),
@@ -80,6 +87,7 @@ _REWRITES = [
         (r"(?<![\\A-Za-z])(?i:inf(?:inity)?)\b", r"\\infty"),
         (r"\\sqrt ?\(([^()]*)\)", r"\\sqrt{\1}"),
         (r"\\sqrt ?(\d+(?:\.\d+)?|[a-z])", r"\\sqrt{\1}"),
+        (r"(\\sqrt\[\d\]) (\d+|[a-z])", r"\1{\2}"),
         (r"\\frac ?(\w|\\pi)", r"\\frac{\1}"),
         (rf"(\\frac ?{_ARGUMENT}) ?(\w|\\pi)", r"\1{\2}"),
         (r"\^ ?([-+]?\d+(?:\.\d+)?|-[a-z])", r"^{\1}"),
@@ -94,10 +102,12 @@ _SEPARATED_DIGITS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:(?:,\d\d)*(?:,
 
 def normalize(text: str) -> str:
     """The text without fonts, delimiters, currency signs, thousands separators and closing punctuation."""
-    text = _from_unicode(text)
+    text = _from_decimal_comma(_from_unicode(text)).replace(r"\text{,}", ",")
+    text = re.sub(r"^\W{0,4}\\begin\{cases\}([^&]*)\\end\{cases\}\W{0,4}$", _as_list, text)
     if "\\begin" not in text:
         text = re.sub(r"\\\\(?=[A-Za-z])", r"\\", text)  # escaped twice, as in JSON
     text = re.sub(r"\*\*(?=\S)([^*]*[^*\s])\*\*(?![\d(])", r"\1", text)
+    text = _UNIT_FRACTION.sub(r" \1/\2\3", text)
     for _ in range(3):  # fonts may be nested
         text = _FONT.sub(_without_font, text)
     for pattern, replacement in _REWRITES:
@@ -131,11 +141,23 @@ def _from_unicode(text: str) -> str:
         return text
     # NFKC alone would turn 2³ into 23, and 1½ into 11/2.
     text = re.sub("[⁰¹²³⁴-⁹⁺⁻ⁿ]+", r"^{\g<0>}", text)
+    text = re.sub(r" ?\N{EM DASH} ?(?=[A-Za-z]{3})", " - ", _DECORATION.sub("", text))
     text = re.sub("[₀-₉]+", r"_{\g<0>}", text)
     text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text.replace("º", "°"))
     text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
     text = re.sub(r"\d", lambda digit: str(int(digit[0])), text)
     return re.sub("[\u03b1-\u03c9]", _greek_command, text)
+
+
+def _from_decimal_comma(text: str) -> str:
+    """Rewrites `1.234.567`, `1 234,5` and `1,5E-03`. A bare `1,5` stays, because it may be a list."""
+    grouped = r"[1-9]\d{0,2}(?:(?:\.\d{3}){2,}(?:,\d+)?|(?:[. ]\d{3})+,\d\d?)"
+    match = re.fullmatch(rf"(-?(?:{grouped}|\d+,\d+(?=E)|\d+,\d\d?(?= ?[%€])))(E[-+]?\d+| ?[%€])?", text.strip())
+    return re.sub("[. ]", "", match[1]).replace(",", ".") + (match[2] or "") if match else text
+
+
+def _as_list(system: re.Match[str]) -> str:
+    return ", ".join(row.strip(" ,") for row in system[1].split("\\\\") if row.strip())
 
 
 def _greek_command(letter: re.Match[str]) -> str:

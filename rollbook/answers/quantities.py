@@ -33,19 +33,19 @@ _UNITS = (
     "mL ml milliliter millilitre, L liter litre, gal gallon, ms millisecond, s sec second, min mins minute, "
     "h hr hrs hour, day, week, month, yr year, ° deg degree, rad radian, dollar USD, cent, euro EUR, mph, "
     "am AM a.m A.M, pm PM p.m P.M, J joule, kJ, eV, N newton, C coulomb, "
-    "V volt, W watt, kW, K kelvin, Hz hertz, Pa, kPa, mol mole"
+    "V volt, W watt, kW, K kelvin, Hz hertz, Pa, kPa, mol mole, A amp ampere, mA, T tesla, F farad, M molar"
 )
 _UNIT_NAMES = {name: names.split()[0] for names in _UNITS.split(", ") for name in names.split()}
 _SYMBOL = "|".join(sorted(map(re.escape, _UNIT_NAMES), key=len, reverse=True))
 KNOWN_UNIT = rf"(?:(?:{_SYMBOL})(?:(?<=[a-z]{{3}})s)?|{'|'.join(_SCALES)})(?![A-Za-z])"
 _UNIT_START = re.compile(
     rf"(?<=[\d}})a-z])(?:°| ?(?=[^\W\d\x00-\x7f])| (?={KNOWN_UNIT}|{WORD}"
-    rf"|(?:sq|kgs|[kKMGT]B|kWh|[A-Z]{{2,}}s)\b|\\mu [a-z]|\\Omega|\\AA)"
+    rf"|(?:sq|kgs|[kKMGT]B|kWh|[A-Z]{{2,}}s)\b|\\mu [A-Za-z]|\\Omega|\\AA)"
     rf"|(?<=\d)(?=[A-Za-z]{{2}})(?={KNOWN_UNIT}|(?:st|nd|rd|th)$))"
 )
 _UNIT_TAIL = re.compile(r"(?:[^\W\d_]|[ ./°'-]|\^ ?\{-?\d\}|\\(?:cdot|mu|Omega|AA)\b)*+")
 _CHANGES_THE_VALUE = re.compile(
-    r"^(?:squared|cubed|factorial|thirds?|fourths?|fifths?|tenths?)$"
+    r"^(?:squared|cubed|factorial|thirds?|fourths?|fifths?|tenths?|hundredths?|thousandths?)$"
     r"|\b(?:not|or|plus|minus|half|root|wrong|incorrect|maybe)\b|n't"
 )
 
@@ -97,8 +97,9 @@ def split_unit(text: str) -> tuple[str, str]:
     if not _UNIT_TAIL.fullmatch(unit) or _CHANGES_THE_VALUE.search(unit):
         return text, ""
     scale, _, rest = unit.partition(" ")
-    if scale in _SCALES and (number := read_number(value)) is not None:
-        return str(number * _SCALES[scale]), rest
+    multiplier = _SCALES.get(scale.lower().removesuffix("s"))
+    if multiplier and (number := read_number(value)) is not None:
+        return str(number * multiplier), rest
     return value, unit
 
 

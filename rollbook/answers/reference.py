@@ -1,5 +1,6 @@
 """Read a task's answer as datasets and spreadsheets write it, and refuse one that no response could match."""
 
+import ast
 import contextlib
 import functools
 import json
@@ -16,7 +17,9 @@ MAX_WORDS = 40  # in an answer that is only prose; a response would have to repe
 MAX_NESTING = 30
 
 _PLACEHOLDER = re.compile(
-    r"[-+]?nan|n/a|n\.a|na|<na>|nat|null|nil|tbd|todo|\\N|#n/a|#(?:div/0|value|ref|name|num|null|spill|error)[!?]?|[\W_]*",
+    r"[-+(\[<]?(?:nan|n ?/ ?a|n\.a|na|nat|null|nil|tbd|todo)[)\]>%]?|\\N|[\W_]*"
+    # A spreadsheet's error values, which it translates: #DIV/0! and #VALUE! are #WERT! and the like elsewhere.
+    r"|#[^\s!?]{2,}[!?]|#(?:n/[adb]|nv|div/0|value|ref|name|num|null|spill|error|getting_data)|Err:\d{3}",
     re.I,
 )
 
@@ -37,9 +40,12 @@ def is_too_nested(text: str) -> bool:
 def _as_text(answer: object) -> str:
     if hasattr(answer, "tolist"):  # a NumPy array or scalar
         answer = answer.tolist()
-    if isinstance(answer, str) and re.match(r"\s*\[\s*(?:\"|\]\s*$)", answer):
+    if isinstance(answer, str) and re.match(r"\s*(?:\[\s*(?:\"|\]\s*$)|\{\s*\")", answer):
         with contextlib.suppress(ValueError):
             answer = json.loads(answer)
+    elif isinstance(answer, str) and re.match(r"\s*\['", answer) and len(answer) <= MAX_ANSWER_LENGTH:
+        with contextlib.suppress(ValueError, SyntaxError):
+            answer = ast.literal_eval(answer.strip())  # pandas writes a list to a CSV in Python's notation
     if isinstance(answer, Mapping | bytes):
         raise ValueError(
             f"the math reward needs an answer that is text or a number, not {answer!r:.80}. "
@@ -57,7 +63,8 @@ def _as_text(answer: object) -> str:
 def _read(text: str) -> tuple[str, Kind]:
     if not text.strip():
         raise ValueError("the math reward needs an answer, and this task has none. tasks.answer_key names its column")
-    answer = _final_part(text)
+    # Spreadsheets in an accounting format write a negative amount as ($47.00).
+    answer = _final_part(re.sub(r"^\s*(?:\(\$|\$ *\()([\d,]+(?:\.\d+)?)\)\s*$", r"-\1", text))
     if _PLACEHOLDER.fullmatch(answer) or re.fullmatch(r"-?(?:\d+/0|\\frac\{\d+\}\{0\})", answer):
         raise ValueError(f"no response can match the answer {text!r:.80}. Give the task an answer, or remove it")
     if len(answer) > MAX_ANSWER_LENGTH or len(re.findall(WORD, answer)) > MAX_WORDS or is_too_nested(answer):

@@ -30,18 +30,31 @@ _HEDGES = (
 _AFTER_ASSERTION = re.compile(rf"{_ASSERTS}{_HEDGES}[ :,]*$", re.I)
 _AFTER_PREPOSITION = re.compile(r"\b(?:after|in|for|per|over|within|on|of|with|at|by|from|all|every|each|the) $", re.I)
 _DENIED_BEFORE = re.compile(
-    r"(?:\b(?:not|never|than|neither|nor|between|instead of|step|part|case)|n't|不是)(?: be| equal(?: to)?)? *$"
-    r"|\b(?:whether|not sure|(?:don't|do not) (?:know|think))\b[^,]*$",
+    r"(?:\b(?:not|cannot|never|than|neither|nor|between|instead of|step|part|case)|n't|不是)(?: be| equal(?: to)?)? *$"
+    r"|\b(?:whether|not sure|(?:don't|do not) (?:know|think|believe)"
+    r"|(?:can't|cannot) (?:say|tell))\b[^,]*$"
+    r"|\b(?:if|suppose|assume) (?:that )?(?:the answer|it) (?:is|was|were) $",
     re.I,
 )
 _DENIED_AFTER = re.compile(r"\W*(?:is|was|would be|seems)(?: not|n't| wrong| incorrect| false)", re.I)
+_OPERATION = r"(?:divided by|multiplied by|times|plus|minus|to the power of)"
+_OPERAND_BEFORE = re.compile(rf"(?:\b(?:(?:half|root|multiple|reciprocal) of|twice)|\d {_OPERATION}) $", re.I)
+_OPERAND_AFTER = re.compile(
+    rf" (?:squared|cubed|factorial|(?:hundred|thousand)ths|and a half|or (?:more|less|so|{SPELLED_NUMBER})"
+    rf"|(?:{_OPERATION}|to|through) \d+|over \d+$)\b"
+)
+_CHANGES_TO = re.compile(r"(?i)\b(?:round|increas|decreas|reduc|chang|ris|rose|gr[eo]w|f[ae]ll|drop|go|went)")
+_BOUND = re.compile(r"(?i)(?:at (?:least|most)|over|under|above|below|up to) -?[\d.]+")
+_ASKS_FOR_BOUND = re.compile(r"(?i)\b(?:least|most|minimum|maximum|fewest|smallest|largest|greatest)\b")
+_BREAKS_OFF = re.compile(r"(?:\S+ ){2}(?:\S+:|to|by|the|of|and|we)\s*$")
 _GUESS = re.compile(r"\b(?:maybe|perhaps|possibly|could be|might be|may be)\b", re.I)
 _ASIDE = re.compile(
     r"\W*(?:(?:let me |let's |to |we can |double.)*(?:check|verify)|verification|note\b|let me know)", re.I
 )
 _GIVES_UP = re.compile(r"(?i)\b(?:wrong|incorrect|mistake|not (?:sure|right|correct)|(?:don't|do not) know)\b|^no\W*$")
 _REASON = re.compile(
-    r",? (?:because|since|which|where|as (?:shown|required|expected))\b|, (?:as|not|for|when|so)\b| - (?=[A-Za-z]{3})"
+    r",? (?:because|since|which|where|while|whereas|as (?:shown|required|expected))\b"
+    r"|, (?:as|not|for|when|so)\b| - (?=[A-Za-z]{3})"
 )
 _CHOICE = r"(?:(?i:option|choice|letter) )?[(\[]? ?([A-J]) ?[)\]]?"
 
@@ -89,8 +102,10 @@ def stated_value(text: str, question: Question) -> str | None:
         return _words(answer, question)
     if len(sentences(text)) > 1 and has_words(answer):
         return closing_value(text, question)
-    answer = re.sub(r"^\([A-J]\) (?=[-\d\\])", "", answer)  # an option's letter before its value
-    value = _without_comment(re.sub(r" \(or ([^()]*)\)$", r" or \1", answer))
+    answer = re.sub(r"^(?:\([A-J]\)|[A-J][.:)]) (?=[-\d\\])", "", answer)  # an option's letter before its value
+    if _BOUND.fullmatch(answer) and not _ASKS_FOR_BOUND.search(question.normalized):
+        return None
+    value = _without_comment(_with_restatement(answer))
     if (
         not has_words(re.sub(r"\b(?:and|or)\b", "", split_unit(value)[0]))
         or read_number(split_unit(value)[0]) is not None
@@ -109,6 +124,8 @@ def closing_value(text: str, question: Question) -> str | None:
             return None
         if closing and _ASIDE.match(sentence):
             continue
+        if _BREAKS_OFF.search(raw[-80:]) and not _numbers_in(sentence) and question.kind != "words":
+            return None  # the working goes on, so what came before was only a step
         if question.kind == "choice":
             value = _choice(sentence, is_marked=False)
             if value and re.match(r"\(?[A-J][).:] ", sentence) and re.match(r"\(?[A-J][).:] ", previous):
@@ -187,7 +204,7 @@ def _asserted(raw: str, question: Question, is_marked: bool) -> str | None:
     if not _is_result(best, question, is_only):
         return None
     unit = re.match(rf" (?:square |cubic )?{KNOWN_UNIT}(?<! in)(?<! am)(?: per\b)?", best.after)
-    if re.match(r" (?:squared|cubed|factorial|and a half|or (?:more|less|so))\b", best.after):
+    if _is_operand(best):
         return None
     return _without_comment(best.text) + (unit[0] if unit else "")
 
@@ -238,6 +255,14 @@ def _is_result(span: Span, question: Question, is_only: bool) -> bool:
     return _is_asserted(span) or is_only or not is_quoted
 
 
+def _is_operand(span: Span) -> bool:
+    """Whether words make the span part of a larger value, as in "half of 72" or the range "70 to 72"."""
+    if _OPERAND_AFTER.match(span.after):
+        return True
+    ends_a_range = re.search(r"\d (?:to|through) $", span.before[-12:]) and not _CHANGES_TO.search(span.before)
+    return "=" not in span.text and bool(ends_a_range or _OPERAND_BEFORE.search(span.before[-30:]))
+
+
 def is_arithmetic(text: str) -> bool:
     """Whether the text only adds, subtracts or multiplies plain numbers."""
     operator = r"[-+*x]|\\times|\\cdot|\\div"
@@ -247,6 +272,14 @@ def is_arithmetic(text: str) -> bool:
 
 def _numbers_in(text: str) -> set[str]:
     return set(re.findall(r"\d+(?:\.\d+)?", text))
+
+
+def _with_restatement(answer: str) -> str:
+    """`1/3 (or 0.33)` and `72 (48 + 24)` become lists, which match only if their items agree."""
+    match = re.fullmatch(r"(.+) \( ?(or |\\approx |= )?([^()]+)\)", answer)
+    if match and (match[2] or (read_number(match[1]) is not None and is_arithmetic(match[3]))):
+        return f"{match[1]} or {match[3]}" if match[2] != r"\approx " else rf"{match[1]} \approx {match[3]}"
+    return answer
 
 
 def _without_comment(answer: str) -> str:
@@ -259,6 +292,8 @@ def _continues_guessing(previous: str, sentence: str) -> bool:
     if re.match(r"(?i)or\b", sentence) or (_GUESS.search(sentence) and _GUESS.search(previous)):
         return True
     if {previous.casefold(), sentence.casefold()} in ({"yes", "no"}, {"true", "false"}):
+        return True
+    if previous != sentence and all(re.fullmatch(r"\(?[A-J]\)?", text) for text in (previous, sentence)):
         return True
     numbers = [read_number(text.rstrip("?")) for text in (previous, sentence)]
     return None not in numbers and numbers[0] != numbers[1]
@@ -289,7 +324,8 @@ def _words(sentence: str, question: Question) -> str | None:
     if compact(sentence).casefold() == compact(question.reference).casefold():
         return sentence
     verdict = re.match(
-        r"(?i)(?:(?:so|thus|therefore),? )?(yes|no|true|false)(?:[,.!:;]| -)(?!\W*(?:or |yes|no\b))", sentence
+        r"(?i)(?:(?:so|thus|therefore),? )?(yes|no|true|false)(?:[,.!:;]| -)(?!\W*(?:or |(?:and )?(?:yes|no\b)))",
+        sentence,
     )
     if verdict and question.reference.casefold() in ("yes", "no", "true", "false"):
         return verdict[1]

@@ -40,6 +40,7 @@ Answer = str | Unordered | Ordered | Relation
 _LIST_SEPARATOR = r"(?:[,;] ?)?(?<![A-Za-z])(?:and|or)\b|[,;或和]"
 _RELATION = r"=|<|>|\\(?:le|ge|ne|in|approx)(?![a-z])"
 _MATRIX = re.compile(r"[(\[]? ?\\begin\{(?:[pb]?matrix|array\} ?\{[lcr|]*)\}(.*)\\end\{\w+\} ?[)\]]?")
+_SCALED_MATRIX = re.compile(r"(-?(?:\d+|\\frac(?:\{(?:[^{}]|\{\d+\})+\}){2})) ?(\\begin\{[pb]matrix\}.*)")
 _BRACKETED = re.compile(r"(\\\{|\\langle|[(\[{])(.*?)(\\\}|\\rangle|[)\]}])")
 _NAME = re.compile(r"(?:\\(?:angle|triangle|Delta) )?(?:\\?[A-Za-z] ?)+'*(?:_ ?\w|_ ?\{[^{}]*\})? ?(?:\([\w, ]*\))?")
 _FLIPPED = {">": "<", r"\ge": r"\le"}
@@ -57,6 +58,8 @@ def parse(text: str) -> Answer:
         return _relation([parse(side) for side in pieces[::2]], pieces[1::2])
     if len(parts := _split(text, r"\\cup(?![a-z])| U ")) > 1:
         return _unordered(parts)
+    if (scaled := _SCALED_MATRIX.fullmatch(text)) and isinstance(entries := parse(scaled[2]), Ordered):
+        return _scaled(entries, scaled[1])
     if (matrix := _MATRIX.fullmatch(text)) and "\\begin" not in matrix[1]:
         rows = [tuple(map(parse, row.split("&"))) for row in matrix[1].split("\\\\") if row.strip()]
         is_vector = len(rows) == 1 or all(len(row) == 1 for row in rows)
@@ -110,6 +113,12 @@ def _relation(sides: list[Answer], operators: list[str]) -> Relation:
     if set(operators) <= _FLIPPED.keys():
         return Relation(tuple(reversed(sides)), tuple(_FLIPPED[operator] for operator in reversed(operators)))
     return Relation(tuple(sides), tuple(operators))
+
+
+def _scaled(answer: Answer, factor: str) -> Answer:
+    if isinstance(answer, Ordered):
+        return Ordered(tuple(_scaled(item, factor) for item in answer.items))
+    return rf"({factor}) \cdot ({answer})" if isinstance(answer, str) else answer
 
 
 def _bracketed(opening: str, inside: str, closing: str) -> Answer:
