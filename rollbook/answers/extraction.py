@@ -54,7 +54,13 @@ _BULLETS = re.compile(r"(?:\n+ *[-*•] [^\n]+)+")
 _DOUBT = re.compile(r"\b(?:wait|actually|but|however|hmm|on second thought)\b", re.I)
 _CHECK = re.compile(r"\b(?:check|verif|confirm|match)", re.I)
 _CONCLUSION = re.compile(r"\W*(?:so|therefore|thus|hence|actually)\b(?!.*\bin that case\b)", re.I)
-_NEGATED = re.compile(r"(?:\bnot|n't)(?: be)?[ $]*(?:\\\()? ?$")
+_NEGATED = re.compile(
+    r"(?:(?:\bnot|n't)(?: be)?|\b(?:mistake|trap|(?:wrong|incorrect) (?:answer|guess|result)) (?:is|was|would be))"
+    r"[ $]*(?:\\\()? ?$"
+)
+_CORRECTED = re.compile(
+    r"\W*(?:but |so |however, )?the (?:right|correct|actual|real|true) \w+ (?:is|should be) \W*\d", re.I
+)
 _COMMENT_ON_THE_ANSWER = re.compile(
     r"\W*(?:\w+ly )?(?:correct|right|consistent|verified|confirmed|reasonable|valid|unique|indeed|boxed|given|based|"
     r"in|as|above|the same|an? (?:integer|number))\b(?![^.]*[=:])",
@@ -88,7 +94,9 @@ def final_answer(response: str, question: Question) -> str | None:
         return closing_value(after[retraction.start() :], question)
     if _SECOND_GUESS.match(after):
         return None
-    if _DOUBT.search(after) and not _CHECK.search(after) and _CONCLUSION.match(conclusion := sentences(after)[-1]):
+    conclusion = sentences(after)[-1]
+    has_doubts = _DOUBT.search(after) and not _CHECK.search(after) and _CONCLUSION.match(conclusion)
+    if has_doubts or (question.kind == "number" and _CORRECTED.match(conclusion)):
         return closing_value(conclusion, question) or stated_value(marked.text, question)
     return stated_value(marked.text, question)
 
@@ -163,7 +171,7 @@ def _boxes(text: str) -> Iterator[Marked]:
     for match in _last_matches(_BOX, text):
         rest = text[match.end() : match.end() + MAX_ANSWER_LENGTH]
         length = _closing_brace(rest) if match[0].endswith("{") else len(re.split(r"[\s$]", rest)[0])
-        if length is None or _NEGATED.search(text[max(0, match.start() - 16) : match.start()]):
+        if length is None or _NEGATED.search(text[max(0, match.start() - 40) : match.start()]):
             if length is None:
                 yield Marked(match.start(), len(text), "", is_box=True)  # it still replaces the answers before it
         elif rest[:length].strip():  # an empty box only repeats the prompt's instruction
@@ -197,7 +205,9 @@ def _after_hashes(text: str) -> Iterator[Marked]:
     """GSM8K's marker is also a Markdown heading, which has words in it and text below it."""
     for match in _last_matches(_HASHES, text):
         line, end = _line_after(text, match.end())
-        if line and (not text[end:].strip() or not has_words(normalize(line[:MAX_ANSWER_LENGTH]))):
+        is_a_bare_heading = "\\boxed" in text[: match.start()] and not re.search(r"[\d\\]", line)
+        is_last = not text[end:].strip() and not is_a_bare_heading
+        if line and (is_last or not has_words(normalize(line[:MAX_ANSWER_LENGTH]))):
             yield Marked(match.start(), end, line)
 
 

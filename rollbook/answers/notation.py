@@ -52,8 +52,9 @@ _UNIT_FRACTION = re.compile(r"\\frac\{\\(?:text|mathrm)\{ ?(\w+)\}\}\{\\(?:text|
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
-        (r"(?<=\d)(?:,\\!\s*|\{,\}|\\,|\\ |')(?=\d{3}(?!\d))", ""),  # 10,\!080
+        (r"(?<=\d)(?:,\\!\s*|\{,\}|\\,|\\ |'|_)(?=\d{3}(?!\d))", ""),  # 10,\!080
         (r"(?<=\d)\{,\}(?=\d)", "."),
+        (r"(?<=\d) ?-(?=[a-z]{3,}-[a-z]{3})", " "),  # 12-year-old
         (r"\\[hv]?phantom ?\{[^{}]*\}|\\(?:[lL]arge|LARGE|[hH]uge|small|pounds|euro|checkmark)(?![a-z])", ""),
         (r"^\s*(?:(?:US|[RAC])\\?\$|USD|EUR|GBP|INR|Rs\.?)\s*(?=\d)", ""),
         (r"(?<=\d) ?\^ ?\{ ?(st|nd|rd|th) ?\}", r"\1"),

@@ -55,6 +55,7 @@ _GIVES_UP = re.compile(r"(?i)\b(?:wrong|incorrect|mistake|not (?:sure|right|corr
 _REASON = re.compile(
     r",? (?:because|since|which|where|while|whereas|as (?:shown|required|expected))\b"
     r"|, (?:as|not|for|when|so)\b| - (?=[A-Za-z]{3})"
+    r"|; (?=(?!or\b|maybe\b|perhaps\b)(?:\S+ )?[a-z]{3,} [a-z]{2,})"
 )
 _CHOICE = r"(?:(?i:option|choice|letter) )?[(\[]? ?([A-J]) ?[)\]]?"
 

@@ -122,3 +122,18 @@ def test_a_decimal_that_is_no_rounding_of_the_fraction_is_a_second_guess():
 def test_an_error_value_or_a_serialized_object_is_refused(answer):
     with pytest.raises(ValueError, match="answer"):
         math("1", Task(answer=answer))
+
+
+@pytest.mark.parametrize(
+    ("response", "final", "other"),
+    [
+        (r"A common mistake is \boxed{72}. She has 70 clips.", "70", "72"),
+        (r"A quick sum gives \boxed{72}. The correct total is 70.", "70", "72"),
+        ("The answer is 72; 48 came from April.", "72", "48"),
+        ("So it is \\boxed{72}.\n\n#### Good luck", "72", "70"),
+        (r"\boxed{12\text{-year-old}}", "12", "13"),
+        ("Answer: 1_000", "1000", "1"),
+    ],
+)
+def test_the_final_value_is_paid_and_the_other_one_is_not(response, final, other):
+    assert [math(response, Task(answer=answer)) for answer in (final, other)] == [1, 0]
