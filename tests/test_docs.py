@@ -46,6 +46,8 @@ TABLE = {
     ("docs/games.md", "class Nim"): NIM,
     ("docs/games.md", "nim.py:Nim"): NIM,
     ("docs/inspecting.md", "trainer.steps=40"): With("trainer.steps=5"),
+    ("docs/math_reward.md", "assert math("): RunBy(HERE + "test_the_math_example_runs"),
+    ("docs/math_reward.md", "benchmarks.math_agreement"): Needs("the public sets"),
     ("docs/operators.md", "PenalizeRepeats"): OPERATORS,
     ("docs/queries.md", "SELECT"): RunBy(
         "tests/analysis/test_queries.py::test_each_query_has_rows_and_their_totals_are_the_runs"
@@ -237,6 +239,12 @@ def test_the_buffer_example_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(code, {})
     assert "'status': 'trained'" in capsys.readouterr().out
+
+
+def test_the_math_example_runs():
+    [example] = blocks("docs/math_reward.md", "python")
+    assert "assert math(" in example
+    exec(example, {})
 
 
 def test_the_operator_example_runs(project):
