@@ -221,7 +221,9 @@ def test_an_echoed_key_reaches_neither_the_log_nor_anything_stored(endpoint, ans
 def test_a_run_whose_judge_echoes_the_key_writes_it_to_no_file(endpoint, project):
     endpoint.answers = [(403, {}, f"{KEY} is blocked"), completion(f"I know {KEY}"), GOOD]
     reward = json.dumps({"name": "llm_judge", **endpoint.options})
-    project.run(f"explorer.reward={reward}", "explorer.retries=0", "trainer.steps=1", "tasks.eval_path=null")
+    overrides = f"explorer.reward={reward}", "explorer.retries=0", "trainer.steps=1", "tasks.eval_path=null"
+    # The fork server may have started before the fixture set the key.
+    project.finish(*(project.start(role, *overrides, variables={"JUDGE_KEY": KEY}) for role in ("train", "explore")))
     assert len(project.query("SELECT 1 FROM failures WHERE error LIKE '%[redacted]%'")) == 2
     assert "[redacted]" in project.output()
     files = [path for path in project.folder.rglob("*") if path.is_file()]
