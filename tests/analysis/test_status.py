@@ -1,3 +1,4 @@
+import functools
 import json
 import signal
 import subprocess
@@ -62,7 +63,9 @@ def test_watch_follows_a_queue_to_the_end_of_its_run(project, rollbook):
     launcher = project.launch("buffer.storage=queue", slow)
     until(project.step)
     command = [sys.executable, "-m", "rollbook.cli", "status", project.run_dir, "--watch", "--json"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watcher:
+    # A shell starts background jobs, and so perhaps these tests, with SIGINT ignored.
+    heed_interrupts = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=heed_interrupts) as watcher:
         try:
             assert "12 checks" in rollbook("doctor", project.run_dir, expect=None).out
             assert launcher.wait(90) == 0
