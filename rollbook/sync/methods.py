@@ -9,10 +9,12 @@ def choose(config: Config) -> str:
     """`sync.method`, with `auto` resolved."""
     if config.sync.method != "auto":
         return config.sync.method
-    runs_torch_engine = plugins.split("engine", config.explorer.engine)[0] == "torch"
-    return (
-        "cuda_ipc" if config.purpose == "rollouts" and runs_torch_engine and turns.share_a_gpu(config) else "checkpoint"
-    )
+    can_share = config.purpose == "rollouts" and runs_torch_engine(config) and turns.share_a_gpu(config)
+    return "cuda_ipc" if can_share else "checkpoint"
+
+
+def runs_torch_engine(config: Config) -> bool:
+    return plugins.split("engine", config.explorer.engine)[0] == "torch"
 
 
 def needs_staging_copy(config: Config) -> bool:

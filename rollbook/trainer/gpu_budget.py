@@ -37,7 +37,7 @@ def budget_within(config: Config, dtype: torch.dtype, total: int) -> Budget:
         reference_size = _size(load_skeleton(config.model.model_copy(update={"path": algorithm.teacher, "lora": None})))
     others = PROCESS_BYTES
     if config.purpose == "rollouts" and turns.share_a_gpu(config):
-        explorer = PROCESS_BYTES + (_size(model) * dtype.itemsize if _runs_torch_engine(config) else 0)
+        explorer = PROCESS_BYTES + (_size(model) * dtype.itemsize if methods.runs_torch_engine(config) else 0)
         working = 0 if turns.are_taken(config) else int(footprint.CONCURRENT_ENGINE_SHARE * total)
         others += config.launcher.explorers * (explorer + working)
     staging = trained * dtype.itemsize if methods.needs_staging_copy(config) else 0
@@ -63,16 +63,12 @@ def engine_bytes(config: Config, policy: Any, groups: Sequence[Group]) -> float:
 
     While that much is free, the trainer keeps its activations' memory, which is slow to allocate again.
     """
-    if not _runs_torch_engine(config) or not hasattr(policy, "vocabulary"):
+    if not methods.runs_torch_engine(config) or not hasattr(policy, "vocabulary"):
         return float("inf")
     tokens = sum(len(record.tokens) for group in groups for record in group.experiences)
     cache = tokens * footprint.kv_bytes_per_token(policy.module.config.get_text_config(), policy.dtype.itemsize)
     weights = _size(policy.module) * policy.dtype.itemsize
     return float(3 * cache + config.launcher.explorers * (weights + ENGINE_WORKING_BYTES))
-
-
-def _runs_torch_engine(config: Config) -> bool:
-    return plugins.split("engine", config.explorer.engine)[0] == "torch"
 
 
 def _size(model: torch.nn.Module) -> int:

@@ -14,7 +14,7 @@ import torch
 
 from rollbook.engines.torch import sampler
 from rollbook.engines.torch.kv_cache import KVPool
-from rollbook.engines.torch.sequence import Sample, Sequence
+from rollbook.engines.torch.sequence import Sample, Sequence, noise_for
 from rollbook.policy import tree
 from rollbook.policy.cuda import compiling, paged_attention
 from rollbook.policy.devices import to_device
@@ -63,8 +63,7 @@ class BurstDecoder:
         self._temperature.fill_(sampling.temperature or 1.0)
         self._lengths.zero_()
         lengths, position_ids = self._positions(sequences, steps)
-        seeds, sampled = zip(*((sequence.seed, len(sequence.response.tokens)) for sequence in sequences), strict=True)
-        noise = sampler.gumbel_noise(seeds, sampled, steps, self._vocabulary_size, self._device)
+        noise = noise_for(sequences, steps, self._vocabulary_size, self._device)
 
         tokens, logprobs = self._tokens.new_empty(count, steps), self._logprobs.new_empty(count, steps)
         for step in range(steps):

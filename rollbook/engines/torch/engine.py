@@ -57,7 +57,7 @@ class TorchEngine(LanguageEngine):
         if policy.shares_prefixes and (self._device.type == "cuda" if use_bursts is None else use_bursts):
             self._thread.submit(self._start_with_bursts, samplings).result()
         else:
-            self._runner, self._scheduler = ModelRunner(policy), Scheduler(sizing.limits(policy))
+            self._runner, self._scheduler = ModelRunner(policy), Scheduler(self._current_limits())
 
     async def generate(self, request: Request) -> Generation:
         sequence = Sequence(Reply(request, self, self._policy.size), self._policy)
@@ -98,7 +98,7 @@ class TorchEngine(LanguageEngine):
 
     async def wake(self) -> None:
         async with self._lock:
-            self._resize(replace(self._sizing.limits(self._policy), max_batch=self._max_batch))
+            self._resize(self._current_limits())
 
     async def watch(self) -> None:
         await asyncio.shield(asyncio.wrap_future(self._failure))
@@ -154,6 +154,10 @@ class TorchEngine(LanguageEngine):
         self._resize(limits)
         return True
 
+    def _current_limits(self) -> Limits:
+        """The cache follows the memory that is free now. The batch size stays, since the graphs were built for it."""
+        return replace(self._sizing.limits(self._policy), max_batch=self._max_batch)
+
     def _resize(self, limits: Limits) -> None:
         self._scheduler.reset(limits)
         self._runner.pool.free()
@@ -172,9 +176,8 @@ class TorchEngine(LanguageEngine):
             torch.cuda.set_device(self._device)  # Triton and CUDA graphs use the thread's current device.
         decoder = startup.choose_burst_decoder(self._policy, self._max_batch, samplings)
         torch.cuda.empty_cache()
-        limits = replace(self._sizing.limits(self._policy), max_batch=self._max_batch)
         self._runner = ModelRunner(self._policy, decoder)
-        self._scheduler = Scheduler(limits, bursts.STEPS if decoder else 0)
+        self._scheduler = Scheduler(self._current_limits(), bursts.STEPS if decoder else 0)
 
     async def _on_thread(self, function: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._thread.submit(function))

@@ -11,7 +11,7 @@ import torch
 
 from rollbook.engines.torch import sampler
 from rollbook.engines.torch.kv_cache import KVPool
-from rollbook.engines.torch.sequence import Burst, Sample, Sequence, TreePass
+from rollbook.engines.torch.sequence import Burst, Sample, Sequence, TreePass, noise_for
 from rollbook.policy.devices import to_device
 from rollbook.policy.language import LanguagePolicy
 from rollbook.policy.sampling import SamplingParams, truncated
@@ -81,9 +81,7 @@ class ModelRunner:
         return [Sample([token], [logprob]) for token, logprob in zip(tokens.tolist(), logprobs.tolist(), strict=True)]
 
     def _noise(self, sequences: list[Sequence], vocabulary_size: int) -> torch.Tensor:
-        positions = [len(sequence.response.tokens) for sequence in sequences]
-        seeds = [sequence.seed for sequence in sequences]
-        return sampler.gumbel_noise(seeds, positions, 1, vocabulary_size, self._device)[0]
+        return noise_for(sequences, 1, vocabulary_size, self._device)[0]
 
 
 def _by_sampling(

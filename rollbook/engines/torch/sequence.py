@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from rollbook.engines.torch.kv_cache import ROOT
+from rollbook.engines.torch.sampler import gumbel_noise
 from rollbook.explorer.engines.base import Reply
 from rollbook.policy.language import LanguagePolicy
 from rollbook.policy.sampling import SamplingParams
@@ -47,6 +49,12 @@ class Sequence:
     @property
     def is_finished(self) -> bool:
         return self.response.ending is not None
+
+
+def noise_for(sequences: list[Sequence], steps: int, vocabulary_size: int, device: torch.device) -> torch.Tensor:
+    """Return the noise of each sequence's next tokens. Prefill and bursts must key it alike."""
+    positions = [len(sequence.response.tokens) for sequence in sequences]
+    return gumbel_noise([sequence.seed for sequence in sequences], positions, steps, vocabulary_size, device)
 
 
 @dataclass
