@@ -1,4 +1,4 @@
-# ALFWorld at a size for one large GPU. Needs the `alfworld` extra, and the games from `alfworld-download`.
+# ALFWorld, sized for one large GPU. It needs the `alfworld` extra and the games from `alfworld-download`.
 run_dir: runs/alfworld
 model:
   path: Qwen/Qwen2.5-1.5B-Instruct

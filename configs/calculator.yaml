@@ -1,8 +1,8 @@
-# A small model learns to ask a calculator: four steps on worked examples, then GRPO.
+# A small model learns to call a calculator tool. It trains with SFT on worked examples for four steps, then with GRPO.
 run_dir: runs/calculator
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
-  chat_template: tools.jinja  # the model's own ignores tools
+  chat_template: tools.jinja  # The model's own chat template ignores tools.
   max_model_len: 512
   max_response_tokens: 48
 tasks:

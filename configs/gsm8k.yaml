@@ -1,4 +1,5 @@
-# GRPO on GSM8K, at a size for one 80 GB GPU. Needs the `datasets` extra. The two paths may be files instead.
+# GRPO on GSM8K, sized for one 80 GB GPU. It needs the `datasets` extra.
+# `tasks.path` and `tasks.eval_path` may name local files instead.
 run_dir: runs/gsm8k
 model:
   path: Qwen/Qwen2.5-1.5B-Instruct

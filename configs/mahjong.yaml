@@ -1,4 +1,4 @@
-# A small network learns Mahjong by playing against itself. Needs the `mahjong` extra.
+# A small network learns Mahjong by self-play. This config needs the `mahjong` extra.
 run_dir: runs/mahjong
 model:
   policy: {name: game, network: mahjong}
@@ -7,7 +7,7 @@ tasks:
   eval_path: {name: seeds, count: 1000, first: 2000000}
 explorer:
   workflow: {name: mahjong, eval_opponents: [random, greedy]}
-  group_size: 16  # deals; with four seats each, 64 episodes share a baseline
+  group_size: 16  # A group has 16 games with four seats each, so 64 episodes share a baseline.
   concurrency: 512
 evaluation:
   temperature: 0
@@ -18,4 +18,4 @@ trainer:
   mini_batches: 8
   learning_rate: 2.0e-3
 sync:
-  max_staleness: 3  # the explorer plays on while the trainer learns
+  max_staleness: 3  # The explorer keeps playing while the trainer updates the weights.

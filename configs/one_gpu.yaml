@@ -1,4 +1,5 @@
-# gsm8k.yaml on vLLM, for one 80 GB GPU at which the two sides take turns. Needs the `vllm` and `datasets` extras.
+# The same run as gsm8k.yaml, with vLLM and the trainer colocated on one 80 GB GPU.
+# It needs the `vllm` and `datasets` extras.
 run_dir: runs/one_gpu
 model:
   path: Qwen/Qwen2.5-1.5B-Instruct
@@ -9,7 +10,7 @@ tasks:
   eval_path: {name: huggingface, path: openai/gsm8k, subset: main, split: test}
   shuffle: true
 explorer:
-  engine: {name: vllm, gpu_memory_utilization: 0.5}  # the trainer keeps 22 GB between its steps
+  engine: {name: vllm, gpu_memory_utilization: 0.5}  # The trainer holds 22 GB between steps.
   workflow:
     name: single_turn
     system_prompt: Work the problem out step by step, and put the final number in \boxed{}.
@@ -21,4 +22,4 @@ trainer:
   steps: 200
   groups_per_step: 32
 sync:
-  method: nccl  # through host memory here, since NCCL joins only different GPUs
+  method: nccl  # Here the weights go through host memory, because NCCL only connects different GPUs.

@@ -1,4 +1,4 @@
-# GRPO on small sums, on a laptop's CPU. `make demo` runs this.
+# GRPO on small addition problems, sized for a laptop's CPU. `make demo` runs this config.
 run_dir: runs/quickstart
 seed: 0
 model:
@@ -12,9 +12,9 @@ explorer:
   reward: math
   group_size: 8
   temperature: 1.0
-  truncated_reward: 0.0  # a reply that is cut off scores 0 ...
+  truncated_reward: 0.0  # A truncated response gets a reward of 0.
 operators:
-  - mask_response_truncated  # ... and lowers its group's baseline, but none of its tokens is trained
+  - mask_response_truncated  # A truncated response lowers its group's baseline, but is masked out of the loss.
 trainer:
   algorithm: grpo
   steps: 30

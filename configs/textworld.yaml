@@ -1,5 +1,5 @@
-# Small TextWorld games, made on first use from each task's seed. Needs the `textworld` extra.
-# This model fits a laptop, but seldom writes a valid command. To see learning, name a larger one.
+# Small TextWorld games, generated from each task's seed on first use. This config needs the `textworld` extra.
+# The model fits on a laptop, but rarely writes a valid command. To see it learn, use a larger model.
 run_dir: runs/textworld
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -14,7 +14,7 @@ explorer:
     env: {name: textworld, rooms: 1, objects: 2, quest_length: 1}
     max_env_steps: 3
     system_prompt: You are playing a text game. Reply with one of the listed commands, and nothing else.
-  stop: ["\n", ".", ","]  # a command has none of these
+  stop: ["\n", ".", ","]  # A valid command contains none of these.
   truncated_reward: 0.0
 evaluation:
   samples: 4

@@ -1,5 +1,5 @@
-# For a Ray cluster of two nodes with eight 80 GB GPUs each: one trains while the other generates.
-# Needs the `ray`, `vllm`, `postgres` and `datasets` extras on both.
+# This config is for a Ray cluster of two nodes with eight 80 GB GPUs each. One node trains while the other generates.
+# Both nodes need the `ray`, `vllm`, `postgres` and `datasets` extras.
 run_dir: /shared/runs/two_nodes
 model:
   path: Qwen/Qwen2.5-7B-Instruct

@@ -1,4 +1,4 @@
-# A small vision-language model learns to count, on pictures that the workflow draws.
+# A small vision-language model learns to count the discs in images that the workflow draws.
 run_dir: runs/vision
 model:
   path: HuggingFaceTB/SmolVLM-256M-Instruct

@@ -1,4 +1,4 @@
-# CISPO. Its cap binds only from the second update on a batch.
+# CISPO. Its cap on the ratio has no effect in a batch's first update, so this config uses two mini-batches.
 run_dir: runs/cispo
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct, max_model_len: 256, max_response_tokens: 16}
 tasks: {path: ../sums/train.jsonl, eval_path: ../sums/eval.jsonl}

@@ -1,4 +1,4 @@
-# DAPO. The last two operators are its dynamic sampling and its soft length limit.
+# DAPO. The last two operators implement its dynamic sampling and its soft overlong penalty.
 run_dir: runs/dapo
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct, max_model_len: 256, max_response_tokens: 16}
 tasks: {path: ../sums/train.jsonl, eval_path: ../sums/eval.jsonl}

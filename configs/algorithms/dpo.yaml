@@ -1,4 +1,4 @@
-# Direct preference optimisation.
+# Direct preference optimization (DPO).
 run_dir: runs/dpo
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct, max_model_len: 256}
 tasks:

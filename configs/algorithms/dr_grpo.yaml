@@ -1,4 +1,4 @@
-# GRPO without its two normalisers.
+# Dr. GRPO, which is GRPO without normalization by the rewards' standard deviation or by response length.
 run_dir: runs/dr_grpo
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct, max_model_len: 256, max_response_tokens: 16}
 tasks: {path: ../sums/train.jsonl, eval_path: ../sums/eval.jsonl}

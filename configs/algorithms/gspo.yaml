@@ -1,4 +1,4 @@
-# GSPO. Its clip binds only from the second update on a batch.
+# GSPO. Its clipping has no effect in a batch's first update, so this config uses two mini-batches.
 run_dir: runs/gspo
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct, max_model_len: 256, max_response_tokens: 16}
 tasks: {path: ../sums/train.jsonl, eval_path: ../sums/eval.jsonl}

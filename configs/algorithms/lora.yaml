@@ -1,4 +1,4 @@
-# GRPO on LoRA adapters. Needs the `lora` extra.
+# GRPO with LoRA adapters. It needs the `lora` extra.
 run_dir: runs/lora
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct, max_model_len: 256, max_response_tokens: 16, lora: {rank: 8}}
 tasks: {path: ../sums/train.jsonl, eval_path: ../sums/eval.jsonl}

@@ -1,4 +1,4 @@
-# PPO. It has no group baseline, so a cut-off reply is trained on as the failure that it is.
+# PPO. It has no group baseline, so a truncated response is not masked. It is trained on with a reward of 0.
 run_dir: runs/ppo
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct, max_model_len: 256, max_response_tokens: 16}
 tasks: {path: ../sums/train.jsonl, eval_path: ../sums/eval.jsonl}

@@ -1,4 +1,4 @@
-# Supervised fine-tuning: each question with its answer is a conversation.
+# Supervised fine-tuning. Each question and its answer form one conversation.
 run_dir: runs/sft
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct, max_model_len: 256}
 tasks: {path: ../sums/train.jsonl, eval_path: ../sums/eval.jsonl, shuffle: true}
