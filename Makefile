@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 EXTRAS := alfworld,datasets,lora,mahjong,postgres,ray,swanlab,tensorboard,textworld,video,wandb
 # Two of the environments are compiled only as far as they are imported, so that must be kept.
 ONE_THREAD := env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1
-CLUSTERS := tests/runs/test_ray.py
+CLUSTERS := tests/launcher/test_ray.py
 IN_PARALLEL := $(ONE_THREAD) $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 .PHONY: demo test test-all test-vllm test-clusters test-vision environments benchmarks gpu lint
@@ -26,8 +26,8 @@ test-clusters: .venv/.installed-dev
 	$(ONE_THREAD) $(BIN)/pytest -q $(CLUSTERS)
 
 test-vision: .venv-vision/.installed
-	$(ONE_THREAD) .venv-vision/bin/pytest -q -m torchvision tests/agents/test_vision*.py
-	$(ONE_THREAD) TRITON_INTERPRET=1 .venv-vision/bin/pytest -q -m triton tests/model/test_paged_kernels.py
+	$(ONE_THREAD) .venv-vision/bin/pytest -q -m torchvision tests/policy/test_vision*.py
+	$(ONE_THREAD) TRITON_INTERPRET=1 .venv-vision/bin/pytest -q -m triton tests/policy/test_paged_kernels.py
 
 environments:
 	$(MAKE) --jobs 3 .venv/.installed-dev .venv-vllm/.installed .venv-vision/.installed

@@ -9,17 +9,18 @@ from collections import defaultdict
 import numpy as np
 import torch
 
-from rollbook.buffer import browsing
-from rollbook.cli import runs
-from rollbook.config.sections import Model
+from rollbook.buffer import read
+from rollbook.config.schema import ModelConfig
 from rollbook.experience import Experience
-from rollbook.policy import Language, Policy
+from rollbook.launcher import run_dir
+from rollbook.policy import LanguagePolicyConfig
+from rollbook.policy.base import Policy
 
 
 def held_out_records(run: str) -> dict[int | None, list[Experience]]:
     by_version = defaultdict(list)
-    with runs.open_to_read(run) as storage:
-        for page in browsing.pages(storage):
+    with run_dir.open_readonly(run) as storage:
+        for page in read.pages(storage):
             for record in (record for stored in page if stored.evaluation for record in stored.generated):
                 by_version[record.policy_version] += [record] if record.action_mask.any() else []
     return by_version
@@ -45,7 +46,7 @@ def main() -> None:
     parser.add_argument("run", help="the run's folder")
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     options = parser.parse_args()
-    teacher = Language().load(Model(path=options.teacher), torch.device("cpu"))
+    teacher = LanguagePolicyConfig().load(ModelConfig(path=options.teacher), torch.device("cpu"))
     for version, records in held_out_records(options.run).items():
         mean, error = reverse_kl(teacher, records)
         print(f"version {version}: {mean:.3f} nats a token (standard error {error:.3f})", flush=True)

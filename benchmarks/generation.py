@@ -21,10 +21,10 @@ Generate = Callable[[list[list[int]], int], int]  # from prompts and a length to
 
 def ours() -> Generate:
     from rollbook.config import Config
-    from rollbook.explorer.engines import Torch
-    from rollbook.explorer.engines.base import Request
+    from rollbook.engines import TorchEngineConfig
+    from rollbook.engines.base import Request
 
-    engine = Torch().start(Config(run_dir="unused", model={"path": MODEL, "max_model_len": 512}))
+    engine = TorchEngineConfig().start(Config(run_dir="unused", model={"path": MODEL, "max_model_len": 512}))
     engine.vocabulary.eos_ids = set()
 
     async def generate(prompts: list[list[int]], length: int) -> int:

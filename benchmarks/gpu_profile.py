@@ -14,8 +14,8 @@ from benchmarks import gpu_step
 from benchmarks.measuring import scratch
 from rollbook import Experience, Group, plugins
 from rollbook.config import load_config
-from rollbook.explorer.engines.base import Generation, Request
-from rollbook.trainer.team import Team
+from rollbook.engines.base import Generation, Request
+from rollbook.trainer.distributed import DistributedLearner
 
 T = TypeVar("T")
 PROMPT_TOKENS = 80
@@ -62,7 +62,7 @@ def main() -> None:
         runner.run(engine.sleep())
         starts = range(0, len(records), gpu_step.GROUP_SIZE)
         groups = [Group(id=str(start), experiences=records[start : start + gpu_step.GROUP_SIZE]) for start in starts]
-        with Team(config, alone=True) as team:
+        with DistributedLearner(config, alone=True) as team:
             profiled("the update", lambda step: team.step(groups, step + 1))
 
 

@@ -25,7 +25,7 @@ import yaml
 import rollbook
 from benchmarks.measuring import ROOT, Ratio, gsm8k, print_ratios, print_table, scratch
 from benchmarks.shapes import SHAPES
-from rollbook.cli import runs
+from rollbook.launcher import run_dir as runs
 
 GROUPS, GROUP_SIZE, TURNS = 16, 8, 10
 WARM_UP = 1  # Steps that are not timed.
@@ -103,7 +103,7 @@ def write_config(folder: Path, name: str, work: Work) -> Path:
 def logged_steps(run_dir: Path) -> list[Step]:
     steps: dict[int, Step] = {}
     sql = "SELECT m.step, name, value, a.created_at FROM metrics m JOIN acks a ON a.step = m.step ORDER BY m.step"
-    with suppress(rollbook.RollbookError), runs.open_to_read(str(run_dir)) as storage, storage.query(sql) as (_, rows):
+    with suppress(rollbook.RollbookError), runs.open_readonly(str(run_dir)) as storage, storage.query(sql) as (_, rows):
         for step, name, value, ended in rows:
             steps.setdefault(step, {"ended": ended})[name] = value
     return list(steps.values())

@@ -32,8 +32,8 @@ from benchmarks.measuring import (
     scratch,
 )
 from benchmarks.sides import timed_engine
-from rollbook.buffer import reading
-from rollbook.buffer.control import stepping
+from rollbook.buffer import read
+from rollbook.coordinator import batches
 
 WARM_UP = 1  # steps
 Steps = list[dict[str, float]]
@@ -75,7 +75,9 @@ def our_steps(run_dir: Path) -> Steps:
         for row in buffer.query("SELECT step, created_at FROM acks ORDER BY step"):
             metrics = buffer.query(f"SELECT name, value FROM metrics WHERE step = {row['step']}")
             step = {each["name"]: each["value"] for each in metrics}
-            groups = buffer._storage.read(reading.load, buffer._storage.read(stepping.logged, row["step"])).groups
+            groups = buffer._storage.read(
+                read.load_groups, buffer._storage.read(batches.groups_of_step, row["step"])
+            ).groups
             records = [record for group in groups for record in group.experiences]
             step |= {"seconds": step["time/step"], "samples": len(records), "tokens": step["train/tokens"]}
             step |= {"generating": generating[row["step"] - 1], "end": row["created_at"], "flop": flop(records)}

@@ -29,13 +29,13 @@ from benchmarks.sides.rollbook_buffer import groups_of
 from benchmarks.workload import GROUP_SIZE
 from rollbook import Group
 from rollbook.analysis.status import status
-from rollbook.buffer import leasing, writing
-from rollbook.buffer.control import state
+from rollbook.buffer import leases, write
+from rollbook.buffer.filter_result import FilterResult
 from rollbook.buffer.storages.database import Database
-from rollbook.buffer.verdict import Verdict
-from rollbook.cli import runs
 from rollbook.config import load_config
+from rollbook.coordinator import run_state
 from rollbook.experience import MAX_GROUP_RECORDS
+from rollbook.launcher import run_dir
 
 GROUPS_PER_STEP = 4
 TASKS = 5_000
@@ -50,7 +50,7 @@ METRICS = (
 COMMAND = [sys.executable, "-m", "rollbook.cli"]
 
 
-def entry(group: Group, number: int, step: int, rng: random.Random) -> writing.Entry:
+def entry(group: Group, number: int, step: int, rng: random.Random) -> write.GroupInsert:
     """One reply in ten is cut off, and one group in twenty is dropped."""
     epoch, row = divmod(number, TASKS)
     records = []
@@ -60,25 +60,25 @@ def entry(group: Group, number: int, step: int, rng: random.Random) -> writing.E
         records.append(record.replace(policy_version=step - 1, **names, **cut))
     whole = "drop_equal_rewards" if rng.random() < 0.05 else None
     reasons = [whole or record.truncate_status for record in records]
-    verdict = Verdict(records, reasons, whole, 0.0, {"episodes": GROUP_SIZE, "judged": GROUP_SIZE}, "benchmark")
-    return writing.Entry(Group(id=f"train:{row}:{epoch}", experiences=records), verdict, False, number, 0)
+    verdict = FilterResult(records, reasons, whole, 0.0, {"episodes": GROUP_SIZE, "judged": GROUP_SIZE}, "benchmark")
+    return write.GroupInsert(Group(id=f"train:{row}:{epoch}", experiences=records), verdict, False, number, 0)
 
 
-def commit_step(db: Database, step: int, entries: list[writing.Entry], rng: random.Random) -> None:
-    stored = zip(writing.put(db, entries) or (), entries, strict=True)
+def commit_step(db: Database, step: int, entries: list[write.GroupInsert], rng: random.Random) -> None:
+    stored = zip(write.put(db, entries) or (), entries, strict=True)
     kept = {seq: own.verdict.dropped_by for seq, own in stored if own.verdict and not own.verdict.group_dropped_by}
     ids = [seq * MAX_GROUP_RECORDS + at for seq, reasons in kept.items() for at, why in enumerate(reasons) if not why]
-    leasing.hold(db, list(kept), "benchmark", 60)
-    leasing.ack(db, leasing.Ack("benchmark", list(kept), ids, 1, step, [rng.gauss(0, 1) for _ in ids]))
-    state.put_metrics(db, step, {name: rng.random() for name in METRICS})
+    leases.hold(db, list(kept), "benchmark", 60)
+    leases.ack(db, leases.Ack("benchmark", list(kept), ids, 1, step, [rng.gauss(0, 1) for _ in ids]))
+    run_state.put_metrics(db, step, {name: rng.random() for name in METRICS})
 
 
 def fill(run: Path, url: str | None, records: int) -> None:
     config = load_config(ROOT / "configs/quickstart.yaml", [f"run_dir={run}", f"buffer.url={url or 'null'}"])
-    runs.make_folder(config)
+    run_dir.make_folder(config)
     groups, rng = itertools.chain.from_iterable(map(groups_of, workload.batches(0))), random.Random(0)
     held_out = [group.experiences[0] for group in itertools.islice(groups, 50)]
-    with runs.open_empty(config) as storage:
+    with run_dir.open_empty(config) as storage:
         for step in range(1, records // (GROUP_SIZE * GROUPS_PER_STEP) + 1):
             numbers = range((step - 1) * GROUPS_PER_STEP, step * GROUPS_PER_STEP)
             entries = [entry(next(groups), number, step, rng) for number in numbers]
@@ -86,8 +86,8 @@ def fill(run: Path, url: str | None, records: int) -> None:
             if step % EVALUATE_EVERY == 1:
                 own = [each.replace(task_id=f"eval:{row}", policy_version=step) for row, each in enumerate(held_out)]
                 scored = [Group(id=f"{record.task_id}@{step}", experiences=[record]) for record in own]
-                storage.write(writing.put, [writing.Entry(group, evaluation=True) for group in scored])
-    runs.write_config(config)
+                storage.write(write.put, [write.GroupInsert(group, evaluation=True) for group in scored])
+    run_dir.write_config(config)
 
 
 def peak_megabytes(process: subprocess.Popen[str]) -> str:
@@ -117,7 +117,7 @@ def command(*arguments: str) -> str:
 
 def refresh(run: Path) -> str:
     """What `status` does once Python has imported it."""
-    with runs.open_to_read(str(run)) as storage:
+    with run_dir.open_readonly(str(run)) as storage:
         storage.read(status)
     return ""
 

@@ -15,8 +15,8 @@ import torch
 from benchmarks.measuring import Ratio, print_ratios, print_table
 from benchmarks.places import open_places
 from rollbook import Experience, Group, open_buffer
-from rollbook.config.sections import Model, Trainer
-from rollbook.policy import Language
+from rollbook.config.schema import ModelConfig, TrainerConfig
+from rollbook.policy import LanguagePolicyConfig
 from rollbook.trainer.algorithms.grpo import GRPO
 from rollbook.trainer.learner import Learner
 
@@ -85,8 +85,8 @@ def stored_bytes(storages: list[str], shape: tuple[int, int]) -> dict[str, list[
 
 
 def training_seconds(model: str, shape: tuple[int, int], rounds: int) -> list[float]:
-    policy = Language().load(Model(path=model), torch.device("cpu"))
-    learner, seconds = Learner(policy, GRPO(), Trainer(micro_batch_tokens=1024)), ([], [])
+    policy = LanguagePolicyConfig().load(ModelConfig(path=model), torch.device("cpu"))
+    learner, seconds = Learner(policy, GRPO(), TrainerConfig(micro_batch_tokens=1024)), ([], [])
     for _ in range(rounds):
         for group, own in zip(groups(0, 1, *shape), seconds, strict=True):
             start = time.perf_counter()

@@ -15,16 +15,16 @@ from typing import Any
 import numpy as np
 
 from rollbook import Task, open_buffer
-from rollbook.buffer import writing
+from rollbook.buffer import write
 from rollbook.config import Config
+from rollbook.engines.base import Generation, LanguageEngine, Request
 from rollbook.explorer.chat import Chat
-from rollbook.explorer.engines.base import Generation, LanguageEngine, Request
-from rollbook.explorer.rollout import Rollouts
+from rollbook.explorer.rollout import RolloutRunner
 from rollbook.operators.pipeline import Pipeline
-from rollbook.policy import batching, tree
-from rollbook.policy.language import LanguagePolicy
-from rollbook.token_arrays import SharedSequences
-from tests.agents import stage
+from rollbook.policy import prefix_tree
+from rollbook.policy.causal_lm import LanguagePolicy
+from rollbook.utils.token_arrays import SharedSequences
+from tests.explorer import stage
 
 EPISODES, OBSERVATION_TOKENS, RESPONSE_TOKENS, CONTEXT = 16, 868, 200, 2**17  # The template adds 20 tokens a turn.
 
@@ -60,22 +60,22 @@ def explore(policy: LanguagePolicy, buffer: Any, turns: int) -> None:
 
     async def generate_and_store() -> None:
         task = Task(id="task", row={"turns": turns})
-        rollout = await Rollouts(config, ScriptedEngine(policy)).start(task, "group", EPISODES)
+        rollout = await RolloutRunner(config, ScriptedEngine(policy)).start(task, "group", EPISODES)
         if rollout.failures or not rollout.group:
             raise RuntimeError(f"the episodes failed: {rollout.failures[:1]}")
-        verdict = await Pipeline.of(config).screen(rollout.group)
-        buffer._storage.write(writing.put, [writing.Entry(rollout.group, verdict)])
+        verdict = await Pipeline.of(config).apply(rollout.group)
+        buffer._storage.write(write.put, [write.GroupInsert(rollout.group, verdict)])
 
     asyncio.run(generate_and_store())
 
 
 def batch(policy: LanguagePolicy, buffer: Any, turns: int) -> None:
     records = buffer.lease(1).groups[0].experiences
-    if len(records) != EPISODES * turns or any(map(policy.refusal, records)):
+    if len(records) != EPISODES * turns or any(map(policy.validate_record, records)):
         raise RuntimeError("the stored group cannot be trained")
     for positions in policy.micro_batches(records, 2048):
         contexts = SharedSequences(policy._context(records[position]) for position in positions)
-        tree.merge(SharedSequences(contexts[position] for position in batching.tree_order(contexts)))
+        prefix_tree.merge(SharedSequences(contexts[position] for position in prefix_tree.tree_order(contexts)))
 
 
 def peak_mib(work: Callable[..., None], url: str, turns: int) -> float:

@@ -14,10 +14,10 @@ from benchmarks import workload
 from benchmarks.measuring import Ratio, print_ratios, print_table
 from benchmarks.places import open_places
 from benchmarks.sides.rollbook_buffer import groups_of
-from rollbook.buffer.control import reserving, roster, state
-from rollbook.buffer.control.plan import Plan
 from rollbook.buffer.storages import connect
-from rollbook.buffer.writing import Entry
+from rollbook.buffer.write import GroupInsert
+from rollbook.coordinator import rollout_scheduler, run_state, workers
+from rollbook.coordinator.flow_control import RunLimits
 
 SIZES, TASKS = (8, 64, 256), 32
 
@@ -29,17 +29,21 @@ def milliseconds(call: Callable[..., object], *arguments: object) -> float:
 
 
 def measure(url: str, explorers: int) -> dict[str, float]:
-    plan, batches = Plan(10**6, 10**5, max_staleness=1), workload.batches(0)
+    plan, batches = RunLimits(10**6, 10**5, max_staleness=1), workload.batches(0)
     times: dict[str, list[float]] = {"poll": [], "reserve": [], "store": []}
     with closing(connect(url)) as storage:
         for number in range(explorers):
-            storage.write(roster.join, roster.Identity(str(number), "explorer", f"host {number}", 1, 0), {})
-            held = storage.write(reserving.reserve, str(number), plan, 0, TASKS, durable=False).held
+            storage.write(workers.register, workers.Identity(str(number), "explorer", f"host {number}", 1, 0), {})
+            held = storage.write(rollout_scheduler.reserve_tasks, str(number), plan, 0, TASKS, durable=False).held
         for claim in held:
-            entry = Entry(groups_of(next(batches))[0], None, False, claim.task_number, 0)
-            times["store"].append(milliseconds(storage.write, reserving.store, claim, entry, [], plan))
-            times["reserve"].append(milliseconds(storage.write, reserving.reserve, str(explorers - 1), plan, 0, 1))
-            times["poll"].append(milliseconds(storage.read, state.get_many, state.PUBLISHED, state.FINISHED))
+            entry = GroupInsert(groups_of(next(batches))[0], None, False, claim.task_number, 0)
+            times["store"].append(milliseconds(storage.write, rollout_scheduler.store_rollout, claim, entry, [], plan))
+            times["reserve"].append(
+                milliseconds(storage.write, rollout_scheduler.reserve_tasks, str(explorers - 1), plan, 0, 1)
+            )
+            times["poll"].append(
+                milliseconds(storage.read, run_state.get_many, run_state.PUBLISHED, run_state.FINISHED)
+            )
     return {name: median(own) for name, own in times.items()}
 
 

@@ -12,9 +12,9 @@ import transformers
 
 from benchmarks.measuring import MODEL, Ratio, print_ratios, print_table
 from rollbook import Experience, Group
-from rollbook.allocator import keep_freed_memory
-from rollbook.config.sections import Model, Trainer
-from rollbook.policy import Language
+from rollbook.config.schema import ModelConfig, TrainerConfig
+from rollbook.policy import LanguagePolicyConfig
+from rollbook.policy.cpu.malloc import keep_freed_memory
 from rollbook.trainer.algorithms.grpo import GRPO
 from rollbook.trainer.learner import Learner
 
@@ -51,7 +51,11 @@ def padded_update(model: transformers.PreTrainedModel, optimizer: torch.optim.Op
 
 
 def main() -> None:
-    learner = Learner(Language().load(Model(path=MODEL), torch.device("cpu")), GRPO(), Trainer(learning_rate=0))
+    learner = Learner(
+        LanguagePolicyConfig().load(ModelConfig(path=MODEL), torch.device("cpu")),
+        GRPO(),
+        TrainerConfig(learning_rate=0),
+    )
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)
     keep_freed_memory()  # for both

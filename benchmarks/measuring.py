@@ -58,10 +58,10 @@ def flop_rate() -> float:
     """The best that this machine does on a large float32 product, in operations a second."""
     import torch
 
-    from rollbook.policy import cpu_products
+    from rollbook.policy.cpu import matmul
 
     matrix, seconds = torch.randn(2048, 2048), []
-    for product in (torch.mm, cpu_products.of_rows) * 8:
+    for product in (torch.mm, matmul.linear) * 8:
         began = time.perf_counter()
         product(matrix, matrix)
         seconds.append(time.perf_counter() - began)

@@ -2,7 +2,6 @@
 
 from rollbook.buffer import Buffer, Lease, open_buffer
 from rollbook.errors import LeaseLost, RollbookError
-from rollbook.experience import Experience, Group
-from rollbook.task import Task
+from rollbook.experience import Experience, Group, Task
 
 __all__ = ["Buffer", "Experience", "Group", "Lease", "LeaseLost", "RollbookError", "Task", "open_buffer"]

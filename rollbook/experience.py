@@ -1,4 +1,7 @@
-"""The record that explorers write and trainers read, and the group of records that share a baseline."""
+"""The record that explorers write and trainers read, and the group of records that share a baseline.
+
+What a workflow is asked to do.
+"""
 
 import json
 import math
@@ -8,8 +11,43 @@ from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
-from rollbook.token_arrays import CompactArray, expand, intern_tokens, without_leading_zeros
-from rollbook.token_arrays import frozen as frozen
+from rollbook.utils.token_arrays import CompactArray, expand, intern_tokens, without_leading_zeros
+from rollbook.utils.token_arrays import frozen as frozen
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """One row of a task file. `prompt` and `answer` are as read, and `row` is the whole row.
+
+    If the row also has a system prompt, images or videos, `prompt` is a list of messages that holds them.
+    """
+
+    id: str = ""
+    prompt: Any = None
+    answer: Any = None
+    row: Mapping[str, Any] = field(default_factory=dict)
+    tools: Sequence[Mapping[str, Any]] = ()  # the OpenAI schemas in the row's `tools` column
+    workflow: str | None = None  # in place of the config's
+    # The columns that are null or hold a null field, with None in those places. `row` may leave them out.
+    with_nulls: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetTask(Task):
+    """A task that was read from one of the run's datasets."""
+
+    source: str  # The name of its entry in `tasks.sources` or `evaluation.sets`, or else `train` or `eval`.
+
+
+def source_of(task: Task) -> str | None:
+    """Return the name of the dataset that a task came from, or None if the task was made by hand."""
+    return task.source if isinstance(task, DatasetTask) else None
+
+
+def is_expert_group(group_id: str) -> bool:
+    """Return whether a group is an example from `trainer.expert`. The stored format records that in the id alone."""
+    return group_id.startswith(f"{EXPERT}:")
+
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 TruncateStatus = Literal["prompt_truncated", "response_truncated"]
@@ -64,12 +102,12 @@ class Experience:
         """A validated copy with these fields changed."""
         if unknown := changes.keys() - FIELDS:
             raise TypeError(f"Experience has no field {', '.join(sorted(unknown))}")
-        copy = trusted(type(self), {**vars(self), **changes})
+        copy = construct_unchecked(type(self), {**vars(self), **changes})
         copy._check({*changes, "info"})  # `info` is the one mutable field, so the copy gets its own
         return copy
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Experience) and all(same(getattr(self, n), getattr(other, n)) for n in FIELDS)
+        return isinstance(other, Experience) and all(values_equal(getattr(self, n), getattr(other, n)) for n in FIELDS)
 
     def _check(self, names: Collection[str]) -> None:
         values = vars(self)
@@ -106,10 +144,10 @@ class Group:
             raise ValueError(f"group {self.id} must hold 1 to {MAX_GROUP_RECORDS:,} records, not {len(records):,}")
         if not all(isinstance(record, Experience) for record in records):
             raise TypeError(f"group {self.id} must hold Experience records only")
-        vars(self).update(experiences=records, priority=finite("priority", self.priority))
+        vars(self).update(experiences=records, priority=require_finite("priority", self.priority))
 
 
-def episodes(records: Sequence[Experience]) -> list[list[int]]:
+def episode_positions(records: Sequence[Experience]) -> list[list[int]]:
     """The positions of each episode's records, in turn order. A record with no `episode_id` stands alone."""
     found: dict[str | int, list[int]] = {}
     for position, record in enumerate(records):
@@ -123,21 +161,21 @@ def episode_reward(records: Iterable[Experience]) -> float | None:
     return rewards[-1] if rewards else None
 
 
-def trusted(cls: type[Any], values: Mapping[str, Any]) -> Any:
+def construct_unchecked(cls: type[Any], values: Mapping[str, Any]) -> Any:
     """Build a record or a group, unchecked, from values that have been validated before."""
     instance = object.__new__(cls)
     vars(instance).update(values)
     return instance
 
 
-def same(left: Any, right: Any) -> bool:
+def values_equal(left: Any, right: Any) -> bool:
     """Whether two values of one field are equal."""
     if left is right:
         return True
     if isinstance(left, np.ndarray) or isinstance(right, np.ndarray):
         return np.array_equal(left, right)
     if isinstance(left, dict) and isinstance(right, dict):
-        return left.keys() == right.keys() and all(same(left[key], right[key]) for key in left)
+        return left.keys() == right.keys() and all(values_equal(left[key], right[key]) for key in left)
     return bool(left == right)
 
 
@@ -156,7 +194,7 @@ def _expanding_property(name: str) -> property:
     return property(read, write)
 
 
-def finite(name: str, value: Any) -> float:
+def require_finite(name: str, value: Any) -> float:
     """`value` as a float. NaN, infinity and things that are no number are refused."""
     try:
         if not isinstance(value, str | bytes) and math.isfinite(value):  # which also takes NumPy's and torch's scalars
@@ -221,7 +259,7 @@ def as_json(name: str, value: Any, depth: int = 0) -> Any:
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
-        return finite(name, value)
+        return require_finite(name, value)
     if isinstance(value, list | tuple):
         return [as_json(name, item, depth + 1) for item in value]
     if isinstance(value, Mapping):
@@ -236,7 +274,7 @@ _CHOICES = {"finish_reason": get_args(FinishReason), "truncate_status": get_args
 _CONVERTERS: dict[str, Any] = {
     **dict.fromkeys(FIELDS, _text),
     **dict.fromkeys(TOKEN_ARRAYS, _per_token),
-    **dict.fromkeys(("reward", "priority", "temperature", "top_p"), finite),
+    **dict.fromkeys(("reward", "priority", "temperature", "top_p"), require_finite),
     **dict.fromkeys(("policy_version", "top_k", "turn"), _count),
     "inputs": _inputs,
     "info": as_json,

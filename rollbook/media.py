@@ -13,7 +13,7 @@ _digests: dict[int, bytes] = {}  # by the id of a read-only array, for as long a
 
 
 @dataclass(frozen=True, eq=False)
-class Medium:
+class MediaItem:
     """Two are equal when their contents are."""
 
     pixels: np.ndarray  # read-only uint8 RGB: [height, width, 3], or [frames, height, width, 3]
@@ -27,23 +27,25 @@ class Medium:
         return int.from_bytes(digest(self.pixels)[:7]) ^ hash(self.fps or 0)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Medium) and (digest(self.pixels), self.fps) == (digest(other.pixels), other.fps)
+        return isinstance(other, MediaItem) and (digest(self.pixels), self.fps) == (digest(other.pixels), other.fps)
 
 
-def is_medium(name: str) -> bool:
+def is_media_input(name: str) -> bool:
     return bool(_NAME.fullmatch(name))
 
 
-def to_inputs(media: Sequence[Medium]) -> dict[str, np.ndarray]:
+def to_inputs(media: Sequence[MediaItem]) -> dict[str, np.ndarray]:
     pixels = {f"{medium.kind}/{number}": medium.pixels for number, medium in enumerate(media)}
     return pixels | {f"fps/{number}": np.array(each.fps) for number, each in enumerate(media) if each.fps is not None}
 
 
-def from_inputs(inputs: Mapping[str, np.ndarray]) -> list[Medium]:
+def from_inputs(inputs: Mapping[str, np.ndarray]) -> list[MediaItem]:
     """Raises ValueError unless `inputs` is what `to_inputs` makes."""
-    names = sorted(filter(is_medium, inputs), key=lambda name: int(name.partition("/")[2]))
+    names = sorted(filter(is_media_input, inputs), key=lambda name: int(name.partition("/")[2]))
     rates = (inputs.get(name.replace("video", "fps")) if name.startswith("video") else None for name in names)
-    media = [Medium(inputs[name], None if fps is None else fps.item()) for name, fps in zip(names, rates, strict=True)]
+    media = [
+        MediaItem(inputs[name], None if fps is None else fps.item()) for name, fps in zip(names, rates, strict=True)
+    ]
     if to_inputs(media).keys() != inputs.keys() or not all(map(_well_formed, media)):
         raise ValueError("inputs must be 8-bit RGB arrays named image/N or video/N, with fps/N for each video")
     return media
@@ -59,6 +61,6 @@ def digest(array: np.ndarray) -> bytes:
     return found
 
 
-def _well_formed(medium: Medium) -> bool:
+def _well_formed(medium: MediaItem) -> bool:
     pixels, axes = medium.pixels, 3 if medium.fps is None else 4
     return pixels.dtype == np.uint8 and pixels.ndim == axes and pixels.shape[-1] == 3 and pixels.size > 0

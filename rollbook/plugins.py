@@ -9,7 +9,6 @@ import inspect
 import os
 import re
 import sys
-import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
@@ -17,62 +16,61 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from rollbook import yaml12
-from rollbook.errors import ConfigError, suggest
-from rollbook.passwords import hide_passwords
+from rollbook.errors import ConfigError, describe_failure, hide_passwords, suggest
+from rollbook.utils import yaml12
 
 BUILT_IN: dict[str, dict[str, str]] = {
     "algorithm": {
-        "cispo": "trainer.algorithms.variants:CISPO",
-        "dapo": "trainer.algorithms.variants:DAPO",
-        "dpo": "trainer.algorithms.offline:DPO",
+        "cispo": "trainer.algorithms.grpo_variants:CISPO",
+        "dapo": "trainer.algorithms.grpo_variants:DAPO",
+        "dpo": "trainer.algorithms.sft_dpo:DPO",
         "grpo": "trainer.algorithms.grpo:GRPO",
-        "gspo": "trainer.algorithms.variants:GSPO",
+        "gspo": "trainer.algorithms.grpo_variants:GSPO",
         "opd": "trainer.algorithms.opd:OPD",
         "opmd": "trainer.algorithms.opmd:OPMD",
         "pairwise_opmd": "trainer.algorithms.opmd:PairwiseOPMD",
         "ppo": "trainer.algorithms.ppo:PPO",
-        "rloo": "trainer.algorithms.variants:RLOO",
-        "sft": "trainer.algorithms.offline:SFT",
+        "rloo": "trainer.algorithms.grpo_variants:RLOO",
+        "sft": "trainer.algorithms.sft_dpo:SFT",
     },
-    "engine": {"torch": "explorer.engines:Torch", "vllm": "explorer.engines:Vllm"},
+    "engine": {"torch": "engines:TorchEngineConfig", "vllm": "engines:VllmEngineConfig"},
     "env": {"alfworld": "envs.alfworld:AlfWorld", "textworld": "envs.textworld:TextWorld"},
     "function": {},
     "monitor": {"swanlab": "monitors:SwanLab", "tensorboard": "monitors:TensorBoard", "wandb": "monitors:Wandb"},
     "network": {"mahjong": "envs.mahjong.network:Network", "mlp": "policy.game:Mlp"},
     "operator": {
-        "drop_duplicates": "operators.library:DropDuplicates",
-        "drop_equal_rewards": "operators.library:DropEqualRewards",
-        "drop_truncated": "operators.library:DropTruncated",
-        "length_penalty": "operators.library:LengthPenalty",
-        "mask_response_truncated": "operators.library:MaskResponseTruncated",
-        "normalize_rewards": "operators.library:NormalizeRewards",
-        "overlong_penalty": "operators.library:OverlongPenalty",
-        "priority_from_spread": "operators.library:PriorityFromSpread",
-        "reward_range": "operators.library:RewardRange",
+        "drop_duplicates": "operators.builtin:DropDuplicates",
+        "drop_equal_rewards": "operators.builtin:DropEqualRewards",
+        "drop_truncated": "operators.builtin:DropTruncated",
+        "length_penalty": "operators.builtin:LengthPenalty",
+        "mask_response_truncated": "operators.builtin:MaskResponseTruncated",
+        "normalize_rewards": "operators.builtin:NormalizeRewards",
+        "overlong_penalty": "operators.builtin:OverlongPenalty",
+        "priority_from_spread": "operators.builtin:PriorityFromSpread",
+        "reward_range": "operators.builtin:RewardRange",
     },
-    "policy": {"game": "policy:Game", "language": "policy:Language"},
+    "policy": {"game": "policy:GamePolicyConfig", "language": "policy:LanguagePolicyConfig"},
     "reward": {
         "llm_judge": "explorer.rewards:LlmJudge",
         "math": "explorer.rewards:math",
         "trl": "explorer.rewards:Trl",
     },
     "storage": {
-        "file": "buffer.storages:File",
-        "queue": "buffer.storages:Queue",
-        "sql": "buffer.storages:Sql",
+        "file": "buffer.storages:FileStorageConfig",
+        "queue": "buffer.storages:QueueStorageConfig",
+        "sql": "buffer.storages:SqlStorageConfig",
     },
     "strategy": {
-        "fifo": "buffer.strategies:Fifo",
-        "lfu": "buffer.strategies:Lfu",
-        "lru": "buffer.strategies:Lru",
-        "priority": "buffer.strategies:Priority",
-        "random": "buffer.strategies:Random",
+        "fifo": "buffer.sampling:Fifo",
+        "lfu": "buffer.sampling:Lfu",
+        "lru": "buffer.sampling:Lru",
+        "priority": "buffer.sampling:Priority",
+        "random": "buffer.sampling:Random",
     },
     "tasks": {
         "alfworld": "envs.alfworld:games",
-        "huggingface": "data.origins:huggingface",
-        "seeds": "data.origins:seeds",
+        "huggingface": "data.readers:huggingface",
+        "seeds": "data.readers:seeds",
     },
     "tool": {},
     "workflow": {
@@ -184,14 +182,6 @@ def explain(error: ValidationError, model: type[BaseModel]) -> str:
         else:
             lines.append(f"{key}: {message}, not {hide_passwords(repr(problem['input'])):.80}.")
     return "\n".join(lines)
-
-
-def describe_failure(error: BaseException) -> str:
-    """An exception from a user's code in one line, with the last place outside Rollbook and its libraries."""
-    ours = (str(Path(__file__).parent), sys.prefix, sys.base_prefix, "<")
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
-    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    return hide_passwords(f"{type(error).__name__}: {error}{place}")
 
 
 def _keys(model: type[BaseModel]) -> list[str]:

@@ -1,11 +1,14 @@
 import os
+import sys
 import uuid
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from rollbook import open_buffer
+from rollbook.cli.main import main
 from tests import postgres as postgres_server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -74,3 +77,37 @@ def samples():
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that parallel workers end together."""
     items.sort(key=lambda item: item.path.name not in ("test_real_model.py", "test_kills.py"))
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def rollbook(monkeypatch, capsys):
+    """A command in this process, which is far quicker than starting one."""
+
+    def run(*arguments, expect=0):
+        with monkeypatch.context() as patched, pytest.raises(SystemExit) as ended:
+            patched.setattr(sys, "argv", ["rollbook", *map(str, arguments)])
+            patched.setattr(os, "_exit", sys.exit)
+            main()
+        result = Result(ended.value.code, *capsys.readouterr())
+        assert expect in (None, result.code), result
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory, tiny_model):
+    """A run of 6 steps with checkpoints at 2, 4 and 6, for tests that only read it."""
+    from tests.project import Project
+
+    with Project(tmp_path_factory.mktemp("finished"), tiny_model) as project:
+        settings = ("trainer.steps=6", "trainer.save_every=2", "trainer.keep_checkpoints=3", "evaluation.every=2")
+        project.run(*settings, "operators=[mask_response_truncated]")
+        yield project

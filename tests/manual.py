@@ -107,7 +107,7 @@ def _bytes(folder):
     import torch
     import transformers
 
-    from tests.agents import stage
+    from tests.explorer import stage
 
     torch.manual_seed(0)
     words = stage.tokenizer()
@@ -118,9 +118,9 @@ def _bytes(folder):
 
 
 def _vision(folder):
-    from tests.agents import seeing
+    from tests.policy import tiny_vlm
 
-    return _ending_by_chance(seeing.save("idefics3", folder))
+    return _ending_by_chance(tiny_vlm.save("idefics3", folder))
 
 
 def _ending_by_chance(folder):
@@ -168,7 +168,7 @@ class Reader(Project):
     def run_small(self, config, *overrides, command="run"):
         """Runs a config on the stand-in, for `STEPS` unless the overrides say otherwise, and checks that it trained.
 
-        `run` starts the sides as forks. The launcher, which starts them cold, has tests/runs/test_launcher.py.
+        `run` starts the sides as forks. The launcher, which starts them cold, has tests/launcher/test_supervisor.py.
         """
         self.config = self.folder / config
         settings = load_config(self.config, overrides)

@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 from rollbook.buffer.storages import SqliteStorage
-from rollbook.explorer.engines import Torch
-from rollbook.policy import Scores
+from rollbook.engines import TorchEngineConfig
+from rollbook.policy.base import PolicyOutput
 from rollbook.trainer.algorithms.grpo import GRPO
 
 
@@ -88,7 +88,7 @@ class NotingGRPO(GRPO):
         return super().weights(groups)
 
 
-class NotingEngine(Torch):
+class NotingEngine(TorchEngineConfig):
     log: str
 
     def start(self, config):
@@ -146,7 +146,7 @@ class Doors:
         self.module = torch.nn.Linear(3, 3)
         return self
 
-    def refusal(self, record):
+    def validate_record(self, record):
         return None
 
     def micro_batches(self, records, budget):
@@ -156,7 +156,7 @@ class Doors:
         import torch
 
         every = [self.module(torch.tensor(r.inputs["seen"])).log_softmax(-1) for r in records]
-        return Scores(
+        return PolicyOutput(
             torch.cat([own[range(len(own)), r.tokens.tolist()] for own, r in zip(every, records, strict=True)])
         )
 

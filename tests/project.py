@@ -15,18 +15,18 @@ from pathlib import Path
 import yaml
 
 from rollbook import RollbookError
-from rollbook.cli import runs
-from rollbook.cli.launching.local import free_port, of_rank
 from rollbook.cli.main import main
+from rollbook.launcher import run_dir
+from rollbook.launcher.local import free_port, of_rank
 
 PLUGINS = Path(__file__).with_name("plugins.py")
 
 forks = multiprocessing.get_context("forkserver")
 forks.set_forkserver_preload(
     [
-        *("rollbook.cli.sides", "rollbook.explorer.loop", "rollbook.engines.torch.engine"),
+        *("rollbook.launcher.worker_main", "rollbook.explorer.loop", "rollbook.engines.torch.engine"),
         *("rollbook.trainer.loop", "rollbook.buffer.storages.file", "rollbook.buffer.storages.postgres"),
-        *("alembic.command", "rollbook.trainer.sharding", "torch._dynamo", "transformers.models.llama.modeling_llama"),
+        *("alembic.command", "rollbook.trainer.fsdp", "torch._dynamo", "transformers.models.llama.modeling_llama"),
         *("transformers.models.auto.tokenization_auto", "transformers.models.auto.modeling_auto"),
     ]
 )
@@ -114,7 +114,7 @@ class Project:
         return "\n".join(path.read_text() for path in sorted(self.folder.glob("*.out")))
 
     def query(self, sql):
-        with runs.open_to_read(str(self.run_dir)) as storage, storage.query(sql) as (columns, rows):
+        with run_dir.open_readonly(str(self.run_dir)) as storage, storage.query(sql) as (columns, rows):
             return [dict(zip(columns, row, strict=True)) for row in rows]
 
     def step(self):

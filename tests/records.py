@@ -1,8 +1,8 @@
 """Short ways to make records and groups."""
 
 from rollbook import Experience, Group
-from rollbook.config.task_sets import TaskSet
-from rollbook.data.tasks import Tasks
+from rollbook.config.schema import TaskSet
+from rollbook.data.dataset import TaskDataset
 
 
 def record(prompt_tokens=(5, 6, 7), response_tokens=(8, 9), **fields):
@@ -26,7 +26,7 @@ def ids(lease):
 
 
 def read_tasks(path, workflow="single_turn", purpose="rollouts", **keys):
-    return Tasks(TaskSet(name="train", path=path, **keys), purpose, workflow)
+    return TaskDataset(TaskSet(name="train", path=path, **keys), purpose, workflow)
 
 
 def column(source, sql):

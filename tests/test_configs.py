@@ -11,7 +11,7 @@ from tests.manual import ROOT, STEPS, Needs, Reader, RunBy, With, source_of
 
 
 def alfworld_games(folder):
-    from tests.agents.test_text_games import PROBLEM
+    from tests.envs.test_text_games import PROBLEM
 
     data = resources.files("alfworld") / "data"
     game = {"pddl_domain": (data / "alfred.pddl").read_text(), "grammar": (data / "alfred.twl2").read_text()}
@@ -32,13 +32,15 @@ TABLE = {
     "configs/gsm8k.yaml": RunBy(
         "tests/data/test_samples.py::test_the_gsm8k_config_runs_with_a_small_model_and_local_files"
     ),
-    "configs/mahjong.yaml": RunBy("tests/games/test_self_play.py::test_mahjong_is_learned"),
+    "configs/mahjong.yaml": RunBy("tests/explorer/workflows/test_self_play.py::test_mahjong_is_learned"),
     "configs/one_gpu.yaml": Needs("vLLM", ON_VLLM),
     "configs/two_nodes.yaml": Needs("vLLM", ON_VLLM),
     "configs/quickstart.yaml": RunBy("tests/runs/test_real_model.py::test_the_quickstart_learns"),
     "configs/textworld.yaml": With(*FEW, *ONE_GAME, model="bytes", slow=True),
     "configs/vision.yaml": With(*FEW, "tasks.eval_path.count=1", model="vision"),
-    "examples/nim.yaml": RunBy("tests/games/test_self_play.py::test_the_example_game_is_short_and_is_learned"),
+    "examples/nim.yaml": RunBy(
+        "tests/explorer/workflows/test_self_play.py::test_the_example_game_is_short_and_is_learned"
+    ),
 }
 
 FOUND = [path for folder in ("configs", "examples") for path in sorted((ROOT / folder).rglob("*.y*ml"))]

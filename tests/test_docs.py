@@ -17,15 +17,15 @@ import yaml
 
 from rollbook.cli.main import app
 from rollbook.config import load_config
-from tests.agents import stage
-from tests.agents.test_tools import call
 from tests.analysis.viewing import Viewer
 from tests.conftest import POSTGRESQL
+from tests.explorer import stage
+from tests.explorer.workflows.test_tools import call
 from tests.manual import PAGES, ROOT, Needs, Reader, RunBy, With, blocks, examples, source_of
 from tests.project import until
 from tests.records import read_tasks
 
-HERE, GAMES = "tests/test_docs.py::", "tests/games/test_self_play.py::"
+HERE, GAMES = "tests/test_docs.py::", "tests/explorer/workflows/test_self_play.py::"
 RANKS = "tests/runs/test_ranks.py::"
 COMPONENTS = RunBy(HERE + "test_the_workflow_tool_and_reward_examples_run")
 OPERATORS = RunBy(HERE + "test_the_operator_example_runs")
@@ -36,7 +36,7 @@ TABLE = {
     ("README.md", "make "): Needs("a fresh installation"),
     ("README.md", ". .venv/bin/activate"): Needs("a fresh installation"),
     ("docs/algorithms.md", "class BestOfGroup"): RunBy(
-        "tests/algorithms/test_runs.py::test_the_algorithm_in_the_docs_runs"
+        "tests/trainer/algorithms/test_runs.py::test_the_algorithm_in_the_docs_runs"
     ),
     ("docs/buffer.md", "with open_buffer"): RunBy(HERE + "test_the_buffer_example_runs"),
     ("docs/data.md", "sources:"): With("model.max_model_len=1024"),
@@ -221,7 +221,7 @@ def test_the_rows_with_pictures_are_read(tmp_path):
     import av
     from PIL import Image
 
-    from rollbook.policy import content
+    from rollbook.policy.vision import media_io
 
     Image.new("RGB", (30, 20)).save(tmp_path / "cat.png")
     with av.open(tmp_path / "clip.mp4", "w") as file:
@@ -229,7 +229,7 @@ def test_the_rows_with_pictures_are_read(tmp_path):
         for frame in [*(av.VideoFrame.from_ndarray(np.zeros((200, 400, 3), np.uint8)) for _ in range(10)), None]:
             file.mux(stream.encode(frame))
     (rows := tmp_path / "rows.jsonl").write_text(blocks("docs/vision.md", "json")[0])
-    [cat], [clip] = (content.media_of(list(map(content.load, task.prompt))) for task in read_tasks(rows))
+    [cat], [clip] = (media_io.media_of(list(map(media_io.load, task.prompt))) for task in read_tasks(rows))
     frames, height, width, _ = clip.pixels.shape
     assert (cat.pixels.shape, frames) == ((20, 30, 3), 2) and height * width <= 50000
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from rollbook import Experience, Group
-from rollbook.experience import episodes
+from rollbook.experience import episode_positions
 from tests.records import record
 
 
@@ -83,7 +83,7 @@ def test_records_are_equal_when_every_field_is():
 
 def test_a_record_is_an_episode_of_its_own_by_default():
     records = [record(episode_id="a", turn=1), record(), record(episode_id="a"), record()]
-    assert episodes(records) == [[2, 0], [1], [3]]
+    assert episode_positions(records) == [[2, 0], [1], [3]]
 
 
 @pytest.mark.parametrize("fields", [{"id": ""}, {"id": "a\0"}, {"id": 3}, {"experiences": []}, {"priority": math.nan}])

@@ -6,11 +6,11 @@ import traceback
 import pytest
 
 from rollbook import RollbookError, open_buffer
-from rollbook.cli import runs
-from rollbook.cli.process_setup import _Formatter
-from rollbook.config.loading import make_config
-from rollbook.passwords import hide_passwords
-from tests.analysis.conftest import rollbook  # noqa: F401
+from rollbook.config.loader import make_config
+from rollbook.errors import hide_passwords
+from rollbook.launcher import run_dir
+from rollbook.launcher.process_setup import _Formatter
+from tests.conftest import rollbook  # noqa: F401
 
 AT = "@/book?host=/nonexistent"
 MALFORMED = [
@@ -35,7 +35,7 @@ def leaks(text):
 def test_no_command_and_no_traceback_shows_a_password(rollbook, url, tmp_path, monkeypatch):  # noqa: F811
     monkeypatch.chdir(tmp_path)
     (tmp_path / "config.yaml").write_text("run_dir: out\nmodel: {path: /no/model}")
-    monkeypatch.setattr("rollbook.cli.sides.start_logging", lambda *_: None)
+    monkeypatch.setattr("rollbook.launcher.worker_main.start_logging", lambda *_: None)
     for arguments in (
         *(["status", url], ["status", ".", url], ["run", url]),
         *(["train", "config.yaml", f"{key}{url}"] for key in ("buffer.url=", "buffer=", "buffer.url:", "")),
@@ -43,7 +43,7 @@ def test_no_command_and_no_traceback_shows_a_password(rollbook, url, tmp_path, m
     ):
         result = rollbook(*arguments, expect=2)
         assert not leaks(result.out + result.err), (arguments, result.err)
-    for opener in (open_buffer, runs.open_to_fill):
+    for opener in (open_buffer, run_dir.open_for_import):
         with pytest.raises(RollbookError) as raised:
             opener(url)
         assert not leaks("".join(traceback.format_exception(raised.value)))
@@ -58,13 +58,14 @@ def test_a_logged_traceback_hides_a_password():
 
 @pytest.mark.parametrize("url", [f"postgresql://me:hunter2{AT}", "postgresql:///book?password=hunter2"])
 def test_a_config_with_a_password_is_written_for_its_owner_alone(url, tmp_path):
-    runs.write_config(make_config({"run_dir": tmp_path, "model": {"path": "a/model"}, "buffer": {"url": url}}, []))
+    run_dir.write_config(make_config({"run_dir": tmp_path, "model": {"path": "a/model"}, "buffer": {"url": url}}, []))
     assert (tmp_path / "config.yaml").stat().st_mode & 0o077 == 0
 
 
 def test_a_url_to_copy_loses_its_whole_password():
     assert (
-        runs.without_password("postgresql://me@corp:hun?ter2@db/book?sslmode=require") == "postgresql://me@corp@db/book"
+        run_dir.without_password("postgresql://me@corp:hun?ter2@db/book?sslmode=require")
+        == "postgresql://me@corp@db/book"
     )
 
 

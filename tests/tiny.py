@@ -4,10 +4,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, processors
 
-from rollbook.policy.language import LanguagePolicy
-from rollbook.policy.vocabulary import Vocabulary
-from rollbook.sync.tensors import tensors_of, write_tensors
-from rollbook.sync.weights import Weights
+from rollbook.policy.causal_lm import LanguagePolicy
+from rollbook.policy.state_dict import trainable_state_dict, write_tensors
+from rollbook.policy.tokenizer import ChatTokenizer
+from rollbook.sync.weights import WeightsRef
 
 SPECIAL = ["<unk>", "<s>", "<|end|>", "</s>", "<|user|>", "<|assistant|>"]
 TOKENS = [*SPECIAL, *"0123456789+ go", "go"]
@@ -69,11 +69,11 @@ def model(architecture="llama", seed=0):
 
 def policy(architecture="llama", seed=0, template=TEMPLATE, **options):
     made = model(architecture, seed)
-    return LanguagePolicy(made, Vocabulary(tokenizer(template), made.generation_config), **options)
+    return LanguagePolicy(made, ChatTokenizer(tokenizer(template), made.generation_config), **options)
 
 
 def published(module, path, version):
-    return Weights(version, {str(path): write_tensors(tensors_of(module), path)})
+    return WeightsRef(version, {str(path): write_tensors(trainable_state_dict(module), path)})
 
 
 def save(folder):

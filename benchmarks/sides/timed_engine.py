@@ -5,13 +5,13 @@ import time
 from pathlib import Path
 
 from rollbook.config import Config
-from rollbook.explorer.engines import Torch
-from rollbook.explorer.engines.base import Engine, Generation, Request
+from rollbook.engines import TorchEngineConfig
+from rollbook.engines.base import Engine, Generation, Request
 
 LOG = "requests.jsonl"
 
 
-class Timed(Torch):
+class Timed(TorchEngineConfig):
     def start(self, config: Config) -> Engine:
         engine = super().start(config)
         generate, log = engine.generate, (config.run_dir / LOG).open("w", buffering=1)

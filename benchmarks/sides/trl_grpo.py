@@ -18,7 +18,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from rollbook import Task
 from rollbook.config import Config, load_config
-from rollbook.data.schedule import RunTasks
+from rollbook.data.task_sampler import RunDatasets
 from rollbook.explorer.rewards import math
 
 GPU_MICRO_BATCH = 16  # Sequences.
@@ -84,7 +84,7 @@ def train(config: Config) -> list[dict[str, float]]:
             for reply, ids, gold in zip(completions, completion_ids, answer, strict=True)
         ]
 
-    tasks = RunTasks.read(config).train.sets[0]
+    tasks = RunDatasets.read(config).train.sets[0]
     rows = [{"prompt": [{"role": "user", "content": task.prompt}], "answer": task.answer} for task in tasks]
     GRPOTrainer(
         model=config.model.path,

@@ -5,23 +5,25 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from rollbook.buffer.control import roster, state
-from rollbook.buffer.control.plan import NO_LIMIT, Plan
-from rollbook.buffer.expressions import NOW, among
 from rollbook.buffer.schema import (
     DROPPED,
     EVAL,
-    NEW,
-    OPEN,
-    PARKED,
+    EXCLUDED_BY_WHERE,
+    NOW,
     PRUNED,
+    READY,
+    UNFILTERED,
     claims,
     groups,
+    in_list,
     measurements,
     records,
     workers,
 )
 from rollbook.buffer.storages.database import Database
+from rollbook.coordinator import run_state
+from rollbook.coordinator import workers as roster
+from rollbook.coordinator.flow_control import NO_LIMIT, RunLimits
 
 RECENT_GROUPS = 200
 RECENT_STEPS = 10
@@ -31,16 +33,16 @@ _NAMES = {DROPPED: "dropped", EVAL: "eval", PRUNED: "pruned"}
 
 
 def status(db: Database) -> dict[str, Any]:
-    keys = (state.PLAN, state.PUBLISHED, state.EVALUATED, state.FINISHED, state.HALTED)
-    asked, published, evaluated, finished, halted = state.get_many(db, *keys)
-    step, listed = state.last_step(db), _workers(db)
+    keys = (run_state.PLAN, run_state.PUBLISHED, run_state.EVALUATED, run_state.FINISHED, run_state.HALTED)
+    asked, published, evaluated, finished, halted = run_state.get_many(db, *keys)
+    step, listed = run_state.last_step(db), _workers(db)
     running = any(worker["alive"] for worker in listed)
     newest = sa.select(groups.c.policy_version).order_by(groups.c.seq.desc()).limit(1)
     return {
         "state": "halted" if halted else "running" if running else "finished" if finished else "stopped",
         "halted": halted,
         "step": step,
-        "steps": asked and _planned_steps(db, Plan(**asked["plan"]), finished),
+        "steps": asked and _planned_steps(db, RunLimits(**asked["plan"]), finished),
         "versions": {
             "published": published and published["version"],
             "sampled": db.execute(newest).scalar(),
@@ -57,13 +59,13 @@ def state_name(code: int, use_count: int) -> str:
     """A group's state in the words of `STATES`, but for a lease."""
     if code in _NAMES:
         return _NAMES[code]
-    return "trained" if use_count else "outside_where" if code == PARKED else "ready"
+    return "trained" if use_count else "outside_where" if code == EXCLUDED_BY_WHERE else "ready"
 
 
-def _planned_steps(db: Database, plan: Plan, finished: dict[str, Any] | None) -> int | None:
+def _planned_steps(db: Database, plan: RunLimits, finished: dict[str, Any] | None) -> int | None:
     if finished and plan.steps == NO_LIMIT:
         return int(finished["step"])
-    return plan.expected_steps(state.get(db, state.TASK_COUNT))
+    return plan.expected_steps(run_state.get(db, run_state.TASK_COUNT))
 
 
 def _workers(db: Database) -> list[dict[str, Any]]:
@@ -85,7 +87,7 @@ def _workers(db: Database) -> list[dict[str, Any]]:
 
 def _alive(worker: sa.Row[Any]) -> bool:
     if worker.host != roster.this_host():
-        return bool(worker.silence <= roster.SILENCE)
+        return bool(worker.silence <= roster.HEARTBEAT_TIMEOUT)
     return roster.is_running(worker)
 
 
@@ -94,7 +96,9 @@ def _by_state(db: Database) -> dict[str, int]:
     query = sa.select(groups.c.state, groups.c.use_count, sa.func.count()).group_by(groups.c.state, groups.c.use_count)
     for code, use_count, count in db.execute(query):
         counts[state_name(code, use_count)] += count
-    for code, use_count, count in db.execute(query.where(groups.c.state.in_((NEW, OPEN)), groups.c.lease_until > NOW)):
+    for code, use_count, count in db.execute(
+        query.where(groups.c.state.in_((UNFILTERED, READY)), groups.c.lease_until > NOW)
+    ):
         counts[state_name(code, use_count)] -= count
         counts["leased"] += count
     return counts
@@ -114,7 +118,7 @@ def _generation_rate(db: Database) -> float | None:
     if not recent or (seconds := recent[0].created_at - recent[-1].created_at) <= 0:
         return None
     seqs = [row.seq for row in recent if row.created_at > recent[-1].created_at]
-    total = sa.select(sa.func.sum(records.c.response_tokens)).where(among(records.c.group_seq))
+    total = sa.select(sa.func.sum(records.c.response_tokens)).where(in_list(records.c.group_seq))
     return round(float(db.execute(total, {"seqs": seqs}).scalar() or 0) / seconds, 1)
 
 

@@ -1,17 +1,24 @@
-"""The tables as the newest migration leaves them. They are private; the views in `migrations/` are public."""
+"""The few SQL expressions that SQLite and PostgreSQL spell differently, and those that several modules share.
 
+The tables as the newest migration leaves them. They are private; the views in `migrations/` are public.
+"""
+
+import json
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
 
 FORMAT = "1"  # the newest migration
 VERSION_TABLE = "rollbook_format"
 
 # groups.state
-NEW = 0  # stored; no operator has seen it
-OPEN = 1  # operators have passed it
-PARKED = 2  # outside the run's `buffer.where`
-SPENT = 3  # used `max_uses` times
+UNFILTERED = 0  # stored; no operator has seen it
+READY = 1  # operators have passed it
+EXCLUDED_BY_WHERE = 2  # outside the run's `buffer.where`
+CONSUMED = 3  # used `max_uses` times
 DROPPED = 4
 EVAL = 5
 PRUNED = 6  # retention removed its records; the row keeps the id taken
@@ -173,3 +180,57 @@ task_failures = sa.Table(
     _required("traceback", sa.Text),
     _required("created_at", sa.Double),
 )
+
+
+class _Now(FunctionElement[float]):
+    type = sa.Double()
+    inherit_cache = True
+
+
+@compiles(_Now)
+def _now(element: _Now, compiler: SQLCompiler, **_: Any) -> str:
+    if compiler.dialect.name == "sqlite":
+        return "((julianday('now') - 2440587.5) * 86400.0)"
+    return "date_part('epoch', statement_timestamp())"
+
+
+class _List(sa.TypeDecorator[list[Any]]):
+    impl = sa.types.NullType
+    cache_ok = True
+
+    def process_bind_param(self, value: Any, dialect: sa.Dialect) -> Any:
+        return json.dumps(value) if dialect.name == "sqlite" else value
+
+
+class _Among(FunctionElement[bool]):
+    inherit_cache = True
+
+
+@compiles(_Among)
+def _among(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
+    column, values = (compiler.process(clause, **options) for clause in element.clauses)
+    if compiler.dialect.name == "sqlite":
+        return f"{column} IN (SELECT value FROM json_each({values}))"
+    return f"{column} = ANY({values})"
+
+
+def in_list(column: sa.ColumnElement[Any], parameter: str = "seqs") -> sa.ColumnElement[bool]:
+    """`column IN` a list that is bound as one parameter: the statement is prepared once, for lists of any length."""
+    return _Among(column, sa.bindparam(parameter, None, type_=_List()))
+
+
+def matches(condition: str) -> sa.ColumnElement[bool]:
+    """Whether one of a group's records meets a user's condition on the `experiences` view."""
+    return sa.literal_column(
+        f"EXISTS (SELECT 1 FROM experiences WHERE experiences.group_id = groups.id AND ({condition}\n))"
+    )
+
+
+NOW = _Now()  # seconds since 1970 by the database's clock, the only one that all machines share
+LAST_ACK_ID = sa.select(sa.func.coalesce(sa.func.max(acks.c.id), sa.literal_column("0"))).scalar_subquery()
+LAST_GROUP_PK = sa.select(sa.func.max(groups.c.seq))
+UNLEASED = sa.or_(groups.c.lease_until.is_(None), groups.c.lease_until <= NOW)
+NO_LEASE = {"lease": sa.null(), "lease_until": sa.null()}
+
+
+OLDEST_CHECKPOINT = "oldest_checkpoint"  # its step; 0 stands for the base model

@@ -10,8 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from rollbook.errors import USER_ERROR, RollbookError
-from rollbook.passwords import hide_passwords
+from rollbook.errors import USER_ERROR, RollbookError, hide_passwords
 
 
 class _Commands(TyperGroup):
@@ -55,7 +54,7 @@ class Layout(enum.StrEnum):
 @app.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Write a starter that runs: a config, tasks, a reward and an operator to edit."""
-    from rollbook.cli.starter import write_starter
+    from rollbook.cli.init import write_starter
 
     write_starter(folder)
 
@@ -63,8 +62,8 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 @app.command()
 def run(config: ConfigFile, overrides: Overrides = None) -> None:
     """Start the explorers and the trainer as separate processes, or resume the run in run_dir."""
-    from rollbook.cli.launching.supervising import launch
     from rollbook.config import load_config
+    from rollbook.launcher.supervisor import launch
 
     raise typer.Exit(launch(load_config(config, overrides or [])))
 
@@ -72,17 +71,17 @@ def run(config: ConfigFile, overrides: Overrides = None) -> None:
 @app.command()
 def explore(config: ConfigFile, overrides: Overrides = None, launched: Launched = False) -> None:
     """Run an explorer alone. Several may share a run."""
-    from rollbook.cli.sides import run_side
+    from rollbook.launcher.worker_main import run_worker
 
-    raise typer.Exit(run_side("explorer", config, overrides or [], launched))
+    raise typer.Exit(run_worker("explorer", config, overrides or [], launched))
 
 
 @app.command()
 def train(config: ConfigFile, overrides: Overrides = None, launched: Launched = False) -> None:
     """Run the trainer alone, or under torchrun one of its ranks."""
-    from rollbook.cli.sides import run_side
+    from rollbook.launcher.worker_main import run_worker
 
-    raise typer.Exit(run_side("trainer", config, overrides or [], launched))
+    raise typer.Exit(run_worker("trainer", config, overrides or [], launched))
 
 
 @app.command("eval")
@@ -92,7 +91,7 @@ def eval_(
     checkpoint: Annotated[Path | None, typer.Option(metavar="DIR", help="Such as RUN/checkpoints/step-000030.")] = None,
 ) -> None:
     """Score model.path, or a checkpoint of it, on the held-out tasks."""
-    from rollbook.cli.evaluating import evaluate
+    from rollbook.cli.eval import evaluate
 
     evaluate(config, overrides or [], checkpoint)
 
@@ -104,10 +103,11 @@ def sql(
     format: Annotated[Format, typer.Option(help="How to print the rows.")] = Format.table,
 ) -> None:
     """Query a run with read-only SQL, also while it runs."""
-    from rollbook.cli import output, runs
+    from rollbook.cli import formatting
+    from rollbook.launcher import run_dir
 
-    with runs.open_to_read(run) as storage, storage.query(query) as (columns, rows):
-        output.PRINTERS[format.value](columns, rows)
+    with run_dir.open_readonly(run) as storage, storage.query(query) as (columns, rows):
+        formatting.PRINTERS[format.value](columns, rows)
 
 
 @app.command()
@@ -117,7 +117,7 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show where a run stands: its step, workers, groups, drops and speed."""
-    from rollbook.cli.looking import show_status
+    from rollbook.cli.inspect import show_status
 
     show_status(run, watch, as_json)
 
@@ -125,7 +125,7 @@ def status(
 @app.command()
 def show(run: Run, group: Annotated[str, typer.Argument(metavar="GROUP", help="Such as train:0:0.")]) -> None:
     """Print a group's episodes turn by turn, with what became of each."""
-    from rollbook.cli.looking import show_group
+    from rollbook.cli.inspect import show_group
 
     show_group(run, group)
 
@@ -133,7 +133,7 @@ def show(run: Run, group: Annotated[str, typer.Argument(metavar="GROUP", help="S
 @app.command()
 def doctor(run: Run, as_json: AsJson = False) -> None:
     """Look for the faults that spoil a run. The exit code is 1 if one is serious."""
-    from rollbook.cli.looking import show_findings
+    from rollbook.cli.inspect import show_findings
 
     raise typer.Exit(int(show_findings(run, as_json)))
 
@@ -141,7 +141,7 @@ def doctor(run: Run, as_json: AsJson = False) -> None:
 @app.command()
 def view(run: Run, port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8765) -> None:
     """Serve a web page of the run, to this machine only."""
-    from rollbook.cli.looking import serve_viewer
+    from rollbook.cli.inspect import serve_viewer
 
     serve_viewer(run, port)
 
@@ -155,7 +155,7 @@ def apply(
     into: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the result there, as a new buffer.")] = None,
 ) -> None:
     """Show what other operators or another reward would make of the stored rollouts."""
-    from rollbook.cli import changing
+    from rollbook.cli import replay as changing
 
     changing.apply(run, overrides or [], into)
 
@@ -170,7 +170,7 @@ def replay(
     ] = None,
 ) -> None:
     """Train again from the log, with no explorer, as a new run."""
-    from rollbook.cli import changing
+    from rollbook.cli import replay as changing
 
     raise typer.Exit(changing.replay(run, into, exclude, overrides or []))
 
@@ -183,17 +183,18 @@ def export(
     layout: Annotated[Layout, typer.Option("--as", help="Whole records, or data that TRL loads.")] = Layout.records,
 ) -> None:
     """Write stored records to a file."""
-    from rollbook.cli import reports, runs
-    from rollbook.data import exporting
+    from rollbook.cli import formatting
+    from rollbook.data import export as exporting
+    from rollbook.launcher import run_dir
 
-    with runs.open_to_read(run) as storage:
-        reports.emit(reports.exported(exporting.export(storage, file, layout.value, where), file))
+    with run_dir.open_readonly(run) as storage:
+        formatting.print_lines(formatting.export_lines(exporting.export(storage, file, layout.value, where), file))
 
 
 @app.command("import")
 def import_(file: File, run: Run, overrides: Overrides = None) -> None:
     """Store a dataset of conversations or pairs, or the records that `export` wrote. RUN is made if need be."""
-    from rollbook.cli.filling import fill
+    from rollbook.cli.import_export import fill
 
     fill(file, run, overrides or [])
 
@@ -203,9 +204,9 @@ def main() -> None:
     try:
         app()
     except (RollbookError, OSError) as error:
-        from rollbook.cli.output import printable
+        from rollbook.utils.text import escape_control_characters
 
-        sys.stderr.write(f"error: {printable(hide_passwords(str(error)))}\n")
+        sys.stderr.write(f"error: {escape_control_characters(hide_passwords(str(error)))}\n")
         sys.stderr.flush()
         sys.stdout.flush()
         # At once: a stuck thread of the user's must not keep the process alive.

@@ -5,8 +5,9 @@ import os
 import re
 from pathlib import Path
 
-from rollbook import plugins, yaml12
+from rollbook import plugins
 from rollbook.errors import ConfigError
+from rollbook.utils import yaml12
 
 _BRACED = re.compile(r"(?<!\\)\$\{[A-Za-z_.][^{}]*\}")  # as in a shell, OmegaConf and Hydra
 _BARE = re.compile(r"\$(?:[A-Za-z_(]\w*|\{[^/]*)")

@@ -9,8 +9,8 @@ from pydantic import Field
 
 from rollbook import plugins
 from rollbook.explorer.workflows.environment import EnvSpec
-from rollbook.explorer.workflows.self_play import Match, SelfPlay
-from rollbook.rounding import at_least
+from rollbook.explorer.workflows.self_play import SelfPlay, TurnBasedGame
+from rollbook.utils.rounding import at_least
 
 
 class PettingZoo(SelfPlay):
@@ -19,12 +19,12 @@ class PettingZoo(SelfPlay):
     env: EnvSpec
     eval_opponents: list[Literal["random"]] = Field(["random"], min_length=1)
 
-    def begin(self, seed: int) -> Match:
+    def begin(self, seed: int) -> TurnBasedGame:
         factory, options = plugins.check("env", self.env)
         return _Round(factory(**options), seed)
 
 
-class _Round(Match):
+class _Round(TurnBasedGame):
     def __init__(self, env: Any, seed: int) -> None:
         env.reset(seed=seed % 2**32)
         self._env, self.seats = env, list(env.agents)

@@ -14,13 +14,13 @@ from typing import Any, ClassVar
 from pydantic import Field, PrivateAttr
 
 from rollbook.errors import require_extra
-from rollbook.hosting import Host
 from rollbook.plugins import Options
+from rollbook.utils.subprocess_worker import SubprocessWorker
 
 Step = tuple[str, float, bool, bool, dict[str, Any]]
 
 _lock = threading.Lock()
-_hosts: defaultdict[int, Host] = defaultdict(Host)  # in the explorer
+_hosts: defaultdict[int, SubprocessWorker] = defaultdict(SubprocessWorker)  # in the explorer
 _playing: defaultdict[int, set[str]] = defaultdict(set)  # likewise: the games in each host
 _live: dict[str, Any] = {}  # in a host
 _idle: defaultdict[type, list[Any]] = defaultdict(list)  # likewise

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from filelock import FileLock
 from pydantic import Field
 
-from rollbook import files
 from rollbook.envs.text_games import TextGame
+from rollbook.utils import atomic_io
 
 # Commands to the interpreter rather than the game: they write files, ask questions back, or turn its reports off.
 _META = re.compile(r"\b(save|restore|restart|quit|q|undo|script|transcript|unscript|replay|recording|tw-\S*)\b")
@@ -55,7 +55,7 @@ class TextWorld(TextGame):
                 options = textworld.GameOptions()
                 options.seeds, options.nb_rooms, options.nb_objects = seed, self.rooms, self.objects
                 options.quest_length = self.quest_length
-                with files.atomic(folder) as partial:
+                with atomic_io.atomic_path(folder) as partial:
                     options.path = str(partial / "game.z8")
                     textworld.make(options)
         return folder / "game.z8"

@@ -9,27 +9,27 @@ from typing import Any
 import numpy as np
 
 from rollbook import media
-from rollbook.calling import in_thread
-from rollbook.experience import Experience, finite
-from rollbook.explorer import prompts
-from rollbook.explorer.engines.base import Generation, LanguageEngine, Request
-from rollbook.explorer.episode import Episode, parts_of
-from rollbook.explorer.session import CutOff, Session, Settings
-from rollbook.policy import content
-from rollbook.policy.vocabulary import Message, Vocabulary, abridge, text_of
+from rollbook.engines.base import Generation, LanguageEngine, Request
+from rollbook.experience import Experience, require_finite
+from rollbook.explorer import token_history
+from rollbook.explorer.episode import Episode, to_components
+from rollbook.explorer.session import EpisodeSession, SamplingConfig, Truncated
+from rollbook.policy.tokenizer import ChatTokenizer, Message, abridge, text_of
+from rollbook.policy.vision import media_io
+from rollbook.utils.concurrency import in_thread
 
 
-class Chat(Session):
+class Chat(EpisodeSession):
     """One episode's conversation. The model sees `messages`, which a workflow may edit, and the schemas in `tools`."""
 
-    def __init__(self, engine: LanguageEngine, settings: Settings, task_id: str, episode_id: str) -> None:
+    def __init__(self, engine: LanguageEngine, settings: SamplingConfig, task_id: str, episode_id: str) -> None:
         super().__init__(settings, task_id, episode_id)
         self.messages: list[Message] = []
         self.tools: list[Mapping[str, Any]] = []
         self.stop_reason: str | None = None  # in place of the last reply's own, if that finished
         self._engine = engine
         self._records: list[Experience] = []
-        self._last: prompts.Exchange | None = None
+        self._last: token_history.PreviousTurn | None = None
         self._opening = 0  # messages of the first prompt, which are never dropped
         self._dropped = 0  # turns
 
@@ -45,7 +45,7 @@ class Chat(Session):
         """Give the last reply a reward of its own, which adds to the episode's."""
         record = self._latest()
         rewards = np.zeros(len(record.tokens)) if record.step_rewards is None else record.step_rewards.copy()
-        rewards[-1] += finite("a step's reward", reward)
+        rewards[-1] += require_finite("a step's reward", reward)
         total = record.info.get("step_reward", 0.0) + float(reward)
         self._records[-1] = record.replace(step_rewards=rewards, info=record.info | {"step_reward": total})
 
@@ -64,7 +64,7 @@ class Chat(Session):
         episode.info = last.replace(info=self.info).info  # an `info` that is not JSON is the workflow's failure
         if episode.finished:
             episode.records[-1] = last.replace(stop_reason=self.stop_reason or last.stop_reason)
-            episode.scores = {} if result is None else {"workflow": (1.0, parts_of(result))}
+            episode.scores = {} if result is None else {"workflow": (1.0, to_components(result))}
 
     def _ended(self) -> bool:
         return super()._ended() or (bool(self._records) and self._records[-1].finish_reason != "stop")
@@ -76,7 +76,7 @@ class Chat(Session):
 
     def _latest(self) -> Experience:
         if self._ended():
-            raise CutOff
+            raise Truncated
         if not self._records:
             raise RuntimeError("there is no reply yet: call `await chat.send(...)` first")
         return self._records[-1]
@@ -89,13 +89,13 @@ class Chat(Session):
         given = [*self.messages, *new]
         if self._last and {"role": "assistant", "content": self._last.reply} not in given:
             self._last = None  # the workflow has rewritten the last reply
-        messages, prompt = self._fit(given) if content.is_text(given) else await in_thread(lambda: self._fit(given))
+        messages, prompt = self._fit(given) if media_io.is_text(given) else await in_thread(lambda: self._fit(given))
         request = self._request(prompt)
-        asked = "\n\n".join(text_of(message, content.MARKERS) for message in messages[len(messages) - len(new) :])
+        asked = "\n\n".join(text_of(message, media_io.MARKERS) for message in messages[len(messages) - len(new) :])
         if limit := self._exceeded_limit(prompt.length):
             asked = abridge(asked) if prompt.overflows else asked
             self._record(request, Generation([], [], [], "length", limit), asked)
-            raise CutOff
+            raise Truncated
         generating = asyncio.ensure_future(self._engine.generate(request))
         try:
             generation = await asyncio.shield(generating)
@@ -113,30 +113,30 @@ class Chat(Session):
             raise self._engine_failed(error) from error.__cause__
         reply = self._record(request, generation, asked)
         if generation.finish_reason != "stop":
-            raise CutOff
+            raise Truncated
         if prompt.text.rstrip().endswith("<think>") and "</think>" not in reply:
             self._records[-1] = self._records[-1].replace(info=self._records[-1].info | {"unclosed_thinking": True})
         self.messages[:] = [*messages, {"role": "assistant", "content": reply}]
         sampled = generation.tokens
         if generation.stop_reason != self._records[-1].stop_reason:  # The template writes its end of turn itself.
             sampled = sampled[:-1]
-        self._last = prompts.Exchange(prompt, sampled, reply) if sampled else None
+        self._last = token_history.PreviousTurn(prompt, sampled, reply) if sampled else None
         return reply
 
-    def _fit(self, given: list[Message]) -> tuple[list[Message], prompts.Prompt]:
+    def _fit(self, given: list[Message]) -> tuple[list[Message], token_history.Prompt]:
         """With `drop_old_turns`, turns go, oldest first, until a whole reply has room. The newest always stays."""
-        messages, settings = list(map(content.load, given)), self._settings
+        messages, settings = list(map(media_io.load, given)), self._settings
         room = min(settings.max_prompt_tokens or 2**31, self._engine.max_model_len - settings.max_response_tokens)
         max_tokens = min(settings.max_prompt_tokens or 2**31, self._engine.max_model_len)
         while True:
-            prompt = prompts.build(self._engine.vocabulary, messages, self.tools, self._last, max_tokens)
+            prompt = token_history.build(self._engine.vocabulary, messages, self.tools, self._last, max_tokens)
             turns = [at for at, each in enumerate(messages) if at >= self._opening and each["role"] == "assistant"]
             if not settings.drop_old_turns or prompt.length <= room or len(turns) < 2:
                 return messages, prompt
             del messages[turns[0] : turns[1]]
             self._dropped += 1
 
-    def _request(self, prompt: prompts.Prompt) -> Request:
+    def _request(self, prompt: token_history.Prompt) -> Request:
         settings = self._settings
         return Request(
             tokens=prompt.tokens,
@@ -191,7 +191,7 @@ class Chat(Session):
 
 
 @functools.lru_cache(64)
-def _is_end_of_turn(vocabulary: Vocabulary, stop: str) -> bool:
+def _is_end_of_turn(vocabulary: ChatTokenizer, stop: str) -> bool:
     """Whether a stop string is the added token with which the chat template closes a turn, such as `<|im_end|>`.
 
     A base model does not list that token as an EOS, but it is no more a part of the response than an EOS is.

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollbook import plugins
-from rollbook.buffer.control.reserving import Failure
-from rollbook.experience import Experience, finite
-from rollbook.explorer.retrying import PermanentFailure
-from rollbook.passwords import hide_passwords
-from rollbook.policy.vocabulary import Message
+from rollbook import errors
+from rollbook.coordinator.rollout_scheduler import EpisodeFailure
+from rollbook.errors import hide_passwords
+from rollbook.experience import Experience, require_finite
+from rollbook.policy.tokenizer import Message
+from rollbook.utils.concurrency import PermanentFailure
 
-Parts = dict[str | None, float | None]  # a plain number has the name None
+RewardComponents = dict[str | None, float | None]  # a plain number has the name None
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Episode:
     records: list[Experience] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
     info: dict[str, Any] = field(default_factory=dict)
-    scores: dict[str, tuple[float, Parts]] = field(default_factory=dict)  # by who gave them, with the weight
+    scores: dict[str, tuple[float, RewardComponents]] = field(default_factory=dict)  # by who gave them, with the weight
     error: tuple[str, Exception] | None = None  # with the stage
 
     @property
@@ -29,7 +29,7 @@ class Episode:
         return not self.error and self.records[-1].finish_reason == "stop"
 
     @property
-    def wants_judging(self) -> bool:
+    def needs_scoring(self) -> bool:
         return self.finished and "workflow" not in self.scores
 
     @property
@@ -46,7 +46,7 @@ class Episode:
         records, info, reward = self.records.copy(), self.info.copy(), None
         if self.error:
             stage, error = self.error
-            info["error"] = plugins.describe_failure(error)
+            info["error"] = errors.describe_failure(error)
             if records and stage == "workflow" and records[-1].finish_reason != "abort":
                 records[-1] = records[-1].replace(finish_reason="error", stop_reason=type(error).__name__)
         elif not self.finished:
@@ -56,13 +56,13 @@ class Episode:
             info |= {"rewards": parts} if parts else {}
         return [record.replace(reward=reward, info=record.info | info) for record in records]
 
-    def failure(self, group_id: str, task_id: str, attempts: int) -> Failure | None:
+    def failure(self, group_id: str, task_id: str, attempts: int) -> EpisodeFailure | None:
         if not self.error:
             return None
         stage, error = self.error
         trace = hide_passwords("".join(traceback.format_exception(error)))
         attempts = 1 if isinstance(error, PermanentFailure) else attempts
-        return Failure(self.id, group_id, task_id, stage, attempts, plugins.describe_failure(error), trace)
+        return EpisodeFailure(self.id, group_id, task_id, stage, attempts, errors.describe_failure(error), trace)
 
     def _total(self) -> tuple[float | None, dict[str, float | None]]:
         """The reward, and its unweighted parts by name unless it is one plain number."""
@@ -79,10 +79,10 @@ class Episode:
         return sum(terms) if terms else None, shown
 
 
-def parts_of(result: Any) -> Parts:
+def to_components(result: Any) -> RewardComponents:
     """From what a reward or a workflow returned: a number, None, or named parts."""
     named = {str(name): part for name, part in result.items()} if isinstance(result, Mapping) else {None: result}
     return {
-        name: None if part is None else finite(f"the reward's part {name}" if name else "the reward", part)
+        name: None if part is None else require_finite(f"the reward's part {name}" if name else "the reward", part)
         for name, part in named.items()
     }

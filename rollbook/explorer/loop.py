@@ -4,33 +4,33 @@ import asyncio
 import logging
 from collections.abc import Awaitable
 
-from rollbook.buffer.control import reserving, state
-from rollbook.buffer.control.worker import Worker
+from rollbook import engines
 from rollbook.config import Config
-from rollbook.data.schedule import RunTasks
+from rollbook.coordinator import doorbell, rollout_scheduler, run_state
+from rollbook.coordinator.engine_metrics import Reporter
+from rollbook.coordinator.workers import Worker
+from rollbook.data.task_sampler import RunDatasets
+from rollbook.engines.base import Engine
 from rollbook.errors import RollbookError
-from rollbook.explorer import engines, evaluation
-from rollbook.explorer.engines.base import Engine
-from rollbook.explorer.producer import Producer
-from rollbook.explorer.rollout import Rollout, Rollouts
-from rollbook.explorer.watching import watched
-from rollbook.sync import doorbell
-from rollbook.sync.engine_metrics import Reporter
+from rollbook.experience import Task
+from rollbook.explorer import evaluation
+from rollbook.explorer.rollout import Rollout, RolloutRunner
+from rollbook.explorer.rollout_manager import RolloutManager
+from rollbook.explorer.watchdog import watchdog
+from rollbook.sync.colocation import ExplorerGpuLock
 from rollbook.sync.subscriber import Subscriber
-from rollbook.sync.turns import ExplorerTurns
-from rollbook.task import Task
 
 log = logging.getLogger(__name__)
 
-_NEWS = (state.PUBLISHED, state.FINISHED, state.EVALUATED, state.HALTED, state.PLAN)
+_NEWS = (run_state.PUBLISHED, run_state.FINISHED, run_state.EVALUATED, run_state.HALTED, run_state.PLAN)
 
 
-async def explore(config: Config, worker: Worker, tasks: RunTasks, expect_trainer: bool) -> None:
+async def explore(config: Config, worker: Worker, tasks: RunDatasets, expect_trainer: bool) -> None:
     """Run until the trainer has finished and its last weights are evaluated. Cancel it to stop early."""
-    outdated = worker.storage.write(reserving.begin, worker.plan, len(tasks.train))
+    outdated = worker.storage.write(rollout_scheduler.start_exploring, worker.plan, len(tasks.train))
     worker.doing = "loading the model"
-    await (turns := ExplorerTurns(config)).take()
-    async with engines.running(config) as engine, watched(engine, config):
+    await (turns := ExplorerGpuLock(config)).take()
+    async with engines.open_engine(config) as engine, watchdog(engine, config):
         rollouts, subscriber = _RolloutsInTurn(config, engine, turns), Subscriber(config, worker)
         reporter = Reporter(worker, engine.take_metrics)
 
@@ -39,11 +39,13 @@ async def explore(config: Config, worker: Worker, tasks: RunTasks, expect_traine
             async with reporter.leaving_out():
                 await evaluation.evaluate(config, worker, rollouts, tasks.eval, version)
 
-        if tasks.eval and worker.storage.read(state.get, state.EVALUATED) is None:  # however far the trainer has got
+        if (
+            tasks.eval and worker.storage.read(run_state.get, run_state.EVALUATED) is None
+        ):  # however far the trainer has got
             await evaluate(0)
-        with Producer(config, worker, rollouts, tasks.train) as producer:
+        with RolloutManager(config, worker, rollouts, tasks.train) as producer:
             while True:
-                news = await asyncio.to_thread(worker.storage.read, state.get_many, *_NEWS)
+                news = await asyncio.to_thread(worker.storage.read, run_state.get_many, *_NEWS)
                 published, finished, evaluated, halted, plan = news
                 stored = [task.done() for task in producer.running.values()]
                 if plan and any(stored):
@@ -73,10 +75,10 @@ async def explore(config: Config, worker: Worker, tasks: RunTasks, expect_traine
                 await subscriber.doorbell.interrupt(producer.pause())
 
 
-class _RolloutsInTurn(Rollouts):
+class _RolloutsInTurn(RolloutRunner):
     """A rollout first takes the explorer's turn at the GPU, so the engine wakes only when there is work for it."""
 
-    def __init__(self, config: Config, engine: Engine, turns: ExplorerTurns) -> None:
+    def __init__(self, config: Config, engine: Engine, turns: ExplorerGpuLock) -> None:
         super().__init__(config, engine)
         self._turns = turns
 

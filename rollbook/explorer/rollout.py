@@ -1,27 +1,65 @@
-"""From a task to its group: run the workflow's episodes, and judge those that finish."""
+"""From a task to its group: run the workflow's episodes, and judge those that finish.
+
+Which workflow plays a task: the one that its row names, that of its set, or the explorer's.
+"""
 
 import asyncio
 import functools
+import inspect
 import logging
 import resource
-from collections.abc import Awaitable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from rollbook import calling
-from rollbook.buffer.control.reserving import Failure
-from rollbook.buffer.writing import check_size
+from rollbook import plugins
+from rollbook.buffer.write import check_size
 from rollbook.config import Config
+from rollbook.coordinator.rollout_scheduler import EpisodeFailure
+from rollbook.engines.base import Engine, LanguageEngine
 from rollbook.errors import StorageError
-from rollbook.experience import TOKEN_ARRAYS, Group
-from rollbook.explorer.engines.base import Engine
+from rollbook.experience import TOKEN_ARRAYS, Group, Task, source_of
+from rollbook.explorer.chat import Chat
 from rollbook.explorer.episode import Episode
-from rollbook.explorer.judging import Judge, Judges
-from rollbook.explorer.playbook import Playbook
-from rollbook.explorer.retrying import retried
-from rollbook.explorer.session import CutOff, Settings
-from rollbook.policy.vocabulary import abridge
-from rollbook.task import Task
+from rollbook.explorer.game_session import Table
+from rollbook.explorer.rewards.runner import RewardManager, RewardRunner
+from rollbook.explorer.session import EpisodeSession, SamplingConfig, Truncated
+from rollbook.policy.tokenizer import abridge
+from rollbook.utils import concurrency
+from rollbook.utils.concurrency import with_retries
+
+Workflow = Callable[[Task, EpisodeSession], Awaitable[Any]]
+
+
+class Playbook:
+    def __init__(self, config: Config) -> None:
+        sets = (each for each in (*config.tasks.sources, *config.evaluation.sets) if each.workflow is not None)
+        self._specs = {"": config.explorer.workflow} | {each.name: each.workflow for each in sets}
+        self._place = concurrency.on_shared_loop if config.explorer.shared_loop else concurrency.on_own_loop
+        self._built = functools.cache(self._build)
+        for name in self._specs:  # so that one which cannot start fails before any task
+            self._built(name, None)
+
+    def workflow(self, task: Task) -> Workflow:
+        name = source_of(task)
+        name = name if name in self._specs else ""
+        is_configured = task.workflow == plugins.split("workflow", self._specs[name])[0]
+        return self._built(name, None if is_configured else task.workflow)
+
+    def _build(self, set_name: str, named: str | None) -> Workflow:
+        """A user's own is kept off the explorer's loop."""
+        spec = self._specs[set_name] if named is None else named
+        workflow: Workflow = plugins.build("workflow", spec)
+        if ":" not in plugins.split("workflow", spec)[0]:
+            return workflow
+
+        async def run(task: Task, chat: EpisodeSession) -> Any:
+            if not inspect.isawaitable(playing := workflow(task, chat)):
+                raise TypeError("a workflow must be an `async def` function")
+            return await playing
+
+        return lambda task, chat: self._place(run(task, chat))
+
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +67,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Rollout:
     group: Group | None  # None if no episode got as far as a model call
-    failures: list[Failure]
+    failures: list[EpisodeFailure]
     succeeded: bool  # some episode neither failed nor was cut off
 
 
@@ -42,10 +80,10 @@ class Played:
     episodes: list[Episode]
 
 
-class Rollouts:
+class RolloutRunner:
     def __init__(self, config: Config, engine: Engine) -> None:
         self._config, self._explorer, self._engine = config, config.explorer, engine
-        self.judges, self._playbook = Judges(config), Playbook(config)
+        self.rewards, self._playbook = RewardManager(config), Playbook(config)
         _allow_open_files(4 * config.explorer.concurrency + 1024)  # an episode's own event loop takes three
         self._slots = asyncio.Semaphore(config.explorer.concurrency)
         self.unfinished = 0  # episodes that run, wait for a slot, or wait for their group's judges
@@ -63,13 +101,13 @@ class Rollouts:
         self.unfinished += size
         return await self._play_group(task, group_id, size, evaluating)
 
-    async def finish(self, played: Played, left_out: Collection[Judge] = ()) -> Rollout:
+    async def finish(self, played: Played, left_out: Collection[RewardRunner] = ()) -> Rollout:
         """Run the batch rewards, except those `left_out`, and make the group."""
         task, group_id, episodes = played.task, played.group_id, played.episodes
-        if judged := [episode for episode in episodes if episode.wants_judging]:
+        if judged := [episode for episode in episodes if episode.needs_scoring]:
             self.unfinished += len(judged)
             try:
-                await self.judges.score(task, judged, batch=True, left_out=left_out)
+                await self.rewards.score(task, judged, batch=True, left_out=left_out)
             finally:
                 self.unfinished -= len(judged)
         _fit_in_the_buffer(group_id, episodes)
@@ -84,34 +122,35 @@ class Rollouts:
         return Rollout(group, failures, any(episode.finished for episode in episodes))
 
     async def _play_group(self, task: Task, group_id: str, size: int, evaluating: bool) -> Played:
-        settings = Settings.of(self._config, evaluating)
+        settings = SamplingConfig.of(self._config, evaluating)
         attempts = (self._play_and_judge(task, f"{group_id}/{member}", settings) for member in range(size))
         return Played(task, group_id, [episode for own in await asyncio.gather(*attempts) for episode in own])
 
-    async def _play_and_judge(self, task: Task, attempt_id: str, settings: Settings) -> list[Episode]:
+    async def _play_and_judge(self, task: Task, attempt_id: str, settings: SamplingConfig) -> list[Episode]:
         """A chat makes one episode, and a game one for each seat."""
         episodes: list[Episode] = []
         try:
             async with self._slots:
                 play = functools.partial(self._play, task, attempt_id, settings, episodes)
-                if error := await retried(play, self._explorer.retries):
+                if error := await with_retries(play, self._explorer.retries):
                     for episode in episodes:
                         episode.error = "workflow", error
-                if self.judges.overrule_workflow(task):
+                if self.rewards.overrule_workflow(task):
                     for episode in episodes:
                         episode.scores.clear()
-                await self.judges.score(task, [each for each in episodes if each.wants_judging], batch=False)
+                await self.rewards.score(task, [each for each in episodes if each.needs_scoring], batch=False)
         finally:
             self.unfinished -= 1
         return episodes
 
-    async def _play(self, task: Task, attempt_id: str, settings: Settings, episodes: list[Episode]) -> None:
+    async def _play(self, task: Task, attempt_id: str, settings: SamplingConfig, episodes: list[Episode]) -> None:
         """Fills `episodes`, also when the workflow fails."""
-        session, result, error = self._engine.session(self._engine, settings, task.id, attempt_id), None, None
+        session_class: Any = Chat if isinstance(self._engine, LanguageEngine) else Table
+        session, result, error = session_class(self._engine, settings, task.id, attempt_id), None, None
         workflow, episodes[:] = self._playbook.workflow(task), [Episode(attempt_id)]
         try:
-            result = await calling.within(self._explorer.timeout, session._watch(workflow(task, session)))
-        except* CutOff:
+            result = await concurrency.with_timeout(self._explorer.timeout, session._watch(workflow(task, session)))
+        except* Truncated:
             pass
         except* Exception as group:
             error = group.exceptions[0] if len(group.exceptions) == 1 else group

@@ -8,19 +8,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollbook.config import Config
-from rollbook.errors import ConfigError
-from rollbook.explorer.engines.base import EngineLost
+from rollbook.errors import ConfigError, EngineLost
 from rollbook.explorer.episode import Episode
 
 MAX_SWALLOWED = 100  # cut-offs, after which a workflow is taken to be in an endless retry loop
 
 
-class CutOff(BaseException):
+class Truncated(BaseException):
     """Ends an episode whose prompt or reply was cut. It is no Exception, so `except Exception` cannot swallow it."""
 
 
 @dataclass(frozen=True)
-class Settings:
+class SamplingConfig:
     seed: int
     max_prompt_tokens: int | None
     max_response_tokens: int
@@ -33,7 +32,7 @@ class Settings:
     shared_loop: bool
 
     @classmethod
-    def of(cls, config: Config, evaluating: bool) -> "Settings":
+    def of(cls, config: Config, evaluating: bool) -> "SamplingConfig":
         """Each setting comes from the first of these sections that has it set."""
         sections = [config.evaluation] * evaluating + [config.explorer, config.model, config]
         given = {name: [getattr(each, name, None) for each in sections] for name in cls.__dataclass_fields__}
@@ -41,10 +40,10 @@ class Settings:
         return cls(**found | {"evaluating": evaluating})
 
 
-class Session(ABC):
+class EpisodeSession(ABC):
     """`info` is stored with every record. `member` is this attempt's place in its group."""
 
-    def __init__(self, settings: Settings, task_id: str, episode_id: str) -> None:
+    def __init__(self, settings: SamplingConfig, task_id: str, episode_id: str) -> None:
         self.info: dict[str, Any] = {}
         self.episode_id, self.member = episode_id, int(episode_id.rpartition("/")[2])
         self.evaluating = settings.evaluating
@@ -82,7 +81,7 @@ class Session(ABC):
         else:
             self._engine_error = EngineLost(f"The engine failed with {type(error).__name__}: {error}")
             self._engine_error.__cause__ = error
-        return CutOff()
+        return Truncated()
 
     async def _take_turn(self, turn: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
         """Run on the engine's loop, whichever the workflow is on, after any turn that came before."""
@@ -93,14 +92,14 @@ class Session(ABC):
                 self._loop.call_soon_threadsafe(self._abandoned.set_result, None)
             if self._refusals >= MAX_SWALLOWED:
                 await asyncio.sleep(3600)
-            raise CutOff
+            raise Truncated
 
         async def in_order() -> Any:
             self._turns.add(task := asyncio.current_task())  # type: ignore[arg-type]
             try:
                 async with self._lock:
                     if self._ended():
-                        raise CutOff
+                        raise Truncated
                     return await turn(*arguments)
             finally:
                 self._turns.discard(task)
@@ -118,7 +117,7 @@ class Session(ABC):
             if unfinished := playing.cancel():
                 playing.add_done_callback(lambda _: playing.cancelled() or playing.exception())
         if unfinished:
-            raise CutOff
+            raise Truncated
         return playing.result()
 
     async def _close(self) -> None:

@@ -1,6 +1,6 @@
 """Operators take one group's records and return those to keep. `pipeline` runs them; `library` has the built-ins."""
 
-from rollbook.operators.library import (
+from rollbook.operators.builtin import (
     DropDuplicates,
     DropEqualRewards,
     DropTruncated,

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from rollbook import plugins, step_rewards
-from rollbook.buffer.tally import tally_of
-from rollbook.buffer.verdict import CHANGEABLE, Verdict
-from rollbook.calling import call
+from rollbook import errors, plugins
+from rollbook.buffer.filter_result import CHANGEABLE, FilterResult
+from rollbook.buffer.metrics import metric_sums
 from rollbook.config import Config
-from rollbook.config.pinning import identify
+from rollbook.config.resume import canonical_spec
 from rollbook.errors import RollbookError
-from rollbook.experience import FIELDS, Experience, Group, episode_reward, episodes, same
-from rollbook.operators import marks
-from rollbook.operators.rescaling import follow_rescaling
+from rollbook.experience import FIELDS, Experience, Group, episode_positions, episode_reward, values_equal
+from rollbook.operators import marks, step_rewards
+from rollbook.operators.step_rewards import follow_rescaling
+from rollbook.utils.concurrency import call_user_code
 
 
 class OperatorError(RollbookError):
@@ -45,7 +45,7 @@ class Pipeline:
         self._operators = [(plugins.label("operator", spec), plugins.build("operator", spec)) for spec in specs]
         self._truncated_reward, self._needs_reward, self._timeout = truncated_reward, needs_reward, timeout
         settings = [truncated_reward, needs_reward, *([] if train_truncated is None else [train_truncated])]
-        described = json.dumps([[identify("operator", spec) for spec in specs], *settings])
+        described = json.dumps([[canonical_spec("operator", spec) for spec in specs], *settings])
         self.signature = hashlib.sha256(described.encode()).hexdigest()[:12]
 
     @classmethod
@@ -53,15 +53,18 @@ class Pipeline:
         algorithm = plugins.build("algorithm", config.trainer.algorithm)
         needs_reward, train_truncated = algorithm.needs_reward, getattr(algorithm, "train_truncated", None)
         truncated_reward = config.explorer.truncated_reward if config.purpose == "rollouts" else None
-        own = ["rollbook.operators.library:rejected_side"] if config.purpose == "sft" else []
+        own = ["rollbook.operators.builtin:rejected_side"] if config.purpose == "sft" else []
         whole = config.purpose == "preference"
         specs = [*own, *config.operators]
         return cls(specs, truncated_reward, needs_reward, config.explorer.timeout, whole, train_truncated)
 
-    async def screen(self, group: Group) -> Verdict:
+    async def apply(self, group: Group) -> FilterResult:
         generated = group.experiences
         records = [marks.marked(record, position) for position, record in enumerate(generated)]
-        endings = {tuple(positions): ending([generated[p] for p in positions]) for positions in episodes(generated)}
+        endings = {
+            tuple(positions): failure_reason([generated[p] for p in positions])
+            for positions in episode_positions(generated)
+        }
         barred = {}
         for positions, cause in endings.items():
             if cause:
@@ -71,7 +74,7 @@ class Pipeline:
                     records[position] = records[position].replace(reward=reward)
                     if not (may_train and cause.endswith("truncated")):
                         barred[position] = cause
-        tally = tally_of([[records[position] for position in positions] for positions in endings])
+        tally = metric_sums([[records[position] for position in positions] for positions in endings])
         dropped: dict[int, str] = {}  # in the order of dropping
 
         for name, operator in self._operators:
@@ -92,7 +95,7 @@ class Pipeline:
         if len(dropped) == len(records):
             group_dropped_by = last_operator or Counter(dropped.values()).most_common(1)[0][0]
         priorities = [r.priority for p, r in enumerate(records) if r.priority is not None and p not in dropped]
-        return Verdict(
+        return FilterResult(
             records=records,
             dropped_by=[dropped.get(position) for position in range(len(records))],
             group_dropped_by=group_dropped_by,
@@ -101,10 +104,10 @@ class Pipeline:
             signature=self.signature,
         )
 
-    def set_aside(self, group: Group, reason: str) -> Verdict:
+    def drop(self, group: Group, reason: str) -> FilterResult:
         """The verdict on a group that is dropped before any operator sees it."""
         records = group.experiences
-        return Verdict(records, [reason] * len(records), reason, group.priority, {}, self.signature)
+        return FilterResult(records, [reason] * len(records), reason, group.priority, {}, self.signature)
 
     def _unfit(
         self, records: list[Experience], members: list[tuple[int, ...]], dropped: dict[int, str], barred: dict[int, str]
@@ -122,7 +125,9 @@ class Pipeline:
 
     async def _run(self, name: str, operator: Any, given: dict[int, Experience], group: Group) -> dict[int, Experience]:
         try:
-            returned = await call(operator, [record.replace() for record in given.values()], timeout=self._timeout)
+            returned = await call_user_code(
+                operator, [record.replace() for record in given.values()], timeout=self._timeout
+            )
             if not hasattr(returned, "__iter__"):
                 raise TypeError(f"it must return the records to keep, not {returned!r:.80}")
             kept: dict[int, Experience] = {}
@@ -135,12 +140,12 @@ class Pipeline:
             return follow_rescaling(given, kept) if getattr(unbound, "rescales_rewards", True) else kept
         except Exception as error:
             raise OperatorError(
-                f"The operator {name} failed on group {group.id}: {plugins.describe_failure(error)}. "
+                f"The operator {name} failed on group {group.id}: {errors.describe_failure(error)}. "
                 "The group is stored. Mend the operator and run the same command again."
             ) from error
 
 
-def ending(episode: Sequence[Experience]) -> str | None:
+def failure_reason(episode: Sequence[Experience]) -> str | None:
     """Why an episode did not finish: `error`, `abort` or its truncate status. None if it did."""
     for broken in ("error", "abort"):
         if any(record.finish_reason == broken for record in episode):
@@ -163,7 +168,7 @@ def _remember_truncation(
 
 def _checked(record: Experience, generated: Experience, name: str) -> Experience:
     for field in FIELDS:
-        if field not in CHANGEABLE and not same(getattr(record, field), getattr(generated, field)):
+        if field not in CHANGEABLE and not values_equal(getattr(record, field), getattr(generated, field)):
             raise ValueError(f"it changed {field}, but may change only {', '.join(CHANGEABLE)}")
     if np.any(record.action_mask & ~generated.action_mask):
         raise ValueError("it unmasked tokens that the policy did not choose")
@@ -181,7 +186,7 @@ def _why_empty(record: Experience) -> str:
 
 def _counts(name: str, given: dict[int, Experience], kept: dict[int, Experience]) -> dict[str, int]:
     def changed(*fields: str) -> int:
-        return sum(any(not same(getattr(given[p], f), getattr(kept[p], f)) for f in fields) for p in kept)
+        return sum(any(not values_equal(getattr(given[p], f), getattr(kept[p], f)) for f in fields) for p in kept)
 
     return {
         f"operator/{name}/dropped": len(given) - len(kept),

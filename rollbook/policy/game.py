@@ -14,8 +14,8 @@ import torch
 from rollbook import plugins
 from rollbook.errors import ConfigError
 from rollbook.experience import Experience
-from rollbook.policy import Scores
-from rollbook.sync.tensors import DamagedWeights, read_tensors, tensors_of, write_tensors
+from rollbook.policy.base import PolicyOutput
+from rollbook.policy.state_dict import WeightLoadError, read_tensors, trainable_state_dict, write_tensors
 
 NEVER = -1e9  # an illegal action's logit. It is finite so that 0 times it is 0.
 WEIGHTS, DESCRIPTION = "model.safetensors", "policy.json"
@@ -44,9 +44,9 @@ class GamePolicy:
         if folder:
             try:
                 stored = read_tensors(folder / WEIGHTS)
-                for name, tensor in tensors_of(self.module, frozen=True).items():
+                for name, tensor in trainable_state_dict(self.module, frozen=True).items():
                     tensor.data.copy_(stored[name].view_as(tensor))
-            except (DamagedWeights, KeyError, RuntimeError) as error:
+            except (WeightLoadError, KeyError, RuntimeError) as error:
                 raise ConfigError(f"{folder} holds no weights for this network: {error}") from error
         self.module.to(device)
 
@@ -58,7 +58,7 @@ class GamePolicy:
 
     def save(self, folder: Path) -> None:
         folder.mkdir()
-        write_tensors(tensors_of(self.module, frozen=True), folder / WEIGHTS)
+        write_tensors(trainable_state_dict(self.module, frozen=True), folder / WEIGHTS)
         (folder / DESCRIPTION).write_text(json.dumps({"format": 1, "network": self._network}))
 
     def distribution(self, observations: np.ndarray, legal: np.ndarray, temperature: float) -> torch.Tensor:
@@ -73,7 +73,7 @@ class GamePolicy:
         logprobs: torch.Tensor = logits.log_softmax(-1)
         return logprobs
 
-    def refusal(self, record: Experience) -> str | None:
+    def validate_record(self, record: Experience) -> str | None:
         if not record.action_mask.any():
             return None
         count, observations, legal = len(record.tokens), record.inputs.get("observations"), record.inputs.get("legal")
@@ -98,7 +98,7 @@ class GamePolicy:
             batches[-1].append(position)
         return batches
 
-    def score(self, records: Sequence[Experience], entropy: bool = False) -> Scores:
+    def score(self, records: Sequence[Experience], entropy: bool = False) -> PolicyOutput:
         mask = np.concatenate([record.action_mask for record in records])
         observations, legal = (
             np.concatenate([r.inputs[name] for r in records])[mask] for name in ("observations", "legal")
@@ -106,4 +106,4 @@ class GamePolicy:
         every = self.distribution(observations, legal.astype(np.bool_), records[0].temperature)
         actions = torch.from_numpy(np.concatenate([record.tokens for record in records])[mask]).to(self._device)
         logprobs = every.gather(1, actions.long()[:, None])[:, 0]
-        return Scores(logprobs, -(every.exp() * every).sum(-1) if entropy else None, every)
+        return PolicyOutput(logprobs, -(every.exp() * every).sum(-1) if entropy else None, every)

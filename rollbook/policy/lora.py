@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from rollbook.config.sections import Lora
+from rollbook.config.schema import LoraConfig
 from rollbook.errors import ConfigError, import_extra
 
 
 class Adapter:
-    def __init__(self, model: Any, settings: Lora, text_only: bool) -> None:
+    def __init__(self, model: Any, settings: LoraConfig, text_only: bool) -> None:
         peft = import_extra("peft", "lora")
         decoder = (
             next(name for name, module in model.named_modules() if module is model.get_decoder()) if text_only else ""

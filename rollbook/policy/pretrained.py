@@ -4,23 +4,28 @@ import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 
 from rollbook import plugins
-from rollbook.config.sections import Model
+from rollbook.config.schema import ModelConfig
 from rollbook.errors import ConfigError
-from rollbook.policy import Language, devices
-from rollbook.policy.language import LanguagePolicy, context_of
-from rollbook.policy.loading import dtype_for
+from rollbook.policy import devices
+from rollbook.policy.causal_lm import LanguagePolicy, context_of
+from rollbook.policy.loader import dtype_for
 from rollbook.policy.lora import Adapter
-from rollbook.policy.processing import Processor
-from rollbook.policy.vocabulary import Vocabulary
+from rollbook.policy.tokenizer import ChatTokenizer
+from rollbook.policy.vision.processor import Processor
+
+if TYPE_CHECKING:
+    from rollbook.policy import LanguagePolicyConfig
 
 
-def load_language(settings: Model, options: Language, device: torch.device) -> LanguagePolicy:
+def load_language_policy(
+    settings: ModelConfig, options: "LanguagePolicyConfig", device: torch.device
+) -> LanguagePolicy:
     """Weights that are stored in the compute precision are loaded as they are, and others in float32."""
     dtype = dtype_for(settings, device)
     with _reading(settings):
@@ -36,7 +41,7 @@ def load_language(settings: Model, options: Language, device: torch.device) -> L
     return LanguagePolicy(model.to(device), vocabulary, settings.max_model_len, options.share_prefixes, dtype, adapter)
 
 
-def load_skeleton(settings: Model) -> Any:
+def load_skeleton(settings: ModelConfig) -> Any:
     """Return the model without weights, on the meta device. It tells the shapes, and which parameters train."""
     with _reading(settings), torch.device("meta"):
         model = class_for(config := transformers.AutoConfig.from_pretrained(settings.path)).from_config(config)
@@ -44,7 +49,7 @@ def load_skeleton(settings: Model) -> Any:
     return model
 
 
-def _check_weights_fit(model: Any, settings: Model, device: torch.device) -> None:
+def _check_weights_fit(model: Any, settings: ModelConfig, device: torch.device) -> None:
     needed = sum(parameter.nbytes for parameter in model.parameters())
     if device.type == "cuda" and needed > (available := devices.available_bytes(device)):
         raise ConfigError(
@@ -54,7 +59,7 @@ def _check_weights_fit(model: Any, settings: Model, device: torch.device) -> Non
         )
 
 
-def _choose_what_trains(model: Any, settings: Model, options: Language) -> Adapter | None:
+def _choose_what_trains(model: Any, settings: ModelConfig, options: "LanguagePolicyConfig") -> Adapter | None:
     frozen_vision = _sees(model.config) and options.freeze_vision
     adapter = Adapter(model, settings.lora, frozen_vision) if settings.lora else None
     if frozen_vision and not adapter:
@@ -64,7 +69,7 @@ def _choose_what_trains(model: Any, settings: Model, options: Language) -> Adapt
     return adapter
 
 
-def load_vocabulary(settings: Model) -> tuple[Vocabulary, int]:
+def load_tokenizer(settings: ModelConfig) -> tuple[ChatTokenizer, int]:
     """The vocabulary and the context's length, without the weights."""
     with _reading(settings):
         config = transformers.AutoConfig.from_pretrained(settings.path)
@@ -76,7 +81,7 @@ def load_vocabulary(settings: Model) -> tuple[Vocabulary, int]:
     return vocabulary, context_of(config, settings.max_model_len)
 
 
-def load_text_config(settings: Model) -> Any:
+def load_text_config(settings: ModelConfig) -> Any:
     with _reading(settings):
         return transformers.AutoConfig.from_pretrained(settings.path).get_text_config()
 
@@ -85,7 +90,7 @@ def class_for(config: Any) -> Any:
     return transformers.AutoModelForImageTextToText if _sees(config) else transformers.AutoModelForCausalLM
 
 
-def _vocabulary(settings: Model, options: Language, config: Any, generation: Any) -> Vocabulary:
+def _vocabulary(settings: ModelConfig, options: "LanguagePolicyConfig", config: Any, generation: Any) -> ChatTokenizer:
     processor = None
     if _sees(config):
         processor = Processor(transformers.AutoProcessor.from_pretrained(settings.path, **options.processor), config)
@@ -95,7 +100,7 @@ def _vocabulary(settings: Model, options: Language, config: Any, generation: Any
         if processor
         else transformers.AutoTokenizer.from_pretrained(settings.path)
     )
-    return Vocabulary(
+    return ChatTokenizer(
         own, config.get_text_config(), generation, chat_template=settings.chat_template, processor=processor
     )
 
@@ -105,7 +110,7 @@ def _sees(config: Any) -> bool:
 
 
 @contextmanager
-def _reading(settings: Model) -> Iterator[None]:
+def _reading(settings: ModelConfig) -> Iterator[None]:
     if os.path.isabs(settings.path or "") and not os.path.isdir(settings.path or ""):
         raise ConfigError(f"Cannot load the model: there is no folder {settings.path}.")
     transformers.logging.disable_progress_bar()

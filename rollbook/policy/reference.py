@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rollbook.policy import tree
+from rollbook.policy import prefix_tree
 
 
 @contextmanager
@@ -15,7 +15,7 @@ def in_float32(model: Any) -> Iterator[None]:
 
     A float32 copy of a large model may not fit, so each decoder layer is converted only while it runs.
     """
-    layers = tree.layers_of(model)
+    layers = prefix_tree.layers_of(model)
     in_layers = {parameter for layer in layers for parameter in layer.parameters()}
     with torch.no_grad(), ExitStack() as whole, ExitStack() as running_layer:
 

@@ -19,9 +19,9 @@ from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransfe
 from vllm.model_executor.model_loader import reload
 
 from rollbook.policy.pretrained import class_for
+from rollbook.policy.state_dict import WeightLoadError, trainable_state_dict
 from rollbook.sync import VLLM_BACKEND, vllm_sampling
-from rollbook.sync.tensors import DamagedWeights, tensors_of
-from rollbook.sync.weights import Weights
+from rollbook.sync.weights import WeightsRef
 
 Named = Iterator[tuple[str, torch.Tensor]]
 
@@ -36,7 +36,7 @@ logging.getLogger(f"{reload.__name__}.layerwise").addFilter(lambda record: "Fail
 
 
 @dataclass
-class Opening:
+class TransferInitInfo:
     """What an explorer expects of the engine."""
 
     architecture: dict[str, Any]
@@ -48,7 +48,7 @@ class Opening:
 class Extension:
     """vLLM mixes this into its worker."""
 
-    weight_transfer_engine: "Transfer"
+    weight_transfer_engine: "WeightTransferBackend"
 
     def rollbook_outcome(self) -> dict[str, Any]:
         return self.weight_transfer_engine.outcome
@@ -59,12 +59,12 @@ class Extension:
             self.finish_weight_update()
 
 
-class Transfer(WeightTransferEngine):
+class WeightTransferBackend(WeightTransferEngine):
     """A failure is kept in `outcome`. Raised in several workers, it would put vLLM's later calls out of step."""
 
-    init_info_cls, update_info_cls = Opening, Weights
+    init_info_cls, update_info_cls = TransferInitInfo, WeightsRef
 
-    def init_transfer_engine(self, opening: Opening) -> None:
+    def init_transfer_engine(self, opening: TransferInitInfo) -> None:
         self._attempt(self._check, opening)
         self._lora_scale = opening.lora_scale
 
@@ -75,11 +75,11 @@ class Transfer(WeightTransferEngine):
             function(argument)
         except Exception as error:
             kind = (
-                "damaged" if isinstance(error, DamagedWeights) else "unsuited" if isinstance(error, _UNSUITED) else ""
+                "damaged" if isinstance(error, WeightLoadError) else "unsuited" if isinstance(error, _UNSUITED) else ""
             )
             self.outcome = {"failure": str(error) or repr(error), "kind": kind, "intact": self._is_intact}
 
-    def _check(self, opening: Opening) -> None:
+    def _check(self, opening: TransferInitInfo) -> None:
         model, text = self.model_config, self.model_config.hf_config.get_text_config()
         if model.logprobs_mode != "processed_logprobs":
             raise ValueError("its logprobs are not those of the sampled distribution")
@@ -103,7 +103,7 @@ class Transfer(WeightTransferEngine):
             torch.accelerator.synchronize()
 
     @torch.no_grad()
-    def receive_weights(self, weights: Weights) -> None:
+    def receive_weights(self, weights: WeightsRef) -> None:
         parallel = self.parallel_config
         worker = parallel.data_parallel_index * parallel.world_size + parallel.rank
         sent = weights.read(self.device, worker, parallel.world_size_across_dp)
@@ -123,7 +123,7 @@ class Transfer(WeightTransferEngine):
             raise ValueError(f"nothing was loaded into {', '.join(sorted(left)[:3])}")
 
     def _completed(self, sent: Named) -> Named:
-        missing = dict.fromkeys(tensors_of(self._skeleton, frozen=True))
+        missing = dict.fromkeys(trainable_state_dict(self._skeleton, frozen=True))
         adapters: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
         for name, tensor in sent:
             layer, is_adapter, part = name.partition(".lora_")
@@ -167,8 +167,8 @@ class Transfer(WeightTransferEngine):
     def _first_weights(self) -> dict[str, torch.Tensor]:
         """In the file's own dtype, so that they stay mapped from it."""
         model = type(self._skeleton).from_pretrained(self.model_config.model, dtype="auto")
-        return tensors_of(model, frozen=True)
+        return trainable_state_dict(model, frozen=True)
 
 
-WeightTransferEngineFactory.register_engine(VLLM_BACKEND, Transfer)
+WeightTransferEngineFactory.register_engine(VLLM_BACKEND, WeightTransferBackend)
 vllm_sampling.install()  # A worker imports this module before it measures how much memory sampling takes.

@@ -2,14 +2,14 @@
 
 from rollbook import plugins
 from rollbook.config import Config
-from rollbook.sync import turns
+from rollbook.sync import colocation
 
 
 def choose(config: Config) -> str:
     """`sync.method`, with `auto` resolved."""
     if config.sync.method != "auto":
         return config.sync.method
-    can_share = config.purpose == "rollouts" and runs_torch_engine(config) and turns.share_a_gpu(config)
+    can_share = config.purpose == "rollouts" and runs_torch_engine(config) and colocation.share_a_gpu(config)
     return "cuda_ipc" if can_share else "checkpoint"
 
 
@@ -24,6 +24,9 @@ def needs_staging_copy(config: Config) -> bool:
     after every step, and whose weights are whole. LoRA's adapters are small, and map faster as one buffer than as many.
     """
     shares_its_own = (
-        turns.are_taken(config) and config.sync.interval == 1 and config.launcher.ranks == 1 and not config.model.lora
+        colocation.is_colocated(config)
+        and config.sync.interval == 1
+        and config.launcher.ranks == 1
+        and not config.model.lora
     )
     return choose(config) == "cuda_ipc" and not shares_its_own

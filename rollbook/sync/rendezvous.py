@@ -19,7 +19,7 @@ def prepare_nccl(peer: str) -> None:
         os.environ.setdefault(name, value)
 
 
-def serve(host: str, port: int, timeout: timedelta) -> TCPStore:
+def serve_store(host: str, port: int, timeout: timedelta) -> TCPStore:
     """Port 0 takes a free one."""
     try:
         listener = socket.create_server((host, port))

@@ -10,27 +10,28 @@ from typing import Any
 
 import torch
 
-from rollbook import checkpoint_paths, files
-from rollbook.buffer.control import state
-from rollbook.buffer.control.worker import Worker
-from rollbook.config import Config
+from rollbook.buffer.schema import OLDEST_CHECKPOINT
+from rollbook.config import Config, run_folder
+from rollbook.coordinator import run_state
+from rollbook.coordinator.workers import Worker
 from rollbook.errors import StorageError
-from rollbook.sync.tensors import DamagedWeights, Tensors, check_fit, read_tensors, write_tensors
-from rollbook.sync.weights import Weights, joined
+from rollbook.policy.state_dict import Tensors, WeightLoadError, check_shapes, read_tensors, write_tensors
+from rollbook.sync.weights import WeightsRef, merge_shards
+from rollbook.trainer.distributed import DistributedLearner
 from rollbook.trainer.learner import Learner
-from rollbook.trainer.team import Team
+from rollbook.utils import atomic_io
 
 log = logging.getLogger(__name__)
 
 FORMAT = 2  # Format 1 differs only in its checksums, which are integers.
-DAMAGE = (DamagedWeights, OSError, ValueError, LookupError, TypeError)  # what `verified` raises
+CHECKPOINT_ERRORS = (WeightLoadError, OSError, ValueError, LookupError, TypeError)  # what `verified` raises
 
 
 class Checkpoints:
-    def __init__(self, config: Config, worker: Worker, team: Team) -> None:
+    def __init__(self, config: Config, worker: Worker, team: DistributedLearner) -> None:
         self._config, self._worker, self._team = config, worker, team
         self._saved = 0
-        files.sweep(checkpoint_paths.folder(config.run_dir))
+        atomic_io.remove_partial_files(run_folder.checkpoints_folder(config.run_dir))
 
     def save(self, step: int) -> None:
         """Older checkpoints go only when this one is whole and on the disk."""
@@ -38,24 +39,24 @@ class Checkpoints:
             return
         self._worker.doing = f"saving step {step}"
         self._worker.storage.save(self._config.run_dir / "book.db")  # first: the log is never behind a checkpoint
-        with files.atomic(self._path(step)) as partial:
+        with atomic_io.atomic_path(self._path(step)) as partial:
             partial.mkdir()
             weights, optimizer = zip(*self._team.run(_write, partial), strict=True)
             manifest = {"format": FORMAT, "weights": weights, "optimizer": optimizer}  # a checksum for each rank
-            pinned = self._worker.storage.read(state.get, "trainer_settings") or {}
+            pinned = self._worker.storage.read(run_state.get, "trainer_settings") or {}
             manifest["base_weights"] = pinned.get("model.weights")  # so that it is never loaded onto other ones
             (partial / "manifest.json").write_text(json.dumps(manifest))
         self._saved, steps, keep = step, self._steps(), self._config.trainer.keep_checkpoints
         for old in steps[:-keep]:
-            files.remove(self._path(old))
-        self._worker.storage.write(state.put, state.OLDEST_CHECKPOINT, steps[-keep:][0])
+            atomic_io.remove(self._path(old))
+        self._worker.storage.write(run_state.put, OLDEST_CHECKPOINT, steps[-keep:][0])
 
     def restore(self) -> int:
         """Load the newest whole checkpoint and return its step, or 0 for the base model."""
         for step in reversed(self._steps()):
             try:
                 paths = [list(verified(self._path(step), kind)) for kind in ("weights", "optimizer")]
-            except DAMAGE as error:
+            except CHECKPOINT_ERRORS as error:
                 log.warning("the checkpoint of step %d is damaged (%s), so an earlier one is used", step, error)
                 continue
             self._team.work(_read, *paths)
@@ -64,14 +65,14 @@ class Checkpoints:
         return 0
 
     def _steps(self) -> list[int]:
-        return checkpoint_paths.steps(self._config.run_dir)
+        return run_folder.checkpoint_steps(self._config.run_dir)
 
     def _path(self, step: int) -> Path:
-        return checkpoint_paths.of_step(self._config.run_dir, step)
+        return run_folder.checkpoint_path(self._config.run_dir, step)
 
 
-def weights_in(folder: Path) -> Weights:
-    return Weights(checkpoint_paths.step_of(folder), verified(folder, "weights"))
+def checkpoint_weights(folder: Path) -> WeightsRef:
+    return WeightsRef(run_folder.checkpoint_step(folder), verified(folder, "weights"))
 
 
 def verified(folder: Path, kind: str) -> dict[str, str | int]:
@@ -106,13 +107,13 @@ def _rows(tensors: dict[str, Any], rank: int) -> Tensors:
 @torch.no_grad()
 def _read(learner: Learner, weights: list[str], optimizer: list[str]) -> None:
     targets, shapes = learner.full_precision_weights(), {}
-    for name, whole in joined([read_tensors(Path(path)) for path in weights]):
+    for name, whole in merge_shards([read_tensors(Path(path)) for path in weights]):
         shapes[name] = whole.shape
         if name in targets and targets[name].shape == whole.shape:
             targets[name].copy_(_own_rows(whole, targets[name]))
-    check_fit(targets, shapes)
+    check_shapes(targets, shapes)
     learner.round_masters()
-    for key, whole in joined([read_tensors(Path(path)) for path in optimizer]):
+    for key, whole in merge_shards([read_tensors(Path(path)) for path in optimizer]):
         name, _, kind = key.rpartition(":")
         parameter = learner.parameters[name]
         own = whole if kind == "step" else _own_rows(whole, parameter)
@@ -125,6 +126,6 @@ def _read(learner: Learner, weights: list[str], optimizer: list[str]) -> None:
 def _own_rows(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     if not hasattr(like, "to_local"):
         return whole
-    from rollbook.trainer.sharding import split_like
+    from rollbook.trainer.fsdp import split_like
 
     return split_like(whole, like)

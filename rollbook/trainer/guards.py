@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from rollbook import plugins
-from rollbook.buffer import history
-from rollbook.buffer.control.worker import Worker
-from rollbook.buffer.reading import Loaded
+from rollbook.buffer.read import LoadedBatch
 from rollbook.config import Config
-from rollbook.experience import Group, episode_reward, episodes
-from rollbook.rounding import all_same
+from rollbook.coordinator import step_log
+from rollbook.coordinator.workers import Worker
+from rollbook.experience import Group, episode_positions, episode_reward
 from rollbook.trainer import baselines
-from rollbook.trainer.feed import Feed
-from rollbook.trainer.learner import Update
+from rollbook.trainer.batch_loader import BatchLoader
+from rollbook.trainer.learner import StepResult
+from rollbook.utils.rounding import all_same
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +27,13 @@ ZERO_ADVANTAGE_WARNING = 4  # steps in a row
 
 
 class Guards:
-    def __init__(self, config: Config, worker: Worker, feed: Feed) -> None:
+    def __init__(self, config: Config, worker: Worker, feed: BatchLoader) -> None:
         self._config, self._worker, self._feed = config, worker, feed
         self._algorithm = plugins.build("algorithm", config.trainer.algorithm)
         self._has_larger_groups = False
         self._zero_steps, self._zero_cause = 0, ""
 
-    def before_commit(self, batch: Loaded, update: Update) -> None:
+    def before_commit(self, batch: LoadedBatch, update: StepResult) -> None:
         """Raise if the step must not be kept. Its update is then lost with the process."""
         self._check_logprob_gap(batch, update)
         if not self._has_no_advantage(update.metrics):
@@ -52,11 +52,11 @@ class Guards:
 
     def explain_stall(self) -> None:
         """A run whose reward has risen and stays at its best is complete. Any other stalled run is an error."""
-        rewards = self._worker.storage.read(history.metric_values, "rollout/reward")
+        rewards = self._worker.storage.read(step_log.metric_values, "rollout/reward")
         if not all_same(rewards) and all_same([max(rewards), *rewards[-self._zero_steps :]]):
             log.warning("%s The reward has risen to its best, so the run ends here.", self._describe_zero_steps())
             return
-        raise self._worker.halt(
+        raise self._worker.abort_run(
             f"{self._describe_zero_steps()} Nothing is being learned, so the run has stopped after step "
             f"{self._feed.last_step}, which is saved. Check the reward with `rollbook doctor`, and that the tasks are "
             "neither too hard nor too easy. To go on regardless, raise trainer.max_zero_advantage_steps. To "
@@ -76,20 +76,20 @@ class Guards:
 
     def _check_group_sizes(self, groups: Sequence[Group]) -> None:
         """Groups of one are harmless among larger ones, and may be what is left after operators and truncation."""
-        if self._has_larger_groups or any(len(episodes(group.experiences)) > 1 for group in groups):
+        if self._has_larger_groups or any(len(episode_positions(group.experiences)) > 1 for group in groups):
             return
-        self._has_larger_groups = self._worker.storage.read(history.has_group_of_several_episodes)
+        self._has_larger_groups = self._worker.storage.read(step_log.has_group_of_several_episodes)
         if not self._has_larger_groups and baselines.needs_larger_groups(self._algorithm, groups):
             name = plugins.label("algorithm", self._config.trainer.algorithm)
-            raise self._worker.halt(
+            raise self._worker.abort_run(
                 f"Every stored group has one episode. {baselines.NO_BASELINE.format(name)} Put a task's episodes in "
                 f"one group, each with its own episode_id (for generated ones, raise explorer.group_size), "
                 f"{baselines.ALTERNATIVE}, or to sft to imitate them."
             )
 
-    def _check_logprob_gap(self, batch: Loaded, update: Update) -> None:
+    def _check_logprob_gap(self, batch: LoadedBatch, update: StepResult) -> None:
         version = self._feed.last_step
-        on_policy = self._worker.storage.read(history.sampled_on_policy, batch.seqs, version)
+        on_policy = self._worker.storage.read(step_log.sampled_on_policy, batch.seqs, version)
         groups = {seq: group for seq, group in zip(batch.seqs, batch.groups, strict=False) if seq in on_policy}
         measured = [group for group in groups.values() if group.id in update.logprob_gaps]
         if not measured:
@@ -97,12 +97,12 @@ class Guards:
         gaps = np.concatenate([update.logprob_gaps[group.id] for group in measured])
         limit, outliers = FLOAT32_GAP, 1
         if self._samples_in_half_precision(update.metrics, version):  # a group's episodes can all share one outlier
-            limit, outliers = HALF_PRECISION_GAP, max(len(episodes(group.experiences)) for group in measured)
+            limit, outliers = HALF_PRECISION_GAP, max(len(episode_positions(group.experiences)) for group in measured)
         limit = self._config.trainer.max_logprob_gap or limit
         if is_beyond_noise(gaps, limit, outliers):
             detail = f"the trainer's logprobs differ from the sampler's by {gaps.mean():.3g} a token"
             self._feed.reject(list(groups), "logprob_gap", detail)
-            raise self._worker.halt(
+            raise self._worker.abort_run(
                 f"In step {version + 1}, {detail} on average and by up to {gaps.max():.3g}, although both had the "
                 f"weights of version {version}. Rounding explains less than {limit:g}, so the trainer is not scoring "
                 "what was sampled, and the step was discarded. Check that the engine serves model.path in the same "
@@ -116,8 +116,8 @@ class Guards:
         So may the whole run before it was resumed here, and the step that made this version then tells.
         """
         config = self._config
-        logged = self._worker.storage.read(history.metrics_of, version)
-        bits = min(metrics[history.DTYPE_BITS], logged.get(history.DTYPE_BITS, 32))
+        logged = self._worker.storage.read(step_log.metrics_of, version)
+        bits = min(metrics[step_log.DTYPE_BITS], logged.get(step_log.DTYPE_BITS, 32))
         on_a_server = "url" in plugins.split("engine", config.explorer.engine)[1]
         may_differ = config.model.dtype == "auto" and config.explorer.device != config.trainer.device
         on_a_cpu = config.explorer.device == "cpu"
@@ -131,7 +131,10 @@ def is_beyond_noise(gaps: np.ndarray, limit: float, outliers: int) -> bool:
 
 def _why_no_advantage(groups: Sequence[Group]) -> str:
     rewards = [
-        [episode_reward(group.experiences[position] for position in turns) for turns in episodes(group.experiences)]
+        [
+            episode_reward(group.experiences[position] for position in turns)
+            for turns in episode_positions(group.experiences)
+        ]
         for group in groups
     ]
     scored = [[reward for reward in of_group if reward is not None] for of_group in rewards]

@@ -12,33 +12,34 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from rollbook.config.sections import Trainer
+from rollbook.config.schema import TrainerConfig
 from rollbook.errors import ConfigError
-from rollbook.experience import EXPERT, Group
-from rollbook.policy import Policy, devices
-from rollbook.sync.tensors import tensors_of
-from rollbook.trainer.algorithms.base import Algorithm, Credit
-from rollbook.trainer.algorithms.offline import SFT
+from rollbook.experience import Group, is_expert_group
+from rollbook.policy import devices
+from rollbook.policy.base import Policy
+from rollbook.policy.state_dict import trainable_state_dict
+from rollbook.trainer.algorithms.base import Advantages, Algorithm
+from rollbook.trainer.algorithms.sft_dpo import SFT
+from rollbook.trainer.dist_context import DistContext
+from rollbook.trainer.forward_backward import LESS_MEMORY_IN_A_NEW_RUN, ForwardBackward, OutOfMemory, by_group
 from rollbook.trainer.memory import Budget
-from rollbook.trainer.objective import LESS_MEMORY_IN_A_NEW_RUN, Objective, OutOfMemory, by_group
 from rollbook.trainer.optimizer import AdamW
 from rollbook.trainer.preparation import prepare, reference_copy, trained_parameters
-from rollbook.trainer.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-ALONE = Ranks()
+SINGLE_PROCESS = DistContext()
 _SENSITIVITY = "loss_sensitivity"  # it is averaged over updates with the metrics, but is not logged
 
 
-class NonFinite(Exception):
+class NonFiniteError(Exception):
     """The loss or the gradient is NaN or infinite. The weights and the optimizer are untouched."""
 
 
 @dataclass(frozen=True)
-class Update:
+class StepResult:
     advantages: list[float]  # for each record of the batch
     metrics: dict[str, float]
     logprob_gaps: dict[str, np.ndarray]  # by group id: |trainer - sampler| for each token, at the start of the step
@@ -53,7 +54,7 @@ class _Share:
     scale: float
     prefix: str  # of its metrics
     # These three are by the group's position in the batch, and then by record.
-    credit: Mapping[int, Mapping[str, Credit]]
+    credit: Mapping[int, Mapping[str, Advantages]]
     old_logprobs: dict[int, list[np.ndarray]]  # at the start of the step, for the groups scored by then
     advantages: dict[int, list[float]] = field(default_factory=dict)  # as the last update had them
 
@@ -63,10 +64,10 @@ class Learner:
         self,
         policy: Policy,
         algorithm: Algorithm,
-        settings: Trainer,
+        settings: TrainerConfig,
         seed: int = 0,
         teacher: Policy | None = None,
-        ranks: Ranks = ALONE,
+        ranks: DistContext = SINGLE_PROCESS,
         budget: Budget | None = None,
     ) -> None:
         """`policy` must still have its first weights. Unless there is a teacher, the reference is a copy of them."""
@@ -75,7 +76,7 @@ class Learner:
         head = _value_head(policy, ranks) if algorithm.needs_values else None
         self._masters, plan = prepare(policy, reference, settings, ranks, budget)
         self._working = trained_parameters(policy)
-        self.ranks, self._objective = ranks, Objective(policy, reference, head, plan.micro_batch_tokens, ranks)
+        self.ranks, self._objective = ranks, ForwardBackward(policy, reference, head, plan.micro_batch_tokens, ranks)
         self.head = dict(head.named_parameters("value_head")) if head else {}  # which only the trainer has
         self.parameters = self._masters | self.head
         self._rates = [settings.learning_rate, getattr(algorithm, "value_learning_rate", settings.learning_rate)]
@@ -89,14 +90,16 @@ class Learner:
 
     def full_precision_weights(self) -> dict[str, torch.Tensor]:
         """Return what training can change, unrounded. After writing into these, call `round_masters`."""
-        return {name: self._masters.get(name, tensor) for name, tensor in tensors_of(self.policy.module).items()}
+        return {
+            name: self._masters.get(name, tensor) for name, tensor in trainable_state_dict(self.policy.module).items()
+        }
 
     @torch.no_grad()
     def round_masters(self) -> None:
         if self.has_masters:
             torch._foreach_copy_(list(self._working.values()), list(self._masters.values()))
 
-    def step(self, groups: Sequence[Group], step: int) -> Update:
+    def step(self, groups: Sequence[Group], step: int) -> StepResult:
         # The schedule and the random state follow from the step's number, so a checkpoint need not hold them.
         torch.manual_seed(self._seed * 2**31 + step)
         began = time.monotonic()
@@ -109,7 +112,7 @@ class Learner:
         for chosen in mini_batches:
             try:
                 updates.append(self._update(groups, shares, chosen, is_first=not updates))
-            except NonFinite:
+            except NonFiniteError:
                 if not updates:
                     raise
                 # The batch has changed the weights by now, so it must stay in the log.
@@ -126,7 +129,7 @@ class Learner:
         metrics |= {"skipped_updates": skipped} if skipped else {}
         named = {f"train/{name}": value for name, value in metrics.items()} | self._speed(began, metrics["tokens"])
         by_position = {at: advantages for share in shares for at, advantages in share.advantages.items()}
-        return Update([*itertools.chain(*(by_position[at] for at in range(len(groups))))], named, gaps, sensitivity)
+        return StepResult([*itertools.chain(*(by_position[at] for at in range(len(groups))))], named, gaps, sensitivity)
 
     def backward(self, groups: Sequence[Group]) -> dict[str, float]:
         """Add the groups' gradient to the parameters', and return the loss and its metrics."""
@@ -149,7 +152,7 @@ class Learner:
     def _shares(self, groups: Sequence[Group]) -> list[_Share]:
         """Expert examples are imitated, whatever the algorithm."""
         expert = self._settings.expert
-        imitated = [at for at, group in enumerate(groups) if expert and group.id.startswith(f"{EXPERT}:")]
+        imitated = [at for at, group in enumerate(groups) if expert and is_expert_group(group.id)]
         others = [at for at in range(len(groups)) if at not in imitated]
         mixed = (expert.weight, "expert_") if expert and others else (1.0, "")
         shares = []
@@ -193,7 +196,7 @@ class Learner:
             total: Any = torch.nn.utils.clip_grad_norm_(self.parameters.values(), self._settings.max_grad_norm)
             norm = (total.full_tensor() if self.ranks.size > 1 else total).item()
             if not np.isfinite([norm, metrics["loss"]]).all():
-                raise NonFinite(f"the loss is {metrics['loss']} and the gradient's norm is {norm}")
+                raise NonFiniteError(f"the loss is {metrics['loss']} and the gradient's norm is {norm}")
             self.optimizer.step()
             self.round_masters()
         except torch.OutOfMemoryError as error:
@@ -251,7 +254,7 @@ class Learner:
             if not is_left_to_us or getattr(policy, "checkpoint_above", 0) == 0:
                 raise
             log.warning("The trainer ran out of memory on a single sequence. Retrying with gradient checkpointing.")
-            policy.checkpoint_layers()
+            policy.enable_gradient_checkpointing()
 
     def _discard_gradients(self) -> None:
         self.optimizer.zero_grad()
@@ -266,7 +269,7 @@ def _logprob_gaps(group: Group, logprobs: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.zeros(0), *gaps])
 
 
-def _schedule(settings: Trainer, step: int) -> float:
+def _schedule(settings: TrainerConfig, step: int) -> float:
     """The share of the learning rate that a step gets. The decay reaches 0 just after `decay_steps`."""
     if step <= settings.warmup_steps:
         return step / settings.warmup_steps
@@ -274,7 +277,7 @@ def _schedule(settings: Trainer, step: int) -> float:
     return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[settings.schedule]
 
 
-def _value_head(policy: Policy, ranks: Ranks) -> torch.nn.Module:
+def _value_head(policy: Policy, ranks: DistContext) -> torch.nn.Module:
     if (width := getattr(policy, "hidden_size", None)) is None:
         raise ConfigError("This algorithm puts a value head on a language model. For a game, use grpo's step_weight.")
     linear = torch.nn.Linear(width, 1, device=next(policy.module.parameters()).device)
@@ -282,7 +285,7 @@ def _value_head(policy: Policy, ranks: Ranks) -> torch.nn.Module:
         torch.nn.init.zeros_(parameter)
     head = torch.nn.Sequential(torch.nn.LayerNorm(width, elementwise_affine=False), linear)
     if ranks.size > 1:
-        from rollbook.trainer import sharding  # FSDP is slow to import
+        from rollbook.trainer import fsdp  # FSDP is slow to import
 
-        sharding.shard(head, ranks)
+        fsdp.shard(head, ranks)
     return head

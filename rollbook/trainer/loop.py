@@ -4,32 +4,32 @@ import logging
 import time
 from collections.abc import Sequence
 
-from rollbook import files
-from rollbook.buffer.control import state, stepping
-from rollbook.buffer.control.worker import Worker
 from rollbook.config import Config
-from rollbook.data.schedule import Schedule
-from rollbook.data.tasks import Tasks
-from rollbook.sync.publishing import Publisher
+from rollbook.coordinator import batches, run_state
+from rollbook.coordinator.workers import Worker
+from rollbook.data.dataset import TaskDataset
+from rollbook.data.task_sampler import TaskSampler
+from rollbook.sync.publisher import Publisher
 from rollbook.trainer.baselines import check_group_size
+from rollbook.trainer.batch_loader import BatchLoader
 from rollbook.trainer.checkpoints import Checkpoints
-from rollbook.trainer.feed import Feed
+from rollbook.trainer.distributed import DistributedLearner
+from rollbook.trainer.evaluation import evaluate
 from rollbook.trainer.guards import Guards
-from rollbook.trainer.held_out import evaluate
-from rollbook.trainer.learner import NonFinite
-from rollbook.trainer.recovery import recover
-from rollbook.trainer.team import Team
+from rollbook.trainer.learner import NonFiniteError
+from rollbook.trainer.resume import recover
+from rollbook.utils import atomic_io
 
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, worker: Worker, examples: Schedule | None, held_out: Sequence[Tasks]) -> None:
+def train(config: Config, worker: Worker, examples: TaskSampler | None, held_out: Sequence[TaskDataset]) -> None:
     """Run until the last step, or until `worker.stopping` is set. Either way the state is saved."""
     check_group_size(config)
-    feed = Feed(config, worker, examples)
+    feed = BatchLoader(config, worker, examples)
     guards = Guards(config, worker, feed)
     worker.doing = "loading the model"
-    with Team(config) as team, Publisher(config, worker, team) as publisher:
+    with DistributedLearner(config) as team, Publisher(config, worker, team) as publisher:
         checkpoints = Checkpoints(config, worker, team)
         if not recover(config, worker, feed, team, checkpoints, publisher):
             return
@@ -39,7 +39,7 @@ def train(config: Config, worker: Worker, examples: Schedule | None, held_out: S
             step = feed.last_step + 1
             try:
                 update = team.step(batch.groups, step)
-            except NonFinite as error:
+            except NonFiniteError as error:
                 feed.reject(batch.seqs, "non_finite", str(error))
                 continue
             guards.before_commit(batch, update)
@@ -62,14 +62,16 @@ def train(config: Config, worker: Worker, examples: Schedule | None, held_out: S
         _finish(config, worker, team, publisher, feed.last_step)
 
 
-def _finish(config: Config, worker: Worker, team: Team, publisher: Publisher, step: int) -> None:
+def _finish(config: Config, worker: Worker, team: DistributedLearner, publisher: Publisher, step: int) -> None:
     if not step:
-        reasons = ", ".join(f"{n} by {why}" for why, n in worker.storage.read(stepping.untrained).items())
-        raise worker.halt(f"There was nothing to train on. Groups kept from training: {reasons or 'none were stored'}.")
+        reasons = ", ".join(f"{n} by {why}" for why, n in worker.storage.read(batches.drop_counts).items())
+        raise worker.abort_run(
+            f"There was nothing to train on. Groups kept from training: {reasons or 'none were stored'}."
+        )
     publisher.publish(step, last=True)
-    with files.atomic(config.run_dir / "model") as partial:
+    with atomic_io.atomic_path(config.run_dir / "model") as partial:
         team.save(partial)
-    worker.storage.write(state.put, state.FINISHED, {"step": step, "trainer": worker.id})
+    worker.storage.write(run_state.put, run_state.FINISHED, {"step": step, "trainer": worker.id})
 
 
 def _report(config: Config, worker: Worker, step: int, metrics: dict[str, float]) -> None:

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rollbook.experience import Experience, Group, episode_reward, episodes
+from rollbook.experience import Experience, Group, episode_positions, episode_reward
 from rollbook.policy.devices import to_device
-from rollbook.rounding import merge_ties
-from rollbook.trainer.algorithms.base import Algorithm, Credit, Tokens
+from rollbook.trainer.algorithms.base import Advantages, Algorithm, Tokens
+from rollbook.utils.rounding import merge_ties
 
 Outputs = dict[str, torch.Tensor]  # the models' results for each trained token, by the field of `Tokens`
 
@@ -30,7 +30,7 @@ class Totals(NamedTuple):
     advantages: dict[int, float]  # each record's mean, if the loss computes its own
 
 
-class Outcome(NamedTuple):
+class LossOutput(NamedTuple):
     metrics: dict[str, float]  # `loss`, and means over tokens
     sensitivity: float  # the most that the loss would change, to first order, if every logprob were off by 1
     advantages: list[float]  # for each record
@@ -42,7 +42,7 @@ class UpdateLoss:
         self,
         algorithm: Algorithm,
         groups: Sequence[Group],
-        credit: Sequence[Mapping[str, Credit]],
+        credit: Sequence[Mapping[str, Advantages]],
         old_logprobs: Sequence[np.ndarray] | None,
         scale: float,
     ) -> None:
@@ -95,7 +95,7 @@ class UpdateLoss:
             dict(zip(self._positions, means, strict=False)),
         )
 
-    def outcome(self, totals: Sequence[Totals]) -> Outcome:
+    def outcome(self, totals: Sequence[Totals]) -> LossOutput:
         """Combine the ranks' totals."""
         sums = Counter[str]()
         for total in totals:
@@ -104,7 +104,7 @@ class UpdateLoss:
         logprobs = ChainMap(*(total.logprobs for total in totals))
         computed = ChainMap(*(total.advantages for total in totals))
         credited = [float(np.sum(values)) / max(1, np.size(values)) for values in self._credit["advantages"]]
-        return Outcome(
+        return LossOutput(
             metrics | {"loss": sum(total.loss for total in totals)},
             sum(total.sensitivity for total in totals),
             [computed.get(position, advantage) for position, advantage in enumerate(credited)],
@@ -128,7 +128,7 @@ class UpdateLoss:
         )
 
     def _per_token(
-        self, values: Credit, positions: list[int], like: torch.Tensor, dtype: type = np.float32
+        self, values: Advantages, positions: list[int], like: torch.Tensor, dtype: type = np.float32
     ) -> torch.Tensor:
         """One tensor for the records at `positions`, from a number or an array for each record of the update."""
         arrays = [np.broadcast_to(values[position], self._lengths[position]) for position in positions]
@@ -150,7 +150,7 @@ def _number_episodes(groups: Sequence[Group]) -> tuple[list[int], list[float], l
     rewards: list[float] = []
     sizes: list[int] = []
     for group in groups:
-        records, members = group.experiences, episodes(group.experiences)
+        records, members = group.experiences, episode_positions(group.experiences)
         number_of = {position: number for number, turns in enumerate(members, len(rewards)) for position in turns}
         numbers += [number_of[position] for position in range(len(records))]
         rewards += merge_ties([episode_reward(records[position] for position in turns) or 0.0 for turns in members])

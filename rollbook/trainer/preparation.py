@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from rollbook.config.sections import Trainer
-from rollbook.policy import Policy
+from rollbook.config.schema import TrainerConfig
+from rollbook.policy.base import Policy
+from rollbook.trainer.dist_context import DistContext
 from rollbook.trainer.memory import Budget, Footprint, MemoryPlan, plan_memory, with_activations
 from rollbook.trainer.optimizer import split_masters
-from rollbook.trainer.ranks import Ranks
 
 if TYPE_CHECKING:
-    from rollbook.policy.language import LanguagePolicy
+    from rollbook.policy.causal_lm import LanguagePolicy
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,9 @@ def reference_copy(policy: Policy) -> Policy:
     return copy.deepcopy(policy, frozen)
 
 
-def prepare(policy: Any, reference: Any, settings: Trainer, ranks: Ranks, budget: Budget | None) -> Prepared:
+def prepare(
+    policy: Any, reference: Any, settings: TrainerConfig, ranks: DistContext, budget: Budget | None
+) -> Prepared:
     """With a `budget`, the policy is a language model on one GPU."""
     plan = MemoryPlan.as_configured(settings)
     if ranks.size > 1:
@@ -43,8 +45,8 @@ def prepare(policy: Any, reference: Any, settings: Trainer, ranks: Ranks, budget
     if budget:
         return Prepared(masters, _fit_to_gpu(policy, reference, settings, budget))
     _checkpoint(policy, plan)
-    if hasattr(policy, "train_unsharded"):
-        policy.train_unsharded()
+    if hasattr(policy, "apply_cpu_kernels"):
+        policy.apply_cpu_kernels()
     return Prepared(masters, plan)
 
 
@@ -63,7 +65,7 @@ def _set_precision(policy: Any, reference: Any) -> Parameters:
 
 
 def _fit_to_gpu(
-    policy: "LanguagePolicy", reference: "LanguagePolicy | None", settings: Trainer, budget: Budget
+    policy: "LanguagePolicy", reference: "LanguagePolicy | None", settings: TrainerConfig, budget: Budget
 ) -> MemoryPlan:
     from rollbook.policy.cuda.training import FastTraining  # The compiler is slow to import.
 
@@ -80,15 +82,15 @@ def _fit_to_gpu(
 
 
 def _checkpoint(policy: Any, plan: MemoryPlan) -> None:
-    if plan.checkpoint_above is not None and hasattr(policy, "checkpoint_layers"):
-        policy.checkpoint_layers(plan.checkpoint_above)
+    if plan.checkpoint_above is not None and hasattr(policy, "enable_gradient_checkpointing"):
+        policy.enable_gradient_checkpointing(plan.checkpoint_above)
 
 
-def _shard(policies: Sequence[Policy], ranks: Ranks) -> None:
+def _shard(policies: Sequence[Policy], ranks: DistContext) -> None:
     """FSDP keeps the float32 masters itself, and rounds a layer's weights when it gathers them."""
-    from rollbook.trainer import sharding  # FSDP is slow to import.
+    from rollbook.trainer import fsdp  # FSDP is slow to import.
 
     for parameter in trained_parameters(policies[0]).values():
         parameter.data = parameter.data.float()
     for policy in policies:
-        sharding.shard_policy(policy, ranks)
+        fsdp.shard_policy(policy, ranks)

@@ -7,10 +7,11 @@ from contextlib import closing
 import numpy as np
 
 from rollbook import Experience, Group
-from rollbook.buffer import leasing, reading, writing
-from rollbook.buffer.control import state
+from rollbook.buffer import leases, read
+from rollbook.buffer import write as writing
 from rollbook.buffer.storages import connect
-from rollbook.cli import runs
+from rollbook.coordinator import run_state
+from rollbook.launcher import run_dir
 from rollbook.operators.pipeline import Pipeline
 from rollbook.trainer.algorithms.grpo import GRPO
 from tests.records import record
@@ -21,19 +22,19 @@ HOSTILE = f"=1+1 {MARKUP} \x1b[2J\nepisode forged: reward 9"
 
 def store(url, groups, operators=(), truncated_reward=None, evaluation=False):
     pipeline = Pipeline(operators, truncated_reward, True, 10)
-    verdicts = [None if evaluation else asyncio.run(pipeline.screen(group)) for group in groups]
-    entries = [writing.Entry(*pair, evaluation) for pair in zip(groups, verdicts, strict=True)]
+    verdicts = [None if evaluation else asyncio.run(pipeline.apply(group)) for group in groups]
+    entries = [writing.GroupInsert(*pair, evaluation) for pair in zip(groups, verdicts, strict=True)]
     with closing(connect(url)) as storage:
         return storage.write(writing.put, entries)
 
 
 def train(url, step, seqs, metrics=None, max_uses=1):
     with closing(connect(url)) as storage:
-        loaded = storage.read(reading.load, seqs)
+        loaded = storage.read(read.load_groups, seqs)
         advantages = [each for group in loaded.groups for each in GRPO().advantages(group)]
-        storage.write(leasing.hold, seqs, "story", 60)
-        storage.write(leasing.ack, leasing.Ack("story", seqs, loaded.record_ids, max_uses, step, advantages))
-        storage.write(state.put_metrics, step, metrics or {})
+        storage.write(leases.hold, seqs, "story", 60)
+        storage.write(leases.ack, leases.Ack("story", seqs, loaded.record_ids, max_uses, step, advantages))
+        storage.write(run_state.put_metrics, step, metrics or {})
 
 
 def write(url, transaction, *arguments):
@@ -42,7 +43,7 @@ def write(url, transaction, *arguments):
 
 
 def query(run, sql):
-    with runs.open_to_read(str(run)) as storage, storage.query(sql) as (columns, rows):
+    with run_dir.open_readonly(str(run)) as storage, storage.query(sql) as (columns, rows):
         return [dict(zip(columns, row, strict=True)) for row in rows]
 
 

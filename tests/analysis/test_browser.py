@@ -3,7 +3,7 @@
 import pytest
 
 from rollbook import Group
-from rollbook.buffer.control import state
+from rollbook.coordinator import run_state
 from tests.analysis import stories
 from tests.analysis.stories import MARKUP
 from tests.analysis.viewing import chromium, viewer
@@ -51,8 +51,8 @@ def bare(tmp_path_factory):
     named = Group(id=MARKUP, experiences=[record(**texts, finish_reason="length", info={MARKUP: "\ud800"})])
     groups = [stories.agent_group(), stories.doors_group(), named, *(group(n) for n in range(60))]
     stories.train(url, 1, stories.store(url, groups, ["mask_response_truncated"], 0.0)[:2], {"rollout/reward": 0.25})
-    stories.write(url, state.put, state.HALTED, MARKUP)
-    stories.write(url, state.put_metrics, 1, {MARKUP: 1.0})
+    stories.write(url, run_state.put, run_state.HALTED, MARKUP)
+    stories.write(url, run_state.put_metrics, 1, {MARKUP: 1.0})
     with viewer(url) as running:
         yield url, running.address
 
@@ -94,7 +94,7 @@ def test_a_real_run_from_its_curves_to_one_tasks_replies(page, finished):
 
 def test_curves_follow_the_run(page, bare):
     page.open("overview", "step 1: 0.25")
-    stories.write(bare[0], state.put_metrics, 2, {"rollout/reward": 0.75})
+    stories.write(bare[0], run_state.put_metrics, 2, {"rollout/reward": 0.75})
     assert page.wait_for("step 2: 0.75")
 
 

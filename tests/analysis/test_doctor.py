@@ -8,8 +8,8 @@ import pytest
 
 from rollbook import Group
 from rollbook.analysis.doctor import CHECKS
-from rollbook.buffer import leasing
-from rollbook.buffer.control import reserving, state
+from rollbook.buffer import leases
+from rollbook.coordinator import rollout_scheduler, run_state
 from tests.analysis import stories
 from tests.project import PLUGINS
 from tests.records import group, record
@@ -64,13 +64,15 @@ def fault(check, serious, count, **methods):
 
 
 def go_stale(url, step, seqs):
-    stories.write(url, leasing.drop, seqs[1:], "stale")
+    stories.write(url, leases.drop, seqs[1:], "stale")
     return seqs[:1]
 
 
 def fail(url, step, seqs):
-    failure = reserving.Failure(f"train:99:{step}/0", f"train:99:{step}", "train:99", "workflow", 3, "KeyError", "")
-    stories.write(url, reserving.put_failures, [failure])
+    failure = rollout_scheduler.EpisodeFailure(
+        f"train:99:{step}/0", f"train:99:{step}", "train:99", "workflow", 3, "KeyError", ""
+    )
+    stories.write(url, rollout_scheduler.put_failures, [failure])
     return seqs
 
 
@@ -151,7 +153,7 @@ def test_what_only_looks_like_a_fault_is_not_one(url, rollbook, methods):
 def test_waiting_groups_count_as_untrained_only_once_the_run_has_finished(url, rollbook):
     fault("", False, 0, before_training=lambda url, step, seqs: seqs[:1]).values[0]().write(url)
     assert findings(rollbook, url) == {}
-    stories.write(url, state.put, state.FINISHED, {"step": STEPS})
+    stories.write(url, run_state.put, run_state.FINISHED, {"step": STEPS})
     assert "never read" in findings(rollbook, url)["untrained_tokens"]["summary"]
 
 

@@ -43,7 +43,9 @@ def test_a_replay_leaves_the_examples_alone_and_a_short_one_continues_with_the_n
 def test_apply_and_doctor_count_the_rollouts_alone(run, project):
     assert "Groups that can train: 6 before, 6 after." in command(project, run.run_dir, "apply")
     with open_buffer(f"sqlite:///{run.run_dir}/book.db") as buffer:
-        assert "no_reward_spread" in [each.check for each in doctor.examine(buffer._storage) if each and each.serious]
+        assert "no_reward_spread" in [
+            each.check for each in doctor.run_checks(buffer._storage) if each and each.serious
+        ]
 
 
 def test_an_export_never_passes_a_users_turn_off_as_the_assistants(run, project):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tests.analysis.stories import fingerprint
+from tests.cli.test_cli import cli
 from tests.conftest import POSTGRESQL
 from tests.project import PLUGINS, Project, _command, forks, until
-from tests.test_cli import cli
 
 SETTINGS = ("trainer.steps=6", "trainer.save_every=2", "trainer.keep_checkpoints=3")
 
@@ -228,7 +228,7 @@ def test_an_offline_algorithm_of_ones_own_is_replaced_by_its_kind_alone_even_onc
     project, new, rollbook, tmp_path
 ):
     mine = project.folder / "mine.py"
-    mine.write_text("from rollbook.trainer.algorithms.offline import SFT\n\nclass Mine(SFT): ...\n")
+    mine.write_text("from rollbook.trainer.algorithms.sft_dpo import SFT\n\nclass Mine(SFT): ...\n")
     project.finish(project.start("train", f"trainer.algorithm={mine}:Mine", "trainer.steps=2"))
     refusal = rollbook("replay", project.run_dir, "--into", tmp_path / "no", "trainer.algorithm=grpo", expect=2).err
     assert "holds written examples" in refusal

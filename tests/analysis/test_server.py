@@ -7,11 +7,11 @@ import psutil
 import pytest
 
 from rollbook import Group, RollbookError
-from rollbook.analysis.viewer import curves, lists
-from rollbook.analysis.viewer.replies import Speller
-from rollbook.buffer.control import state
+from rollbook.analysis.viewer import group_list, metrics
+from rollbook.analysis.viewer.group_detail import TokenDecoder
 from rollbook.buffer.storages import connect
-from rollbook.buffer.storages.fenced import fenced
+from rollbook.buffer.storages.sandboxed_sql import sandboxed_queries
+from rollbook.coordinator import run_state
 from tests.analysis import stories
 from tests.analysis.viewing import viewer
 from tests.conftest import POSTGRESQL
@@ -33,7 +33,7 @@ def reader(buffer, url):
 
 
 def select(storage, sql, most=5, seconds=5):
-    with fenced(storage, seconds, 20) as run:
+    with sandboxed_queries(storage, seconds, 20) as run:
         return run(sql, most)
 
 
@@ -71,7 +71,7 @@ def test_a_character_of_several_tokens_is_spelled_once(tmp_path):
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     ids = tokenizer.encode("q:a€b").ids
-    speller = Speller(str(tmp_path / "nowhere"), str(tmp_path))
+    speller = TokenDecoder(str(tmp_path / "nowhere"), str(tmp_path))
     assert speller.spell(record(ids[:2], ids[2:]), 0, 2) == ("q:", ["a", "", "", "€", "b"])
     assert speller.spell(stories.doors_group().experiences[0], 0, 0) is None
 
@@ -137,18 +137,18 @@ def listed(find):
 
 
 def test_a_search_in_parts_finds_each_group_once_newest_first(buffer, reader, monkeypatch):
-    monkeypatch.setattr(lists, "SEARCH_SECONDS", 0)
+    monkeypatch.setattr(group_list, "SEARCH_SECONDS", 0)
     texts = ("It's 100%", "it's 1000", "", "\\")
     buffer.put([group(n, (0.0, n), response=texts[n % 4], task_id=f"t'{n % 3}") for n in range(1, 301)])
 
     def search(kind="", text="", where=""):
-        return listed(lambda before: lists.search(reader, lists.condition(kind, text, where), before))
+        return listed(lambda before: group_list.search(reader, group_list.condition(kind, text, where), before))
 
     assert search() == list(range(300, 0, -1))
     assert search("ready", "it's 100%") == list(range(300, 0, -4))
     assert search(text="\\", where="reward < 8 AND reward > 0 OR 1 = 0 -- low") == [7, 3]
     assert search("cut_off") == []
-    assert listed(lambda before: lists.of_task(reader, "t'1", before)) == list(range(298, 0, -3))
+    assert listed(lambda before: group_list.of_task(reader, "t'1", before)) == list(range(298, 0, -3))
 
 
 def test_a_task_is_followed_across_versions(buffer, reader):
@@ -156,7 +156,9 @@ def test_a_task_is_followed_across_versions(buffer, reader):
         return Group(id=name, experiences=[record(task_id=task, policy_version=version, response=name)])
 
     buffer.put([own(f"train:{row}:{epoch}", f"train:{row}", epoch) for epoch in range(45) for row in (1, 10)])
-    groups = reader.read(lists.with_replies, listed(lambda before: lists.of_task(reader, "train:1", before)), "train:1")
+    groups = reader.read(
+        group_list.with_replies, listed(lambda before: group_list.of_task(reader, "train:1", before)), "train:1"
+    )
     assert [(each["policy_version"], each["replies"][0]["response"]) for each in groups] == [
         (epoch, f"train:1:{epoch}") for epoch in range(44, -1, -1)
     ]
@@ -166,11 +168,11 @@ def test_a_task_is_followed_across_versions(buffer, reader):
 def test_a_long_curve_is_thinned_and_keeps_its_spike(url, reader):
     def measure(db):
         for step in range(1, 1001):
-            state.put_metrics(db, step, {"mine": 9.0 if step == 501 else 1.0})
+            run_state.put_metrics(db, step, {"mine": 9.0 if step == 501 else 1.0})
 
     stories.write(url, measure)
     stories.train(url, 1000, stories.store(url, [group("a")]))
-    assert reader.read(curves.curves, []) == {"curves": {}, "metrics": ["mine"]}
-    points = reader.read(curves.curves, ["mine"])["curves"]["mine"]
-    assert len(points) <= curves.POINTS
+    assert reader.read(metrics.curves, []) == {"curves": {}, "metrics": ["mine"]}
+    points = reader.read(metrics.curves, ["mine"])["curves"]["mine"]
+    assert len(points) <= metrics.POINTS
     assert [point for point in points if point[3] > 1] == [[503, 3.0, 1.0, 9.0]]

@@ -1,5 +1,5 @@
 from rollbook.buffer import retention
-from rollbook.cli import runs
+from rollbook.launcher import run_dir
 from tests.analysis import stories
 from tests.records import group
 
@@ -59,4 +59,4 @@ def test_advantages_are_those_of_the_log(finished, rollbook):
 
 def test_a_password_is_never_printed():
     for url in ("postgresql://me:s3cret@db/book", "postgresql://me@db/book?password=s3cret"):
-        assert runs.without_password(url) == "postgresql://me@db/book"
+        assert run_dir.without_password(url) == "postgresql://me@db/book"

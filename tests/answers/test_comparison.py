@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 from rollbook import Task
-from rollbook.config.sections import Config
-from rollbook.config.task_sets import TaskSet
-from rollbook.data.schedule import RunTasks
-from rollbook.data.tasks import Tasks
+from rollbook.config.schema import Config, TaskSet
+from rollbook.data.dataset import TaskDataset
+from rollbook.data.task_sampler import RunDatasets
 from rollbook.errors import ConfigError
 from rollbook.explorer.rewards import math
 
@@ -173,7 +172,7 @@ def test_an_answer_that_can_never_match_is_refused_by_row(tmp_path, answer):
     (path := tmp_path / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
 
     def read(**explorer):
-        return RunTasks.read(Config(run_dir=tmp_path, model={"path": "m"}, tasks={"path": path}, explorer=explorer))
+        return RunDatasets.read(Config(run_dir=tmp_path, model={"path": "m"}, tasks={"path": path}, explorer=explorer))
 
     with pytest.raises(ConfigError, match=r"tasks\.jsonl, line 2: .*answer"):
         read()
@@ -184,6 +183,6 @@ def test_an_answer_that_can_never_match_is_refused_by_row(tmp_path, answer):
 
 def test_a_semicolon_csv_has_decimal_commas_in_the_math_rewards_answers_only(tmp_path):
     (path := tmp_path / "a.csv").write_text("question;answer\n1,5;0,5\nb;1,500\nc;1.500\n")
-    tasks = Tasks(TaskSet(name="a", path=path), uses_math_reward=True)
+    tasks = TaskDataset(TaskSet(name="a", path=path), uses_math_reward=True)
     assert [(task.prompt, task.answer) for task in tasks] == [("1,5", "0.5"), ("b", "1.500"), ("c", "1500")]
-    assert Tasks(TaskSet(name="a", path=path))[0].answer == "0,5"
+    assert TaskDataset(TaskSet(name="a", path=path))[0].answer == "0,5"

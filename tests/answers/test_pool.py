@@ -11,8 +11,8 @@ import pytest
 from rollbook import Task
 from rollbook.answers import comparison, pool
 from rollbook.explorer.rewards import math
+from tests.launcher.test_supervisor import all_ended
 from tests.project import until
-from tests.runs.test_launcher import all_ended
 
 STALL = r"\boxed{\sum_{n=1}^{10^{12}} n}"
 

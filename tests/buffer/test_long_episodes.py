@@ -10,12 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollbook import Experience, Group, RollbookError, token_arrays
-from rollbook.buffer import packing, writing
-from rollbook.buffer.storages import segments
-from rollbook.buffer.verdict import apply
+from rollbook import Experience, Group, RollbookError
+from rollbook.buffer import serialization, write
+from rollbook.buffer.filter_result import apply_filter_result
+from rollbook.buffer.storages import parquet
 from rollbook.experience import TOKEN_ARRAYS
 from rollbook.operators.pipeline import Pipeline
+from rollbook.utils import token_arrays
 
 
 def episode(name, turns, turn_tokens=600, strips_thinking=False):
@@ -47,10 +48,10 @@ def test_memory_is_linear_from_construction_to_the_trainers_batch(strips_thinkin
         tracemalloc.start()
         try:
             group = Group(id="a", experiences=[r for n in range(2) for r in episode(n, turns, 600, strips_thinking)])
-            verdict = asyncio.run(Pipeline([], None, needs_reward=True, timeout=60).screen(group))
+            verdict = asyncio.run(Pipeline([], None, needs_reward=True, timeout=60).apply(group))
             verdict = dataclasses.replace(verdict, records=shorten_masks(verdict.records))
-            loaded = packing.unpack(packing.pack(group.experiences), [("", "")] * len(group.experiences))
-            batch = list(apply(verdict.pack(group.experiences), loaded).values())
+            loaded = serialization.unpack(serialization.pack(group.experiences), [("", "")] * len(group.experiences))
+            batch = list(apply_filter_result(verdict.pack(group.experiences), loaded).values())
             assert pickle.loads(pickle.dumps(batch)) == verdict.records
             return tracemalloc.get_traced_memory()[1]
         finally:
@@ -61,21 +62,21 @@ def test_memory_is_linear_from_construction_to_the_trainers_batch(strips_thinkin
 
 def test_a_group_is_limited_by_its_stored_size(buffer, monkeypatch):
     records = [*episode(0, 20), *episode(1, 20, strips_thinking=True)]
-    size = packing.packed_array_bytes(records)
-    assert 0 < len(packing.pack(records)) - size < 2048  # The rest is the header.
-    monkeypatch.setattr(writing, "MAX_GROUP_BYTES", size + 1000)
-    monkeypatch.setattr(segments, "ROW_GROUP_TOKENS", 40_000)
+    size = serialization.packed_array_bytes(records)
+    assert 0 < len(serialization.pack(records)) - size < 2048  # The rest is the header.
+    monkeypatch.setattr(write, "MAX_GROUP_BYTES", size + 1000)
+    monkeypatch.setattr(parquet, "ROW_GROUP_TOKENS", 40_000)
     groups = [Group(id="short", experiences=records[:2]), Group(id="long", experiences=records)]
     buffer.put(groups)
     assert buffer.lease(2).groups == groups
     with pytest.raises(RollbookError, match="the limit is"):
-        writing.check_size("longer", [*records, *episode(2, 1)])
+        write.check_size("longer", [*records, *episode(2, 1)])
 
 
 def test_a_group_whose_positions_would_overflow_is_refused():
     [record] = episode(0, 1, 30_000)
     with pytest.raises(RollbookError, match="2,400,000,000 tokens with their contexts"):
-        writing.check_size("many", [record] * 80_000)
+        write.check_size("many", [record] * 80_000)
 
 
 def test_a_long_record_reads_like_a_short_one():
@@ -127,14 +128,14 @@ def test_compact_records_keep_their_values_and_pack_to_the_same_bytes_as_plain_o
         pairs = zip(arrays, episode_ids, strict=False)
         return [Experience(**fields, episode_id=id_, finish_reason="stop") for fields, id_ in pairs]
 
-    plain_blob = packing.pack(build())
+    plain_blob = serialization.pack(build())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(token_arrays, "MIN_PREFIX", 2)
-        patch.setattr(packing, "MIN_PREFIX", 2)
+        patch.setattr(serialization, "MIN_PREFIX", 2)
         records = build()
-        assert packing.pack(records) == plain_blob
-        loaded = packing.unpack(plain_blob, [("", "")] * len(records))
-        assert packing.pack(loaded) == plain_blob
+        assert serialization.pack(records) == plain_blob
+        loaded = serialization.unpack(plain_blob, [("", "")] * len(records))
+        assert serialization.pack(loaded) == plain_blob
     for record, fields in zip(records + loaded, arrays * 2, strict=True):
         for name, values in fields.items():
             assert getattr(record, name) is None if values is None else getattr(record, name).tolist() == values

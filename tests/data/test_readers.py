@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollbook.data import delimited, json_array, jsonl, origins
-from rollbook.data.decimal_commas import DecimalCommas
+from rollbook.data import delimited, json_rows, readers
+from rollbook.data.delimited import DecimalCommas
 from rollbook.errors import ConfigError
 from tests.records import read_tasks
 
@@ -18,7 +18,7 @@ from tests.records import read_tasks
 def rows(path, text=None):
     if text is not None:
         path.write_bytes(text.encode())
-    return [tuple(row.values()) for _, row in origins.rows_of(path)]
+    return [tuple(row.values()) for _, row in readers.rows_of(path)]
 
 
 @pytest.mark.parametrize(
@@ -140,9 +140,9 @@ def generated(size):
 
 @pytest.mark.parametrize("kind", ["jsonl", "json", "csv", "tsv", "parquet", "function"])
 def test_every_format_has_the_same_limit_on_a_row(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(jsonl, "MAX_LINE_CHARACTERS", 1000)
+    monkeypatch.setattr(json_rows, "MAX_LINE_CHARACTERS", 1000)
     monkeypatch.setattr(delimited, "MAX_LINE_CHARACTERS", 1000)
-    monkeypatch.setattr(json_array, "CHUNK", 300)
+    monkeypatch.setattr(json_rows, "CHUNK", 300)
 
     def read(size):
         table, path = generated(size), tmp_path / f"a.{kind}"

@@ -11,10 +11,10 @@ import sys
 import torch
 import transformers
 
-from rollbook.cli.launching.local import free_port
+from rollbook import engines
 from rollbook.config import Config
-from rollbook.explorer import engines
-from rollbook.policy.loading import load_policy
+from rollbook.launcher.local import free_port
+from rollbook.policy.loader import load_policy
 from tests import tiny
 
 CONTEXT = 400
@@ -44,7 +44,7 @@ class Rig:
         self.config, self._runner, self._stack = config, asyncio.Runner(), contextlib.AsyncExitStack()
 
     def __enter__(self):
-        self.engine = self.run(self._stack.enter_async_context(engines.running(self.config)))
+        self.engine = self.run(self._stack.enter_async_context(engines.open_engine(self.config)))
         return self
 
     def __exit__(self, *_):
@@ -72,7 +72,7 @@ class Rig:
 @contextlib.contextmanager
 def server(config, log, *flags):
     """Started with the command that Rollbook tells its users. In the CPU build, `vllm serve` has to be spelt out."""
-    from rollbook.explorer.engines.vllm_server import command
+    from rollbook.engines.vllm.http_client import command
 
     variable, _, _, *words = shlex.split(command(config, config.model.max_model_len))
     words = [word for word in words if word != "--enable-sleep-mode"]  # which the CPU build refuses

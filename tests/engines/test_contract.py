@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import torch
 
-from rollbook.explorer.engines.base import Request
-from rollbook.sync import broadcast, ipc
-from rollbook.sync.tensors import DamagedWeights, tensors_of
-from rollbook.sync.weights import Weights
+from rollbook.engines.base import Request
+from rollbook.policy.state_dict import WeightLoadError, trainable_state_dict
+from rollbook.sync import ipc_transport, nccl_transport
+from rollbook.sync.weights import WeightsRef
 from tests import tiny
 from tests.engines.rig import CONTEXT
-from tests.model.test_engine import PROMPT, as_records, many, sampled
+from tests.engines.test_torch_engine import PROMPT, as_records, many, sampled
 from tests.sync.sharing import offered
 
 LONG = np.random.default_rng(0).integers(6, 21, size=300).tolist()  # more than two blocks of vLLM's cache
@@ -44,7 +44,7 @@ def assert_agree(rig, policy, requests):
 
 
 def test_it_starts_with_the_weights_on_disk_whatever_the_generation_config_says(rig):
-    from rollbook.policy.loading import load_policy
+    from rollbook.policy.loader import load_policy
 
     assert_agree(rig, load_policy(rig.config, torch.device("cpu")), many())
 
@@ -136,13 +136,13 @@ def test_a_request_that_spans_a_sync_carries_on_and_each_token_names_its_version
 
 @pytest.mark.parametrize("method", ["checkpoint", "nccl"])
 def test_after_each_sync_a_long_prompt_has_the_trainers_logprobs(rig, method, tmp_path, monkeypatch):
-    monkeypatch.setattr(broadcast, "BUCKET_BYTES", 100_000)
+    monkeypatch.setattr(nccl_transport, "BUCKET_BYTES", 100_000)
     link = uuid.uuid4().hex
-    with contextlib.closing(broadcast.Sender("127.0.0.1", torch.device("cpu"))) as sender:
+    with contextlib.closing(nccl_transport.Sender("127.0.0.1", torch.device("cpu"))) as sender:
         for version in itertools.islice(VERSIONS, 3):
             policy = rig.trained(version)
-            sender.offer(version, tensors_of(policy.module))
-            weights = Weights(version, address=sender.address, link=link)
+            sender.offer(version, trainable_state_dict(policy.module))
+            weights = WeightsRef(version, address=sender.address, link=link)
             rig.run(
                 rig.engine.load(weights if method == "nccl" else tiny.published(policy.module, tmp_path / "w", version))
             )
@@ -151,7 +151,7 @@ def test_after_each_sync_a_long_prompt_has_the_trainers_logprobs(rig, method, tm
 
 
 def test_weights_arrive_through_shared_memory(rig, tmp_path):
-    with contextlib.closing(ipc.Exporter(tmp_path, None)) as exporter:
+    with contextlib.closing(ipc_transport.Exporter(tmp_path, None)) as exporter:
         policy = rig.trained(next(VERSIONS))
         rig.run(rig.engine.load(offered(exporter, tmp_path, policy.module)))
     assert_agree(rig, policy, many())
@@ -173,17 +173,17 @@ def test_nothing_is_sampled_from_a_broadcast_that_fails(rig, policy, endless, fa
                 yield bucket
 
     async def scenario(engine):
-        with pytest.raises(DamagedWeights, match="did not send" if fault == "breaks off" else "checksum"):
-            await engine.load(Weights(2000, address=sender.address, link=uuid.uuid4().hex))
+        with pytest.raises(WeightLoadError, match="did not send" if fault == "breaks off" else "checksum"):
+            await engine.load(WeightsRef(2000, address=sender.address, link=uuid.uuid4().hex))
         running = asyncio.gather(*map(engine.generate, requests))
         await asyncio.wait([running], timeout=1)
         await engine.load(tiny.published(later.module, tmp_path / "later", 2001))
         return await running
 
-    monkeypatch.setattr(broadcast, "BUCKET_BYTES", 100_000)
+    monkeypatch.setattr(nccl_transport, "BUCKET_BYTES", 100_000)
     later, requests = rig.trained(2000), many(2)
-    with contextlib.closing(broadcast.Sender("127.0.0.1", torch.device("cpu"))) as sender:
-        sender.offer(2000, tensors_of(later.module))
+    with contextlib.closing(nccl_transport.Sender("127.0.0.1", torch.device("cpu"))) as sender:
+        sender.offer(2000, trainable_state_dict(later.module))
         if fault == "breaks off":
             sender._versions[2000] = Failing(sender._versions[2000])
         renamed = {"swaps tensors": {"k_proj": "v_proj", "v_proj": "k_proj"}, "misnames a tensor": {"norm": "morn"}}
@@ -198,8 +198,8 @@ def test_nothing_is_sampled_from_a_broadcast_that_fails(rig, policy, endless, fa
 
 
 def test_weights_that_cannot_be_had_leave_it_serving_the_last(rig, policy, tmp_path):
-    with pytest.raises(DamagedWeights, match="cannot read"):
-        rig.run(rig.engine.load(Weights(3000, {str(tmp_path / "missing"): 0})))
+    with pytest.raises(WeightLoadError, match="cannot read"):
+        rig.run(rig.engine.load(WeightsRef(3000, {str(tmp_path / "missing"): 0})))
     assert_agree(rig, policy, many())
 
 

@@ -8,19 +8,19 @@ import torch
 import transformers
 
 from rollbook import media
-from rollbook.explorer import prompts
-from rollbook.explorer.engines.base import Request
-from rollbook.policy import content
+from rollbook.engines.base import Request
+from rollbook.explorer import token_history
+from rollbook.policy.vision import media_io
 from tests import tiny
-from tests.agents import seeing
 from tests.engines import rig as rigs
 from tests.engines.test_contract import assert_agree
+from tests.policy import tiny_vlm
 
 pytestmark = pytest.mark.vllm
 
 
 def save_model(folder):
-    config, processor, processor.chat_template = seeing.MAKERS["idefics3"]()
+    config, processor, processor.chat_template = tiny_vlm.MAKERS["idefics3"]()
     config.text_config.update(rigs.SIZES)
     config.vision_config.update({"hidden_size": 64, "num_attention_heads": 2})
     torch.manual_seed(0)
@@ -31,8 +31,8 @@ def save_model(folder):
 
 def asking(vocabulary, *sizes):
     pictures = [np.random.default_rng(size).integers(256, size=(*size, 3), dtype=np.uint8) for size in sizes]
-    message = content.load({"role": "user", "content": [part for each in pictures for part in (each, "What?")] or "?"})
-    prompt = prompts.build(vocabulary, [message], [], None)
+    message = media_io.load({"role": "user", "content": [part for each in pictures for part in (each, "What?")] or "?"})
+    prompt = token_history.build(vocabulary, [message], [], None)
     return Request(tokens=prompt.tokens, inputs=media.to_inputs(prompt.media), max_tokens=12, seed=0, temperature=0.7)
 
 

@@ -9,14 +9,13 @@ import pytest
 import torch
 
 from rollbook.config import load_config
-from rollbook.errors import ConfigError
-from rollbook.explorer.engines.base import EngineLost
-from rollbook.policy.loading import load_policy
+from rollbook.errors import ConfigError, EngineLost
+from rollbook.policy.loader import load_policy
 from tests import tiny
 from tests.engines.rig import Rig, config_for
 from tests.engines.test_contract import LONG, after_some_tokens, assert_agree
+from tests.engines.test_torch_engine import as_records, many, sampled
 from tests.manual import examples
-from tests.model.test_engine import as_records, many, sampled
 from tests.project import PLUGINS, Project, until
 
 pytestmark = pytest.mark.vllm
@@ -97,7 +96,7 @@ def test_a_server_that_does_not_suit_the_config_is_refused_with_the_command_to_s
 
 
 def test_the_docs_command_is_the_one_tested():
-    from rollbook.explorer.engines.vllm_server import command  # which needs aiohttp
+    from rollbook.engines.vllm.http_client import command  # which needs aiohttp
 
     config = load_config(Path("configs/gsm8k.yaml"), ["explorer.engine={name: vllm, url: 'http://127.0.0.1:8000'}"])
     [written] = [each.text for each in examples("docs/vllm.md") if "vllm serve" in each.text]

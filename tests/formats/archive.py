@@ -14,13 +14,13 @@ from pathlib import Path
 import numpy as np
 
 from rollbook import Experience, Group, open_buffer
-from rollbook.buffer.control import state
 from rollbook.buffer.schema import FORMAT
 from rollbook.buffer.storages import connect
-from rollbook.cli import runs
-from rollbook.config.loading import make_config
-from rollbook.config.pinning import SECTIONS, pinned_settings
-from rollbook.data import exporting
+from rollbook.config.loader import make_config
+from rollbook.config.resume import SECTIONS, resume_invariants
+from rollbook.coordinator import run_state
+from rollbook.data import export
+from rollbook.launcher import run_dir
 from tests import postgres
 from tests.project import PLUGINS, Project
 
@@ -75,15 +75,15 @@ def train(project, url, steps):
 
 def pinned(config):
     """As the buffer keeps them."""
-    return json.loads(json.dumps({role: pinned_settings(config, role) for role in SECTIONS}))
+    return json.loads(json.dumps({role: resume_invariants(config, role) for role in SECTIONS}))
 
 
 def keep_settings(folder):
     """The `config.yaml` of a run with every nested section, and the settings that a resume compares."""
     config = make_config(NESTED, []).model_copy(update={"run_dir": folder})
-    runs.write_config(config)
-    (folder / f".{runs.CONFIG}.lock").unlink(missing_ok=True)
-    (folder / runs.CONFIG).write_text((folder / runs.CONFIG).read_text().replace(str(folder), NESTED["run_dir"]))
+    run_dir.write_config(config)
+    (folder / f".{run_dir.CONFIG}.lock").unlink(missing_ok=True)
+    (folder / run_dir.CONFIG).write_text((folder / run_dir.CONFIG).read_text().replace(str(folder), NESTED["run_dir"]))
     (folder / "pinned.json").write_text(json.dumps(pinned(config)))
 
 
@@ -97,7 +97,7 @@ def main():
                     buffer.put(games())
                 train(project, url, 3)
                 with open_buffer(url) as buffer:  # so that the zip names no folder of this machine
-                    buffer._storage.write(state.put, state.RUN_DIR, None)
+                    buffer._storage.write(run_state.put, run_state.RUN_DIR, None)
             for database in project.run_dir.rglob("*.db"):
                 with closing(sqlite3.connect(database)) as connection:
                     connection.execute("VACUUM")
@@ -108,7 +108,7 @@ def main():
         subprocess.run(dump, check=True)
         with closing(connect(url, read_only=True)) as storage:
             for name in EXPORTS:
-                exporting.export(storage, kept / name, "records", None)
+                export.export(storage, kept / name, "records", None)
         keep_settings(kept)
         shutil.make_archive(Path(__file__).with_name(f"format_{FORMAT}"), "zip", kept)
 

@@ -11,10 +11,10 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from rollbook import open_buffer
-from rollbook.buffer import reading, schema
-from rollbook.buffer.control import roster
+from rollbook.buffer import read, schema
 from rollbook.config import load_config
-from rollbook.data import importing
+from rollbook.coordinator import workers
+from rollbook.data import import_records
 from tests.conftest import DURABLE
 from tests.formats import archive
 from tests.project import Project
@@ -50,7 +50,7 @@ def test_a_run_stored_in_any_format_opens_whole_and_resumes(storage, url, stored
         else:
             url = archive.url_of(storage, old.run_dir)
         with open_buffer(url) as buffer:
-            assert buffer._storage.read(reading.load, [1, 2, 3, 4, 5], True).groups == archive.games()
+            assert buffer._storage.read(read.load_groups, [1, 2, 3, 4, 5], True).groups == archive.games()
         archive.train(old, url, 5)
 
         with open_buffer(fresh := archive.url_of("sqlite", new.run_dir)) as buffer:
@@ -65,9 +65,9 @@ def test_a_stored_config_loads_and_counts_as_unchanged(stored):
     now, before = archive.pinned(load_config(stored / "config.yaml")), json.loads((stored / "pinned.json").read_text())
     assert before["trainer"]["model.lora"] == {"rank": 4}
     for role, settings in before.items():
-        roster._compare(settings, now[role])
+        workers._compare(settings, now[role])
 
 
 @pytest.mark.parametrize("name", archive.EXPORTS)
 def test_exported_records_import_whole(stored, name):
-    assert [entry.group for entry in importing.entries_of(stored / name)] == archive.games()
+    assert [entry.group for entry in import_records.entries_of(stored / name)] == archive.games()

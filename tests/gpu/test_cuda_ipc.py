@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from rollbook.sync import ipc
-from rollbook.sync.checkpoint import WeightFiles
-from rollbook.sync.checksum import checksum
-from rollbook.sync.tensors import DamagedWeights, read_tensors, tensors_of
+from rollbook.policy.checksum import checksum
+from rollbook.policy.state_dict import WeightLoadError, read_tensors, trainable_state_dict
+from rollbook.sync import ipc_transport
+from rollbook.sync.file_transport import WeightFiles
 from tests.gpu.test_runs import run
+from tests.policy.test_checksum import some_weights
 from tests.project import until
 from tests.sync.sharing import Owner, Reader, Remote, network, offered
-from tests.sync.test_checksum import some_weights
 
 pytestmark = pytest.mark.gpu
 
@@ -52,18 +52,20 @@ def test_weights_on_a_gpu_can_be_written_to_a_new_file_and_over_an_old_one(tmp_p
 @pytest.mark.parametrize("staging_device", [None, CUDA], ids=["in place", "staged"])
 def test_each_version_arrives_and_the_owner_gets_its_memory_back(staging_device, reader, tmp_path):
     before, module = torch.cuda.memory_allocated(), network(1, CUDA)
-    with contextlib.closing(ipc.Exporter(tmp_path, staging_device)) as exporter:
+    with contextlib.closing(ipc_transport.Exporter(tmp_path, staging_device)) as exporter:
         for _ in range(5):
             module[0].weight.data += 1
             weights = offered(exporter, tmp_path, module)
-            assert reader.call("load", weights) == reader.call("read", weights) == checksum(tensors_of(module))
+            assert (
+                reader.call("load", weights) == reader.call("read", weights) == checksum(trainable_state_dict(module))
+            )
     del module
     assert torch.cuda.memory_allocated() == before
 
 
 def test_a_reader_that_is_killed_while_it_has_the_memory_mapped_leaks_none_of_it(reader, tmp_path):
     before = torch.cuda.memory_allocated()
-    with contextlib.closing(ipc.Exporter(tmp_path, CUDA)) as exporter, Remote(Reader, "cuda") as doomed:
+    with contextlib.closing(ipc_transport.Exporter(tmp_path, CUDA)) as exporter, Remote(Reader, "cuda") as doomed:
         doomed.send("signal_itself_while_mapped", offered(exporter, tmp_path, network(1, CUDA)), signal.SIGKILL)
         until(lambda: doomed.process.exitcode == -signal.SIGKILL)
         weights = offered(exporter, tmp_path, network(2, CUDA))
@@ -74,11 +76,11 @@ def test_a_reader_that_is_killed_while_it_has_the_memory_mapped_leaks_none_of_it
 def test_a_reader_keeps_its_copy_when_the_owner_is_killed_and_nothing_is_left_behind(reader, tmp_path):
     with Remote(Owner, tmp_path, "cuda") as owner:
         reader.call("load", weights := owner.call("offer", 1))
-    with pytest.raises(DamagedWeights, match="has ended"):
+    with pytest.raises(WeightLoadError, match="has ended"):
         reader.call("load", weights)
     assert reader.call("checksum") == weights.checksum
     counters = Path("/dev/shm" + json.loads((tmp_path / "shared.json").read_text())["storages"][0]["counter_file"])
-    ipc.sweep(tmp_path)
+    ipc_transport.sweep(tmp_path)
     assert not counters.exists()
 
 

@@ -8,13 +8,13 @@ import torch
 
 from rollbook.engines.torch.engine import TorchEngine
 from rollbook.engines.torch.sizing import Sizing
+from rollbook.policy.causal_lm import LanguagePolicy
 from rollbook.policy.cuda import paged_attention
-from rollbook.policy.language import LanguagePolicy
-from rollbook.policy.vocabulary import Vocabulary
+from rollbook.policy.tokenizer import ChatTokenizer
 from tests import tiny
-from tests.model.test_engine import as_records, endless, generate, many, sampled
-from tests.model.test_paged_kernels import SHAPES, assert_kernel_agrees
-from tests.model.test_scoring import reference
+from tests.engines.test_torch_engine import as_records, endless, generate, many, sampled
+from tests.policy.test_paged_kernels import SHAPES, assert_kernel_agrees
+from tests.policy.test_scoring import reference
 
 pytestmark = pytest.mark.gpu
 
@@ -23,7 +23,7 @@ CUDA = torch.device("cuda", 0)
 
 def on_cuda(architecture="llama", **options):
     torch.compiler.reset()  # One process would otherwise reach the limit on a function's variants.
-    return LanguagePolicy(tiny.model(architecture).to(CUDA), Vocabulary(tiny.tokenizer()), **options)
+    return LanguagePolicy(tiny.model(architecture).to(CUDA), ChatTokenizer(tiny.tokenizer()), **options)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

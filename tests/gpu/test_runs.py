@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import rollbook
-from rollbook.sync import broadcast
-from rollbook.sync.weights import Weights
+from rollbook.sync import nccl_transport
+from rollbook.sync.weights import WeightsRef
 from tests.project import forks, until
 
 pytestmark = pytest.mark.gpu
@@ -77,13 +77,13 @@ def two_gpus():
 
 
 def _receive(address, results):
-    [(_, tensor)] = Weights(1, address=address, link="a/0").read(torch.device("cuda", 1))
+    [(_, tensor)] = WeightsRef(1, address=address, link="a/0").read(torch.device("cuda", 1))
     results.put((str(tensor.device), tensor.tolist()))
 
 
 def test_weights_go_from_one_gpu_to_another_by_nccl():
     two_gpus()
-    with contextlib.closing(broadcast.Sender("127.0.0.1", torch.device("cuda", 0))) as sender:
+    with contextlib.closing(nccl_transport.Sender("127.0.0.1", torch.device("cuda", 0))) as sender:
         sender.offer(1, {"a": torch.arange(5.0)})
         forks.Process(target=_receive, args=(sender.address, results := forks.Queue()), daemon=True).start()
         assert results.get(timeout=120) == ("cuda:1", [0, 1, 2, 3, 4])

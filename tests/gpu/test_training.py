@@ -5,16 +5,16 @@ import logging
 import pytest
 import torch
 
-from rollbook.config.sections import Trainer
-from rollbook.policy import attention, tree
+from rollbook.config.schema import TrainerConfig
+from rollbook.policy import prefix_tree, tree_attention
 from rollbook.policy.cuda import training
 from rollbook.trainer.algorithms.grpo import GRPO
 from rollbook.trainer.learner import Learner
 from rollbook.trainer.memory import Budget
 from tests import tiny
 from tests.gpu.test_decoding import CUDA, on_cuda
-from tests.model.test_fast_training import whole_gradient
-from tests.model.test_scoring import batch
+from tests.policy.test_fast_training import whole_gradient
+from tests.policy.test_scoring import batch
 from tests.records import record
 
 pytestmark = pytest.mark.gpu
@@ -25,9 +25,11 @@ BUDGET = Budget(10**10, 10**10, 512)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.05)], ids=str)
 @pytest.mark.parametrize("architecture", ["qwen2", "gemma3_mixed"])
 def test_the_fast_paths_have_the_cpus_gradient_and_neither_recompile_nor_wait(architecture, dtype, tolerance, caplog):
-    expected = whole_gradient(Learner(tiny.policy(architecture), GRPO(), Trainer()))
+    expected = whole_gradient(Learner(tiny.policy(architecture), GRPO(), TrainerConfig()))
     with caplog.at_level(logging.INFO, "rollbook"):
-        learner = Learner(on_cuda(architecture, dtype=dtype), GRPO(), Trainer(micro_batch_tokens=50), budget=BUDGET)
+        learner = Learner(
+            on_cuda(architecture, dtype=dtype), GRPO(), TrainerConfig(micro_batch_tokens=50), budget=BUDGET
+        )
     assert "Training uses a fused output head and compiled layers." in caplog.text
     with torch._dynamo.config.patch(error_on_recompile=True):
         assert (whole_gradient(learner) - expected).norm() <= tolerance * expected.norm()
@@ -42,8 +44,8 @@ def test_layers_of_a_real_width_do_not_recompile_as_micro_batches_grow(monkeypat
     """Inductor chooses some fusions by a tensor's size, and a tiny model reaches none of the thresholds."""
     shape = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
     monkeypatch.setitem(tiny.ARCHITECTURES, "wide", ("qwen2", shape | {"num_hidden_layers": 2}))
-    policy = Learner(on_cuda("wide", dtype=torch.bfloat16), GRPO(), Trainer(), budget=BUDGET).policy
-    assert tree.decoder_of(policy.module).config._attn_implementation == training.IMPLEMENTATION
+    policy = Learner(on_cuda("wide", dtype=torch.bfloat16), GRPO(), TrainerConfig(), budget=BUDGET).policy
+    assert prefix_tree.decoder_of(policy.module).config._attn_implementation == training.IMPLEMENTATION
     with torch._dynamo.config.patch(error_on_recompile=True):
         for count in (1, 4, 9, 18):
             records = [record([7], policy.random_tokens(900, seed).tolist()) for seed in range(count)]
@@ -52,11 +54,11 @@ def test_layers_of_a_real_width_do_not_recompile_as_micro_batches_grow(monkeypat
 
 @pytest.mark.parametrize("head_dim", [8, 64, 128])
 def test_attention_is_packed_in_bfloat16(head_dim):
-    assert attention.can_pack(CUDA, torch.bfloat16, head_dim, head_dim)
+    assert tree_attention.varlen_supported(CUDA, torch.bfloat16, head_dim, head_dim)
 
 
 def test_an_offloaded_optimizer_keeps_its_moments_on_the_host_and_takes_the_same_steps():
-    settings = [Trainer(learning_rate=1e-3, offload_optimizer=offload) for offload in (False, True)]
+    settings = [TrainerConfig(learning_rate=1e-3, offload_optimizer=offload) for offload in (False, True)]
     on_device, offloaded = (Learner(on_cuda(), GRPO(), chosen) for chosen in settings)
     for step in range(3):
         for learner in (on_device, offloaded):

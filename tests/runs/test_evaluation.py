@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 
 from rollbook import Group, open_buffer
-from rollbook.buffer.control import state
 from rollbook.buffer.storages import SqliteStorage
-from rollbook.cli.evaluating import _lowest_rewards
+from rollbook.cli.eval import _lowest_rewards
 from rollbook.config import Config
-from rollbook.config.pinning import pinned_settings
-from rollbook.explorer.scoring import metrics_of
+from rollbook.config.resume import resume_invariants
+from rollbook.coordinator import run_state
+from rollbook.explorer.evaluation import metrics_of
 from tests.project import PLUGINS
 from tests.records import column, group, record
 
@@ -31,7 +31,7 @@ def test_pass_at_k_is_the_share_of_all_draws_of_k_and_the_error_is_over_tasks():
 
 def test_each_source_and_each_held_out_set_has_its_own_workflow_reward_and_figures(project):
     train, held_out = project.folder / "train.jsonl", project.folder / "eval.jsonl"
-    own = {"reward": f"{PLUGINS}:constant", "workflow": "tests.agents.test_workflows:three_turns"}
+    own = {"reward": f"{PLUGINS}:constant", "workflow": "tests.explorer.workflows.test_workflows:three_turns"}
     sources = [{"name": "plain", "path": str(train), "weight": 3}, {"name": "talk", "path": str(train), **own}]
     sets = [{"name": "easy", "path": str(held_out), "reward": own["reward"]}, {"name": "hard", "path": str(held_out)}]
     settings = ["tasks.path=null", "tasks.eval_path=null", f"tasks.sources={sources}", f"evaluation.sets={sets}"]
@@ -70,8 +70,8 @@ def test_eval_scores_the_base_model_or_a_checkpoint_as_the_run_did(project, algo
 def test_eval_takes_the_lowest_reward_from_a_run_that_scored_alike(tmp_path):
     config = Config(run_dir=tmp_path, model={"path": "base"})
     with closing(SqliteStorage(tmp_path / "book.db")) as storage:
-        storage.write(state.put, "explorer_settings", pinned_settings(config, "explorer"))
-        storage.write(state.put_metrics, 2, {"eval/lowest_reward": -1.0})
+        storage.write(run_state.put, "explorer_settings", resume_invariants(config, "explorer"))
+        storage.write(run_state.put_metrics, 2, {"eval/lowest_reward": -1.0})
     trained = Config(run_dir=tmp_path, model={"path": "trained"})
     assert _lowest_rewards(trained, tmp_path, None) == {"eval/lowest_reward": -1}
     assert _lowest_rewards(config, tmp_path, SimpleNamespace(version=4)) == {"eval/lowest_reward": -1}

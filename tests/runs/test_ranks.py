@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from rollbook.cli.launching.local import free_port
+from rollbook.launcher.local import free_port
 from tests.project import Project, until
 
 pytestmark = pytest.mark.slow

@@ -13,14 +13,14 @@ import typer.main
 from pydantic import BaseModel
 
 from rollbook import open_buffer, plugins
-from rollbook.analysis.doctor.patient import Finding
+from rollbook.analysis.doctor.context import Finding
 from rollbook.analysis.status import status
-from rollbook.buffer.control.plan import Plan
-from rollbook.buffer.control.worker import Worker
 from rollbook.cli.main import app
 from rollbook.config import Config
-from rollbook.config.sections import Judging
-from rollbook.data.record_rows import COLUMNS
+from rollbook.config.schema import RewardOptions
+from rollbook.coordinator.flow_control import RunLimits
+from rollbook.coordinator.workers import Worker
+from rollbook.data.record_format import COLUMNS
 
 PINNED = Path(__file__).with_name("public.txt")
 MODULES = [
@@ -109,7 +109,7 @@ def components():
                 yield from [f"{kind} {name}", *options(target, f"{kind} {name}: ")]
             else:
                 yield f"{kind} {name}{signature(target)}"
-    yield from options(Judging, "any reward: ")
+    yield from options(RewardOptions, "any reward: ")
 
 
 def commands():
@@ -127,7 +127,7 @@ def results():
         for view in VIEWS:
             with buffer._storage.query(f"SELECT * FROM {view}") as (columns, _):
                 yield from (f"view {view}: column {number} is {name}" for number, name in enumerate(columns, 1))
-        with Worker(buffer._storage, "explorer", Plan(1, 1), {}):
+        with Worker(buffer._storage, "explorer", RunLimits(1, 1), {}):
             now = buffer._storage.read(status)
         for key, value in (now | {"workers": now["workers"][0]}).items():
             yield f"json status: {key}"

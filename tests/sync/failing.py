@@ -2,10 +2,10 @@
 
 import errno
 
-from rollbook.explorer.engines import Torch
-from rollbook.sync import shared_memory
+from rollbook.engines import TorchEngineConfig
+from rollbook.sync import ipc_transport
 from rollbook.trainer.algorithms.grpo import GRPO
-from rollbook.trainer.learner import NonFinite
+from rollbook.trainer.learner import NonFiniteError
 from tests.plugins import NotingGRPO
 
 
@@ -13,15 +13,15 @@ def _refuse(_):
     raise OSError(errno.EPERM, "Operation not permitted")
 
 
-class CannotAttach(Torch):
+class CannotAttach(TorchEngineConfig):
     def start(self, config):
-        shared_memory.attach = _refuse
+        ipc_transport.attach_storage = _refuse
         return super().start(config)
 
 
 class CannotExport(GRPO):
     def weights(self, groups):
-        shared_memory.export = _refuse
+        ipc_transport.export_storage = _refuse
         return super().weights(groups)
 
 
@@ -29,5 +29,5 @@ class FirstBatchIsNonFinite(NotingGRPO):
     def weights(self, groups):
         weights = super().weights(groups)
         if any(group.id == "train:0:0" for group in groups):
-            raise NonFinite("the loss is not finite")
+            raise NonFiniteError("the loss is not finite")
         return weights

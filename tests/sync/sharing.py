@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
-from rollbook.sync import ipc
-from rollbook.sync.checksum import checksum
-from rollbook.sync.tensors import tensors_of
-from rollbook.sync.weights import Weights
+from rollbook.policy.checksum import checksum
+from rollbook.policy.state_dict import trainable_state_dict
+from rollbook.sync import ipc_transport
+from rollbook.sync.weights import WeightsRef
 from tests.project import forks
 
 
@@ -24,8 +24,8 @@ def network(seed, device="cpu"):
 
 
 def offered(exporter, folder, module):
-    total = exporter.offer({name: tensor.detach() for name, tensor in tensors_of(module).items()})
-    return Weights(1, shared_in=str(folder), offer_id=exporter.offer_id, checksum=total)
+    total = exporter.offer({name: tensor.detach() for name, tensor in trainable_state_dict(module).items()})
+    return WeightsRef(1, shared_in=str(folder), offer_id=exporter.offer_id, checksum=total)
 
 
 class Reader:
@@ -40,16 +40,16 @@ class Reader:
         return checksum(dict(weights.read()))
 
     def checksum(self):
-        return checksum(tensors_of(self._module))
+        return checksum(trainable_state_dict(self._module))
 
     def signal_itself_while_mapped(self, weights, number):
-        with ipc._mapped(Path(weights.shared_in), weights.offer_id):
+        with ipc_transport._mapped(Path(weights.shared_in), weights.offer_id):
             os.kill(os.getpid(), number)
 
 
 class Owner:
     def __init__(self, folder, device):
-        self._folder, self._device, self._exporter = folder, device, ipc.Exporter(folder, None)
+        self._folder, self._device, self._exporter = folder, device, ipc_transport.Exporter(folder, None)
 
     def offer(self, seed):
         return offered(self._exporter, self._folder, network(seed, self._device))

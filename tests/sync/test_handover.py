@@ -7,9 +7,9 @@ import uuid
 import pytest
 
 from rollbook.config import load_config
-from rollbook.sync import engine_metrics
-from rollbook.sync.doorbell import Doorbell, ring
-from rollbook.sync.turns import ExplorerTurns, TrainerTurns
+from rollbook.coordinator import engine_metrics
+from rollbook.coordinator.doorbell import Doorbell, ring
+from rollbook.sync.colocation import ExplorerGpuLock, TrainerGpuLock
 
 
 def test_a_ring_ends_one_wait_even_if_it_came_first():
@@ -51,7 +51,7 @@ def test_an_engine_sleeps_through_any_number_of_steps_and_wakes_once_for_all_who
             calls.append("step")
         await waiting
 
-    asyncio.run(scenario(ExplorerTurns(config), TrainerTurns(config)))
+    asyncio.run(scenario(ExplorerGpuLock(config), TrainerGpuLock(config)))
     assert calls == ["sleep", *["step"] * 4, "wake"]
 
 

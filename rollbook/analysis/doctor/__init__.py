@@ -2,28 +2,28 @@
 
 from collections.abc import Iterator
 
-from rollbook.analysis.doctor import replies, rewards, training
-from rollbook.analysis.doctor.patient import Finding, Patient
+from rollbook.analysis.doctor import checks
+from rollbook.analysis.doctor.context import Finding, RunStats
 from rollbook.buffer.storages.base import Storage
 
 CHECKS = (
-    replies.cut_offs,
-    replies.repeated_replies,
-    replies.collapsed_replies,
-    rewards.no_reward_spread,
-    rewards.reward_tracks_length,
-    training.logprob_gap,
-    training.entropy_collapse,
-    training.stale_drops,
-    training.stale_training,
-    training.untrained_tokens,
-    rewards.failing_tasks,
-    rewards.eval_in_training,
+    checks.cut_offs,
+    checks.repeated_replies,
+    checks.collapsed_replies,
+    checks.no_reward_spread,
+    checks.reward_tracks_length,
+    checks.logprob_gap,
+    checks.entropy_collapse,
+    checks.stale_drops,
+    checks.stale_training,
+    checks.untrained_tokens,
+    checks.failing_tasks,
+    checks.eval_in_training,
 )
 
 
-def examine(storage: Storage) -> Iterator[Finding | None]:
+def run_checks(storage: Storage) -> Iterator[Finding | None]:
     """Each check's result, as it comes."""
-    patient = Patient(storage)
+    patient = RunStats(storage)
     for check in CHECKS:
         yield check(patient)

@@ -12,11 +12,11 @@ from fastapi import Body, FastAPI, Query, Request, Response
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.staticfiles import StaticFiles
 
-from rollbook.analysis import doctor, episodes
+from rollbook.analysis import doctor, show
 from rollbook.analysis.status import status
-from rollbook.analysis.viewer import curves, lists, replies
+from rollbook.analysis.viewer import group_detail, group_list, metrics
 from rollbook.buffer.storages.base import Storage
-from rollbook.buffer.storages.fenced import fenced
+from rollbook.buffer.storages.sandboxed_sql import sandboxed_queries
 from rollbook.errors import RollbookError
 
 SQL_SECONDS = 5.0
@@ -34,7 +34,7 @@ _HEADERS = {
 }
 
 
-class Examination:
+class DoctorJob:
     """One pass of the doctor. It runs in a thread, so that its page answers at once and fills in."""
 
     def __init__(self, opener: Opener) -> None:
@@ -46,16 +46,16 @@ class Examination:
     def _run(self, opener: Opener) -> None:
         try:
             with opener() as storage:
-                for finding in doctor.examine(storage):
+                for finding in doctor.run_checks(storage):
                     self.results.append(finding and asdict(finding))
         except Exception as error:
             self.error = str(error)
 
 
-def make_app(name: str, opener: Opener, speller: replies.Speller) -> FastAPI:
+def make_app(name: str, opener: Opener, speller: group_detail.TokenDecoder) -> FastAPI:
     """Each request opens the buffer anew, so a slow one holds up no other."""
     app = FastAPI(openapi_url=None)
-    examinations: list[Examination] = []
+    examinations: list[DoctorJob] = []
 
     @app.middleware("http")
     async def guard(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
@@ -72,29 +72,29 @@ def make_app(name: str, opener: Opener, speller: replies.Speller) -> FastAPI:
     @app.get("/api/overview")
     def overview(metric: Annotated[list[str], Query(max_length=32, default_factory=list)]) -> Response:
         with opener() as storage:
-            return _json({"run": name, "status": storage.read(status), **storage.read(curves.curves, metric)})
+            return _json({"run": name, "status": storage.read(status), **storage.read(metrics.curves, metric)})
 
     @app.get("/api/groups")
     def groups(kind: str = "", text: str = "", where: str = "", before: Position = 0) -> Response:
         with opener() as storage:
-            seqs, rest = lists.search(storage, lists.condition(kind, text, where), before)
-            return _json({"groups": storage.read(lists.summaries, seqs), "before": rest})
+            seqs, rest = group_list.search(storage, group_list.condition(kind, text, where), before)
+            return _json({"groups": storage.read(group_list.summaries, seqs), "before": rest})
 
     @app.get("/api/group")
     def group(id: str, start: Position = 0) -> Response:
         with opener() as storage:
-            return _json(replies.side_by_side(storage.read(episodes.find, id), start, speller))
+            return _json(group_detail.side_by_side(storage.read(show.find, id), start, speller))
 
     @app.get("/api/task")
     def task(id: str, before: Position = 0) -> Response:
         with opener() as storage:
-            seqs, rest = lists.of_task(storage, id, before)
-            return _json({"groups": storage.read(lists.with_replies, seqs, id), "before": rest})
+            seqs, rest = group_list.of_task(storage, id, before)
+            return _json({"groups": storage.read(group_list.with_replies, seqs, id), "before": rest})
 
     @app.get("/api/doctor")
     def findings(again: bool = False) -> Response:
         if not examinations or (again and not examinations[0].thread.is_alive()):
-            examinations[:] = [Examination(opener)]
+            examinations[:] = [DoctorJob(opener)]
         [latest] = examinations
         latest.thread.join(0.3)
         running = latest.thread.is_alive()
@@ -103,7 +103,7 @@ def make_app(name: str, opener: Opener, speller: replies.Speller) -> FastAPI:
 
     @app.post("/api/sql")
     def sql(query: Annotated[str, Body(embed=True, max_length=100_000)]) -> Response:
-        with opener() as storage, fenced(storage, SQL_SECONDS, SQL_CHARACTERS) as select:
+        with opener() as storage, sandboxed_queries(storage, SQL_SECONDS, SQL_CHARACTERS) as select:
             columns, rows = select(query, SQL_ROWS + 1)
         return _json({"columns": columns, "rows": rows[:SQL_ROWS], "more": len(rows) > SQL_ROWS})
 

@@ -12,10 +12,18 @@ from rollbook.plugins import Options, Spec
 
 SCHEMES = {"sqlite": "sql", "postgresql": "sql", "postgres": "sql", "file": "file", "queue": "queue"}
 
-__all__ = ["File", "Queue", "Sql", "SqliteStorage", "connect", "database_file", "scheme_of"]
+__all__ = [
+    "FileStorageConfig",
+    "QueueStorageConfig",
+    "SqlStorageConfig",
+    "SqliteStorage",
+    "connect",
+    "database_file",
+    "scheme_of",
+]
 
 
-class Sql(Options):
+class SqlStorageConfig(Options):
     """SQLite or PostgreSQL, by the URL."""
 
     def default_url(self, run_dir: Path) -> str:
@@ -30,7 +38,7 @@ class Sql(Options):
         return PostgresStorage(url, read_only)
 
 
-class File(Options):
+class FileStorageConfig(Options):
     """A folder of Parquet segments."""
 
     def default_url(self, run_dir: Path) -> str:
@@ -42,7 +50,7 @@ class File(Options):
         return FileStorage(_path(url, "file://"), read_only)
 
 
-class Queue(Options):
+class QueueStorageConfig(Options):
     """In memory: in this process, or in a named actor when Ray is connected."""
 
     ray_address: str | None = None  # a running cluster to connect to; a queue never starts one

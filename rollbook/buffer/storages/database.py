@@ -9,12 +9,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from rollbook.buffer import migrations, packing
+from rollbook.buffer import migrations, serialization
 from rollbook.buffer.schema import FORMAT
 from rollbook.buffer.storages.base import Storage, T
 from rollbook.errors import StorageError
 from rollbook.experience import Experience, Group
-from rollbook.waiting import Wait
+from rollbook.utils.polling import Poller
 
 RETRY_SECONDS = 120.0
 
@@ -80,10 +80,10 @@ class Database(Storage):
 
     def pack(self, groups: Sequence[tuple[int, Group]]) -> list[bytes]:
         """For each new group and its seq, the bytes from which `unpack` will rebuild its records."""
-        return [packing.pack(group.experiences) for _, group in groups]
+        return [serialization.pack(group.experiences) for _, group in groups]
 
     def unpack(self, data: bytes, texts: Sequence[tuple[str, str]]) -> list[Experience]:
-        return packing.unpack(data, texts)
+        return serialization.unpack(data, texts)
 
     def reclaim(self) -> None:
         """Free what `pack` put outside the database for groups that no longer have a payload."""
@@ -111,7 +111,7 @@ class Database(Storage):
         with self._lock:
             if self.connection.closed:
                 raise StorageError(f"The buffer {self.name} is closed.")
-            wait, self.retrying = Wait(RETRY_SECONDS), False
+            wait, self.retrying = Poller(RETRY_SECONDS), False
             while True:
                 try:
                     with self.connection.begin():

@@ -7,14 +7,13 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from rollbook import files
-from rollbook.buffer.expressions import LAST_SEQ
-from rollbook.buffer.packing import Damaged, seal, unseal
-from rollbook.buffer.schema import payloads
-from rollbook.buffer.storages import segments
+from rollbook.buffer.schema import LAST_GROUP_PK, payloads
+from rollbook.buffer.serialization import CorruptPayload, decode_frame, encode_frame
+from rollbook.buffer.storages import parquet
 from rollbook.buffer.storages.sqlite import SqliteStorage
 from rollbook.errors import StorageError
 from rollbook.experience import Experience, Group
+from rollbook.utils import atomic_io
 
 SEGMENT_RECORDS = 128  # a larger put is split, so that reading one group never loads much else
 
@@ -28,7 +27,7 @@ class FileStorage(SqliteStorage):
 
     def __init__(self, folder: Path, read_only: bool = False) -> None:
         self._segments = folder / "segments"
-        self._latest: tuple[tuple[int, int], segments.Segment] | None = None  # neighbours are read together
+        self._latest: tuple[tuple[int, int], parquet.Segment] | None = None  # neighbours are read together
         index = folder / "index.db"
         if not (index.exists() and index.stat().st_size) and any(self._segments.glob("*.parquet")):
             raise StorageError(f"{folder} has segments but no index.db. Restore it, or use another folder.")
@@ -53,16 +52,16 @@ class FileStorage(SqliteStorage):
             raise StorageError(f"Cannot write to {self._segments}: {error.strerror}. Nothing was stored.") from error
 
     def unpack(self, data: bytes, texts: Sequence[tuple[str, str]]) -> list[Experience]:
-        (first_seq, checksum, start, count), _ = unseal(data)
+        (first_seq, checksum, start, count), _ = decode_frame(data)
         if self._latest is None or self._latest[0] != (first_seq, checksum):
             path = self._segment(first_seq)
             try:
                 content = path.read_bytes()
             except OSError as error:
-                raise Damaged(f"cannot read {path}: {error.strerror}") from error
+                raise CorruptPayload(f"cannot read {path}: {error.strerror}") from error
             if zlib.crc32(content) != checksum:
-                raise Damaged(f"the checksum of {path} does not match")
-            self._latest = (first_seq, checksum), segments.Segment(content)
+                raise CorruptPayload(f"the checksum of {path} does not match")
+            self._latest = (first_seq, checksum), parquet.Segment(content)
         return self._latest[1].records(start, count)
 
     def reclaim(self) -> None:
@@ -73,18 +72,18 @@ class FileStorage(SqliteStorage):
                 self._segment(first).unlink()
 
     def _append(self, part: Sequence[tuple[int, Group]]) -> list[bytes]:
-        content = segments.encode(part)
-        with files.atomic(self._segment(part[0][0])) as partial:
+        content = parquet.encode(part)
+        with atomic_io.atomic_path(self._segment(part[0][0])) as partial:
             partial.write_bytes(content)
         checksum, pointers, start = zlib.crc32(content), [], 0
         for _, group in part:
-            pointers.append(seal([part[0][0], checksum, start, len(group.experiences)]))
+            pointers.append(encode_frame([part[0][0], checksum, start, len(group.experiences)]))
             start += len(group.experiences)
         return pointers
 
     def _hide_unacknowledged(self) -> None:
-        files.sweep(self._segments)
-        self._hide_from((self.execute(LAST_SEQ).scalar() or 0) + 1)
+        atomic_io.remove_partial_files(self._segments)
+        self._hide_from((self.execute(LAST_GROUP_PK).scalar() or 0) + 1)
 
     def _hide_from(self, seq: int) -> None:
         for first in reversed(self._listing()):

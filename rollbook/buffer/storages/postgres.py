@@ -14,8 +14,7 @@ from psycopg.types.string import TextLoader
 from rollbook.buffer.schema import groups
 from rollbook.buffer.storages.base import Rows
 from rollbook.buffer.storages.database import Database, first_line
-from rollbook.errors import ConfigError, StorageError
-from rollbook.passwords import hide_passwords
+from rollbook.errors import ConfigError, StorageError, hide_passwords
 
 _LOCK = sa.text("SELECT pg_advisory_xact_lock(hashtext('rollbook'), hashtext(current_schema()))")
 _TYPES = {sa.SmallInteger: "int2", sa.BigInteger: "int8", sa.Integer: "int4", sa.Double: "float8", sa.Text: "text"}

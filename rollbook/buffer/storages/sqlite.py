@@ -8,12 +8,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from rollbook.buffer.expressions import LAST_SEQ
-from rollbook.buffer.schema import groups
+from rollbook.buffer.schema import LAST_GROUP_PK, groups
 from rollbook.buffer.storages.base import Rows
 from rollbook.buffer.storages.database import RETRY_SECONDS, Database
 from rollbook.errors import StorageError
-from rollbook.waiting import Wait
+from rollbook.utils.polling import Poller
 
 _READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
 
@@ -36,7 +35,7 @@ class SqliteStorage(Database):
         self.driver.executemany(f"INSERT INTO {table.name} VALUES ({', '.join('?' * len(table.c))})", rows)
 
     def insert_groups(self, rows: Sequence[dict[str, Any]]) -> dict[str, int]:
-        first = (self.fetch(LAST_SEQ)[0][0] or 0) + 1
+        first = (self.fetch(LAST_GROUP_PK)[0][0] or 0) + 1
         names = groups.c.keys()[1:]
         self.insert_rows(groups, [(seq, *map(row.get, names)) for seq, row in enumerate(rows, first)])
         return {row["id"]: seq for seq, row in enumerate(rows, first)}
@@ -60,7 +59,7 @@ class SqliteStorage(Database):
         except OSError as error:
             raise StorageError(f"Cannot make a folder for the buffer {self._path}: {error.strerror}") from error
         connection = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
-        wait = Wait(RETRY_SECONDS)
+        wait = Poller(RETRY_SECONDS)
         while True:  # two processes that both switch a new file to WAL do not wait for each other
             try:
                 connection.executescript("PRAGMA page_size = 16384; PRAGMA journal_mode = WAL")

@@ -15,10 +15,10 @@ import torch
 from rollbook.engines.torch import sampler
 from rollbook.engines.torch.kv_cache import KVPool
 from rollbook.engines.torch.sequence import Sample, Sequence, noise_for
-from rollbook.policy import tree
+from rollbook.policy import prefix_tree
+from rollbook.policy.causal_lm import LanguagePolicy
 from rollbook.policy.cuda import compiling, paged_attention
 from rollbook.policy.devices import to_device
-from rollbook.policy.language import LanguagePolicy
 from rollbook.policy.sampling import SamplingParams, truncated
 
 STEPS = 16  # Tokens in a burst.
@@ -34,7 +34,7 @@ class BurstDecoder:
     @torch.inference_mode()
     def __init__(self, policy: LanguagePolicy, max_batch: int, use_graphs: bool, use_compiler: bool) -> None:
         self._policy, self.uses_graphs, self._use_compiler = policy, use_graphs, use_compiler
-        self._decoder, self._device = tree.decoder_of(policy.module), policy.module.device
+        self._decoder, self._device = prefix_tree.decoder_of(policy.module), policy.module.device
         self._head = policy.module.get_output_embeddings()
         self._vocabulary_size: int = self._head.out_features
         self._draw = compiling.compiled(sampler.draw) if use_compiler else sampler.draw
@@ -135,7 +135,7 @@ class BurstDecoder:
         try:
             yield
         finally:
-            self._decoder.config._attn_implementation = tree.IMPLEMENTATION
+            self._decoder.config._attn_implementation = prefix_tree.IMPLEMENTATION
             for layer in layers:
                 del layer.forward
 

@@ -15,18 +15,18 @@ from typing import TypeVar
 
 import torch
 
-from rollbook.calling import in_thread
+from rollbook.engines.base import Generation, LanguageEngine, Request, SequenceState
 from rollbook.engines.torch.runner import ModelRunner
 from rollbook.engines.torch.scheduler import Limits, Scheduler
 from rollbook.engines.torch.sequence import Burst, Sequence, TreePass
 from rollbook.engines.torch.sizing import Sizing
-from rollbook.explorer.chat import Chat
-from rollbook.explorer.engines.base import EngineLost, Generation, LanguageEngine, Reply, Request
+from rollbook.errors import EngineLost
 from rollbook.policy import devices, reference
-from rollbook.policy.language import LanguagePolicy
+from rollbook.policy.causal_lm import LanguagePolicy
 from rollbook.policy.sampling import SamplingParams
-from rollbook.sync.tensors import DamagedWeights
-from rollbook.sync.weights import Weights
+from rollbook.policy.state_dict import WeightLoadError
+from rollbook.sync.weights import WeightsRef
+from rollbook.utils.concurrency import in_thread
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,6 @@ T = TypeVar("T")
 
 
 class TorchEngine(LanguageEngine):
-    session = Chat
-
     def __init__(
         self,
         policy: LanguagePolicy,
@@ -52,7 +50,7 @@ class TorchEngine(LanguageEngine):
         self._driver: asyncio.Task[None] | None = None
         self._failure: Future[None] = Future()
         self._metrics: Counter[str] = Counter()
-        policy.only_sample()
+        policy.prepare_for_inference()
         self._max_batch = sizing.limits(policy).max_batch
         if policy.shares_prefixes and (self._device.type == "cuda" if use_bursts is None else use_bursts):
             self._thread.submit(self._start_with_bursts, samplings).result()
@@ -60,7 +58,7 @@ class TorchEngine(LanguageEngine):
             self._runner, self._scheduler = ModelRunner(policy), Scheduler(self._current_limits())
 
     async def generate(self, request: Request) -> Generation:
-        sequence = Sequence(Reply(request, self, self._policy.size), self._policy)
+        sequence = Sequence(SequenceState(request, self, self._policy.size), self._policy)
         self._pending[request] = sequence, (result := asyncio.get_running_loop().create_future())
         self._scheduler.waiting.append(sequence)
         if self._driver is None or self._driver.done():
@@ -77,12 +75,12 @@ class TorchEngine(LanguageEngine):
             sequence.response.ending = sequence.response.ending or sequence.response.ended("abort", "abort")
             self._answer(sequence)
 
-    async def load(self, weights: Weights) -> None:
+    async def load(self, weights: WeightsRef) -> None:
         copy_into = await in_thread(lambda: weights.fetch(self._device))
         async with self._lock:
             try:
                 await self._on_thread(functools.partial(copy_into, self._policy.module))
-            except DamagedWeights:
+            except WeightLoadError:
                 raise
             except Exception as error:  # The model may now hold a mix of two versions.
                 self._fail(error)

@@ -12,8 +12,8 @@ import torch
 from rollbook.engines.torch import sampler
 from rollbook.engines.torch.kv_cache import KVPool
 from rollbook.engines.torch.sequence import Burst, Sample, Sequence, TreePass, noise_for
+from rollbook.policy.causal_lm import LanguagePolicy
 from rollbook.policy.devices import to_device
-from rollbook.policy.language import LanguagePolicy
 from rollbook.policy.sampling import SamplingParams, truncated
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ import numpy as np
 
 from rollbook.engines.torch.kv_cache import PrefixCache
 from rollbook.engines.torch.sequence import Burst, Sample, Sequence, TreePass
-from rollbook.policy.tree import Branch
+from rollbook.policy.prefix_tree import Branch
 
 LOOKAHEAD = 16  # Admission leaves slots for so many more tokens of each sequence, so that preemption is rare.
 CONTEXT_PER_PREFILL_TOKEN = 32  # A pass gathers its sequences' cached keys, which takes memory too.

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from rollbook.engines.base import SequenceState
 from rollbook.engines.torch.kv_cache import ROOT
 from rollbook.engines.torch.sampler import gumbel_noise
-from rollbook.explorer.engines.base import Reply
-from rollbook.policy.language import LanguagePolicy
+from rollbook.policy.causal_lm import LanguagePolicy
+from rollbook.policy.prefix_tree import Branch
 from rollbook.policy.sampling import SamplingParams
-from rollbook.policy.tree import Branch
 
 _PRIVATE_ROOTS = itertools.count(ROOT - 1, -1)
 
@@ -20,7 +20,7 @@ _PRIVATE_ROOTS = itertools.count(ROOT - 1, -1)
 class Sequence:
     """A prompt with its response so far, and the slots that it holds while it runs."""
 
-    def __init__(self, response: Reply, policy: LanguagePolicy) -> None:
+    def __init__(self, response: SequenceState, policy: LanguagePolicy) -> None:
         self.response, request = response, response.request
         prompt = np.array(request.tokens)
         self.media = policy.places(prompt, request.inputs)
@@ -44,7 +44,7 @@ class Sequence:
 
     @property
     def tokens_left(self) -> int:
-        return self.response.room - len(self.response.tokens)
+        return self.response.max_new_tokens - len(self.response.tokens)
 
     @property
     def is_finished(self) -> bool:

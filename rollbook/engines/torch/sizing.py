@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from rollbook.engines.torch.scheduler import Limits
-from rollbook.policy import devices, footprint
-from rollbook.policy.language import LanguagePolicy
+from rollbook.policy import devices
+from rollbook.policy.causal_lm import LanguagePolicy
 
 CPU_LIMITS = Limits(max_batch=128, cache_tokens=32_768)
 LARGEST_BATCH = 1024
@@ -29,14 +29,14 @@ class Sizing:
             return Limits(self.max_batch or CPU_LIMITS.max_batch, self.cache_tokens or CPU_LIMITS.cache_tokens)
         available = devices.available_bytes(device)
         if self.beside_trainer:
-            available = min(available, int(footprint.CONCURRENT_ENGINE_SHARE * devices.total_bytes(device)))
+            available = min(available, int(devices.CONCURRENT_ENGINE_SHARE * devices.total_bytes(device)))
         return self.limits_within(policy, available)
 
     def limits_within(self, policy: LanguagePolicy, available: int) -> Limits:
         config, element_size = policy.module.config.get_text_config(), policy.dtype.itemsize
         rows = int(WORKING_SHARE * available / (BYTES_PER_LOGIT * policy.size))
-        slots = int(CACHE_SHARE * available / footprint.kv_bytes_per_token(config, element_size))
-        prefill = int(WORKING_SHARE * available / footprint.prefill_bytes_per_token(config, element_size))
+        slots = int(CACHE_SHARE * available / devices.kv_bytes_per_token(config, element_size))
+        prefill = int(WORKING_SHARE * available / devices.prefill_bytes_per_token(config, element_size))
         return Limits(
             max_batch=self.max_batch or max(1, min(rows, self.concurrency, LARGEST_BATCH)),
             cache_tokens=self.cache_tokens or max(1, slots),

@@ -8,14 +8,14 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from rollbook.engines.base import Request, SequenceState
 from rollbook.engines.torch import bursts
 from rollbook.engines.torch.runner import ModelRunner
 from rollbook.engines.torch.scheduler import Limits, Scheduler
 from rollbook.engines.torch.sequence import Sequence
-from rollbook.explorer.engines.base import Reply, Request
 from rollbook.policy import reference
+from rollbook.policy.causal_lm import LanguagePolicy
 from rollbook.policy.cuda import checks
-from rollbook.policy.language import LanguagePolicy
 from rollbook.policy.sampling import SamplingParams
 
 log = logging.getLogger(__name__)
@@ -97,5 +97,5 @@ def _trial_sequences(policy: LanguagePolicy) -> list[Sequence]:
     for number, length in enumerate(PROMPT_LENGTHS * 2):
         prompt = policy.random_tokens(min(length, max(1, policy.max_model_len // 2)), number % len(PROMPT_LENGTHS))
         request = Request(tokens=prompt.tolist(), max_tokens=bursts.STEPS + 2 + number, seed=number)
-        sequences.append(Sequence(Reply(request, policy, policy.size), policy))
+        sequences.append(Sequence(SequenceState(request, policy, policy.size), policy))
     return sequences

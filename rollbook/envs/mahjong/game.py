@@ -4,8 +4,8 @@ import random
 
 import numpy as np
 
-from rollbook.envs.mahjong import codes
-from rollbook.envs.mahjong.codes import ACTIONS, CHI, CLAIM, KINDS, KONG, NAMES, NO_TILE, PASS, PONG, ROB, TURN, WIN
+from rollbook.envs.mahjong import encoding
+from rollbook.envs.mahjong.encoding import ACTIONS, CHI, CLAIM, KINDS, KONG, NAMES, NO_TILE, PASS, PONG, ROB, TURN, WIN
 from rollbook.envs.mahjong.hand import Hand
 
 _ANY = bytes([0, *[1] * 255])  # turns counts into flags
@@ -19,7 +19,7 @@ class Game:
     """
 
     def __init__(self, seed: int | str = 0, min_fan: int = 0) -> None:
-        self._wall = list(codes.TILES)  # drawn from its end; replacements come from its start
+        self._wall = list(encoding.TILES)  # drawn from its end; replacements come from its start
         random.Random(seed).shuffle(self._wall)
         self.hands = [Hand() for _ in range(4)]
         self.seat = self._player = 0  # who is asked, and whose turn it is
@@ -54,7 +54,7 @@ class Game:
     def play(self, action: int) -> None:
         if not (0 <= action < ACTIONS and self._legal[action]):
             raise ValueError(f"seat {self.seat} may not play action {action} now")
-        self.moves[self.seat].append(codes.describe(action, self.pending))
+        self.moves[self.seat].append(encoding.describe(action, self.pending))
         hand = self.hands[self.seat]
         if self.phase != TURN:
             self._claims.append((self.seat, action))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rollbook.envs.mahjong.codes import KINDS, NAMES, SUITED
+from rollbook.envs.mahjong.encoding import KINDS, NAMES, SUITED
 from rollbook.errors import import_extra
 
 scoring = import_extra("MahjongGB", "mahjong")

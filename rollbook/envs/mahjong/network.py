@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from rollbook.envs.mahjong import codes
-from rollbook.envs.mahjong.codes import CHI, KINDS, KONG, PONG, SUITED
+from rollbook.envs.mahjong import encoding
+from rollbook.envs.mahjong.encoding import CHI, KINDS, KONG, PONG, SUITED
 
 _NEVER = -1e9
 _REACH = (-2, -1, 0, 1, 2)
@@ -49,15 +49,15 @@ class Network(nn.Module):
 
     def _features(self, observations: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """For each tile [batch, 34, features]; the pending tile, one-hot; and facts of the whole table."""
-        planes = observations[:, : codes.FLOWERS].unflatten(1, (codes.PLANES, KINDS))
+        planes = observations[:, : encoding.FLOWERS].unflatten(1, (encoding.PLANES, KINDS))
         hand, one_hot = planes[:, 0], nn.functional.one_hot
-        pending = one_hot(observations[:, codes.PENDING].long(), KINDS + 1)[:, :KINDS].float()
+        pending = one_hot(observations[:, encoding.PENDING].long(), KINDS + 1)[:, :KINDS].float()
         unseen = (4 - planes.sum(1) - pending) / 4
         own = torch.stack(((hand >= 1).float(), (hand >= 2).float(), (hand >= 3).float(), unseen, pending), dim=2)
         around = nn.functional.pad(own, (0, 0, 0, 1)).index_select(1, self.neighbours).view(len(own), KINDS, -1)
         single = (planes[:, 1, :, None] / 3, (hand[..., None] == 4).float(), self.kinds.expand(len(own), -1, -1))
-        turn = observations[:, codes.PLAYER : codes.PHASE + 1].long()
-        counted = observations[:, codes.FLOWERS : codes.WALL] / 4, observations[:, codes.WALL, None] / 90
+        turn = observations[:, encoding.PLAYER : encoding.PHASE + 1].long()
+        counted = observations[:, encoding.FLOWERS : encoding.WALL] / 4, observations[:, encoding.WALL, None] / 90
         pairs = own[..., 1:3].sum(1) / 3
         facts = (*counted, pairs, one_hot(turn, 4).flatten(1))
         return torch.cat((around, *single), dim=2), pending, torch.cat(facts, dim=1)

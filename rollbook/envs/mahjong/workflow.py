@@ -6,8 +6,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from rollbook.envs.mahjong.game import Game
-from rollbook.envs.mahjong.greedy import greedy
-from rollbook.explorer.workflows.self_play import Match, SelfPlay
+from rollbook.envs.mahjong.greedy_bot import greedy
+from rollbook.explorer.workflows.self_play import SelfPlay, TurnBasedGame
 
 
 class Mahjong(SelfPlay):
@@ -18,11 +18,11 @@ class Mahjong(SelfPlay):
     closer_reward: float = 1.0  # for each step closer to a win; a step away costs as much
     eval_opponents: list[Literal["random", "greedy"]] = Field(["random"], min_length=1)
 
-    def begin(self, seed: int) -> Match:
+    def begin(self, seed: int) -> TurnBasedGame:
         return _Deal(self, Game(seed, self.min_fan))
 
 
-class _Deal(Match):
+class _Deal(TurnBasedGame):
     seats = (0, 1, 2, 3)
 
     def __init__(self, settings: Mahjong, game: Game) -> None:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollbook.errors import ConfigError
-from rollbook.explorer.retrying import PermanentFailure
+from rollbook.utils.concurrency import PermanentFailure
 
 log = logging.getLogger(__name__)
 

@@ -1,9 +1,9 @@
 """A workflow is an async function of a task and a chat. It returns the reward, or None to leave that to the judges."""
 
 from rollbook.explorer.chat import Chat
-from rollbook.explorer.table import Seat, Table
-from rollbook.explorer.workflows.asking import single_turn
+from rollbook.explorer.game_session import Seat, Table
 from rollbook.explorer.workflows.environment import Environment
+from rollbook.explorer.workflows.one_turn import single_turn
 from rollbook.explorer.workflows.tool_agent import ToolAgent
 from rollbook.explorer.workflows.tools import ToolResult
 

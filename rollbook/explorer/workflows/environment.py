@@ -9,12 +9,12 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field
 
 from rollbook import plugins
-from rollbook.calling import Lane
+from rollbook.experience import Task
 from rollbook.explorer.chat import Chat
-from rollbook.explorer.workflows.asking import opening
+from rollbook.explorer.workflows.one_turn import initial_messages
 from rollbook.plugins import Options
-from rollbook.policy.content import as_content
-from rollbook.task import Task
+from rollbook.policy.vision.media_io import as_content
+from rollbook.utils.concurrency import SerialExecutor
 
 CLOSE_TIMEOUT = 30.0
 
@@ -39,7 +39,7 @@ class Environment(Options):
 
     async def __call__(self, task: Task, chat: Chat) -> dict[str, float] | None:
         factory, options = plugins.check("env", self.env)
-        with Lane(chat._settings.shared_loop) as lane:
+        with SerialExecutor(chat._settings.shared_loop) as lane:
             env = await lane.call(functools.partial(factory, **options))
             try:
                 await self._play(task, chat, env, lane)
@@ -48,7 +48,7 @@ class Environment(Options):
                     await lane.call(getattr(env, "close", lambda: None), timeout=CLOSE_TIMEOUT)
         return None if self.judged else {}
 
-    async def _play(self, task: Task, chat: Chat, env: Any, lane: Lane) -> None:
+    async def _play(self, task: Task, chat: Chat, env: Any, lane: SerialExecutor) -> None:
         seed = task.row.get("seed", zlib.crc32(task.id.encode()))  # one for the group, whose members share a baseline
         reset = functools.partial(env.reset, seed=int(seed), options=dict(task.row))
         observation, _ = _unpacked("reset", "observation, info", await lane.call(reset))
@@ -56,7 +56,9 @@ class Environment(Options):
         for rounds in range(1, self.max_env_steps + 1):
             if not self.history:
                 chat.messages.clear()
-            reply = await chat.send(opening(None if chat.messages else self.system_prompt, as_content(observation)))
+            reply = await chat.send(
+                initial_messages(None if chat.messages else self.system_prompt, as_content(observation))
+            )
             step = await lane.call(env.step, self._action(reply, chat._last_stop_string()))
             names = "observation, reward, terminated, truncated, info"
             observation, reward, done, timed_out, _ = _unpacked("step", names, step)

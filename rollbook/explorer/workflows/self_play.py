@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from rollbook.explorer.table import Table
+from rollbook.experience import Task
+from rollbook.explorer.game_session import Table
 from rollbook.plugins import Options
-from rollbook.task import Task
 
 _SEEDS_PER_TASK = 4096  # one for each member of its group
 
 
-class Match(ABC):
+class TurnBasedGame(ABC):
     """One game, from its start."""
 
     seats: Sequence[Any]
@@ -57,7 +57,7 @@ class SelfPlay(Options):
     eval_opponents: Sequence[str] = ("random",)
 
     @abstractmethod
-    def begin(self, seed: int) -> Match: ...
+    def begin(self, seed: int) -> TurnBasedGame: ...
 
     async def __call__(self, task: Task, table: Table) -> None:
         if not isinstance(table, Table):

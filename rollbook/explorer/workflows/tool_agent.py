@@ -9,19 +9,21 @@ from typing import Any
 
 from pydantic import Field, PrivateAttr
 
-from rollbook import calling
 from rollbook.errors import ConfigError, suggest
+from rollbook.experience import Task
 from rollbook.explorer.chat import Chat
-from rollbook.explorer.workflows import tool_calls
-from rollbook.explorer.workflows.asking import opening
-from rollbook.explorer.workflows.tool_calls import Call
-from rollbook.explorer.workflows.tools import Signature, Source, ToolResult
+from rollbook.explorer.workflows import tool_parser
+from rollbook.explorer.workflows.one_turn import initial_messages
+from rollbook.explorer.workflows.tool_parser import Call
+from rollbook.explorer.workflows.tools import Signature, ToolProvider, ToolResult
 from rollbook.plugins import Options
-from rollbook.policy import content
-from rollbook.policy.vocabulary import Message, parts_of, text_of
-from rollbook.task import Task
+from rollbook.policy.tokenizer import Message, parts_of, text_of
+from rollbook.policy.vision import media_io
+from rollbook.utils import concurrency
 
-Tools = dict[str, tuple[Signature, Callable[..., Any], calling.Lane | None]]  # a function has no lane of its own
+Tools = dict[
+    str, tuple[Signature, Callable[..., Any], concurrency.SerialExecutor | None]
+]  # a function has no lane of its own
 
 
 class ToolAgent(Options):
@@ -33,10 +35,10 @@ class ToolAgent(Options):
     max_parallel_calls: int = Field(4, ge=1)  # in one reply
     tool_timeout: float = Field(30.0, gt=0)
     max_output_chars: int = Field(4000, ge=1)
-    _sources: list[Source] = PrivateAttr()
+    _sources: list[ToolProvider] = PrivateAttr()
 
     def model_post_init(self, _: Any) -> None:
-        self._sources = [Source(spec) for spec in self.tools]
+        self._sources = [ToolProvider(spec) for spec in self.tools]
         names = Counter(signature.name for source in self._sources for signature in source.signatures)
         if twice := [name for name, count in names.items() if count > 1]:
             raise ConfigError(f"two tools are named {twice[0]}.")
@@ -45,11 +47,11 @@ class ToolAgent(Options):
         async with contextlib.AsyncExitStack() as stack:
             tools = await self._open(task, chat, stack)
             chat.tools = [signature.schema for signature, *_ in tools.values()]
-            messages = opening(self.system_prompt, task.prompt)
+            messages = initial_messages(self.system_prompt, task.prompt)
             for turn in range(1, self.max_turns + 1):
                 chat.info["num_turns"] = 2 * turn
                 response = await chat.send(messages)
-                if not (calls := tool_calls.parse(response, chat._last_stop_string())):
+                if not (calls := tool_parser.parse(response, chat._last_stop_string())):
                     return
                 if turn < self.max_turns:
                     messages = await self._answer(chat, tools, calls)
@@ -58,14 +60,14 @@ class ToolAgent(Options):
     async def _open(self, task: Task, chat: Chat, stack: contextlib.AsyncExitStack) -> Tools:
         tools: Tools = {}
         for source in self._sources:
-            lane = stack.enter_context(calling.Lane(chat._settings.shared_loop))
+            lane = stack.enter_context(concurrency.SerialExecutor(chat._settings.shared_loop))
             functions, state = await source.open(task, lane)
             if hasattr(state, "close"):
                 stack.push_async_callback(self._close, state, lane)
             tools |= {s.name: (s, functions[s.name], None if state is None else lane) for s in source.signatures}
         return tools
 
-    async def _close(self, state: Any, lane: calling.Lane) -> None:
+    async def _close(self, state: Any, lane: concurrency.SerialExecutor) -> None:
         with contextlib.suppress(TimeoutError):  # behind a call that is stuck
             await lane.call(state.close, timeout=self.tool_timeout)
 
@@ -78,7 +80,7 @@ class ToolAgent(Options):
         results = await asyncio.gather(*(self._run(chat, tools, call) for call in calls))
         noted = []
         for call, (message, reward) in zip(calls, results, strict=True):
-            noted.append({"name": call.name, "arguments": call.arguments, "result": text_of(message, content.MARKERS)})
+            noted.append({"name": call.name, "arguments": call.arguments, "result": text_of(message, media_io.MARKERS)})
             if reward is not None:
                 chat.reward_step(reward)
         chat.note(tool_calls=noted)
@@ -96,11 +98,15 @@ class ToolAgent(Options):
         except ValueError as error:
             return self._shorten(named | {"content": f"Error: {error}"}), None
         try:
-            with contextlib.nullcontext(lane) if lane else calling.Lane(chat._settings.shared_loop) as own:
+            with (
+                contextlib.nullcontext(lane) if lane else concurrency.SerialExecutor(chat._settings.shared_loop) as own
+            ):
                 result = await own.call(bound, timeout=self.tool_timeout)
             result = result if isinstance(result, ToolResult) else ToolResult(result)
-            message: Message = named | {"content": content.as_content(result.content)}
-            loaded = message if content.is_text([message]) else await calling.in_thread(lambda: content.load(message))
+            message: Message = named | {"content": media_io.as_content(result.content)}
+            loaded = (
+                message if media_io.is_text([message]) else await concurrency.in_thread(lambda: media_io.load(message))
+            )
         except Exception as error:
             return self._shorten(named | {"content": f"Error: {type(error).__name__}: {error}"}), None
         return self._shorten(loaded), result.reward

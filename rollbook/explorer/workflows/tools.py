@@ -12,9 +12,9 @@ import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
 from rollbook import plugins
-from rollbook.calling import Lane
 from rollbook.errors import ConfigError
-from rollbook.task import Task
+from rollbook.experience import Task
+from rollbook.utils.concurrency import SerialExecutor
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Signature:
         return {str(field.alias): getattr(checked, name) for name, field in self.arguments.model_fields.items()}
 
 
-class Source:
+class ToolProvider:
     """One entry of `tools`: a function, or a class whose public methods are tools and which each episode makes anew."""
 
     def __init__(self, spec: plugins.Spec) -> None:
@@ -57,7 +57,7 @@ class Source:
         else:
             self.signatures = [_signature(plugins.label("tool", spec), self._target, {"task", *self._options})]
 
-    async def open(self, task: Task, lane: Lane) -> tuple[dict[str, Callable[..., Any]], Any]:
+    async def open(self, task: Task, lane: SerialExecutor) -> tuple[dict[str, Callable[..., Any]], Any]:
         """Each tool's function by name, and the object that holds their state, if there is one."""
         supplied = {"task": task} if "task" in inspect.signature(self._target).parameters else {}
         bound = functools.partial(self._target, **self._options, **supplied)

@@ -8,7 +8,7 @@ import torch
 
 from rollbook.experience import Experience
 from rollbook.policy import reference
-from rollbook.policy.language import LanguagePolicy
+from rollbook.policy.causal_lm import LanguagePolicy
 
 log = logging.getLogger(__name__)
 

@@ -9,22 +9,22 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
-from rollbook.policy import tree
+from rollbook.policy import prefix_tree
+from rollbook.policy.causal_lm import LanguagePolicy
 from rollbook.policy.cuda.checks import Trial, passes
 from rollbook.policy.cuda.compiling import compiled_forward
 from rollbook.policy.cuda.fused_head import FusedHead
-from rollbook.policy.language import LanguagePolicy
 
 log = logging.getLogger(__name__)
 
 # Attention's arguments differ in every micro-batch, so it stays outside the compiled graphs.
 IMPLEMENTATION = "rollbook_tree_not_compiled"
-AttentionInterface.register(IMPLEMENTATION, torch.compiler.disable(tree.attend))
+AttentionInterface.register(IMPLEMENTATION, torch.compiler.disable(prefix_tree.attend))
 AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
 
 
 class FastTraining:
-    """Make this before `checkpoint_layers`, so that a checkpoint recomputes the compiled layer."""
+    """Make this before `enable_gradient_checkpointing`, so that a checkpoint recomputes the compiled layer."""
 
     def __init__(self, policy: LanguagePolicy) -> None:
         self._policy, self._is_compiled = policy, False
@@ -51,7 +51,9 @@ class FastTraining:
 
     def _compile_layers(self, on: bool) -> None:
         self._is_compiled = on
-        tree.decoder_of(self._policy.module).config._attn_implementation = IMPLEMENTATION if on else tree.IMPLEMENTATION
+        prefix_tree.decoder_of(self._policy.module).config._attn_implementation = (
+            IMPLEMENTATION if on else prefix_tree.IMPLEMENTATION
+        )
 
     def _forward(self, layer: Any, *arguments: Any, **options: Any) -> Any:
         forward: Callable[..., Any] = (

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
-from rollbook import step_rewards
-from rollbook.config.values import Purpose
-from rollbook.experience import Group, episode_reward, episodes
+from rollbook.config.schema import DataKind
+from rollbook.experience import Group, episode_positions, episode_reward
+from rollbook.operators import step_rewards
 from rollbook.plugins import Options
-from rollbook.rounding import merge_ties
+from rollbook.utils.rounding import merge_ties
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Credit = Sequence[float | np.ndarray]  # for each record, one number, or one for each token on its mask
-Figures = dict[str, "Tensor"]  # each for every token, or one number; their means become `train/<name>` metrics
+Advantages = Sequence[float | np.ndarray]  # for each record, one number, or one for each token on its mask
+Metrics = dict[str, "Tensor"]  # each for every token, or one number; their means become `train/<name>` metrics
 Aggregate = Literal["episode_mean", "token_mean", "episode_sum"]
 
 K3_MAX_EXPONENT = 5.0  # so that one token's KL gradient is at most about 150 times `kl_coef`
@@ -45,7 +45,7 @@ class Tokens:
         if self.old_logprobs is None:
             vars(self)["old_logprobs"] = self.logprobs.detach()
 
-    def importance_weights(self, cap: float) -> "tuple[Tensor, Figures]":
+    def importance_weights(self, cap: float) -> "tuple[Tensor, Metrics]":
         """Truncated importance weights, which correct for a sampler that was stale or that rounded differently."""
         ratio = (self.old_logprobs - self.sampled).exp()
         weights = ratio.clamp(max=cap)
@@ -61,7 +61,7 @@ class Tokens:
 
 
 class Algorithm(Options):
-    purpose: ClassVar[Purpose] = "rollouts"  # what the rows of `tasks.path` are for
+    purpose: ClassVar[DataKind] = "rollouts"  # what the rows of `tasks.path` are for
     needs_reward: ClassVar[bool] = True
     needs_values: ClassVar[bool] = False
     needs_old_logprobs: ClassVar[bool] = True  # False saves a forward pass in a step of several updates
@@ -82,13 +82,13 @@ class Algorithm(Options):
         return self.coupled
 
     @abstractmethod
-    def advantages(self, group: Group) -> Credit: ...
+    def advantages(self, group: Group) -> Advantages: ...
 
     @abstractmethod
-    def loss(self, tokens: Tokens) -> "tuple[Tensor, Figures]":
+    def loss(self, tokens: Tokens) -> "tuple[Tensor, Metrics]":
         """Each token's loss. A `coupled` algorithm may instead return one number: the update's whole loss."""
 
-    def credit(self, groups: Sequence[Group], values: Sequence[Sequence[np.ndarray]]) -> list[dict[str, Credit]]:
+    def credit(self, groups: Sequence[Group], values: Sequence[Sequence[np.ndarray]]) -> list[dict[str, Advantages]]:
         """For each group of a step, its advantages and anything else that `loss` needs. It runs before any update."""
         return [{"advantages": self.advantages(group)} for group in groups]
 
@@ -102,7 +102,7 @@ class Algorithm(Options):
         for group in groups:
             records = group.experiences
             own = [1.0] * len(records)
-            for positions in episodes(records):
+            for positions in episode_positions(records):
                 length = sum(int(np.count_nonzero(records[position].action_mask)) for position in positions)
                 episode_count += 1
                 token_count += length
@@ -113,7 +113,7 @@ class Algorithm(Options):
         divisor = max(1, token_count if self.aggregate == "token_mean" else episode_count)
         return [weight / divisor for weight in weights]
 
-    def total(self, tokens: Tokens, weights: "Tensor") -> "tuple[Tensor, Figures]":
+    def total(self, tokens: Tokens, weights: "Tensor") -> "tuple[Tensor, Metrics]":
         """The weighted loss, with the KL penalty and the entropy bonus."""
         loss, figures = self.loss(tokens)
         total = (loss * weights).sum() if loss.dim() else loss
@@ -143,7 +143,7 @@ def by_episode(group: Group, credit: Callable[[np.ndarray], Any], without_steps:
     """
     records, result = group.experiences, np.zeros(len(group.experiences))
     scored, rewards, slack = [], [], 0.0
-    for positions in episodes(records):
+    for positions in episode_positions(records):
         episode = [records[position] for position in positions]
         if (reward := step_rewards.outcome(episode) if without_steps else episode_reward(episode)) is not None:
             scored.append(positions)

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 from pydantic import Field
 
-from rollbook import step_rewards
-from rollbook.experience import Group, episodes
-from rollbook.rounding import all_same
-from rollbook.trainer.algorithms.base import Algorithm, Credit, Figures, Tokens, by_episode
+from rollbook.experience import Group, episode_positions
+from rollbook.operators import step_rewards
+from rollbook.trainer.algorithms.base import Advantages, Algorithm, Metrics, Tokens, by_episode
+from rollbook.utils.rounding import all_same
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Clipped(Algorithm):
+class PPOClipLoss(Algorithm):
     """PPO's loss against the trainer's logprobs at the start of the step, times a truncated importance weight.
 
     The clip then limits only how far this step moves the policy. How the sampler differs, by staleness or by rounding,
@@ -29,7 +29,7 @@ class Clipped(Algorithm):
         log_ratio: Tensor = tokens.logprobs.detach() - tokens.old_logprobs
         return log_ratio
 
-    def loss(self, tokens: Tokens) -> "tuple[Tensor, Figures]":
+    def loss(self, tokens: Tokens) -> "tuple[Tensor, Metrics]":
         ratio = self._log_ratio(tokens).exp()
         bounded = ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
         clipped = ((tokens.advantages > 0) & (ratio > bounded)) | ((tokens.advantages < 0) & (ratio < bounded))
@@ -46,7 +46,7 @@ class GroupRelative(Algorithm):
     step_weight: float = Field(0.0, ge=0)  # above 0, step rewards credit the tokens before them, not the whole episode
     step_discount: float = Field(1.0, ge=0, le=1)
 
-    def advantages(self, group: Group) -> Credit:
+    def advantages(self, group: Group) -> Advantages:
         outcomes = by_episode(group, self._standardised, without_steps=self.step_weight > 0)
         if not self.step_weight:
             return outcomes
@@ -61,14 +61,14 @@ class GroupRelative(Algorithm):
         return scores
 
 
-class GRPO(GroupRelative, Clipped):
+class GRPO(GroupRelative, PPOClipLoss):
     """With `normalize_std` off and `aggregate: episode_sum`, this is Dr. GRPO."""
 
 
 def _returns(group: Group, discount: float) -> list[np.ndarray]:
     """For each record and each token on its mask, the discounted step rewards from there to its episode's end."""
     records, returns = group.experiences, [np.empty(0)] * len(group.experiences)
-    for positions in episodes(records):
+    for positions in episode_positions(records):
         later = 0.0
         for position in reversed(positions):
             rewards = step_rewards.per_token(records[position])[records[position].action_mask].tolist()

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, ClassVar
 from pydantic import Field
 
 from rollbook.experience import Group
-from rollbook.trainer.algorithms.base import Aggregate, Credit, Figures, Tokens
-from rollbook.trainer.algorithms.grpo import Clipped
+from rollbook.trainer.algorithms.base import Advantages, Aggregate, Metrics, Tokens
+from rollbook.trainer.algorithms.grpo import PPOClipLoss
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-class OPD(Clipped):
+class OPD(PPOClipLoss):
     needs_reward: ClassVar[bool] = False
 
     aggregate: Aggregate = "token_mean"
@@ -24,11 +24,11 @@ class OPD(Clipped):
     def needs_reference(self) -> bool:
         return True
 
-    def advantages(self, group: Group) -> Credit:
+    def advantages(self, group: Group) -> Advantages:
         """They are known only once both models have scored the tokens."""
         return [0.0] * len(group.experiences)
 
-    def loss(self, tokens: Tokens) -> "tuple[Tensor, Figures]":
+    def loss(self, tokens: Tokens) -> "tuple[Tensor, Metrics]":
         assert tokens.reference is not None
         advantages = tokens.reference - tokens.logprobs.detach()
         loss, figures = super().loss(replace(tokens, advantages=advantages))

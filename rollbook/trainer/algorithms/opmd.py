@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from rollbook.experience import Group
-from rollbook.trainer.algorithms.base import Aggregate, Algorithm, Credit, Figures, Tokens, by_episode
+from rollbook.trainer.algorithms.base import Advantages, Aggregate, Algorithm, Metrics, Tokens, by_episode
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,12 +19,12 @@ class OPMD(Algorithm):
     tau: float = Field(1.0, gt=0)
     baseline: Literal["mean", "logavgexp"] = "mean"
 
-    def advantages(self, group: Group) -> Credit:
+    def advantages(self, group: Group) -> Advantages:
         if self.baseline == "mean":
             return by_episode(group, lambda r: r - r.mean())
         return by_episode(group, lambda r: r - self.tau * (np.logaddexp.reduce(r / self.tau) - np.log(len(r))))
 
-    def loss(self, tokens: Tokens) -> "tuple[Tensor, Figures]":
+    def loss(self, tokens: Tokens) -> "tuple[Tensor, Metrics]":
         return -tokens.advantages * tokens.logprobs / (1 + self.tau), {}
 
 
@@ -34,10 +34,10 @@ class PairwiseOPMD(Algorithm):
     tau: float = Field(1.0, gt=0)
     importance_cap: float = Field(2.0, ge=1)
 
-    def advantages(self, group: Group) -> Credit:
+    def advantages(self, group: Group) -> Advantages:
         return by_episode(group, lambda rewards: rewards - rewards.mean())
 
-    def loss(self, tokens: Tokens) -> "tuple[Tensor, Figures]":
+    def loss(self, tokens: Tokens) -> "tuple[Tensor, Metrics]":
         """The sum over K episodes' pairs of (a - b)² is K times the sum of their squared distances from the mean."""
         weights, metrics = tokens.importance_weights(self.importance_cap)
         log_ratios = tokens.episode_sums(weights * (tokens.logprobs - tokens.old_logprobs))

@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 from pydantic import Field
 
-from rollbook import step_rewards
-from rollbook.experience import Experience, Group, episodes
-from rollbook.rounding import all_same
-from rollbook.trainer.algorithms.base import Aggregate, Credit, Figures, Tokens
-from rollbook.trainer.algorithms.grpo import Clipped
+from rollbook.experience import Experience, Group, episode_positions
+from rollbook.operators import step_rewards
+from rollbook.trainer.algorithms.base import Advantages, Aggregate, Metrics, Tokens
+from rollbook.trainer.algorithms.grpo import PPOClipLoss
+from rollbook.utils.rounding import all_same
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-class PPO(Clipped):
+class PPO(PPOClipLoss):
     needs_values: ClassVar[bool] = True
 
     aggregate: Aggregate = "token_mean"
@@ -27,11 +27,11 @@ class PPO(Clipped):
     value_coef: float = Field(0.1, ge=0)
     value_learning_rate: float = Field(1e-4, ge=0)
 
-    def advantages(self, group: Group) -> Credit:
+    def advantages(self, group: Group) -> Advantages:
         """As if every value were 0. A step uses `credit`."""
         return self._gae(group.experiences, [np.zeros(each.action_mask.sum()) for each in group.experiences])
 
-    def credit(self, groups: Sequence[Group], values: Sequence[Sequence[np.ndarray]]) -> list[dict[str, Credit]]:
+    def credit(self, groups: Sequence[Group], values: Sequence[Sequence[np.ndarray]]) -> list[dict[str, Advantages]]:
         raw = [self._gae(group.experiences, own) for group, own in zip(groups, values, strict=True)]
         together = np.concatenate([each for own in raw for each in own])
         mean, spread = (together.mean(), together.std() + 1e-8) if self.whiten else (0, 1)
@@ -46,7 +46,7 @@ class PPO(Clipped):
             for advantages, own in zip(raw, values, strict=True)
         ]
 
-    def loss(self, tokens: Tokens) -> "tuple[Tensor, Figures]":
+    def loss(self, tokens: Tokens) -> "tuple[Tensor, Metrics]":
         assert tokens.values is not None
         loss, figures = super().loss(tokens)
         old, returns = tokens.extras["old_values"], tokens.extras["returns"]
@@ -57,7 +57,7 @@ class PPO(Clipped):
     def _gae(self, records: Sequence[Experience], values: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Over each episode's trained tokens, across its turns. What lies between them takes no time."""
         advantages = [np.zeros(len(own)) for own in values]
-        for positions in episodes(records):
+        for positions in episode_positions(records):
             # The last trained token gets the outcome, and the step rewards of any tokens that an operator has masked.
             rewards, outcome = {}, step_rewards.outcome([records[position] for position in positions]) or 0.0
             for position in positions:

@@ -1,0 +1,120 @@
+"""Fingerprints of the weights that a run starts from. Its log, checkpoints and adapters are valid on those alone."""
+
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollbook import plugins
+from rollbook.config import Config
+from rollbook.coordinator.workers import MODEL_WEIGHTS, TEACHER_WEIGHTS
+from rollbook.errors import ConfigError
+
+READ_BYTES = 2**29  # smaller models are read whole; of larger ones, this much in blocks spread over every tensor
+BLOCK_BYTES = 2**16
+_MAX_HEADER_BYTES = 10**8  # the limit of the safetensors format
+# In the order in which transformers looks for them.
+_NAMES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+@dataclass(frozen=True, order=True)
+class _Tensor:
+    description: str  # its name, dtype and shape
+    file: Path
+    start: int
+    size: int
+
+
+def fingerprints_for(config: Config, role: str) -> dict[str, str]:
+    """The fingerprints that a worker's results depend on, under the keys that its pinned settings give them."""
+    is_language = plugins.split("policy", config.model.policy)[0] == "language"
+    is_remote = role == "explorer" and plugins.split("engine", config.explorer.engine)[1].get("url")
+    fingerprints = {MODEL_WEIGHTS: fingerprint(config.model.path, from_hub=is_language and not is_remote)}
+    if role == "trainer":
+        teacher = plugins.split("algorithm", config.trainer.algorithm)[1].get("teacher")
+        fingerprints[TEACHER_WEIGHTS] = fingerprint(teacher, is_language) if isinstance(teacher, str) else None
+    return {key: value for key, value in fingerprints.items() if value}
+
+
+def check_checkpoint(config: Config, folder: Path) -> None:
+    """Refuse to load a checkpoint onto other base weights than those that it was trained from."""
+    trained_from = json.loads((folder / "manifest.json").read_bytes()).get("base_weights")
+    if trained_from and fingerprints_for(config, "explorer").get(MODEL_WEIGHTS, trained_from) != trained_from:
+        raise ConfigError(
+            f"{folder} was trained from other weights than those that {config.model.path} now holds. Restore them."
+        )
+
+
+def fingerprint(path: str | None, from_hub: bool = True) -> str | None:
+    """It depends on the tensors alone, and not on their files' folder, dates or split into shards.
+
+    None means that no weights can be read there. Loading the model will then say why.
+    """
+    try:
+        tensors = sorted(tensor for file in _weight_files(path, from_hub) for tensor in _tensors_in(file))
+        if not tensors:
+            return None
+        is_small = sum(tensor.size for tensor in tensors) <= READ_BYTES
+        blocks = READ_BYTES // BLOCK_BYTES if is_small else max(2, READ_BYTES // BLOCK_BYTES // len(tensors))
+        with ThreadPoolExecutor(8) as threads:  # for network file systems, where each read waits
+            checksums = list(threads.map(lambda tensor: _checksum(tensor, blocks), tensors))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return None
+    described = json.dumps([[tensor.description for tensor in tensors], checksums])
+    return f"{len(tensors)} tensors with digest {hashlib.sha256(described.encode()).hexdigest()[:12]}"
+
+
+def _weight_files(path: str | None, from_hub: bool) -> list[Path]:
+    if path is None or os.path.isfile(path):
+        return [Path(path)] if path else []
+
+    def locate(name: str) -> str | None:
+        if os.path.isdir(path) or os.path.isabs(path) or not from_hub:
+            return local if os.path.isfile(local := os.path.join(path, name)) else None
+        from transformers.utils import cached_file, logging  # it finds or downloads what `from_pretrained` will load
+
+        logging.disable_progress_bar()
+        cached: str | None = cached_file(path, name, _raise_exceptions_for_missing_entries=False)
+        return cached
+
+    for name in _NAMES:
+        if file := locate(name):
+            if not name.endswith(".json"):
+                return [Path(file)]
+            shards = set(json.loads(Path(file).read_bytes())["weight_map"].values())
+            with ThreadPoolExecutor(8) as threads:
+                return [Path(shard or "") for shard in threads.map(locate, shards)]
+    return []
+
+
+def _tensors_in(file: Path) -> Iterator[_Tensor]:
+    """A file in another format than safetensors is not parsed, and counts as one tensor."""
+    if file.suffix != ".safetensors":
+        yield _Tensor(file.name, file, 0, file.stat().st_size)
+        return
+    with file.open("rb") as stream:
+        length = min(int.from_bytes(stream.read(8), "little"), _MAX_HEADER_BYTES)
+        header: Mapping[str, Any] = json.loads(stream.read(length))
+    for name, entry in header.items():
+        if name != "__metadata__":
+            start, end = entry["data_offsets"]
+            yield _Tensor(f"{name} {entry['dtype']} {entry['shape']}", file, 8 + length + start, end - start)
+
+
+def _checksum(tensor: _Tensor, blocks: int) -> int:
+    """Of the whole tensor if it has no more than `blocks`, or else of that many, from its first to its last."""
+    if tensor.size <= blocks * BLOCK_BYTES:
+        offsets = list(range(0, tensor.size, BLOCK_BYTES))
+    else:
+        offsets = [(tensor.size - BLOCK_BYTES) * block // (blocks - 1) for block in range(blocks)]
+    checksum = 0
+    with tensor.file.open("rb", buffering=0) as stream:
+        for offset in offsets:
+            block = os.pread(stream.fileno(), min(BLOCK_BYTES, tensor.size - offset), tensor.start + offset)
+            checksum = zlib.crc32(block, checksum)
+    return checksum

@@ -1,0 +1,139 @@
+"""vLLM's asynchronous engine, started by the explorer. Its scheduler and workers are processes of the explorer's."""
+
+import contextlib
+import gc
+import importlib
+import logging
+import os
+import uuid
+from collections.abc import AsyncGenerator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from rollbook import plugins
+from rollbook.config import Config
+from rollbook.engines.vllm.engine import Outcomes, RequestRejected, StreamChunk, raise_failure
+from rollbook.errors import ConfigError, EngineLost, suggest
+from rollbook.policy.loader import choose_device, dtype_for
+from rollbook.sync import VLLM_BACKEND, VLLM_EXTENSION, colocation
+from rollbook.sync.rendezvous import NCCL_SURVIVES_A_PEER
+
+if TYPE_CHECKING:
+    from rollbook.engines import VllmEngineConfig
+
+log = logging.getLogger(__name__)
+
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",  # where its workers listen for each other
+    "GLOO_SOCKET_IFNAME": "lo",
+    **NCCL_SURVIVES_A_PEER,
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # this process has threads
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the CPU build then runs a single worker in the scheduler's process
+}
+
+
+class InProcessVllm:
+    def __init__(self, config: Config, options: "VllmEngineConfig", max_model_len: int) -> None:
+        for name, value in _ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+        self._vllm = vllm = importlib.import_module("vllm")  # it reads the environment as it is imported
+        for name in options.arguments.keys() - (known := vllm.AsyncEngineArgs.__dataclass_fields__.keys()):
+            raise ConfigError(f"vLLM has no argument '{name}'. {suggest(name, known)[:200]}")
+        arguments = _arguments(config, options, max_model_len)
+        log.info("starting vLLM %s", vllm.__version__)
+        try:
+            self._engine = vllm.AsyncLLMEngine.from_engine_args(vllm.AsyncEngineArgs(**arguments))
+        except Exception as error:
+            raise ConfigError(f"vLLM did not start; its own log is above. {error}") from error
+
+    async def open(self, opening: dict[str, Any]) -> None:
+        await self._engine.collective_rpc("init_weight_transfer_engine", kwargs={"init_info": opening})
+        raise_failure(await self._engine.collective_rpc("rollbook_outcome"))
+
+    async def stream(
+        self, tokens: list[int], images: list[np.ndarray], sampling: dict[str, Any]
+    ) -> AsyncGenerator[StreamChunk, None]:
+        prompt: dict[str, Any] = {"prompt_token_ids": tokens}
+        if images:
+            prompt["multi_modal_data"] = {"image": list(map(Image.fromarray, images))}
+        parameters = self._vllm.SamplingParams(
+            **sampling, output_kind=self._vllm.sampling_params.RequestOutputKind.DELTA
+        )
+        try:
+            [rendered] = await self._engine.renderer.render_cmpl_async([prompt])
+            async with contextlib.aclosing(self._engine.generate(rendered, parameters, uuid.uuid4().hex)) as results:
+                async for result in results:
+                    [new] = result.outputs
+                    logprobs = [top[new.token_ids[at]].logprob for at, top in enumerate(new.logprobs or ())]
+                    yield StreamChunk(new.token_ids, logprobs, result.prompt_token_ids)
+        except (ValueError, self._vllm.exceptions.VLLMClientError) as error:  # those that its server answers with 4xx
+            if images:
+                raise RequestRejected(f"vLLM refused the request: {error}") from error
+            raise
+
+    async def update(self, weights: dict[str, Any]) -> Outcomes:
+        engine = self._engine
+        await engine.pause_generation(mode="abort", clear_cache=True)
+        await engine.start_weight_update()
+        await engine.collective_rpc("update_weights", kwargs={"update_info": weights})
+        await engine.finish_weight_update()
+        await engine.resume_generation()
+        return list(await engine.collective_rpc("rollbook_outcome"))
+
+    async def check(self) -> None:
+        if self._engine.errored:
+            raise EngineLost("vLLM has died; its own log is above.")
+
+    async def sleep(self) -> None:
+        await self._engine.sleep(level=1)
+
+    async def wake(self) -> None:
+        await self._engine.wake_up()
+
+    async def close(self) -> None:
+        self._engine.shutdown(timeout=0)
+        del self._engine  # now: at exit its finalizer would fail
+        gc.collect()
+
+
+def _arguments(config: Config, options: "VllmEngineConfig", max_model_len: int) -> dict[str, Any]:
+    device = choose_device(config.explorer.device)
+    on_gpu, takes_turns = device.type == "cuda", colocation.is_colocated(config)
+    if not on_gpu and torch.cuda.device_count():
+        raise ConfigError("vLLM runs on the device that it was built for. Leave explorer.device at auto.")
+    if device.index:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(torch.cuda.device_count())))
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[device.index :])
+    arguments = {
+        "model": config.model.path,
+        "dtype": str(dtype_for(config.model, device)).removeprefix("torch."),
+        "max_model_len": max_model_len,
+        "logprobs_mode": "processed_logprobs",
+        "weight_transfer_config": {"backend": VLLM_BACKEND},
+        "worker_extension_cls": VLLM_EXTENSION,
+        "mm_processor_kwargs": plugins.build("policy", config.model.policy).processor or None,
+        "tensor_parallel_size": options.tensor_parallel_size,
+        "seed": config.seed,
+        "generation_config": "vllm",
+        "disable_log_stats": True,
+        "enable_sleep_mode": on_gpu and takes_turns,
+    }
+    if not on_gpu:  # it would compile for minutes, take most of the memory, and crash on a seeded prompt in chunks
+        arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": 2**30, "enable_chunked_prefill": False}
+    if share := options.gpu_memory_utilization or (_fair_share(config) if on_gpu else None):
+        arguments["gpu_memory_utilization"] = share
+    return arguments | options.arguments
+
+
+def _fair_share(config: Config) -> float | None:
+    """None if the engine has its GPUs to itself."""
+    launcher, with_trainer = config.launcher, colocation.share_a_gpu(config) or colocation.is_colocated(config)
+    if 0 < launcher.explorer.gpus < 1:
+        return 0.9 * launcher.explorer.gpus
+    engines = 1 if launcher.explorer.gpus else launcher.explorers
+    return (0.5 if with_trainer else 0.9) / engines if with_trainer or engines > 1 else None

@@ -1,0 +1,106 @@
+"""Notice that the user's own code has been edited since a run last started."""
+
+import ast
+import hashlib
+import importlib.util
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rollbook import plugins
+from rollbook.buffer.storages.base import Storage
+from rollbook.config import Config
+from rollbook.coordinator import code_edits, run_state
+from rollbook.data.task_sampler import RunDatasets
+
+log = logging.getLogger("rollbook")
+
+
+def record_edits(config: Config, role: str, tasks: RunDatasets | None, storage: Storage) -> None:
+    digests: dict[str, str] = {}
+    for kind, spec in _components(config, role, tasks):
+        if files := sorted({file for source in _sources(spec) for file in _with_imports(source)}):
+            plugins.check(kind, spec)  # which loads the code, so that the version that runs is the one recorded
+            function = plugins.split(kind, spec)[1].get("function")
+            label = plugins.label("function", function) if isinstance(function, str) and ":" in function else None
+            name = f"{kind}/{label or plugins.label(kind, spec)}"
+            contents = sorted(file.read_bytes().replace(b"\r\n", b"\n") for file in files)
+            digests[name] = hashlib.sha256(repr([digests.get(name), contents]).encode()).hexdigest()[:12]
+    for name in storage.write(code_edits.record, digests):
+        log.warning(
+            "The code of the %s has been edited since this run last started. The new code applies after step %d; "
+            "stored groups stay as they are. The metric %s%s marks the first step that it affects.",
+            *(name.replace("/", " ", 1), storage.read(run_state.last_step), code_edits.METRIC, name),
+        )
+
+
+def _components(config: Config, role: str, tasks: RunDatasets | None) -> Iterator[tuple[str, plugins.Spec]]:
+    """The components that this side runs, each once."""
+    has_explorer = config.purpose == "rollouts" and config.train_sets()
+    kinds = ("workflow", "reward") if role == "explorer" else ("algorithm", "strategy")
+    runs_operators = role == "explorer" or not has_explorer
+    seen = []
+    for kind, spec in config.components():
+        if (kind in kinds or (kind == "operator" and runs_operators)) and (kind, spec) not in seen:
+            seen.append((kind, spec))
+            yield kind, spec
+    if role == "explorer" and tasks:
+        named_by_rows = {task.workflow for rows in tasks if rows.settings.workflow_key for task in rows}
+        yield from (("workflow", name) for name in sorted(filter(None, named_by_rows)))
+
+
+def _sources(value: Any) -> Iterator[Path]:
+    """The files of a component, and of the tools, environments and functions among its options."""
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            is_text = isinstance(item, str) and isinstance(key, str) and key not in ("name", "function", "env")
+            if not is_text or ".py:" in item:
+                yield from _sources(item)
+    elif isinstance(value, str):
+        source, _, name = value.rpartition(":")
+        if not name.isidentifier():
+            return
+        if source.endswith(".py"):
+            yield plugins.on_this_machine(source)
+        elif all(map(str.isidentifier, source.split("."))) and source.partition(".")[0] != "rollbook":
+            try:
+                module = importlib.util.find_spec(source)
+            except (ImportError, ValueError):  # it is text that only looks like a module's name
+                return
+            if module and module.origin and module.origin.endswith(".py"):
+                yield Path(module.origin)
+
+
+def _with_imports(source: Path) -> set[Path]:
+    """A file, and those in its project that it imports, directly or not. Installed libraries are left out."""
+    root = source.parent
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root = root.parent
+    roots = {source.parent, root}
+    files, pending = set(), [source]
+    while pending:
+        if (file := pending.pop()) in files or not file.is_file():
+            continue
+        files.add(file)
+        for level, module in _imports(file):
+            if module.partition(".")[0] == "rollbook":
+                continue
+            for folder in file.parents[level - 1 : level] if level else roots:
+                for part in filter(None, module.split(".")):
+                    pending += [folder / f"{part}.py", folder / part / "__init__.py"]
+                    folder /= part
+    return files
+
+
+def _imports(file: Path) -> Iterator[tuple[int, str]]:
+    """The number of leading dots and the dotted name of each import."""
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError):  # importing the file will report it
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((0, alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ((node.level, f"{node.module or ''}.{alias.name}") for alias in node.names)

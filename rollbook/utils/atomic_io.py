@@ -1,0 +1,122 @@
+"""Files and folders that appear whole or not at all, however many processes write the same name."""
+
+import errno
+import fcntl
+import itertools
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rollbook.errors import ConfigError
+
+
+@contextmanager
+def atomic_path(path: Path, *, durable: bool = True, overwrite: bool = True) -> Iterator[Path]:
+    """Yield a hidden path to write a file or a folder at, and move it to `path` when the block succeeds.
+
+    Each writer gets a hidden path of its own. With `overwrite`, the last one to finish wins. Without it, whatever has
+    appeared at `path` in the meantime stays, unless it is an empty folder, and ConfigError is raised.
+    With `durable`, the result also survives a power cut.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _unused_partial(path) as partial:
+        try:
+            yield partial
+            if durable:
+                for written in [*partial.rglob("*"), partial] if partial.is_dir() else [partial]:
+                    _flush(written)
+            (_replace if overwrite else _create)(partial, path)
+        finally:
+            _erase(partial)
+    if durable:
+        _flush(path.parent)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a folder so that a kill never leaves part of it under its name."""
+    with _unused_partial(path, "removed") as hidden:
+        path.replace(hidden)
+        _erase(hidden)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Delete what a killed `atomic` or `remove` left in `folder`, but nothing that a live process is writing."""
+    leftovers = {*folder.glob(".*.partial"), *folder.glob(".*.removed")}
+    for leftover in leftovers | {lock.with_suffix("") for lock in folder.glob(".*.held")}:
+        with _try_lock(leftover) as locked:
+            if locked:
+                _erase(leftover)
+
+
+@contextmanager
+def _unused_partial(path: Path, suffix: str = "partial") -> Iterator[Path]:
+    """Take the first hidden name that no live process holds. Names are reused, so killed writers leave no pile."""
+    for number in itertools.count():
+        hidden = path.with_name(f".{path.name}{f'.{number}' if number else ''}.{suffix}")
+        with _try_lock(hidden) as locked:
+            if locked:
+                _erase(hidden)
+                yield hidden
+                return
+
+
+@contextmanager
+def _try_lock(hidden: Path) -> Iterator[bool]:
+    """Yield whether the name could be locked. Unlike `FileLock`, this leaves no lock file in the user's folder."""
+    lock = hidden.with_name(f"{hidden.name}.held")
+    with lock.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            locked = os.path.samestat(os.fstat(file.fileno()), lock.stat())  # Its last holder may have deleted it.
+        except (BlockingIOError, FileNotFoundError):
+            locked = False
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            locked = True  # The file system has no locks, as on some network mounts, so writers cannot be told apart.
+        try:
+            yield locked
+        finally:
+            if locked:
+                lock.unlink(missing_ok=True)
+
+
+def _replace(partial: Path, path: Path) -> None:
+    if path.is_dir():
+        remove(path)
+    partial.replace(path)
+
+
+def _create(partial: Path, path: Path) -> None:
+    try:
+        if partial.is_dir():
+            partial.rename(path)  # This fails if the name belongs to a file, or to a folder that is not empty.
+            return
+        try:
+            os.link(partial, path)  # Unlike a rename, this fails if the name is taken.
+        except OSError:  # Either the name is taken, or the file system has no hard links, like exFAT or a bucket.
+            path.touch(exist_ok=False)
+            partial.replace(path)
+    except OSError as error:
+        if error.errno not in (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR):
+            raise
+        raise ConfigError(
+            f"{path} was created by another program in the meantime, and nothing is overwritten. Choose a new name."
+        ) from error
+
+
+def _erase(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,238 @@
+import asyncio
+import json
+import runpy
+import sqlite3
+import threading
+import time
+from typing import Annotated, Literal
+
+import pytest
+from pydantic import Field
+
+from rollbook import Task, plugins
+from rollbook.errors import ConfigError
+from rollbook.explorer.workflows import ToolResult
+from rollbook.explorer.workflows.tool_parser import parse
+from tests.explorer import stage
+from tests.explorer.stage import play, records
+
+HERE = "tests.explorer.workflows.test_tools"
+both = threading.Barrier(2)
+
+
+def add(a: int, b: int = 1) -> int:
+    """Add two numbers.
+
+    Args:
+        a: the first
+    """
+    return a + b
+
+
+async def convert(json: Annotated[float, Field(description="how much")], unit: Literal["m", "ft"], task, rate: float):
+    return {"value": json * rate, "for": task.id}
+
+
+def meet() -> str:
+    both.wait(10)
+    return "met"
+
+
+def misbehave(how: str) -> str:
+    time.sleep(3 if how == "hang" else 0)
+    return {"ramble": "x" * 500}[how]
+
+
+def untyped(a):
+    return a
+
+
+class Notes:
+    closed = 0
+
+    def __init__(self, task):
+        self._database = sqlite3.connect(":memory:")  # which belongs to this thread
+        self._database.execute("CREATE TABLE notes AS SELECT ? AS text", [task.id])
+
+    def write(self, text: str) -> ToolResult:
+        self._database.execute("INSERT INTO notes VALUES (?)", [text])
+        return ToolResult("done", reward=0.25)
+
+    def read(self) -> list[str]:
+        return [text for (text,) in self._database.execute("SELECT * FROM notes")]
+
+    def close(self):
+        self._database.close()
+        Notes.closed += 1
+
+
+def agent(*tools, **options):
+    return {"name": "tool_agent", "tools": [f"{HERE}:{t}" if isinstance(t, str) else t for t in tools], **options}
+
+
+def call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def results(record):
+    return [each["result"] for each in record.info["tool_calls"]]
+
+
+def test_a_plain_answer_has_two_turns_and_one_tool_round_has_four():
+    [plain] = records(agent("add"), ["5"])
+    asking, answering = records(agent("add"), [call("add", a=2, b="3"), "5"])
+    assert (plain.info["num_turns"], answering.info["num_turns"]) == (2, 4)
+    assert asking.info["tool_calls"] == [{"name": "add", "arguments": {"a": 2, "b": "3"}, "result": "5"}]
+    assert (answering.prompt, answering.reward) == ("5", 1.0)
+
+
+def test_two_results_in_a_row_give_the_ids_of_the_whole_conversation_and_neither_is_trained():
+    on, reply = stage.policy(), call("meet") * 2
+    turns = records(agent("meet"), [reply, "so"], on=on)
+    said = [("user", "Well?"), ("assistant", reply), ("tool", "met"), ("tool", "met")]
+    schemas = [s.schema for s in plugins.build("workflow", agent("meet"))._sources[0].signatures]
+    messages = [{"role": role, "content": content} for role, content in said]
+    whole = on.vocabulary.tokenizer.apply_chat_template(messages, tools=schemas, add_generation_prompt=True)
+    assert turns[1].tokens[~turns[1].action_mask].tolist() == whole["input_ids"]
+    assert [on.vocabulary.decode(r.tokens[r.action_mask]) for r in turns] == [reply + stage.END, "so" + stage.END]
+    assert stage.gap(on, turns) < 1e-4
+
+
+def test_schemas_are_openais_and_leave_out_what_the_model_does_not_choose():
+    converter = {"name": f"{HERE}:convert", "rate": 2}
+    built = plugins.build("workflow", agent("add", converter))
+    adding, converting = (source.signatures[0].schema for source in built._sources)
+    properties = {"a": {"type": "integer", "description": "the first"}, "b": {"type": "integer", "default": 1}}
+    parameters = {"type": "object", "properties": properties, "required": ["a"]}
+    assert adding == {
+        "type": "function",
+        "function": {"name": "add", "description": "Add two numbers.", "parameters": parameters},
+    }
+    assert converting["function"]["parameters"]["properties"] == {
+        "json": {"type": "number", "description": "how much"},
+        "unit": {"type": "string", "enum": ["m", "ft"]},
+    }
+    asking, _ = records(agent(converter), [call("convert", json=4, unit="m"), "so"])
+    assert results(asking) == ['{"value": 8.0, "for": "t"}']
+
+
+def test_a_class_keeps_state_for_one_episode_and_gives_step_rewards():
+    closed, script = Notes.closed, [call("write", text="a") + call("write", text="b"), call("read"), "so"]
+    for writing, reading, last in stage.by_episode(records(agent("Notes"), script, size=2)):
+        assert results(reading) == ['["t", "a", "b"]']
+        assert (writing.step_rewards[-1], last.reward, last.info["rewards"]) == (
+            0.5,
+            1.5,
+            {"constant": 1, "steps": 0.5},
+        )
+    assert Notes.closed == closed + 2
+
+
+@pytest.mark.parametrize(
+    ("reply", "told"),
+    [
+        ("<tool_call>{name: add}</tool_call>", "not valid JSON"),
+        ('<tool_call>{"name": "add", "arguments": {"a": NaN}}', "not valid JSON"),
+        ('<tool_call>{"name": "add", "arguments": {"a": ' + "[" * 70 + "]" * 70 + "}}", "nested more than"),
+        ("<tool_call>7</tool_call>", "write a call as"),
+        (call("ad"), "Did you mean 'add'?"),
+        (call("add", a="two"), "a: Input should be a valid integer"),
+        (call("add", a=1, c=2), "c: Extra inputs"),
+        (call("misbehave", how="raise"), "KeyError: 'raise'"),
+        (call("misbehave", how="hang"), "no result after 0.5 s"),
+        (call("misbehave", how="ramble"), "x" * 99 + "\n[400 more characters were left out]"),
+        (call("add", a=1) * 3, "1 more call(s) were not run"),
+    ],
+)
+def test_what_goes_wrong_with_a_call_goes_back_to_the_model_as_text(reply, told):
+    limits = {"tool_timeout": 0.5, "max_output_chars": 100, "max_parallel_calls": 2}
+    _, answering = records(agent("add", "misbehave", **limits), [reply, "so"])
+    assert told in answering.prompt and answering.reward == 1
+
+
+def test_a_model_that_keeps_calling_is_stopped_and_judged():
+    turns = records(agent("add", max_turns=3), [call("add", a=1)])
+    assert [(r.stop_reason, r.reward) for r in turns] == [("eos", 1), ("eos", 1), ("max_env_steps", 1)]
+
+
+def test_a_call_that_is_cut_off_is_never_run():
+    closed = Notes.closed
+    [cut] = records(agent("Notes"), [call("write", text="a")], model={"max_response_tokens": 56})
+    assert parse(cut.response)[0].name == "write"
+    assert (cut.reward, cut.step_rewards, Notes.closed) == (None, None, closed + 1)
+
+
+def test_calls_are_found_in_the_forms_that_models_write_them():
+    one = '{"name": "add", "parameters": {"a": 1}}'
+    forms = [one, f"<|python_tag|>{one}", f"Well: <tool_call>\n[{one}]\n</tool_call>", f"<tool_call>{one}"]
+    forms.append('<tool_call>{"name": "add", "arguments": "{\\"a\\": 1}"}</tool_call>')
+    assert [[(c.name, c.arguments) for c in parse(form)] for form in forms] == [[("add", {"a": 1})]] * 5
+    assert parse('{"name": "Ada"}') == parse("42") == parse("[]") == []
+
+
+@pytest.mark.parametrize("ignored", ["if tools", "message.content + '</tool_response>"])
+def test_a_template_that_ignores_tools_is_an_error(ignored):
+    template = stage.TEMPLATE.replace(ignored, "if false" if ignored == "if tools" else "'")
+    with pytest.raises(ConfigError, match=r"Set model\.chat_template"):
+        play(agent("add"), ["so"], Task(prompt="Well?"), on=stage.policy(template))
+
+
+@pytest.mark.parametrize(
+    ("tools", "cause"),
+    [(["untyped"], "'a' has no type annotation"), (["add", "add"], "two tools"), (["no"], "has no 'no'")],
+)
+def test_a_bad_tool_is_refused_with_the_config(tools, cause):
+    with pytest.raises(ConfigError, match=cause):
+        plugins.check("workflow", agent(*tools))
+
+
+def test_the_calculator_does_arithmetic_and_nothing_else():
+    calculator = runpy.run_path("configs/calculator.py")["calculator"]
+    assert [calculator(text) for text in ("123 * 456", " -(1 + 2) / 4", "0.1 + 0.2")] == ["56088", "-0.75", "0.3"]
+    for text in ("print(1)", "9 ** 9 ** 9", "'a' * 3", "1+" * 200 + "1"):
+        with pytest.raises(ValueError, match=r"not arithmetic|longer than"):
+            calculator(text)
+
+
+async def blocks_though_async() -> str:
+    return str(both.wait(10))
+
+
+def test_an_async_tool_that_blocks_holds_up_its_own_call_alone():
+    found = records(agent("blocks_though_async"), [call("blocks_though_async"), "so"], size=2)
+    assert sorted(r.prompt for r in found if r.turn) == ["0", "1"]
+
+
+class Bank:
+    def __init__(self):
+        self.total, self._thread = 0, threading.get_ident()
+
+    async def add(self, seconds: float) -> int:
+        before = self.total
+        await asyncio.sleep(seconds)
+        self.total = before + (threading.get_ident() == self._thread)
+        return self.total
+
+
+def test_a_classs_calls_take_turns_in_its_thread_and_each_has_its_own_time():
+    calls = "".join(call("add", seconds=seconds) for seconds in (0.6, 0.6, 99, 0))
+    asking, _ = records(agent("Bank", tool_timeout=1), [calls, "so"])
+    assert results(asking) == ["1", "2", "Error: TimeoutError: no result after 1 s", "3"]
+
+
+ODD = {
+    "search result": ([{"type": "video", "title": "a", "url": "b"}], '"title": "a"'),
+    "form field": ({"type": "text", "name": "email"}, '"name": "email"'),
+    "tuple keys": ({(1, 2): 3}, "Error: TypeError"),
+    "surrogate": ("a\ud83d", "a\ud83d"),
+    "lost picture": ({"type": "image", "image": "nowhere.png"}, "Error: FileNotFoundError"),
+}
+
+
+def odd(kind: str):
+    return ODD[kind][0]
+
+
+@pytest.mark.parametrize("kind", ODD)
+def test_whatever_a_tool_returns_reaches_the_model_as_text(kind):
+    assert ODD[kind][1] in records(agent("odd"), [call("odd", kind=kind), "so"])[1].prompt

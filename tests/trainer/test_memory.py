@@ -1,0 +1,96 @@
+"""What the trainer plans for real models' shapes on real GPUs' sizes. The models are built without weights."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+
+from benchmarks.shapes import SHAPES
+from rollbook.config import Config
+from rollbook.errors import ConfigError
+from rollbook.policy.pretrained import load_skeleton
+from rollbook.sync import colocation
+from rollbook.trainer import memory
+from tests import tiny
+from tests.policy.test_scoring import batch
+
+H100, SIXTEEN_GB = 81_559 * 2**20, 15_360 * 2**20
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    monkeypatch.setattr(colocation, "share_a_gpu", lambda _: True)
+
+    def make(shape, total, dtype=torch.bfloat16, lora=None, response=512, host=128e9, **sections):
+        monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=host))
+        (text := transformers.AutoConfig.for_model(**SHAPES[shape])).save_pretrained(tmp_path)
+        model = {"path": str(tmp_path), "lora": lora, "max_response_tokens": response}
+        config = Config(run_dir="unused", model=model, **sections)
+        budget = memory.budget_within(config, dtype, total)
+        layer = (4 * text.intermediate_size + 14 * text.hidden_size) * dtype.itemsize  # See the last test.
+        needs = replace(
+            memory.Footprint.of(load_skeleton(config.model), dtype, budget.reference_size),
+            activations=text.num_hidden_layers * layer + text.vocab_size * dtype.itemsize,
+            checkpointed_activations=2 * layer + text.num_hidden_layers * text.hidden_size * dtype.itemsize,
+        )
+        return memory.plan_memory(needs, budget, config.trainer)
+
+    return make
+
+
+def test_a_small_model_on_a_large_gpu_gives_up_nothing(plan):
+    chosen = plan("qwen2.5-1.5b", H100)
+    assert (chosen.micro_batch_tokens, chosen.offload_optimizer) == (8192, False)
+    assert chosen.checkpoint_above >= chosen.micro_batch_tokens
+
+
+@pytest.mark.parametrize(
+    ("shape", "total", "options", "offloads"),
+    [
+        ("qwen3-4b", H100, {}, True),
+        ("qwen3-14b", H100, {"lora": {}}, False),
+        ("qwen2.5-7b", H100, {"lora": {}, "sync": {"max_staleness": 2}}, False),
+        ("qwen2.5-1.5b", SIXTEEN_GB, {"lora": {}}, False),
+    ],
+)
+def test_the_jobs_that_the_docs_promise_fit(plan, shape, total, options, offloads):
+    chosen = plan(shape, total, **options)
+    assert chosen.offload_optimizer == offloads
+    assert chosen.micro_batch_tokens >= 2048
+
+
+def test_a_job_that_cannot_fit_is_refused_from_its_config_with_the_numbers_and_the_fix(plan):
+    with pytest.raises(ConfigError, match=r"needs \d+\.\d GB: 76\.2 GB for weights.* 85\.5 GB.*model\.lora"):
+        plan("qwen2.5-7b", H100)
+    with pytest.raises(ConfigError, match=r"state takes 32\.2 GB.*has 16\.0 GB"):
+        plan("qwen3-4b", H100, host=16e9)
+    with pytest.raises(ConfigError, match=r"remove trainer\.offload_optimizer"):
+        plan("qwen3-4b", H100, trainer={"offload_optimizer": False})
+    with pytest.raises(ConfigError, match=r"remove trainer\.gradient_checkpointing, lower model\.max_response_tokens"):
+        plan("qwen3-14b", H100, lora={}, response=8192, trainer={"gradient_checkpointing": False})
+
+
+def test_what_the_user_sets_stands(plan):
+    settings = {"micro_batch_tokens": 300, "gradient_checkpointing": True, "offload_optimizer": True}
+    assert plan("qwen2.5-1.5b", H100, trainer=settings) == memory.MemoryPlan(300, 0, True)
+
+
+def test_only_a_micro_batch_above_the_plans_size_is_checkpointed():
+    policy, calls = tiny.policy(), []
+    policy.enable_gradient_checkpointing(above=30)
+    policy.layers()[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    for records, expected in [(batch()[:1], 1), (batch(), 2)]:
+        calls.clear()
+        policy.score(records).logprobs.sum().backward()
+        assert len(calls) == expected
+
+
+def test_activations_are_measured_as_a_real_layer_keeps_them(monkeypatch):
+    shape = {"hidden_size": 192, "intermediate_size": 1120, "num_attention_heads": 12, "num_key_value_heads": 2}
+    monkeypatch.setitem(tiny.ARCHITECTURES, "narrow", ("qwen2", shape | {"num_hidden_layers": 4}))  # An eighth of 1.5B.
+    policy = tiny.policy("narrow", dtype=torch.bfloat16)
+    policy.round_weights()
+    needs = memory.with_activations(memory.Footprint.of(policy.module, policy.dtype, 0), policy)
+    assert needs.activations == pytest.approx(4 * (4 * 1120 + 14 * 192) * 2, rel=0.15)
