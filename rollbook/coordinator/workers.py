@@ -1,6 +1,7 @@
-"""One process's membership of a run.
+"""The workers of a run: how a process joins and leaves, and when it counts as dead.
 
-Transactions on the list of workers: joining, heartbeats, and voiding what the dead held.
+A worker is the trainer or an explorer. Each has a row in the `workers` table, which it refreshes with a heartbeat.
+When a worker leaves or dies, its tasks and its leased groups are freed for the others.
 """
 
 import asyncio
@@ -10,7 +11,7 @@ import os
 import socket
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -24,42 +25,89 @@ from rollbook.coordinator import run_state
 from rollbook.coordinator.flow_control import RunLimits
 from rollbook.errors import ConfigError, RollbookError, StorageError, hide_passwords_in
 
+log = logging.getLogger(__name__)
+
+HEARTBEAT_INTERVAL = 2.0  # seconds
 HEARTBEAT_TIMEOUT = 60.0  # seconds without a heartbeat after which a worker counts as dead
-MODEL_WEIGHTS, TEACHER_WEIGHTS = "model.weights", "teacher.weights"  # among the pinned settings: their fingerprints
+MODEL_WEIGHTS = "model.weights"  # the key of the base model's fingerprint among the settings
+TEACHER_WEIGHTS = "teacher.weights"
+
+Settings = Mapping[str, object]  # the settings that may not change on resume, by dotted key
 
 
 @dataclass(frozen=True)
 class Identity:
     id: str
-    role: str
+    role: str  # "trainer" or "explorer"
     host: str
     pid: int
     process_start: float
 
 
-def this_host() -> str:
-    """A name shared by exactly those processes that can see each other's ids."""
-    namespace = "/proc/self/ns/pid"
-    return f"{socket.gethostname()} {os.readlink(namespace) if os.path.exists(namespace) else ''}".strip()
+class Worker:
+    """This process's membership of a run, as a context manager.
+
+    It registers on entry, reports the text in `doing` with each heartbeat, and frees what it holds on exit.
+    """
+
+    def __init__(
+        self, storage: Storage, role: str, limits: RunLimits, settings: Mapping[str, Settings], id: str | None = None
+    ) -> None:
+        self.storage = storage
+        self.plan = limits
+        self.id = id or uuid.uuid4().hex
+        self.doing = "starting"
+        self.stopping = threading.Event()  # The launcher sets this to ask for a clean stop.
+        self._identity = Identity(self.id, role, this_host(), os.getpid(), _process_start(os.getpid()) or 0.0)
+        self._settings = settings
+        self._exited = threading.Event()
+        self._heartbeat_thread = threading.Thread(target=self._send_heartbeats, daemon=True)
+
+    def __enter__(self) -> Self:
+        if self.plan.where:
+            self.storage.check_condition(self.plan.where)
+        self.storage.write(register, self._identity, self._settings)
+        self._heartbeat_thread.start()
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        self._exited.set()
+        if not isinstance(error, StorageError):
+            self._heartbeat_thread.join()
+            self.storage.write(unregister, self.id)
+
+    async def write(self, transaction: Callable[..., T], *arguments: object, durable: bool = True) -> T:
+        """Run a transaction without blocking the event loop."""
+        return await asyncio.to_thread(self.storage.write, transaction, *arguments, durable=durable)
+
+    def abort_run(self, reason: str) -> RollbookError:
+        """Tell the other workers that the run cannot go on, and return the error for this one to raise."""
+        self.storage.write(run_state.put, run_state.HALTED, reason)
+        return RollbookError(reason)
+
+    def progress(self, step: int) -> str:
+        """Format a step as `3/40`, or as `3` if the run's length is unknown."""
+        total = self.plan.expected_steps(self.storage.read(run_state.get, run_state.TASK_COUNT))
+        # A run that is resumed with more epochs takes longer than planned if it had ended on a short batch.
+        return f"{step}/{max(step, total)}" if total else str(step)
+
+    def report_on(self, role: str) -> str:
+        """Describe what the workers of a role are doing, for the log of a worker that waits for them."""
+        return self.storage.write(_describe_workers, role, durable=False)
+
+    def _send_heartbeats(self) -> None:
+        while not self._exited.wait(HEARTBEAT_INTERVAL):
+            try:
+                self.storage.write(_record_heartbeat, self._identity, self.doing, durable=False)
+            except StorageError as error:
+                log.warning("This worker could not send its heartbeat: %s", error)
 
 
-def process_start(pid: int) -> float | None:
-    """Seconds from boot to a process's start, which tell it from a later one with its id. None if it has ended."""
-    try:
-        process = psutil.Process(pid)
-        return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time() - psutil.boot_time()
-    except psutil.NoSuchProcess:
-        return None
+def register(db: Database, worker: Identity, settings_by_role: Mapping[str, Settings]) -> None:
+    """Add a worker to the run. Refuse a second trainer, and settings that differ from those that the run has used.
 
-
-def is_running(worker: sa.Row[Any]) -> bool:
-    """For a worker of this host."""
-    start = process_start(worker.pid)
-    return start is not None and abs(start - worker.process_start) <= 1.5
-
-
-def register(db: Database, worker: Identity, settings: dict[str, dict[str, Any]]) -> None:
-    """`settings` has the pinned ones by role: the worker's own, and the other side's if its config speaks for both."""
+    `settings_by_role` has the worker's own settings, and also the other role's if its config describes both.
+    """
     db.serialize()
     others = [row for row in remove_dead(db) if row.id != worker.id]
     for other in others:
@@ -68,44 +116,22 @@ def register(db: Database, worker: Identity, settings: dict[str, dict[str, Any]]
                 f"This run already has a trainer: process {other.pid} on {other.host.split()[0]}. Stop it first. "
                 f"If its machine is gone, try again in {HEARTBEAT_TIMEOUT:.0f} s."
             )
-    has_work = {"explorer": db.execute(sa.select(groups.c.seq).limit(1)).first(), "trainer": run_state.last_step(db)}
-    now = {key: value for own in settings.values() for key, value in own.items()}
-    for role, work in has_work.items():
-        if work or any(other.role == role for other in others):
-            _compare(run_state.get(db, f"{role}_settings") or {}, now)
-    before = run_state.get(db, f"{worker.role}_settings") or {}
-    # Weights that cannot be read just now have no fingerprint, and must still be recognised later.
-    kept = {key: before[key] for key in (MODEL_WEIGHTS, TEACHER_WEIGHTS) if key in before and has_work[worker.role]}
-    run_state.put(db, f"{worker.role}_settings", kept | settings.get(worker.role, {}))
+    has_results = {"explorer": run_state.has_groups(db), "trainer": run_state.last_step(db) > 0}
+    current = {key: value for settings in settings_by_role.values() for key, value in settings.items()}
+    for role in has_results:
+        if has_results[role] or any(other.role == role for other in others):
+            _compare(_stored_settings(db, role), current)
+
+    # Weights that cannot be read just now have no fingerprint, so the stored one is kept to recognize them later.
+    stored = _stored_settings(db, worker.role) if has_results[worker.role] else {}
+    fingerprints = {key: stored[key] for key in (MODEL_WEIGHTS, TEACHER_WEIGHTS) if key in stored}
+    run_state.put(db, f"{worker.role}_settings", {**fingerprints, **settings_by_role.get(worker.role, {})})
     run_state.put(db, run_state.HALTED, None)
-    _enter(db, worker, "starting")
-
-
-def amend_settings(db: Database, role: str, settings: dict[str, Any]) -> None:
-    db.serialize()
-    run_state.put(db, f"{role}_settings", (run_state.get(db, f"{role}_settings") or {}) | settings)
-
-
-def change_folder(db: Database, old: str, new: str, is_copy: bool) -> bool:
-    """Give the buffer to a moved or copied folder. False means that another process has just done so."""
-    db.serialize()
-    if run_state.get(db, run_state.RUN_DIR) != old:
-        return False
-    run_state.put(db, run_state.RUN_DIR, new)
-    if is_copy:  # the workers that it lists are the original's, and may well be running
-        for worker_id in db.execute(sa.select(workers.c.id)).scalars().all():
-            unregister(db, worker_id)
-    return True
-
-
-def send_heartbeat(db: Database, worker: Identity, doing: str) -> None:
-    beating = workers.update().where(workers.c.id == worker.id).values(heartbeat=NOW, doing=doing)
-    if not db.execute(beating).rowcount and worker.role == "explorer":  # given up for dead, but it may carry on
-        _enter(db, worker, doing)
+    _insert_worker(db, worker, "starting")
 
 
 def unregister(db: Database, worker_id: str) -> None:
-    """Remove a worker, and free its tasks and its lease for others."""
+    """Remove a worker, and free its tasks and its leased groups for others."""
     db.serialize()
     db.execute(workers.delete().where(workers.c.id == worker_id))
     db.execute(claims.update().where(claims.c.worker == worker_id).values(worker=None, policy_version=None))
@@ -113,27 +139,86 @@ def unregister(db: Database, worker_id: str) -> None:
 
 
 def release_all(db: Database, worker_id: str) -> None:
-    db.execute(
-        groups.update().where(groups.c.state.in_((UNFILTERED, READY)), groups.c.lease == worker_id).values(NO_LEASE)
-    )
+    """Release every group that is leased to a worker."""
+    leased = groups.update().where(groups.c.state.in_((UNFILTERED, READY)), groups.c.lease == worker_id)
+    db.execute(leased.values(NO_LEASE))
+
+
+def change_folder(db: Database, old_folder: str, new_folder: str, is_copy: bool) -> bool:
+    """Record that the run's folder was moved or copied. Return False if another process has just done so."""
+    db.serialize()
+    if run_state.get(db, run_state.RUN_DIR) != old_folder:
+        return False
+    run_state.put(db, run_state.RUN_DIR, new_folder)
+    if is_copy:  # The listed workers belong to the original run, and may still be running.
+        for row in list_workers(db):
+            unregister(db, row.id)
+    return True
+
+
+def _insert_worker(db: Database, worker: Identity, status: str) -> None:
+    db.upsert(workers, [{**asdict(worker), "heartbeat": db.execute(sa.select(NOW)).scalar(), "doing": status}])
+
+
+def _record_heartbeat(db: Database, worker: Identity, status: str) -> None:
+    updated = db.execute(workers.update().where(workers.c.id == worker.id).values(heartbeat=NOW, doing=status))
+    if not updated.rowcount and worker.role == "explorer":  # An explorer that was removed as dead may rejoin.
+        _insert_worker(db, worker, status)
+
+
+# Liveness
+
+
+def list_workers(db: Database) -> Sequence[sa.Row[Any]]:
+    """Return the rows of the `workers` table, each with `silence`, the seconds since its last heartbeat."""
+    query = sa.select(workers, (NOW - workers.c.heartbeat).label("silence"))
+    return db.execute(query.order_by(workers.c.role, workers.c.pid)).all()
+
+
+def is_alive(worker: sa.Row[Any]) -> bool:
+    """Return whether a worker's process still exists. On another host, only its heartbeat can show that."""
+    if worker.host != this_host():
+        return bool(worker.silence <= HEARTBEAT_TIMEOUT)
+    return is_running(worker)
+
+
+def is_running(worker: sa.Row[Any]) -> bool:
+    start = _process_start(worker.pid)
+    return start is not None and abs(start - worker.process_start) <= 1.5
 
 
 def remove_dead(db: Database) -> list[sa.Row[Any]]:
-    """Remove the dead, and return the living. On this machine a death is seen at once."""
-    living, host = [], this_host()
-    for row in db.execute(sa.select(workers, (NOW - workers.c.heartbeat).label("silence"))).all():
-        dead = row.silence > HEARTBEAT_TIMEOUT
-        if row.host == host:
-            dead = not is_running(row) or (dead and row.role != "trainer")  # a paused one may yet write checkpoints
-        if dead:
-            unregister(db, row.id)
+    """Unregister the workers that have died, and return the others.
+
+    An explorer that is alive but frozen is removed too, so that others can take its tasks. A frozen trainer stays,
+    because it may yet write checkpoints.
+    """
+    remaining = []
+    for row in list_workers(db):
+        is_frozen_explorer = row.role != "trainer" and row.silence > HEARTBEAT_TIMEOUT
+        if is_alive(row) and not is_frozen_explorer:
+            remaining.append(row)
         else:
-            living.append(row)
-    return living
+            unregister(db, row.id)
+    return remaining
 
 
-def describe_workers(db: Database, role: str) -> str:
-    """What the workers of one role are doing, for the other side's notices."""
+def this_host() -> str:
+    """Return a host name that is shared by exactly those processes that can see each other's process ids."""
+    namespace = "/proc/self/ns/pid"
+    return f"{socket.gethostname()} {os.readlink(namespace) if os.path.exists(namespace) else ''}".strip()
+
+
+def _process_start(pid: int) -> float | None:
+    """Return when a process started, in seconds after boot, or None if it has ended. This detects a reused pid."""
+    try:
+        process = psutil.Process(pid)
+        return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time() - psutil.boot_time()
+    except psutil.NoSuchProcess:
+        return None
+
+
+def _describe_workers(db: Database, role: str) -> str:
     db.serialize()
     reports = [
         f"{role} {row.pid} is {row.doing}" + (f" but silent for {row.silence:.0f} s" if row.silence > 10 else "")
@@ -144,34 +229,38 @@ def describe_workers(db: Database, role: str) -> str:
     return "; ".join(reports) or f"no {role} is running: start one with `rollbook {command}`"
 
 
-def _enter(db: Database, worker: Identity, doing: str) -> None:
-    db.upsert(workers, [{**asdict(worker), "heartbeat": db.execute(sa.select(NOW)).scalar(), "doing": doing}])
+# Settings that may not change on resume
 
 
-def _shown(value: Any) -> str:
-    return json.dumps(hide_passwords_in(value))[:80]
+def amend_settings(db: Database, role: str, settings: Settings) -> None:
+    """Overwrite some of a role's stored settings, without checking them against the old values."""
+    db.serialize()
+    run_state.put(db, f"{role}_settings", {**_stored_settings(db, role), **settings})
 
 
-def compare_weights(before: dict[str, Any], now: dict[str, Any]) -> None:
-    """Refuse weights that have been replaced under the same name."""
+def compare_weights(stored: Settings, current: Settings) -> None:
+    """Raise ConfigError if the model's or the teacher's weights were replaced under the same name."""
     for key, setting, name in (
-        (MODEL_WEIGHTS, "model.path", f"model.path, {now.get('model.path')},"),
+        (MODEL_WEIGHTS, "model.path", f"model.path, {current.get('model.path')},"),
         (TEACHER_WEIGHTS, "trainer.algorithm", "the teacher"),
     ):
-        if key in before and key in now and before[key] != now[key] and before.get(setting) == now.get(setting):
+        has_changed = key in stored and key in current and stored[key] != current[key]
+        if has_changed and stored.get(setting) == current.get(setting):
             raise ConfigError(
-                f"The weights of {name} are not those that this run has used: they were {before[key]}, and this "
-                f"process finds {now[key]}. Its files have been replaced, its hub name points to another revision, or "
-                "another machine holds other files there. Restore the weights, or start a new run in another run_dir."
+                f"The weights of {name} are not those that this run has used: they were {stored[key]}, and this "
+                f"process finds {current[key]}. Its files have been replaced, its hub name points to another revision, "
+                "or another machine holds other files there. Restore the weights, or start a new run in another "
+                "run_dir."
             )
 
 
-def _compare(before: dict[str, Any], now: dict[str, Any]) -> None:
-    compare_weights(before, now)
+def _compare(stored: Settings, current: Settings) -> None:
+    """Raise ConfigError, naming each setting that differs from its stored value."""
+    compare_weights(stored, current)
     changes = [
-        f"{key} was {_shown(before[key])} and is now {_shown(value)}"
-        for key, value in now.items()
-        if key in before and before[key] != value
+        f"{key} was {_format_setting(stored[key])} and is now {_format_setting(value)}"
+        for key, value in current.items()
+        if key in stored and stored[key] != value
     ]
     if changes:
         raise ConfigError(
@@ -180,59 +269,9 @@ def _compare(before: dict[str, Any], now: dict[str, Any]) -> None:
         )
 
 
-log = logging.getLogger(__name__)
+def _stored_settings(db: Database, role: str) -> Settings:
+    return run_state.get(db, f"{role}_settings") or {}
 
-HEARTBEAT = 2.0
 
-
-class Worker:
-    """Joins on entry, sends heartbeats that say what it is `doing`, and frees what it holds on exit."""
-
-    def __init__(
-        self, storage: Storage, role: str, plan: RunLimits, settings: dict[str, dict[str, Any]], id: str | None = None
-    ) -> None:
-        self.storage, self.plan, self.id = storage, plan, id or uuid.uuid4().hex
-        self.doing = "starting"
-        self.stopping = threading.Event()  # set from outside, to ask for a clean stop
-        start = process_start(os.getpid()) or 0.0
-        self._identity = Identity(self.id, role, this_host(), os.getpid(), start)
-        self._settings, self._left = settings, threading.Event()
-        self._heart = threading.Thread(target=self._beat, daemon=True)
-
-    def __enter__(self) -> Self:
-        if self.plan.where:
-            self.storage.check_condition(self.plan.where)
-        self.storage.write(register, self._identity, self._settings)
-        self._heart.start()
-        return self
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self._left.set()
-        if not isinstance(error, StorageError):
-            self._heart.join()
-            self.storage.write(unregister, self.id)
-
-    async def write(self, transaction: Callable[..., T], *arguments: Any, durable: bool = True) -> T:
-        """Run a transaction without holding up the event loop."""
-        return await asyncio.to_thread(self.storage.write, transaction, *arguments, durable=durable)
-
-    def abort_run(self, reason: str) -> RollbookError:
-        """Tell the other workers that the run cannot go on, and return the error for this one to raise."""
-        self.storage.write(run_state.put, run_state.HALTED, reason)
-        return RollbookError(reason)
-
-    def progress(self, step: int) -> str:
-        """Such as `3/40`, or the step alone if the run's length is not known."""
-        total = self.plan.expected_steps(self.storage.read(run_state.get, run_state.TASK_COUNT))
-        # A run that is resumed with more epochs takes longer than planned if it had ended on a short batch.
-        return f"{step}/{max(step, total)}" if total else str(step)
-
-    def report_on(self, role: str) -> str:
-        return self.storage.write(describe_workers, role, durable=False)
-
-    def _beat(self) -> None:
-        while not self._left.wait(HEARTBEAT):
-            try:
-                self.storage.write(send_heartbeat, self._identity, self.doing, durable=False)
-            except StorageError as error:
-                log.warning("no heartbeat: %s", error)
+def _format_setting(value: object) -> str:
+    return json.dumps(hide_passwords_in(value))[:80]

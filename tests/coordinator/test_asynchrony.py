@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rollbook.config import load_config
-from rollbook.coordinator import run_state, workers
+from rollbook.coordinator import run_state
 from rollbook.coordinator.flow_control import RunLimits
 from rollbook.coordinator.workers import Worker
 from rollbook.launcher import run_dir
@@ -112,4 +112,4 @@ def test_weights_that_an_explorer_is_loading_are_not_removed(project):
         )
         publisher.publish(7, last=True)
         assert on_disk() == [7]
-        assert "explorer" in storage.write(workers.describe_workers, "explorer")
+        assert "explorer" in trainer.report_on("explorer")
