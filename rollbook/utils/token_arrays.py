@@ -40,13 +40,13 @@ _latest_tokens: weakref.WeakValueDictionary[str | None, CompactArray] = weakref.
 
 
 def frozen(array: np.ndarray) -> np.ndarray:
-    """The same array, made read-only."""
+    """Make the array read-only, and return it."""
     array.setflags(write=False)
     return array
 
 
 def shared_prefix(left: np.ndarray, right: np.ndarray) -> int:
-    """How many leading tokens two sequences have in common."""
+    """Return how many leading tokens two sequences have in common."""
     length = min(len(left), len(right))
     first = (left[:length] == right[:length]).tobytes().find(0)
     return length if first < 0 else first
@@ -54,7 +54,12 @@ def shared_prefix(left: np.ndarray, right: np.ndarray) -> int:
 
 def expand(array: TokenArray) -> np.ndarray:
     """Return the values as a plain array."""
-    return _expand(array) if isinstance(array, CompactArray) else array
+    if not isinstance(array, CompactArray):
+        return array
+    start, values = array.pieces[0]
+    if array.count == 1 and start == 0:  # A first turn's tokens are held whole, so they need no copy.
+        return frozen(values)
+    return _expand(array)
 
 
 @functools.lru_cache(maxsize=8)  # A loop that reads `record.logprobs[t]` for every t expands the array only once.
@@ -68,7 +73,7 @@ def _expand(array: CompactArray) -> np.ndarray:
 
 
 def after_zeros(zeros: int, values: np.ndarray) -> TokenArray:
-    """Return the array of so many zeros followed by `values`."""
+    """Return the array of `zeros` zeros followed by `values`."""
     return CompactArray([(zeros, values)], 1) if zeros else values
 
 
@@ -89,7 +94,8 @@ def after_prefix(earlier: TokenArray, length: int, values: np.ndarray) -> TokenA
     if length < MIN_PREFIX:
         return frozen(np.concatenate((expand(earlier)[:length], values)))
     pieces, count = (earlier.pieces, earlier.count) if isinstance(earlier, CompactArray) else ([(0, earlier)], 1)
-    count, piece = bisect.bisect_left(pieces, length, hi=count, key=operator.itemgetter(0)), (length, values)
+    count = bisect.bisect_left(pieces, length, hi=count, key=operator.itemgetter(0))
+    piece = (length, values)
     if len(pieces) == count:
         pieces.append(piece)
     if pieces[count] is not piece:  # Another array, perhaps in another thread, already continues this list.
