@@ -2,5 +2,5 @@
 
 In the order of use: `reference` reads the task's answer, `extraction` and `statements` find the response's, `notation`,
 `quantities` and `structure` parse both, and `comparison` and `echoes` decide. Whatever is not a plain number
-goes to `pool`, whose `worker` processes parse it with `expressions` and compute it with `evaluator`.
+goes to `pool`, whose processes parse it with `expressions` and compute it with `evaluator`.
 """

@@ -18,6 +18,7 @@ MAX_DIGITS = 20_000  # a value with a longer integer part, such as 9^9^9, is tre
 MAX_ARGUMENT = 10**6  # of an exponent, a factorial or a periodic function
 
 Point = Callable[[str], Any]  # from a variable's name to its value
+Values = dict[str, list[list[str] | None]]  # for each kind of point, the real and imaginary parts at each point
 
 # For each kind of sample point, how a variable's value is drawn and how many points there are.
 _POINTS: dict[str, tuple[Callable[[random.Random], float], int]] = {
@@ -29,7 +30,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {"div": mpmath.fdiv, "max": max, "mi
 _TAKE_ANY_SIZE = ("div", "log", "ln", "floor", "ceil", "fabs", "fmod", "max", "min")
 
 
-def evaluate(expression: str) -> dict[str, list[list[str] | None]] | None:
+def evaluate(expression: str) -> Values | None:
     """The values by kind of point, with None where undefined. A constant has one value. None if it is unreadable."""
     try:
         tree = parse_expression(expression)

@@ -1,81 +1,82 @@
 """The processes that evaluate expressions. Only a process can be stopped in the middle of a long computation.
 
-One server forks a worker whenever none is idle, which takes milliseconds. A worker that is slow
-drops to the lowest CPU priority and gives up its slot, so any number of stalled requests leave the others room to run.
+A worker is forked whenever none is idle. An expression that stalls its worker gives up its slot and starts over at the
+lowest CPU priority, so that any number of stalled expressions do not hold up the others.
 """
 
 import contextlib
-import json
+import functools
+import gc
 import os
-import socket
-import subprocess
+import queue
+import signal
 import sys
 import threading
 
-MAX_ACTIVE_WORKERS = 64  # not counting the stalled ones
-MAX_IDLE_WORKERS = 4
+from rollbook.answers.evaluator import Values, evaluate
+from rollbook.utils.subprocess_worker import SubprocessWorker
 
-Values = dict[str, list[list[str] | None]]
+MAX_ACTIVE_WORKERS = 64  # Those that run at the lowest priority do not count.
+MAX_IDLE_WORKERS = 4
+STALL_SECONDS = 0.25  # This is CPU time. An ordinary answer needs a few milliseconds.
 
 
 class Pool:
-    """Safe to share between threads. Its processes start with the first request, and end when their owner does."""
+    """Threads may share a pool. Its processes start with the first request, and end when their owner does."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._template = SubprocessWorker()
         self._slots = threading.Semaphore(MAX_ACTIVE_WORKERS)
-        self._idle: list[socket.socket] = []
-        self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._idle: queue.LifoQueue[SubprocessWorker] = queue.LifoQueue(MAX_IDLE_WORKERS)
 
     def evaluate(self, expression: str, timeout: float) -> Values | None:
-        """The result of `evaluator.evaluate`. Raises TimeoutError `timeout` seconds after the worker stalls."""
-        with contextlib.ExitStack() as cleanup:
-            with self._slots:
-                worker = cleanup.enter_context(self._take_worker())
-                replies = cleanup.enter_context(worker.makefile("rb"))
-                worker.sendall(json.dumps([expression, timeout]).encode() + b"\n")
-                reply = replies.readline()
-            if reply == b"stalled\n":
-                worker.settimeout(timeout)  # at its low priority, the worker may be slow even to end
-                if not (reply := replies.readline()):
-                    raise TimeoutError(f"the math parser had no result after {timeout:g} s")
-            elif not reply:
-                raise RuntimeError("the math parser's process ended unexpectedly")
-            else:
-                self._keep(worker)
-        values: Values | None = json.loads(reply)
+        """Return the result of `evaluator.evaluate`, or raise TimeoutError if a stall lasts `timeout` more seconds."""
+        cpu_seconds = min(STALL_SECONDS, timeout)
+        with self._slots, contextlib.suppress(RuntimeError):  # A stall ends the worker's process.
+            return self._evaluate_in_slot(expression, cpu_seconds)
+        with contextlib.closing(self._new_worker()) as worker:  # A process cannot raise its priority again.
+            return worker.run(cpu_seconds + timeout, _evaluate_at_low_priority, expression)
+
+    def _evaluate_in_slot(self, expression: str, cpu_seconds: float) -> Values | None:
+        try:
+            worker = self._idle.get_nowait()
+        except queue.Empty:
+            worker = self._new_worker()
+        values = worker.run(None, _evaluate_or_exit, expression, cpu_seconds)
+        try:
+            self._idle.put_nowait(worker)
+        except queue.Full:
+            worker.close()
         return values
 
-    def _keep(self, worker: socket.socket) -> None:
-        with self._lock:
-            if len(self._idle) < MAX_IDLE_WORKERS:
-                self._idle.append(worker.dup())
-
-    def _take_worker(self) -> socket.socket:
-        with self._lock:
-            if self._idle:
-                return self._idle.pop()
-            if self._server is None or self._server[0].poll() is not None:
-                self._server = _start_server()
-            ours, theirs = socket.socketpair()
-            ours.settimeout(None)  # whatever default a user's code has set
-            with theirs:
-                theirs.settimeout(None)
-                socket.send_fds(self._server[1], [b"w"], [theirs.fileno()])
-            return ours
+    def _new_worker(self) -> SubprocessWorker:
+        self._template.run(None, _prepare_template)
+        return SubprocessWorker(self._template)
 
 
-def _start_server() -> tuple["subprocess.Popen[bytes]", socket.socket]:
-    ours, theirs = socket.socketpair()
-    with theirs:
-        theirs.settimeout(None)
-        command = [sys.executable, "-P", "-m", "rollbook.answers.worker"]
-        env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        return subprocess.Popen(command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, env=env), ours
-
-
-_pools: dict[int, Pool] = {}  # by process id, so that a fork does not share its parent's workers
+_pools: dict[int, Pool] = {}  # The key is the process id, so that a fork does not share its parent's workers.
 
 
 def shared_pool() -> Pool:
     return _pools.get(os.getpid()) or _pools.setdefault(os.getpid(), Pool())
+
+
+@functools.cache
+def _prepare_template() -> None:
+    sys.set_int_max_str_digits(0)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    evaluate("x")  # This fills the caches that the workers inherit.
+    gc.freeze()  # Garbage collection in a worker would otherwise copy the shared pages.
+
+
+def _evaluate_or_exit(expression: str, cpu_seconds: float) -> Values | None:
+    signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # SIGPROF has no handler, so the kernel ends this process.
+    try:
+        return evaluate(expression)
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _evaluate_at_low_priority(expression: str) -> Values | None:
+    os.nice(19)
+    return evaluate(expression)

@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all, however many processes write the same name."""
+"""Write and delete files and folders atomically, even when several processes write to the same path."""
 
 import errno
 import fcntl
@@ -26,12 +26,13 @@ def atomic_path(path: Path, *, durable: bool = True, overwrite: bool = True) -> 
             yield partial
             if durable:
                 for written in [*partial.rglob("*"), partial] if partial.is_dir() else [partial]:
-                    _flush(written)
-            (_replace if overwrite else _create)(partial, path)
+                    _fsync(written)
+            move = _replace if overwrite else _move_without_overwriting
+            move(partial, path)
         finally:
             _erase(partial)
     if durable:
-        _flush(path.parent)
+        _fsync(path.parent)
 
 
 def remove(path: Path) -> None:
@@ -42,7 +43,7 @@ def remove(path: Path) -> None:
 
 
 def remove_partial_files(folder: Path) -> None:
-    """Delete what a killed `atomic` or `remove` left in `folder`, but nothing that a live process is writing."""
+    """Delete what a killed `atomic_path` or `remove` left in `folder`, but nothing that a live process is writing."""
     leftovers = {*folder.glob(".*.partial"), *folder.glob(".*.removed")}
     for leftover in leftovers | {lock.with_suffix("") for lock in folder.glob(".*.held")}:
         with _try_lock(leftover) as locked:
@@ -52,7 +53,7 @@ def remove_partial_files(folder: Path) -> None:
 
 @contextmanager
 def _unused_partial(path: Path, suffix: str = "partial") -> Iterator[Path]:
-    """Take the first hidden name that no live process holds. Names are reused, so killed writers leave no pile."""
+    """Lock and yield the first unused hidden name. Names are reused, so leftovers of killed writers do not pile up."""
     for number in itertools.count():
         hidden = path.with_name(f".{path.name}{f'.{number}' if number else ''}.{suffix}")
         with _try_lock(hidden) as locked:
@@ -64,7 +65,7 @@ def _unused_partial(path: Path, suffix: str = "partial") -> Iterator[Path]:
 
 @contextmanager
 def _try_lock(hidden: Path) -> Iterator[bool]:
-    """Yield whether the name could be locked. Unlike `FileLock`, this leaves no lock file in the user's folder."""
+    """Yield whether the name could be locked. The lock file is deleted afterwards, to keep the user's folder clean."""
     lock = hidden.with_name(f"{hidden.name}.held")
     with lock.open("a") as file:
         try:
@@ -89,7 +90,7 @@ def _replace(partial: Path, path: Path) -> None:
     partial.replace(path)
 
 
-def _create(partial: Path, path: Path) -> None:
+def _move_without_overwriting(partial: Path, path: Path) -> None:
     try:
         if partial.is_dir():
             partial.rename(path)  # This fails if the name belongs to a file, or to a folder that is not empty.
@@ -114,7 +115,7 @@ def _erase(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _flush(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,4 +1,4 @@
-"""Locks on files. The kernel releases one when its holder ends, however it ends."""
+"""File locks between processes. The kernel releases a lock when its holder exits, even by SIGKILL."""
 
 import fcntl
 import os
@@ -8,29 +8,29 @@ from typing import IO
 
 SHARED, EXCLUSIVE = fcntl.LOCK_SH, fcntl.LOCK_EX
 
-_held: weakref.WeakSet[IO[str]] = weakref.WeakSet()
+_locked_files: weakref.WeakSet[IO[str]] = weakref.WeakSet()
 
 
 def _close_inherited_locks() -> None:
-    """A forked child, such as a worker of a reward's process pool, would otherwise hold them while it lives."""
-    for file in _held:
+    """Close the lock files in a forked child, such as a worker of a reward's pool, which would keep them locked."""
+    for file in _locked_files:
         file.close()
 
 
 os.register_at_fork(after_in_child=_close_inherited_locks)
 
 
-def try_lock(path: Path, kind: int) -> IO[str] | None:
-    """Return the open file, which holds the lock until it is closed, or None if another holder is in the way."""
+def try_lock(path: Path, mode: int) -> IO[str] | None:
+    """Return the open file, which holds the lock until it is closed, or None if a conflicting lock is held."""
     file = path.open("a+")
     try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
     except OSError as error:
         file.close()
         if not isinstance(error, BlockingIOError):
             raise
         return None
-    _held.add(file)
+    _locked_files.add(file)
     return file
 
 

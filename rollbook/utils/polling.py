@@ -1,4 +1,4 @@
-"""Polling that says what it waits for."""
+"""Pace a polling loop, and log what it is waiting for when the wait grows long."""
 
 import logging
 import math
@@ -7,30 +7,32 @@ from collections.abc import Callable
 
 log = logging.getLogger(__name__)
 
-FIRST_NOTICE = 15.0
-NOTICE_EVERY = 30.0
+FIRST_LOG_SECONDS = 15.0
+LOG_INTERVAL_SECONDS = 30.0
 
 
 class Poller:
-    """One stretch of waiting. It paces the polls, and logs the cause when the wait grows long."""
+    """Tracks one wait. In its methods, `waiting_for` is a noun phrase for the log, or a function that returns one."""
 
     def __init__(self, timeout: float | None = None) -> None:
-        self._began = time.monotonic()
-        self._deadline = math.inf if timeout is None else self._began + timeout
-        self._notice = self._began + FIRST_NOTICE
+        self._started = time.monotonic()
+        self._deadline = math.inf if timeout is None else self._started + timeout
+        self._next_log_time = self._started + FIRST_LOG_SECONDS
 
     @property
     def over(self) -> bool:
         return time.monotonic() >= self._deadline
 
-    def pause(self, cause: str | Callable[[], str]) -> float:
-        """Seconds to sleep before the next poll: few at first, for latency, then more, to spare the other side."""
+    def pause(self, waiting_for: str | Callable[[], str]) -> float:
+        """Return the seconds to sleep before the next poll. They start low, for latency, and grow to save load."""
         now = time.monotonic()
-        waited = now - self._began
-        if now >= self._notice:
-            self._notice = now + NOTICE_EVERY
-            log.warning("waiting %.0f s for %s", waited, cause if isinstance(cause, str) else cause())
-        return max(0.0, min(0.005 + waited / 20, 0.05 if waited < 30 else 0.5, self._deadline - now))
+        waited = now - self._started
+        if now >= self._next_log_time:
+            self._next_log_time = now + LOG_INTERVAL_SECONDS
+            subject = waiting_for if isinstance(waiting_for, str) else waiting_for()
+            log.warning("Still waiting after %.0f s for %s", waited, subject)
+        max_delay = 0.05 if waited < 30 else 0.5
+        return max(0.0, min(0.005 + waited / 20, max_delay, self._deadline - now))
 
-    def sleep(self, cause: str | Callable[[], str]) -> None:
-        time.sleep(self.pause(cause))
+    def sleep(self, waiting_for: str | Callable[[], str]) -> None:
+        time.sleep(self.pause(waiting_for))

@@ -12,7 +12,7 @@ LARGEST_SINGLE_ERROR = 1e-3  # so that large scores, such as 10,000,000 and 10,0
 
 
 def same_reward(first: float | None, second: float | None, slack: float = 0.0) -> bool:
-    """Whether two rewards differ by no more than rounding plus `slack`. None is the same only as None."""
+    """Return whether two rewards differ by no more than rounding plus `slack`. None is the same only as None."""
     if first is None or second is None:
         return first is second
     size = (abs(first) + abs(second)) / 2
@@ -21,13 +21,13 @@ def same_reward(first: float | None, second: float | None, slack: float = 0.0) -
 
 
 def all_same(rewards: Iterable[float], slack: float = 0.0) -> bool:
-    """Whether the rewards have no spread beyond rounding plus `slack`. That is true of one reward, and of none."""
+    """Return whether the rewards differ by no more than rounding plus `slack`. This is true of fewer than two."""
     values = list(rewards)
     return not values or same_reward(min(values), max(values), slack)
 
 
 def merge_ties(rewards: Sequence[float], slack: float = 0.0) -> list[float]:
-    """The rewards, with those that differ only by rounding plus `slack` replaced by the lowest of them."""
+    """Replace rewards that differ only by rounding plus `slack` with the lowest of them."""
     merged: dict[float, float] = {}
     lowest = None
     for reward in sorted(rewards):
@@ -38,12 +38,12 @@ def merge_ties(rewards: Sequence[float], slack: float = 0.0) -> list[float]:
 
 
 def at_least(reward: float, threshold: float) -> bool:
-    """`reward >= threshold`, counting a reward that misses it only by rounding."""
+    """Return whether the reward reaches the threshold, or misses it only by rounding."""
     return bool(reward >= threshold) or (abs(reward - threshold) < float("inf") and same_reward(reward, threshold))
 
 
 def same_reward_sql(first: str, second: str) -> str:
-    """`same_reward` as a condition on two SQL expressions, for SQLite and PostgreSQL."""
+    """Return `same_reward` as a condition on two SQL expressions, for SQLite and PostgreSQL."""
     gap, size = f"abs({first} - {second})", f"(abs({first}) + abs({second})) / 2"
     single = f"{gap} <= {SINGLE_TOLERANCE} * {size} AND {gap} <= {LARGEST_SINGLE_ERROR}"
     return f"({gap} <= {DOUBLE_TOLERANCE} * (1 + {size}) OR {single})"

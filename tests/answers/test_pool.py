@@ -1,5 +1,7 @@
 """A response that is costly to read scores 0 and holds up no other."""
 
+import os
+import socket
 import subprocess
 import sys
 import time
@@ -28,6 +30,24 @@ def test_more_stalls_than_slots_score_zero_and_let_a_later_response_pass(monkeyp
         assert math(r"\boxed{\sqrt{7^2}}", Task(answer="7")) == 1
         assert not all(stall.done() for stall in stalls)
         assert [stall.result() for stall in stalls] == [0, 0, 0]
+
+
+def test_an_expression_that_stalls_still_gets_its_value_and_leaves_no_process(monkeypatch):
+    monkeypatch.setattr(pool, "STALL_SECONDS", 0.001)
+    slow_pool = pool.Pool()
+    assert slow_pool.evaluate(r"\sum_{n=1}^{3000} n", 100) == {"real": [["4501500.0", "0.0"]]}
+    with pytest.raises(TimeoutError):
+        slow_pool.evaluate(r"\sum_{n=1}^{10^{12}} n", 0.1)
+    template = psutil.Process(slow_pool._template.run(5, os.getpid))
+    until(lambda: not template.children(), 30)
+
+
+def test_the_pool_works_when_user_code_sets_a_default_socket_timeout():
+    socket.setdefaulttimeout(1e-6)
+    try:
+        assert pool.Pool().evaluate("1+1", 5) == {"real": [["2.0", "0.0"]]}
+    finally:
+        socket.setdefaulttimeout(None)
 
 
 def test_plain_numbers_and_words_need_no_process(monkeypatch):
@@ -61,5 +81,5 @@ def test_the_processes_end_when_their_owner_is_killed():
         owner.stdout.readline()
         children = psutil.Process(owner.pid).children(recursive=True)
         owner.kill()
-    assert len(children) == 2  # the server and one worker
+    assert len(children) == 2  # the template and one worker
     until(lambda: all_ended(children), 10)

@@ -1,4 +1,5 @@
 import errno
+import json
 import os
 import subprocess
 import sys
@@ -55,11 +56,11 @@ def test_without_overwrite_a_name_that_was_taken_meanwhile_is_left_alone(
     assert {entry.name: read(entry) for entry in tmp_path.iterdir()} == {"result": "theirs", "other": "ours"}
 
 
-def test_what_a_killed_writer_left_goes_with_the_next_write_or_sweep(tmp_path):
+def test_what_a_killed_writer_left_goes_with_the_next_write_or_cleanup(tmp_path):
     program = """
 import os, pathlib, sys
 from rollbook.utils.atomic_io import atomic_path
-with atomic_path(pathlib.Path(sys.argv[1], "a")) as first, atomic(pathlib.Path(sys.argv[1], "b")) as second:
+with atomic_path(pathlib.Path(sys.argv[1], "a")) as first, atomic_path(pathlib.Path(sys.argv[1], "b")) as second:
     first.write_text("torn"), second.write_text("torn"), os._exit(0)
 """
     subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
@@ -83,4 +84,4 @@ def test_of_two_exports_to_one_name_the_first_to_finish_stays_and_the_other_fail
         monkeypatch.setattr(writers, "write", write_then_let_a_rival_finish)
         with pytest.raises(RollbookError, match="nothing is overwritten"):
             export.export(buffer._storage, path, "records", None)
-    assert [row["reward"] for _, row in writers.read(path)] == [1, 1, 1]
+    assert [json.loads(line)["reward"] for line in path.read_text().splitlines()] == [1, 1, 1]

@@ -1,27 +1,31 @@
-"""A judge's worker as a Ray actor, with resources of its own. It has the interface of `hosting.Host`."""
+"""Run a reward in a Ray actor, which has the CPUs and GPUs that `launcher.judge` asks for."""
 
 import os
 import pickle
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 
 from rollbook.config import Config, plugin_files
 from rollbook.utils.polling import Poller
-from rollbook.utils.subprocess_worker import RAY_ADDRESS, outcome_of
+from rollbook.utils.subprocess_worker import RAY_ADDRESS, ProcessWorker, outcome_of
 
-_connecting = threading.Lock()
+T = TypeVar("T")
+
+_ray_init_lock = threading.Lock()
 
 
-class RayWorker:
-    """The actor belongs to the explorer's process, and ends with it."""
+class RayWorker(ProcessWorker):
+    """A `ProcessWorker` whose process is a Ray actor. The actor belongs to the explorer's process, and ends with it."""
 
     def __init__(self, config: Config) -> None:
-        self._config, self._actor = config, None
+        self._config = config
+        self._actor = None
 
-    def run(self, timeout: float, function: Callable[..., Any], *arguments: Any) -> Any:
+    def run(self, timeout: float | None, function: Callable[..., T], *arguments: object) -> T:
+        result: T
         try:
             actor = self._actor = self._actor or self._start()
             result, failure = pickle.loads(ray.get(actor.run.remote(function, arguments), timeout=timeout))
@@ -41,21 +45,22 @@ class RayWorker:
         self._actor = None
 
     def _start(self) -> Any:
-        with _connecting:
+        with _ray_init_lock:
             if not ray.is_initialized():
                 ray.init(os.environ[RAY_ADDRESS], logging_level="ERROR")
-        asked = self._config.launcher.judge
-        actor = ray.remote(_Judge).options(num_cpus=asked.cpus, num_gpus=asked.gpus).remote()
-        ready, wait = actor.unpack.remote(plugin_files.collect(self._config)), Poller()
-        while not ray.wait([ready], timeout=wait.pause(f"Ray to place a judge, with {asked}"))[0]:
+        resources = self._config.launcher.judge
+        actor = ray.remote(_RewardActor).options(num_cpus=resources.cpus, num_gpus=resources.gpus).remote()
+        ready = actor.unpack.remote(plugin_files.collect(self._config))
+        poller = Poller()
+        while not ray.wait([ready], timeout=poller.pause(f"Ray to place a reward worker with {resources}"))[0]:
             pass
         ray.get(ready)
         return actor
 
 
-class _Judge:
+class _RewardActor:
     def unpack(self, files: plugin_files.Files) -> None:
         os.environ.update(plugin_files.unpack(files))
 
-    def run(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> bytes:
+    def run(self, function: Callable[..., object], arguments: tuple[object, ...]) -> bytes:
         return outcome_of(function, arguments)
