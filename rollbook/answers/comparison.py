@@ -1,6 +1,7 @@
-"""Decide whether two normalized answers are the same."""
+"""Decide whether two normalized answers are the same, and whether an answer only repeats the question."""
 
 import functools
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,16 +11,17 @@ from typing import Any
 
 import mpmath
 
-from rollbook.answers.notation import WORD, compact, has_words
+from rollbook.answers.notation import compact, has_words, split_outside_brackets
 from rollbook.answers.pool import shared_pool
-from rollbook.answers.quantities import last_place, read_number, split_unit, units_conflict
+from rollbook.answers.quantities import is_quantity, last_place, read_number, split_unit, units_conflict
+from rollbook.answers.statements import Question, is_arithmetic, spans
 from rollbook.answers.structure import Answer, Ordered, Relation, Unordered, as_interval, is_name, parse
 
 ROUNDING_TOLERANCE = 1e-5  # relative; a decimal with six significant digits passes for the exact value
 FLOAT_TOLERANCE = 1e-6  # relative; the noise in a float that a program or a spreadsheet wrote
 EXACT_TOLERANCE = 1e-30  # far above the evaluator's own rounding
 
-_mp = mpmath.MPContext()  # the global context belongs to the user's code
+_mp = mpmath.MPContext()  # The global context is left to user code.
 _mp.dps = 50
 _SYNONYMS = {"true": "yes", "false": "no", r"\emptyset": "none", "no solution": "none", "no solutions": "none"}
 _SYNONYMS |= {"empty set": "none", "does not exist": "dne"}
@@ -33,14 +35,14 @@ class Comparison:
     tolerance: float | None = None  # relative; in place of the default rules for rounding
 
     def same(self, expected: str, actual: str) -> bool:
-        """Raises TimeoutError if an expression stalls the parser."""
+        """Return whether the two answers are equal. Raise TimeoutError if an expression takes too long to evaluate."""
         if compact(expected) == compact(actual):
             return True
         if re.fullmatch("[a-j]", expected) and re.fullmatch(rf"\(?{expected.upper()}\)?", actual):
             return True  # a choice in lower case
         if re.fullmatch(r"-?0,\d+%?", expected) and self.same(expected.replace(",", "."), actual):
             return True  # a decimal comma; as a list, it is compared below
-        if read_number(split_unit(expected)[0]) is not None:
+        if is_quantity(expected):
             actual = re.sub(r"^(-?\d+),(\d+)(?=$|[ %°])", r"\1.\2", actual)  # a decimal comma
         natural = [re.sub(r"\\log(?!_)", r"\\ln", text) for text in (expected, actual)]
         if r"\ln" in expected + actual and natural != [expected, actual] and self.same(*natural):
@@ -93,14 +95,14 @@ class Comparison:
         return True
 
     def _stated_values(self, relation: Relation) -> list[Answer]:
-        r"""What a relation gives as the answer: its last side, and in `1/3 \approx 0.33` the exact side too."""
+        r"""Return the values that a relation states: its last side, and in `1/3 \approx 0.33` the exact side too."""
         if not relation.is_equation:
             return [interval] if (interval := as_interval(relation)) else []
         exact, last = relation.sides[-2:]
         return [last, exact] if self._rounds_to(exact, last) else [last]
 
     def _rounds_to(self, exact: Answer, decimal: Answer) -> bool:
-        """Whether a decimal only restates a fraction or another exact form, as 0.33 does 1/3."""
+        """Return whether a decimal only restates a fraction or another exact form, as 0.33 does 1/3."""
         if not isinstance(exact, str) or not isinstance(decimal, str):
             return False
         exact, decimal = split_unit(exact)[0], split_unit(decimal)[0]
@@ -130,7 +132,7 @@ class Comparison:
         return self._proportional(f"{ends[0]}-({ends[1]})", f"{ends[2]}-({ends[3]})", expected.operators[0])
 
     def _proportional(self, expected: str, actual: str, operator: str) -> bool:
-        """Whether one relation is the other, rearranged and scaled. An inequality needs a positive scale."""
+        """Return whether one relation is the other, rearranged and scaled. An inequality needs a positive scale."""
         pairs = self._value_pairs(expected, actual)
         if len(pairs) < 2 or not all(first and second for first, second in pairs):
             return False
@@ -188,7 +190,7 @@ class Comparison:
         return values["real"][0] if len(values) == 1 else None
 
     def _value_pairs(self, expected: str, actual: str) -> list[tuple[Any, Any]]:
-        """Both values at each sample point where both are defined."""
+        """Return both expressions' values at each sample point where both are defined."""
         first, second = _evaluate(expected, self.timeout), _evaluate(actual, self.timeout)
         kinds = ["integer"] if _ON_INTEGERS.search(expected + actual) else ["real", "signed"]
         if len(first) == len(second) == 1:
@@ -200,9 +202,41 @@ class Comparison:
         return pairs[:1] if len(first) == len(second) == 1 else pairs
 
 
+def repeats_question(answer: str, question: Question) -> bool:
+    """Return whether the answer only repeats the question, such as `3 + 18` for "What is 3 + 18?".
+
+    Such an answer has the right value, but leaves the work undone. An answer in the reference's form never counts.
+    """
+    sides = split_outside_brackets(answer, "=")[::2]
+    value = split_unit(sides[-1])[0]
+    is_a_check = len(sides) > 1 and sides[0].isdigit()  # 21 = 3 + 18
+    if is_a_check or _terms(value) == _terms(question.reference.rpartition("=")[2]):
+        return False
+    if read_number(value) is not None and not re.search("/|frac", value):
+        return False
+    numbers = re.findall(r"\d+(?:\.\d+)?", value)
+    if question.kind == "number" and is_arithmetic(value) and set(numbers) <= question.numbers:
+        return True
+    if _is_reduced_fraction(value, numbers) and question.numbers != set(numbers):
+        return False  # The fraction may be both a given of the problem and its answer.
+    asked = (side for span in spans(question.normalized) for side in span.text.split("="))
+    return len(_terms(value)) > 1 and _terms(value) in map(_terms, asked)
+
+
+def _is_reduced_fraction(value: str, numbers: list[str]) -> bool:
+    is_fraction = read_number(value) is not None and all(number.isdigit() for number in numbers)
+    return is_fraction and math.gcd(*map(int, numbers)) == 1 and numbers[-1] != "1"
+
+
+def _terms(expression: str) -> list[str]:
+    """Return the numbers, names and operators, whatever their order and brackets."""
+    expression = re.sub(r"\\frac|\\div", "/", re.sub(r"\\times|\\cdot|\*", " ", expression))
+    return sorted(re.findall(r"\d+(?:\.\d+)?|\\[A-Za-z]+|[A-Za-z]|[-+/^!|]", expression))
+
+
 @functools.lru_cache(2048)
 def _evaluate(expression: str, timeout: float) -> dict[str, list[Any]]:
-    """The values by kind of sample point. A constant has one kind with one value, and unreadable text has none."""
+    """Return the values by kind of sample point. A constant has just one value, and unreadable text has none."""
     if (number := read_number(expression)) is not None:
         return {"real": [_real(number)]}
     values = shared_pool().evaluate(expression, timeout) or {}
@@ -210,7 +244,7 @@ def _evaluate(expression: str, timeout: float) -> dict[str, list[Any]]:
 
 
 def _real(number: Fraction) -> Any:
-    """With enough digits to keep a large integer exact."""
+    """Convert to an mpmath number, with enough digits to keep a large integer exact."""
     return _mp.fdiv(number.numerator, number.denominator, prec=number.numerator.bit_length() + 200)
 
 
@@ -226,15 +260,15 @@ def _hundredth(value: str, unit: str) -> str:
 
 
 def _as_words(text: str) -> str:
-    """Words match whatever their letter case, but variables do not."""
-    if not re.search(WORD, text) and not re.fullmatch(r"[A-Za-z]{3,}|\\emptyset|[^\x00-\x7f]+", text):
+    """Return words in a canonical form that ignores case. Variables stay as they are, since their case matters."""
+    if not has_words(text) and not re.fullmatch(r"[A-Za-z]{3,}|\\emptyset|[^\x00-\x7f]+", text):
         return text
     words = re.sub(r"^(?:an?|the) |[.!]+$", "", text.casefold())
     return compact(re.sub(r"(?<=[a-z])-(?=[a-z]{2})", "", _SYNONYMS.get(words, words)))
 
 
 def _is_expression(text: str) -> bool:
-    """Whether text is algebra. As a product of variables, `sey` would equal `yes`, and `ACB` would equal `ABC`."""
+    """Return whether text is algebra. As products of variables, `sey` would equal `yes`, and `ACB` equal `ABC`."""
     if read_number(text) is not None:
         return True
     if re.fullmatch("[A-Za-z0-9 ]+", text) and (has_words(text) or re.search(r"[A-Za-z]\d", text)):
@@ -251,6 +285,6 @@ def _has_variables(answer: Answer) -> bool:
 
 
 def _assigns_variables(items: Sequence[Answer]) -> bool:
-    """Whether a list gives values to different variables, like `x = 1, y = 2`."""
+    """Return whether a list gives values to different variables, like `x = 1, y = 2`."""
     names = {item.sides[0] for item in items if isinstance(item, Relation) and item.is_equation}
     return len(names) == len(items) > 1

@@ -13,9 +13,9 @@ import mpmath
 
 from rollbook.answers.expressions import Tree, parse_expression
 
-DIGITS = 60  # of working precision, beyond the digits of a constant's integer part
+DIGITS = 60  # the working precision, beyond the digits of a constant's integer part
 MAX_DIGITS = 20_000  # a value with a longer integer part, such as 9^9^9, is treated as undefined
-MAX_ARGUMENT = 10**6  # of an exponent, a factorial or a periodic function
+MAX_ARGUMENT = 10**6  # the largest argument of an exponent, a factorial or a periodic function
 
 Point = Callable[[str], Any]  # from a variable's name to its value
 Values = dict[str, list[list[str] | None]]  # for each kind of point, the real and imaginary parts at each point
@@ -31,7 +31,10 @@ _TAKE_ANY_SIZE = ("div", "log", "ln", "floor", "ceil", "fabs", "fmod", "max", "m
 
 
 def evaluate(expression: str) -> Values | None:
-    """The values by kind of point, with None where undefined. A constant has one value. None if it is unreadable."""
+    """Return the values by kind of point, or None for unreadable text. An undefined value is None.
+
+    A constant has just one value.
+    """
     try:
         tree = parse_expression(expression)
         is_constant = not _variables(tree) - {"i"}
@@ -50,12 +53,12 @@ def _variables(tree: Tree) -> set[str]:
 
 @functools.lru_cache(4096)
 def _sample(kind: str, number: int, name: str) -> Any:
-    """Seeded by the variable's name, so that it has the same value in every expression."""
+    """Draw a variable's value at one point. Its name is the seed, so it has the same value in every expression."""
     return mpmath.j if name == "i" else mpmath.mpf(_POINTS[kind][0](random.Random(f"{name} {number}")))
 
 
 def _value_at(tree: Tree, kind: str, number: int, is_constant: bool) -> list[str] | None:
-    """The real and imaginary parts as decimal text. A large constant keeps every digit of its integer part."""
+    """Return the real and imaginary parts as decimal text. A large constant keeps every digit before its point."""
     compute = functools.partial(_compute, tree, functools.partial(_sample, kind, number), kind == "signed")
     try:
         with mpmath.workdps(digits := DIGITS):
@@ -69,7 +72,7 @@ def _value_at(tree: Tree, kind: str, number: int, is_constant: bool) -> list[str
 
 
 def _compute(tree: Tree, point: Point, real_only: bool) -> Any:
-    """With `real_only`, a root or a logarithm of a negative number is undefined, since its branch is a convention."""
+    """Evaluate the tree. With `real_only`, complex values are undefined, since a root's branch is a convention."""
     operation, *operands = tree
     if operation == "variable":
         return point(operands[0])

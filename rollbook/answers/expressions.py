@@ -28,7 +28,7 @@ _PRODUCTS = {"*": "mul", r"\cdot": "mul", r"\times": "mul", "/": "div", r"\div":
 
 
 def parse_expression(text: str) -> Tree:
-    """Raises ValueError for text that is not an expression. A letter before a bracket is a factor, as in `n(n-1)`."""
+    """Return the tree, or raise ValueError. A letter before a bracket is a factor, as in `n(n-1)`, not a function."""
     text = re.sub(r"(?<![\d.^_])(\d+) ?(\\frac\{\d+\}\{\d+\})", r"(\1+\2)", text)  # a mixed number
     text = re.sub(r"(?<![\d.^_/])(\d+/\d+) (?=[\\A-Za-z(])", r"(\1)", text)  # 1/2 x is half of x, unlike 1/2x
     parser = _Parser(_TOKEN.findall(text))

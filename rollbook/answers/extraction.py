@@ -5,12 +5,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rollbook.answers.guesses import alternatives_after, alternatives_before, is_only_punctuation, joins_guesses
 from rollbook.answers.notation import MAX_ANSWER_LENGTH, WORD, has_words, normalize
 from rollbook.answers.statements import Question, closing_value, sentences, stated_value
 
-MAX_MARKERS = 64  # of each kind, counted from the end of the response
-MIN_GUESSES = 3  # different answers in a row; of two, the second is taken as a correction
+MAX_MARKERS = 64  # Only this many markers of each kind are read, from the end of the response.
+MIN_GUESSES = 3  # This many different answers in a row are guesses. Of two, the second counts as a correction.
 MAX_VISIBLE_LENGTH = 100_000  # characters at the end of the text after the thinking
 
 _THINKING_TAG = r"(?:seed:)?(?:think|thinking|thought|reasoning)"
@@ -50,6 +49,7 @@ _SECOND_GUESS = re.compile(
     r"\W*(?:Or,? (?:maybe |perhaps )?"
     r"|(?:Alternatively, )?(?:[Ii]t|[Tt]he answer) (?:could|might|may) (?:also )?be )\W*\d"
 )
+_BULLET_WITH_WORDS = re.compile(r"[-•] \W*[A-Za-z]{3}")
 _BULLETS = re.compile(r"(?:\n+ *[-*•] [^\n]+)+")
 _DOUBT = re.compile(r"\b(?:wait|actually|but|however|hmm|on second thought)\b", re.I)
 _CHECK = re.compile(r"\b(?:check|verif|confirm|match)", re.I)
@@ -73,6 +73,25 @@ _DESCRIBES_A_NUMBER = re.compile(
 )
 _EXPLANATION = re.compile(r"\n\W{0,8}(?:explanation|reason|solution|check|verif|note|question|problem)", re.I)
 
+_FILLER = r"[\s$,;/*&(]|\\[()\[\],; \\]|\\q?quad|\\text ?\{|\}|\b[a-z](?:_\w)? ?="
+# Text like this between two boxes makes them alternatives, as in `\boxed{40} or \boxed{41}`, or items of one list.
+_BETWEEN_GUESSES = re.compile(
+    rf"(?:\n *- |{_FILLER}|and|(?:\. )?(?:or|alternatively|maybe|perhaps|possibly)|else"
+    r"|(?:it )?(?:could|might|may) (?:also )?be)*+",
+    re.I,
+)
+# Text like this between two marked answers says nothing, though it may number them.
+_PUNCTUATION = re.compile(r"(?:\\[()\[\]]|\b\d\d?[.)] |\b(?:the|final|or|and)\b|[\W_])*+", re.I)
+_BARE_VALUE = r"(?:-?\d+(?:[./]\d+)?|\(?[A-J]\)?|(?i:yes|no|true|false))"
+_OR_AFTER = re.compile(
+    r"[\s$,(*]{0,6}(?:\\[)\]][ ,(]{0,3})?or (?:maybe |perhaps |possibly )?"
+    rf"([-$\\(]*\d.*|{_BARE_VALUE}(?=[.)]*(?:\n|$)))"
+)
+_LIST_AFTER = re.compile(rf"\$?((?:,(?: or)? {_BARE_VALUE})+)\.?(?:\n|$)")
+_LIST_BEFORE = re.compile(
+    rf"(?:^|\n|: |\b(?:is|be|either) )((?:\$?{_BARE_VALUE}\$?(?:,? or|(?<=\d),) )+)(?:\$|\\\( ?)?$"
+)
+
 
 @dataclass(frozen=True)
 class Marked:
@@ -85,7 +104,7 @@ class Marked:
 
 
 def final_answer(response: str, question: Question) -> str | None:
-    """The final answer in normalized notation, or None if the response gives none."""
+    """Return the final answer in normalized notation, or None if the response gives none."""
     text = visible_text(response, question.text)
     if (marked := last_marked(text, question)) is None:
         return closing_value(text, question)
@@ -102,7 +121,7 @@ def final_answer(response: str, question: Question) -> str | None:
 
 
 def visible_text(response: str, prompt: str = "") -> str:
-    """What follows the thinking, without a copy of the prompt. Thinking that never ends leaves nothing."""
+    """Return the text after the thinking, without a copy of the prompt. Unclosed thinking leaves nothing."""
     *thinking, text = _THINKING_END.split(response)
     prompt_opens_thinking = _THINKING_START.fullmatch(prompt.rstrip()[-7:])
     if _THINKING_START.search(text) or (prompt_opens_thinking and not thinking):
@@ -114,7 +133,7 @@ def visible_text(response: str, prompt: str = "") -> str:
 
 
 def last_marked(text: str, question: Question) -> Marked | None:
-    """The last marked answer. Boxes that stand side by side are one list, which may be a list of guesses."""
+    """Return the last marked answer. Adjacent boxes count as one list, which may be a list of guesses."""
     boxes, tagged = list(_boxes(text)), list(_tagged(text))
     others = [*_after_hashes(text), *itertools.islice(_labelled(text, question), 2 * MIN_GUESSES)]
     others = [other for other in others if not any(box.start < other.start < box.end for box in boxes if box.text)]
@@ -132,22 +151,37 @@ def last_marked(text: str, question: Question) -> Marked | None:
     for box in reversed(boxes[:-1]):
         gap = text[box.end : start]
         continues_the_list = question.kind == "list" and len(gap) < 80 and re.search(r"\b(?:and|or)\b|[,;]", gap)
-        if box.end <= start and not (joins_guesses(gap) or continues_the_list):
+        if box.end <= start and not (_BETWEEN_GUESSES.fullmatch(gap) or continues_the_list):
             break
         if box.end <= start and box.text not in items:
             items.insert(0, box.text)
         start = box.start
-    items = [*alternatives_before(text[:start]), *items, *alternatives_after(text[last.end :])]
+    items = [*_alternatives_before(text[:start]), *items, *_alternatives_after(text[last.end :])]
     return Marked(start, last.end, ", ".join(items), is_box=True)
 
 
+def _alternatives_before(text: str) -> list[str]:
+    """Return the unmarked values at the end of the text that a box then continues, as in `40 or \\boxed{41}`."""
+    match = _LIST_BEFORE.search(text, max(0, len(text) - 200))
+    values = re.split(r",? or |, ", match[1])[:-1] if match else []
+    return values if match and (len(values) > 1 or " or " in match[1]) else []  # One comma may just end a clause.
+
+
+def _alternatives_after(text: str) -> list[str]:
+    """Return the unmarked values that are offered beside a box, at the start of the text that follows it."""
+    if match := _OR_AFTER.match(text):
+        return [sentences(match[1])[0].rstrip(").")]
+    match = _LIST_AFTER.match(text)
+    return re.split(r",(?: or)? ", match[1])[1:] if match else []
+
+
 def _values_in_a_row(text: str, markers: list[Marked]) -> list[str]:
-    """The different values of the last markers that follow each other with no reasoning between them."""
+    """Return the different values of the last markers that follow each other with no reasoning between them."""
     values, start = [], markers[-1].end
     for marked in reversed(markers):
         if marked.end > start:
-            continue  # it encloses the marker after it
-        if not is_only_punctuation(text[marked.end : start]):
+            continue  # This marker encloses the one after it.
+        if not _PUNCTUATION.fullmatch(text[marked.end : start]):
             break
         values.append(normalize(marked.text[:MAX_ANSWER_LENGTH]))
         start = marked.start
@@ -155,7 +189,7 @@ def _values_in_a_row(text: str, markers: list[Marked]) -> list[str]:
 
 
 def _with_values_below(text: str, marked: Marked) -> Marked:
-    """A column of bare values under `Answer:` is one list."""
+    """Join a column of bare values under `Answer:` into one list."""
     column = re.compile(r"(?:\n[-* ]*(?:[\d./]+|\(?[A-J]\)?) *(?=\n|$))+").match(text, marked.end)
     if not column or has_words(marked.text):
         return marked
@@ -171,10 +205,10 @@ def _boxes(text: str) -> Iterator[Marked]:
     for match in _last_matches(_BOX, text):
         rest = text[match.end() : match.end() + MAX_ANSWER_LENGTH]
         length = _closing_brace(rest) if match[0].endswith("{") else len(re.split(r"[\s$]", rest)[0])
-        if length is None or _NEGATED.search(text[max(0, match.start() - 40) : match.start()]):
-            if length is None:
-                yield Marked(match.start(), len(text), "", is_box=True)  # it still replaces the answers before it
-        elif rest[:length].strip():  # an empty box only repeats the prompt's instruction
+        is_negated = _NEGATED.search(text[max(0, match.start() - 40) : match.start()])
+        if length is None:  # A box that is never closed still replaces the answers before it.
+            yield Marked(match.start(), len(text), "", is_box=True)
+        elif rest[:length].strip() and not is_negated:  # An empty box only repeats the prompt's instruction.
             yield Marked(match.start(), match.end() + length + 1, rest[:length].strip(), is_box=True)
 
 
@@ -194,7 +228,7 @@ def _tagged(text: str) -> Iterator[Marked]:
 
 
 def _line_after(text: str, position: int) -> tuple[str, int]:
-    """The rest of the line, or the next line with text if that is blank, and where it ends."""
+    """Return the rest of the line, or the next line with text if that is blank, and where it ends."""
     match = re.compile(r"(?:[\s:]|\*+(?=\s))*+([^\n]*)").match(text, position)
     assert match
     line = re.split(r"(?i)</(?:final_)?answer>", match[1])[0]
@@ -202,7 +236,7 @@ def _line_after(text: str, position: int) -> tuple[str, int]:
 
 
 def _after_hashes(text: str) -> Iterator[Marked]:
-    """GSM8K's marker is also a Markdown heading, which has words in it and text below it."""
+    """Yield the answers after GSM8K's `####`, but not Markdown headings, which have words and more text below."""
     for match in _last_matches(_HASHES, text):
         line, end = _line_after(text, match.end())
         is_a_bare_heading = "\\boxed" in text[: match.start()] and not re.search(r"[\d\\]", line)
@@ -212,7 +246,7 @@ def _after_hashes(text: str) -> Iterator[Marked]:
 
 
 def _is_an_aside(before: str, label: str) -> bool:
-    """Whether the start of a sentence makes its answer a supposition or a footnote."""
+    """Return whether the start of a sentence makes its answer a supposition or a footnote."""
     doubts = r"if|whether|suppose|assume|(?:n't|not) (?:think|believe|say|sure)"
     is_supposed = re.search(rf"(?i)(?:\b|(?=n't|not))(?:{doubts}) (?:\w+ ){{1,2}}.$", before)
     is_counterfactual = "would" in label and re.search(r"(?i)\b(?:if|otherwise|had)\b", before)
@@ -220,7 +254,7 @@ def _is_an_aside(before: str, label: str) -> bool:
 
 
 def _labelled(text: str, question: Question) -> Iterator[Marked]:
-    """The labels that state a value, from the last. "The answer is correct" states none."""
+    """Yield the answers after labels such as `Answer:`, last first. "The answer is correct" states no answer."""
     for match in reversed(_last_matches(_LABEL, text)):
         line, end = _line_after(text, match.end())
         before = sentences(text[max(0, match.start() - 200) : match.start() + 1])[-1]
@@ -236,9 +270,7 @@ def _labelled(text: str, question: Question) -> Iterator[Marked]:
         if is_prose and not re.search(r"(?i)final|\b(?:is|be)\b", text[max(0, match.start() - 6) : match.end()]):
             working = _EXPLANATION.split(text[end - len(line) :])[0]  # "Answer:" may introduce a whole solution
             marked = Marked(match.start(), end - len(line) + len(working), working)
-        elif (
-            question.kind == "number" and re.match(r"[-•] \W*[A-Za-z]{3}", line) and (rest := _BULLETS.match(text, end))
-        ):
+        elif question.kind == "number" and _BULLET_WITH_WORDS.match(line) and (rest := _BULLETS.match(text, end)):
             marked = Marked(match.start(), rest.end(), line + rest[0])  # a breakdown, which ends in the total
         elif question.kind in ("words", "choice") and _COMMENT_ON_THE_ANSWER.fullmatch(line.rstrip(".!")[:200]):
             if normalize(line).casefold() != question.reference.casefold():

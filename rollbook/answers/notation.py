@@ -1,5 +1,6 @@
 """Rewrite an answer in one notation, whether it came as LaTeX, Markdown, Unicode or a spreadsheet cell."""
 
+import itertools
 import re
 import unicodedata
 
@@ -102,7 +103,7 @@ _SEPARATED_DIGITS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:(?:,\d\d)*(?:,
 
 
 def normalize(text: str) -> str:
-    """The text without fonts, delimiters, currency signs, thousands separators and closing punctuation."""
+    """Return the text without fonts, delimiters, currency signs, thousands separators and closing punctuation."""
     text = _from_decimal_comma(_from_unicode(text)).replace(r"\text{,}", ",")
     text = re.sub(r"^\W{0,4}\\begin\{cases\}([^&]*)\\end\{cases\}\W{0,4}$", _as_list, text)
     if "\\begin" not in text:
@@ -118,7 +119,7 @@ def normalize(text: str) -> str:
 
 
 def compact(text: str) -> str:
-    """A normalized text without the spaces that carry no meaning, nor the commas between equations."""
+    """Remove from normalized text the spaces that carry no meaning, and the commas between equations."""
     return re.sub(r"(?<!\d) | (?!\d)|,(?= ?[A-Za-z](?:_\w|_\{\w+\})? ?=)", "", text)
 
 
@@ -126,8 +127,14 @@ def has_words(text: str) -> bool:
     return bool(re.search(WORD, text))
 
 
+def bracket_depths(text: str) -> list[int]:
+    """Return the nesting depth at the start of the text, and after each of its brackets."""
+    steps = (1 if bracket in "([{" else -1 for bracket in re.findall(r"[()\[\]{}]", text))
+    return list(itertools.accumulate(steps, initial=0))
+
+
 def split_outside_brackets(text: str, separator: str) -> list[str]:
-    """Like `re.split` with one group: the parts are at even positions, and the separators between them at odd ones."""
+    """Split at separators outside brackets. The parts are at even indices, and the separators at odd ones."""
     pieces, depth, start = [], 0, 0
     for match in re.finditer(rf"(\\begin|\\langle|[(\[{{])|(\\end|\\rangle|[)\]}}])|{separator}", text):
         depth += bool(match[1]) - bool(match[2])
@@ -151,7 +158,7 @@ def _from_unicode(text: str) -> str:
 
 
 def _from_decimal_comma(text: str) -> str:
-    """Rewrites `1.234.567`, `1 234,5` and `1,5E-03`. A bare `1,5` stays, because it may be a list."""
+    """Rewrite `1.234.567`, `1 234,5` and `1,5E-03`. A bare `1,5` stays, because it may be a list."""
     grouped = r"[1-9]\d{0,2}(?:(?:\.\d{3}){2,}(?:,\d+)?|(?:[. ]\d{3})+,\d\d?)"
     match = re.fullmatch(rf"(-?(?:{grouped}|\d+,\d+(?=E)|\d+,\d\d?(?= ?[%€])))(E[-+]?\d+| ?[%€])?", text.strip())
     return re.sub("[. ]", "", match[1]).replace(",", ".") + (match[2] or "") if match else text
@@ -172,7 +179,7 @@ def _without_font(match: re.Match[str]) -> str:
 
 
 def _without_separators(match: re.Match[str]) -> str:
-    """In brackets, `(12,102)` is a pair."""
+    """Remove a number's thousands separators, unless it is in brackets, where `(12,102)` is a pair."""
     before = match.string[: match.start()]
     is_in_brackets = len(re.findall(r"[(\[]|\\\{", before)) > len(re.findall(r"[)\]]|\\\}", before))
     # A space after the commas between its items, or a word after the number, shows what the other commas are.

@@ -51,13 +51,15 @@ _CHANGES_THE_VALUE = re.compile(
 
 
 def read_number(text: str) -> Fraction | None:
-    """The value of an integer, a decimal, a number in scientific notation, a fraction or a number in English."""
-    sign, text = -1 if text.startswith("-") else 1, re.sub(r"^[-+] ?", "", text)
+    """Parse an integer, a decimal, a number in scientific notation, a fraction or a number in English words."""
+    sign = -1 if text.startswith("-") else 1
+    text = re.sub(r"^[-+] ?", "", text)
     if match := _SCIENTIFIC.fullmatch(text):
         return sign * Fraction(match[1]) * Fraction(10) ** int(match[2] or match[3] or 0)
     if match := _FRACTION.fullmatch(text):
-        whole, numerator, denominator = match[1] or match[2] or 0, match[3] or match[5], Fraction(match[4] or match[6])
-        return sign * (int(whole) + Fraction(numerator) / denominator) if denominator else None
+        whole = int(match[1] or match[2] or 0)
+        numerator, denominator = Fraction(match[3] or match[5]), Fraction(match[4] or match[6])
+        return sign * (whole + numerator / denominator) if denominator else None
     if match := re.fullmatch(r"(\d*)\.(\d*) ?\\(?:overline|bar) ?\{(\d+)\}", text):
         repeating = Fraction(int(match[3]), 10 ** len(match[3]) - 1) / 10 ** len(match[2])
         return sign * (Fraction(f"0{match[1]}.{match[2]}0") + repeating)
@@ -68,8 +70,13 @@ def read_number(text: str) -> Fraction | None:
     return None
 
 
+def is_quantity(text: str) -> bool:
+    """Return whether the text is a plain number, with or without a unit."""
+    return read_number(split_unit(text)[0]) is not None
+
+
 def last_place(text: str) -> Fraction | None:
-    """The value of the last digit of a number that may have been rounded. None if the text has no decimals."""
+    """Return the place value of the last digit of a possibly rounded number, or None if it has no decimals."""
     match = _SCIENTIFIC.fullmatch(text.lstrip("+- "))
     if not match or match[0].isdigit():
         return None
@@ -77,7 +84,7 @@ def last_place(text: str) -> Fraction | None:
 
 
 def split_unit(text: str) -> tuple[str, str]:
-    """The value and its unit, which may be empty. A percent sign and a number's base count as units."""
+    """Return the value and its unit, which may be empty. A percent sign and a number's base count as units."""
     if match := re.fullmatch(r"(.+?)%(?: [A-Za-z ]+)?", text):
         return (text, "") if _CHANGES_THE_VALUE.search(text) else (match[1], "%")
     if match := re.fullmatch(r"([\dA-F.]*\d[\dA-F.]*) ?_ ?\{? ?(\d+) ?\}?", text):
@@ -104,7 +111,7 @@ def split_unit(text: str) -> tuple[str, str]:
 
 
 def units_conflict(first: str, second: str) -> bool:
-    """Whether both units are known and differ, as in `5 cm` and `5 m`. An unknown unit conflicts with none."""
+    """Return whether both units are known and differ, as in `5 cm` and `5 m`. An unknown unit conflicts with none."""
     names = [_unit_name(unit) for unit in (first, second)]
     powers = [re.findall(r"\^ ?\{(\d)\}$", unit) for unit in (first, second)]
     return all(names) and (names[0] != names[1] or (all(powers) and powers[0] != powers[1]))

@@ -8,12 +8,12 @@ import re
 from collections.abc import Mapping
 
 from rollbook.answers.extraction import last_marked, visible_text
-from rollbook.answers.notation import MAX_ANSWER_LENGTH, WORD, normalize
-from rollbook.answers.quantities import read_number, split_unit
+from rollbook.answers.notation import MAX_ANSWER_LENGTH, WORD, bracket_depths, normalize
+from rollbook.answers.quantities import is_quantity
 from rollbook.answers.statements import Kind, Question, closing_value, sentences, spans, stated_value
 from rollbook.answers.structure import Relation, Unordered, is_name, parse
 
-MAX_WORDS = 40  # in an answer that is only prose; a response would have to repeat it word for word
+MAX_WORDS = 40  # A prose answer may be no longer, since a response has to repeat it word for word.
 MAX_NESTING = 30
 
 _PLACEHOLDER = re.compile(
@@ -25,16 +25,12 @@ _PLACEHOLDER = re.compile(
 
 
 def read_reference(answer: object) -> tuple[str, Kind]:
-    """The answer in normalized notation, and its kind. Raises ValueError with the cause if nothing could match it."""
+    """Return the answer in normalized notation, and its kind. Raise ValueError if no response could match it."""
     return _read(_as_text(answer))
 
 
 def is_too_nested(text: str) -> bool:
-    depth = 0
-    for bracket in re.findall(r"[()\[\]{}]", text):
-        if (depth := depth + (1 if bracket in "([{" else -1)) > MAX_NESTING:
-            return True
-    return False
+    return max(bracket_depths(text)) > MAX_NESTING
 
 
 def _as_text(answer: object) -> str:
@@ -78,7 +74,7 @@ def _read(text: str) -> tuple[str, Kind]:
 
 
 def _final_part(text: str) -> str:
-    """The answer of a worked solution, or else the whole text."""
+    """Return the answer of a worked solution, or else the whole text."""
     visible, question = visible_text(text), Question()
     if re.search(r"(?:####|\\boxed\{\s*\}\$?\.?)\s*$", text):
         return ""
@@ -86,14 +82,14 @@ def _final_part(text: str) -> str:
         whole = normalize(marked.text[: 2 * MAX_ANSWER_LENGTH])
         return whole if marked.is_box else stated_value(marked.text, question) or whole
     whole = normalize(visible[: 2 * MAX_ANSWER_LENGTH])
-    if verdict := re.match(r"(Yes|No)[.,] [A-Za-z]{2}", whole):
-        return verdict[1]
+    if yes_or_no := re.match(r"(Yes|No)[.,] [A-Za-z]{2}", whole):
+        return yes_or_no[1]
     is_sentence = re.match(WORD, whole) and len(re.findall(WORD, whole)) > 1 and visible.endswith(".")
     is_solution = len(sentences(visible)) > 1 and len(re.findall(WORD, whole)) > 8
     if is_solution or (is_sentence and len(spans(whole)) == 1) or re.search(r"\nA: [^\n]+$", visible):
         value = closing_value(visible, Question(kind="number"))
         value = (value or "").rpartition("=")[2].strip()
-        return value if read_number(split_unit(value)[0]) is not None else whole
+        return value if is_quantity(value) else whole
     return whole
 
 
@@ -101,7 +97,7 @@ def _kind(answer: str) -> Kind:
     parsed = parse(answer)
     if isinstance(parsed, Relation) and parsed.is_equation and is_name(parsed.sides[0]):
         parsed = parsed.sides[-1]
-    if isinstance(parsed, str) and read_number(split_unit(parsed)[0]) is not None:
+    if isinstance(parsed, str) and is_quantity(parsed):
         return "number"
     if not re.search(r"[\d\\^+=(]", answer) and re.search(rf"{WORD}|^[A-Z]{{2,}}$|[^\x00-\x7f]", answer):
         return "words"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rollbook.answers.notation import MAX_ANSWER_LENGTH, WORD, compact, has_words, normalize, split_outside_brackets
-from rollbook.answers.quantities import KNOWN_UNIT, SPELLED_NUMBER, read_number, split_unit
+from rollbook.answers.quantities import KNOWN_UNIT, SPELLED_NUMBER, is_quantity, read_number, split_unit
 
 Kind = Literal["number", "expression", "list", "choice", "words"]
 
@@ -91,7 +91,7 @@ def sentences(text: str) -> list[str]:
 
 
 def stated_value(text: str, question: Question) -> str | None:
-    """The value in text that is marked as the answer. That is all of it, unless it is a sentence."""
+    """Return the value in text that is marked as the answer. That is all of it, unless it is a sentence."""
     if len(text) > MAX_ANSWER_LENGTH:
         return closing_value(text, question) if has_words(text[-MAX_ANSWER_LENGTH:]) else None
     answer = normalize(text)
@@ -107,16 +107,13 @@ def stated_value(text: str, question: Question) -> str | None:
     if _BOUND.fullmatch(answer) and not _ASKS_FOR_BOUND.search(question.normalized):
         return None
     value = _without_comment(_with_restatement(answer))
-    if (
-        not has_words(re.sub(r"\b(?:and|or)\b", "", split_unit(value)[0]))
-        or read_number(split_unit(value)[0]) is not None
-    ):
+    if not has_words(re.sub(r"\b(?:and|or)\b", "", split_unit(value)[0])) or is_quantity(value):
         return value
     return _asserted(text, question, is_marked=True)
 
 
 def closing_value(text: str, question: Question) -> str | None:
-    """The value in the last sentence that has one. Checks and courtesies may follow it."""
+    """Return the value in the last sentence that has one. Checks and courtesies may follow it."""
     closing = [sentence[-MAX_ANSWER_LENGTH:] for sentence in sentences(text)[-MAX_CLOSING_SENTENCES:]]
     while closing:
         raw = closing.pop()
@@ -126,11 +123,11 @@ def closing_value(text: str, question: Question) -> str | None:
         if closing and _ASIDE.match(sentence):
             continue
         if _BREAKS_OFF.search(raw[-80:]) and not _numbers_in(sentence) and question.kind != "words":
-            return None  # the working goes on, so what came before was only a step
+            return None  # The solution is unfinished, so what came before was only a step.
         if question.kind == "choice":
             value = _choice(sentence, is_marked=False)
             if value and re.match(r"\(?[A-J][).:] ", sentence) and re.match(r"\(?[A-J][).:] ", previous):
-                return None  # the options, listed again
+                return None  # The response only lists the options again.
         elif question.kind == "words":
             value = None if closing and re.search(r"(?i)\bhope\b|!$", sentence) else _words(sentence, question)
         else:
@@ -145,7 +142,7 @@ def closing_value(text: str, question: Question) -> str | None:
 
 
 def spans(sentence: str) -> list[Span]:
-    """Values that are joined by "and" or "or" make one span, so that a list of guesses stays a list."""
+    """Find the mathematics in a sentence. Values joined by "and" or "or" form one span, so guesses stay a list."""
     bounds: list[tuple[int, int]] = []
     position = 0
     for gap in [*re.finditer(rf"{WORD}|(?<=[a-z]{{2}}):|(?<!\d ): |(?<=[a-z]{{2}})-(?=[a-z]{{2}})", sentence), None]:
@@ -163,7 +160,7 @@ def spans(sentence: str) -> list[Span]:
 
 
 def _trimmed(piece: str) -> str:
-    """Without the punctuation and the unmatched brackets that belong to the prose around it."""
+    """Strip the punctuation and the unmatched brackets that belong to the surrounding prose."""
     piece = piece.strip(" ,;:?#'/").rstrip(".").removeprefix(". ")
     excess = len(re.findall(r"[(\[]", piece)) - len(re.findall(r"[)\]]", piece))
     if excess > 0:
@@ -174,24 +171,22 @@ def _trimmed(piece: str) -> str:
 
 
 def _asserted(raw: str, question: Question, is_marked: bool) -> str | None:
+    """Return the value that one sentence, not yet normalized, asserts as its result."""
     sentence = normalize(re.sub(r"<<[^<>]*>>|^\s*(?:[-*•]|\d\)) (?=\S+ )", "", raw))  # GSM8K's notes, and a bullet
-    sentence = re.sub(r"(?<=[a-z\d])!$" if has_words(sentence) or "=" in sentence else "^$", "", sentence)
+    if has_words(sentence) or "=" in sentence:  # A closing "!" is then punctuation, and not a factorial.
+        sentence = re.sub(r"(?<=[a-z\d])!$", "", sentence)
     if question.kind == "number":
-        sentence = (
-            re.sub(r"(?<=\d) out of (?=\d+$)", "/", sentence)
-            if "/" in question.reference or "frac" in question.reference
-            else sentence
-        )
+        if "/" in question.reference or "frac" in question.reference:
+            sentence = re.sub(r"(?<=\d) out of (?=\d+$)", "/", sentence)
         sentence = re.sub(r"(?<= )[a-z]{2} (?=\d)", _as_prose, sentence)
         sentence = re.sub(r"(?<=\d)([mg])\b", r" \1", sentence)
         sentence = re.sub(r"\b(?:negative|minus) (?=\d)(?<!\d minus )", "-", sentence)
     candidates = [span for whole in spans(sentence) for span in _split_clauses(whole)]
     if question.kind == "number":
         candidates = [span for span in candidates if re.search(r"\d|=|\\", span.text)]
-    else:  # a lone letter usually names what is asked for
-        candidates = [
-            span for span in candidates if len(span.text) > 1 or span.text.isdigit() or not span.after
-        ] or candidates
+    else:  # A lone letter usually names what is asked for.
+        values = [span for span in candidates if len(span.text) > 1 or span.text.isdigit() or not span.after]
+        candidates = values or candidates
     candidates = [span for span in candidates if not _DENIED_BEFORE.search(span.before[-80:])]
     candidates = [span for span in candidates if not _DENIED_AFTER.match(span.after)]
     spelled = re.search(rf"(?:^|(?:{_ASSERTS}|=) )({SPELLED_NUMBER})(?: [a-z]+)?$", sentence)
@@ -202,21 +197,19 @@ def _asserted(raw: str, question: Question, is_marked: bool) -> str | None:
     bold = [normalize(text) for text in re.findall(r"\*\*([^*]+)\*\*", raw)]
     best = max(reversed(candidates), key=lambda span: _rank(span, bold, question))
     is_only = is_marked or all(span is best or _is_reason(span) for span in candidates)
-    if not _is_result(best, question, is_only):
+    if not _is_result(best, question, is_only) or _is_operand(best):
         return None
     unit = re.match(rf" (?:square |cubic )?{KNOWN_UNIT}(?<! in)(?<! am)(?: per\b)?", best.after)
-    if _is_operand(best):
-        return None
     return _without_comment(best.text) + (unit[0] if unit else "")
 
 
 def _as_prose(word: re.Match[str]) -> str:
-    """Before a number, two letters are a word of some language, and not two variables."""
+    """Replace two letters before a number with a separator: they are a word in some language, not two variables."""
     return word[0] if has_words(word[0] + "0") else ": "
 
 
 def _split_clauses(span: Span) -> list[Span]:
-    """The comma in "After day 2, 15 apples are left" separates clauses, and not the items of a list."""
+    """Split a span at a comma that separates clauses and not list items, as in "After day 2, 15 apples are left"."""
     parts = split_outside_brackets(span.text, ", ")
     is_clause_break = re.match(
         r"(?i)(?:.* )?(?:in|on|at|after|by|for|if|when|since|with|as)\b[^,]*$", span.before[-80:]
@@ -228,7 +221,7 @@ def _split_clauses(span: Span) -> list[Span]:
 
 
 def _rank(span: Span, bold: list[str], question: Question) -> tuple[bool, ...]:
-    """Of equal ranks, the last span wins."""
+    """Return a sort key for how likely the span is to be the answer. Among equal keys, the last span wins."""
     is_bold = any(split_unit(text)[0] == span.text for text in bold)
     is_object = not _is_asserted(span) and bool(_AFTER_PREPOSITION.search(span.before[-12:]))
     is_new = not _numbers_in(span.text) <= question.numbers
@@ -236,7 +229,7 @@ def _rank(span: Span, bold: list[str], question: Question) -> tuple[bool, ...]:
 
 
 def _is_reason(span: Span) -> bool:
-    """Whether the span stands in a closing clause that explains or qualifies the answer."""
+    """Return whether the span stands in a closing clause that explains or qualifies the answer."""
     clause = re.search(r"\w.* (because|since|where|when|if) (?:(?!\bso\b|, ).)*$|\([^)]*$", span.before[-200:])
     return clause is not None and not (clause[1] in ("when", "if") and span.text.startswith("="))
 
@@ -247,7 +240,7 @@ def _is_asserted(span: Span) -> bool:
 
 
 def _is_result(span: Span, question: Question, is_only: bool) -> bool:
-    """False for a calculation that is still to be done, and for a number that is only quoted from the question."""
+    """Return False for a calculation that is still to be done, and for a number only quoted from the question."""
     if question.kind == "number" and "=" not in span.text and is_arithmetic(span.text):
         return False
     is_quoted = bool(numbers := _numbers_in(span.text)) and numbers <= question.numbers
@@ -257,7 +250,7 @@ def _is_result(span: Span, question: Question, is_only: bool) -> bool:
 
 
 def _is_operand(span: Span) -> bool:
-    """Whether words make the span part of a larger value, as in "half of 72" or the range "70 to 72"."""
+    """Return whether words make the span part of a larger value, as in "half of 72" or the range "70 to 72"."""
     if _OPERAND_AFTER.match(span.after):
         return True
     ends_a_range = re.search(r"\d (?:to|through) $", span.before[-12:]) and not _CHANGES_TO.search(span.before)
@@ -265,7 +258,7 @@ def _is_operand(span: Span) -> bool:
 
 
 def is_arithmetic(text: str) -> bool:
-    """Whether the text only adds, subtracts or multiplies plain numbers."""
+    """Return whether the text only adds, subtracts or multiplies plain numbers."""
     operator = r"[-+*x]|\\times|\\cdot|\\div"
     is_calculation = re.fullmatch(rf"(?:[\d.()/ ]|{operator})+", text) and re.search(rf"[\d)] ?(?:{operator})", text)
     return bool(is_calculation)
@@ -276,7 +269,7 @@ def _numbers_in(text: str) -> set[str]:
 
 
 def _with_restatement(answer: str) -> str:
-    """`1/3 (or 0.33)` and `72 (48 + 24)` become lists, which match only if their items agree."""
+    """Rewrite `1/3 (or 0.33)` and `72 (48 + 24)` as lists, which match only if their items agree."""
     match = re.fullmatch(r"(.+) \( ?(or |\\approx |= )?([^()]+)\)", answer)
     if match and (match[2] or (read_number(match[1]) is not None and is_arithmetic(match[3]))):
         return f"{match[1]} or {match[3]}" if match[2] != r"\approx " else rf"{match[1]} \approx {match[3]}"
@@ -301,7 +294,7 @@ def _continues_guessing(previous: str, sentence: str) -> bool:
 
 
 def _choice(sentence: str, is_marked: bool) -> str | None:
-    """The letter of the option that a sentence picks. It may go on with the option's text, but with no other option."""
+    """Return the letter of the option that a sentence picks. The option's text may follow, but no other option."""
     if re.fullmatch(r"\(?[a-j]\)?", sentence) or (is_marked and re.match(r"\([a-j]\) ", sentence)):
         return sentence.lstrip("(")[0].upper()
     sentence = _REASON.split(sentence)[0]
@@ -309,27 +302,25 @@ def _choice(sentence: str, is_marked: bool) -> str | None:
     picks = rf"(?:{_ASSERTS}|choose|pick|select|to|with|[Ss]o|Therefore|Thus|Hence)"
     lead = rf"(?:^|{picks}{_HEDGES}[ ,:]*|(?=[Oo]ption |[Cc]hoice ))"
     match = re.search(rf"{lead}{_CHOICE}(?![A-Za-z']){ending}", sentence)
-    if (
-        not match
-        or _DENIED_BEFORE.search(sentence[: match.start()])
-        or _DENIED_AFTER.match(sentence[match.end(1) + 1 :])
-    ):
+    if not match:
         return None
     rest = sentence[match.end(1) :]
+    if _DENIED_BEFORE.search(sentence[: match.start()]) or _DENIED_AFTER.match(rest[1:]):
+        return None
     others = re.findall(r"\(([A-J])\)|\b([A-J])\)|^\)?(?:,| and|/)? ?([A-J])\b(?! [a-z])|\bor \(?([A-J])\b", rest)
     return None if {"".join(letters) for letters in others} - {match[1]} else match[1]
 
 
 def _words(sentence: str, question: Question) -> str | None:
-    """A "yes" or "no" at the start, or else the words that the sentence ends by asserting."""
+    """Return a leading "yes" or "no", or else the words that the sentence asserts at its end."""
     if compact(sentence).casefold() == compact(question.reference).casefold():
         return sentence
-    verdict = re.match(
+    yes_or_no = re.match(
         r"(?i)(?:(?:so|thus|therefore),? )?(yes|no|true|false)(?:[,.!:;]| -)(?!\W*(?:or |(?:and )?(?:yes|no\b)))",
         sentence,
     )
-    if verdict and question.reference.casefold() in ("yes", "no", "true", "false"):
-        return verdict[1]
+    if yes_or_no and question.reference.casefold() in ("yes", "no", "true", "false"):
+        return yes_or_no[1]
     sentence = _without_comment(sentence)
     assertion = re.match(rf".*{_ASSERTS}{_HEDGES} (.+)", sentence)
     return (assertion[1] if assertion else sentence) or None

@@ -4,7 +4,7 @@ import itertools
 import re
 from dataclasses import dataclass
 
-from rollbook.answers.notation import split_outside_brackets
+from rollbook.answers.notation import bracket_depths, split_outside_brackets
 from rollbook.answers.quantities import read_number
 
 
@@ -70,14 +70,14 @@ def parse(text: str) -> Answer:
 
 
 def is_name(answer: Answer) -> bool:
-    """Whether the left side of an equation only labels the right side, like `x`, `f(n)` or `(a, b)`."""
+    """Return whether the left side of an equation only labels the right side, like `x`, `f(n)` or `(a, b)`."""
     if isinstance(answer, Ordered):
         return all(map(is_name, answer.items))
     return isinstance(answer, str) and bool(_NAME.fullmatch(answer))
 
 
 def as_interval(relation: Relation) -> Answer | None:
-    """The set that an inequality in one variable describes, such as `(1, 2]` for `1 < x \\le 2`."""
+    """Return the set that an inequality in one variable describes, such as `(1, 2]` for `1 < x \\le 2`."""
     sides, operators = relation.sides, relation.operators
     if operators == (r"\ne",) and is_name(sides[0]):
         return Unordered((Ordered((r"-\infty", sides[1])), Ordered((sides[1], r"\infty"))))
@@ -132,7 +132,7 @@ def _bracketed(opening: str, inside: str, closing: str) -> Answer:
 
 
 def _expand_signs(text: str) -> list[str]:
-    r"""Every value that `\pm` stands for. With `\mp` the signs are linked, and otherwise they are independent."""
+    r"""Return every value that `\pm` stands for. With `\mp` the signs are linked, and otherwise independent."""
     pieces = re.split(r"\\(pm|mp)(?![a-z])", text)
     signs = pieces[1::2]
     if not 0 < len(signs) <= 3 or text.startswith("\\{"):
@@ -143,6 +143,5 @@ def _expand_signs(text: str) -> list[str]:
 
 
 def _is_balanced(text: str) -> bool:
-    steps = (1 if bracket in "([{" else -1 for bracket in re.findall(r"[()\[\]{}]", text))
-    depths = list(itertools.accumulate(steps, initial=0))
+    depths = bracket_depths(text)
     return min(depths) == 0 == depths[-1]

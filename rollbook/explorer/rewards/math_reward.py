@@ -2,10 +2,8 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
 
-from rollbook.answers.comparison import Comparison
-from rollbook.answers.echoes import repeats_question
+from rollbook.answers.comparison import Comparison, repeats_question
 from rollbook.answers.extraction import final_answer
 from rollbook.answers.reference import is_too_nested, read_reference
 from rollbook.answers.statements import Question
@@ -15,10 +13,11 @@ log = logging.getLogger(__name__)
 
 
 def math(response: str, task: Task, timeout: float = 5.0, tolerance: float | None = None) -> float:
-    """1 if the response's final answer equals the task's, else 0. Raises ValueError if the task has no usable answer.
+    """Return 1 if the response's final answer equals the task's, and 0 otherwise.
 
     An answer that stalls the parser scores 0 after `timeout` seconds. `tolerance` is the relative error to accept. By
-    default, exact forms must be equal, and a rounded decimal must have about six correct digits.
+    default, exact forms must be equal, and a rounded decimal must have about six correct digits. If the task has no
+    usable answer, ValueError is raised.
     """
     if timeout <= 0 or (tolerance is not None and not 0 <= tolerance < 1):
         raise ValueError("the math reward needs a timeout above 0, and a tolerance of at least 0 and below 1")
@@ -34,8 +33,8 @@ def math(response: str, task: Task, timeout: float = 5.0, tolerance: float | Non
     return float(is_right and not repeats_question(answer, question))
 
 
-def _prompt_text(prompt: Any) -> str:
-    """The text of the last message, where the prompt is a conversation."""
+def _prompt_text(prompt: object) -> str:
+    """Return the prompt's text. For a conversation, that is the text of its last message."""
     if isinstance(prompt, Mapping):
         return _prompt_text(prompt.get("content") or prompt.get("text"))
     if isinstance(prompt, list | tuple) and prompt:
