@@ -1,4 +1,7 @@
-"""The built-in engines' options. This module imports no torch, so that a config is checked quickly."""
+"""Engines turn token ids into sampled tokens, or observations into actions. This module has their options.
+
+It does not import torch, so that checking a config is fast.
+"""
 
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,16 +17,23 @@ from rollbook.errors import ConfigError, require_extra
 from rollbook.plugins import Options
 from rollbook.policy.cpu.malloc import keep_freed_memory
 
-# Arguments of vLLM's on which the agreement with the trainer rests, or which have keys of their own.
-_OURS = (
-    *("model", "dtype", "max_model_len", "logprobs_mode", "weight_transfer_config", "mm_processor_kwargs"),
-    *("tensor_parallel_size", "gpu_memory_utilization", "worker_extension_cls"),
+# Rollbook sets these vLLM arguments itself. They must agree with the trainer, or they have config keys of their own.
+_RESERVED_VLLM_ARGUMENTS = (
+    "model",
+    "dtype",
+    "max_model_len",
+    "logprobs_mode",
+    "weight_transfer_config",
+    "mm_processor_kwargs",
+    "tensor_parallel_size",
+    "gpu_memory_utilization",
+    "worker_extension_cls",
 )
 
 
 @asynccontextmanager
 async def open_engine(config: Config) -> AsyncIterator[Engine]:
-    """The configured engine, with the weights of `model.path`."""
+    """Start the configured engine with the weights of `model.path`, and close it when the block ends."""
     engine: Engine = plugins.build("engine", config.explorer.engine).start(config)
     try:
         await engine.open()
@@ -33,14 +43,13 @@ async def open_engine(config: Config) -> AsyncIterator[Engine]:
 
 
 class TorchEngineConfig(Options):
-    """The built-in engine, on CPU or CUDA."""
+    """The built-in engine, for a CPU or CUDA. On a GPU, a limit that is not set is derived from the free memory."""
 
-    # On a GPU, both follow the free memory unless they are set.
-    max_batch: int | None = Field(None, ge=1)  # sequences that decode together
-    cache_tokens: int | None = Field(None, ge=1)  # tokens in the KV cache; one longer request still runs
+    max_batch: int | None = Field(None, ge=1)  # the most sequences that decode together
+    cache_tokens: int | None = Field(None, ge=1)  # The KV cache's capacity. One longer request still runs.
 
     def start(self, config: Config) -> Engine:
-        """In a thread that ends. One that lives on would keep its OpenMP team, and two teams sleep between products."""
+        """Load the model in a temporary thread, so that its OpenMP pool is freed. A second pool slows matmuls."""
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(self._start, config).result()
 
@@ -48,55 +57,57 @@ class TorchEngineConfig(Options):
         from rollbook.policy.game import GamePolicy
         from rollbook.policy.loader import choose_device, load_policy
 
-        if isinstance(policy := load_policy(config, choose_device(config.explorer.device)), GamePolicy):
+        policy = load_policy(config, choose_device(config.explorer.device))
+        if isinstance(policy, GamePolicy):
             from rollbook.engines.game import GameEngine
 
             if config.explorer.top_k or config.explorer.top_p < 1:
                 raise ConfigError("A game policy samples by temperature alone. Remove explorer.top_k and top_p.")
             return GameEngine(policy)
-        from rollbook.engines.torch.engine import TorchEngine  # transformers is slow to import
+        from rollbook.engines.torch.engine import TorchEngine  # This imports transformers, which is slow.
         from rollbook.engines.torch.sizing import Sizing
         from rollbook.policy.sampling import SamplingParams
         from rollbook.sync import colocation
 
-        beside_trainer = colocation.share_a_gpu(config) and not colocation.is_colocated(config)
-        sizing = Sizing(self.max_batch, self.cache_tokens, config.explorer.concurrency, beside_trainer)
-        used = config.sampling(evaluating=False), config.sampling(evaluating=True)
-        samplings = dict.fromkeys(SamplingParams(**settings) for settings in used)
-        engine = TorchEngine(policy, sizing, list(samplings))
+        concurrent_trainer = colocation.share_a_gpu(config) and not colocation.is_colocated(config)
+        sizing = Sizing(self.max_batch, self.cache_tokens, config.explorer.concurrency, concurrent_trainer)
+        samplings = [SamplingParams(**config.sampling(evaluating=evaluating)) for evaluating in (False, True)]
+        engine = TorchEngine(policy, sizing, list(dict.fromkeys(samplings)))
         if policy.module.device.type == "cpu":
             keep_freed_memory()
         return engine
 
 
 class VllmEngineConfig(Options):
-    """vLLM, inside the explorer or as a server."""
+    """vLLM, either inside the explorer or as a server at `url`. Each explorer needs a server of its own."""
 
-    url: str | None = Field(None, pattern=r"^https?://[^/@\s]+(/\S*)?$")  # of a server that this explorer has to itself
-    api_key_env: str = "VLLM_API_KEY"  # the variable that holds the server's key, if it has one
+    url: str | None = Field(None, pattern=r"^https?://[^/@\s]+(/\S*)?$")
+    api_key_env: str = "VLLM_API_KEY"  # the environment variable with the server's API key, if it has one
     tensor_parallel_size: int = Field(1, ge=1)
-    gpu_memory_utilization: float | None = Field(None, gt=0, le=1)  # by default vLLM's, unless the GPU is shared
-    arguments: dict[str, Any] = {}  # noqa: RUF012  # further ones of vLLM's engine
+    gpu_memory_utilization: float | None = Field(None, gt=0, le=1)  # vLLM's default applies unless the GPU is shared.
+    arguments: dict[str, Any] = {}  # noqa: RUF012  # further vLLM engine arguments
 
     @model_validator(mode="after")
-    def _options_apply(self) -> Self:
+    def _check_options(self) -> Self:
         if self.url and (self.arguments or self.gpu_memory_utilization or self.tensor_parallel_size > 1):
             raise ValueError("with a url, the engine's settings belong on the server's command line.")
-        if taken := [name for name in _OURS if name in self.arguments]:
-            raise ValueError(f"'{taken[0]}' cannot be among the arguments: it follows from the rest of the config.")
+        for name in _RESERVED_VLLM_ARGUMENTS:
+            if name in self.arguments:
+                raise ValueError(f"'{name}' cannot be among the arguments: Rollbook sets it from other config keys.")
         return self
 
     def start(self, config: Config) -> Engine:
         if plugins.split("policy", config.model.policy)[0] != "language":
-            raise ConfigError("vLLM serves language models alone. Set explorer.engine to torch.")
-        if any(each.temperature and not 0.01 <= each.temperature <= 2 for each in (config.explorer, config.evaluation)):
-            raise ConfigError("vLLM takes a temperature of 0, or from 0.01 to 2.")
+            raise ConfigError("vLLM only serves language models. Set explorer.engine to torch.")
+        for temperature in (config.explorer.temperature, config.evaluation.temperature):
+            if temperature and not 0.01 <= temperature <= 2:
+                raise ConfigError("With vLLM, the temperature must be 0, or between 0.01 and 2.")
         require_extra("aiohttp" if self.url else "vllm", "vllm")
         from rollbook.engines.vllm.engine import VllmEngine
         from rollbook.engines.vllm.in_process import InProcessVllm
 
         if not self.url:
-            return VllmEngine(config, lambda context: InProcessVllm(config, self, context))
+            return VllmEngine(config, lambda max_model_len: InProcessVllm(config, self, max_model_len))
         from rollbook.engines.vllm.http_client import VllmClient
 
-        return VllmEngine(config, lambda context: VllmClient(config, self, context))
+        return VllmEngine(config, lambda max_model_len: VllmClient(config, self, max_model_len))

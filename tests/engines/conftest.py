@@ -7,7 +7,7 @@ FORMS = ["torch", *(pytest.param(name, marks=pytest.mark.vllm) for name in ("vll
 
 @pytest.fixture(scope="session", autouse=True)
 def unbound_threads():
-    """Else vLLM's CPU build wants a core to itself for each of its processes."""
+    """Without this, vLLM's CPU build demands a separate core for each of its processes."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         yield
@@ -20,7 +20,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(model, tmp_path_factory):
-    """Over two tensor-parallel workers, on the implementation that newer releases of vLLM take for Llama."""
+    """Start a server with two tensor-parallel workers, on the implementation that newer vLLM uses for Llama."""
     log = tmp_path_factory.mktemp("server") / "log"
     with rigs.server(
         rigs.config_for(model, "vllm"), log, "--tensor-parallel-size=2", "--model-impl=transformers"
@@ -33,5 +33,5 @@ def rig(request, model):
     engine = {"torch": "torch", "vllm": {"name": "vllm", "arguments": rigs.ARGUMENTS}}.get(request.param)
     with rigs.Rig(
         rigs.config_for(model, engine or {"name": "vllm", "url": request.getfixturevalue("server").url})
-    ) as made:
-        yield made
+    ) as running_rig:
+        yield running_rig

@@ -1,4 +1,4 @@
-"""An engine of any form on a loop of its own, and a real vLLM server for those that need one."""
+"""Run any engine on an event loop of its own, and start a real vLLM server for the tests that need one."""
 
 import asyncio
 import contextlib
@@ -18,12 +18,13 @@ from rollbook.policy.loader import load_policy
 from tests import tiny
 
 CONTEXT = 400
-SIZES = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}  # vLLM has kernels for
+# vLLM has kernels for these sizes.
+SIZES = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 ARGUMENTS = {"kv_cache_memory_bytes": 2**26, "max_num_batched_tokens": 1024}
 
 
 def save_model(folder):
-    """With tied embeddings, and a generation config that would spoil the sampling if it were heeded."""
+    """Save a model with tied embeddings, and with a generation config that an engine must ignore."""
     config = tiny.config()
     config.update(SIZES | {"initializer_range": 0.04})
     torch.manual_seed(0)
@@ -61,7 +62,7 @@ class Rig:
         return self.run(together())
 
     def trained(self, seed):
-        """The trainer's policy, with all that it trains moved at random."""
+        """Return the trainer's policy, with random noise added to every trainable parameter."""
         policy = load_policy(self.config, torch.device("cpu"))
         torch.manual_seed(seed)
         for parameter in policy.module.parameters():
@@ -71,11 +72,11 @@ class Rig:
 
 @contextlib.contextmanager
 def server(config, log, *flags):
-    """Started with the command that Rollbook tells its users. In the CPU build, `vllm serve` has to be spelt out."""
-    from rollbook.engines.vllm.http_client import command
+    """Start a server with the command that Rollbook prints. The CPU build lacks `vllm serve`, so run its module."""
+    from rollbook.engines.vllm.http_client import server_command
 
-    variable, _, _, *words = shlex.split(command(config, config.model.max_model_len))
-    words = [word for word in words if word != "--enable-sleep-mode"]  # which the CPU build refuses
+    variable, _, _, *words = shlex.split(server_command(config, config.model.max_model_len))
+    words = [word for word in words if word != "--enable-sleep-mode"]  # The CPU build rejects it.
     port = free_port("127.0.0.1")
     words += [
         "--port",

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import operator
 
 import numpy as np
 import pytest
@@ -36,9 +37,8 @@ def in_bursts(policy, **limits):
 
 
 def assert_same_samples(generations, expected):
-    assert [(g.tokens, g.finish_reason, g.stop_reason) for g in generations] == [
-        (g.tokens, g.finish_reason, g.stop_reason) for g in expected
-    ]
+    outcome = operator.attrgetter("tokens", "finish_reason", "stop_reason")
+    assert list(map(outcome, generations)) == list(map(outcome, expected))
     torch.testing.assert_close(sampled(generations), sampled(expected), atol=1e-4, rtol=1e-4)
 
 
@@ -56,7 +56,9 @@ def test_every_kind_of_request_samples_what_it_would_one_token_at_a_time(paged):
     requests = [request for kind in kinds for request in many(4, **{"max_tokens": 40} | kind)]
     generations = generate(in_bursts(tiny.policy("gpt2")), requests)
     assert_same_samples(generations, generate(TorchEngine(tiny.policy("gpt2")), requests))
-    assert {"1", "eos", "max_response_tokens", "max_model_len"} <= {g.stop_reason for g in generations}
+    assert {"1", "eos", "max_response_tokens", "max_model_len"} <= {
+        generation.stop_reason for generation in generations
+    }
 
 
 @pytest.mark.parametrize("limits", [Limits(5, 9999), Limits(8, 8), Limits(8, 200), Limits(8, 9999, 3)], ids=str)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from rollbook.engines.base import Request
+from rollbook.engines.torch.engine import TorchEngine
 from rollbook.policy.state_dict import WeightLoadError, trainable_state_dict
 from rollbook.sync import ipc_transport, nccl_transport
 from rollbook.sync.weights import WeightsRef
@@ -24,7 +25,7 @@ VERSIONS = itertools.count(1)
 
 @pytest.fixture
 def policy(rig, tmp_path):
-    """New weights, which the engine has."""
+    """Return a policy with new weights, after loading them into the engine."""
     trained = rig.trained(version := next(VERSIONS))
     rig.run(rig.engine.load(tiny.published(trained.module, tmp_path / "weights", version)))
     return trained
@@ -39,7 +40,7 @@ def assert_agree(rig, policy, requests):
     generations = rig.generate(requests)
     expected = policy.score(as_records(requests, generations)).logprobs
     torch.testing.assert_close(sampled(generations), expected, atol=1e-3, rtol=0)
-    assert {version for each in generations for version in each.versions} == {rig.engine.version}
+    assert {version for generation in generations for version in generation.versions} == {rig.engine.version}
     return generations
 
 
@@ -68,16 +69,19 @@ def test_the_engine_and_the_trainer_keep_the_same_tokens_when_logits_tie(rig, op
 
 
 def test_one_seed_repeats_and_others_differ(rig, policy):
-    first, second = ([each.tokens for each in rig.generate(many(16, tokens=PROMPT))] for _ in range(2))
+    first, second = ([generation.tokens for generation in rig.generate(many(16, tokens=PROMPT))] for _ in range(2))
     assert first == second
     assert len(set(map(tuple, first))) > 10
 
 
-def test_every_eos_id_means_stop_and_is_part_of_the_reply(rig, policy):
+def test_every_eos_id_means_stop_and_is_part_of_the_response(rig, policy):
     generations = rig.generate(many(100, temperature=2))
-    stopped = [each for each in generations if each.finish_reason == "stop"]
-    assert {(each.tokens[-1], each.stop_reason) for each in stopped} == {(tiny.END, "eos"), (tiny.OTHER_END, "eos")}
-    assert not {tiny.END, tiny.OTHER_END} & {token for each in generations for token in each.tokens[:-1]}
+    stopped = [generation for generation in generations if generation.finish_reason == "stop"]
+    assert {(generation.tokens[-1], generation.stop_reason) for generation in stopped} == {
+        (tiny.END, "eos"),
+        (tiny.OTHER_END, "eos"),
+    }
+    assert not {tiny.END, tiny.OTHER_END} & {token for generation in generations for token in generation.tokens[:-1]}
 
 
 def test_the_token_cap_and_a_full_context_are_both_length_and_can_be_told_apart(rig, endless):
@@ -92,7 +96,7 @@ def test_a_prompt_that_cannot_be_answered_is_refused(rig, tokens, cause):
         rig.generate([Request(tokens=tokens, max_tokens=1, seed=0)])
 
 
-def test_a_stop_string_that_spans_tokens_ends_the_reply_at_once(rig, policy, endless):
+def test_a_stop_string_that_spans_tokens_ends_the_response_at_once(rig, policy, endless):
     [free] = rig.generate(many(1, temperature=2))
     stop = rig.engine.vocabulary.decode(free.tokens[3:7])
     [stopped] = rig.generate(many(1, temperature=2, stop=["never", stop]))
@@ -129,7 +133,7 @@ def test_a_request_that_spans_a_sync_carries_on_and_each_token_names_its_version
     spanning = rig.run(scenario(rig.engine, *requests))
     assert (len(spanning.tokens), spanning.versions) == (150, sorted(spanning.versions))
     assert set(spanning.versions) == {before, 1000}
-    old, new = (each.score(as_records(requests, [spanning])).logprobs for each in (policy, later))
+    old, new = (scorer.score(as_records(requests, [spanning])).logprobs for scorer in (policy, later))
     expected = torch.where(torch.tensor(spanning.versions) == 1000, new, old)
     torch.testing.assert_close(sampled([spanning]), expected, atol=1e-3, rtol=0)
 
@@ -160,7 +164,7 @@ def test_weights_arrive_through_shared_memory(rig, tmp_path):
 @pytest.mark.parametrize("fault", ["breaks off", "swaps tensors", "misnames a tensor"])
 def test_nothing_is_sampled_from_a_broadcast_that_fails(rig, policy, endless, fault, monkeypatch, tmp_path):
     class Failing(list):
-        """Its second reading, which is the sending, ends early."""
+        """Raises midway through its second iteration, which is the one that sends the buckets."""
 
         readings = 0
 
@@ -191,9 +195,9 @@ def test_nothing_is_sampled_from_a_broadcast_that_fails(rig, policy, endless, fa
             for place, (name, *rest) in enumerate(bucket.layout):
                 bucket.layout[place] = (".".join(renamed[fault].get(part, part) for part in name.split(".")), *rest)
         generations = rig.run(scenario(rig.engine))
-    old, new = (each.score(as_records(requests, generations)).logprobs for each in (policy, later))
-    assert 2000 not in {version for each in generations for version in each.versions}
-    is_new = torch.tensor([version == 2001 for each in generations for version in each.versions])
+    old, new = (scorer.score(as_records(requests, generations)).logprobs for scorer in (policy, later))
+    assert 2000 not in {version for generation in generations for version in generation.versions}
+    is_new = torch.tensor([version == 2001 for generation in generations for version in generation.versions])
     torch.testing.assert_close(sampled(generations), torch.where(is_new, new, old), atol=1e-3, rtol=0)
 
 
@@ -203,7 +207,31 @@ def test_weights_that_cannot_be_had_leave_it_serving_the_last(rig, policy, tmp_p
     assert_agree(rig, policy, many())
 
 
-def test_it_wakes_with_the_weights_that_it_slept_with(rig, policy):
+def is_asleep(rig):
+    if isinstance(rig.engine, TorchEngine):
+        return not rig.engine._runner.pool.layers
+    if hasattr(rig.engine._backend, "_call"):
+        return rig.run(rig.engine._backend._call("is_sleeping"))["is_sleeping"]
+    return rig.run(rig.engine._backend._engine.is_sleeping())
+
+
+def test_it_wakes_with_the_weights_that_it_slept_with_and_no_stale_cache(rig, policy, tmp_path):
+    """A CPU cannot show that GPU memory is freed. tests/gpu/test_decoding.py checks that for the torch engine."""
+    requests, version = many(2, tokens=LONG), rig.engine.version
+    assert_agree(rig, policy, requests)  # This caches the prompt.
+    assert not is_asleep(rig)
+    if isinstance(rig.engine, TorchEngine):
+        with torch.inference_mode():  # The allocator may hand the same memory back, so spoil it as a trainer would.
+            for tensor in itertools.chain(*rig.engine._runner.pool.layers.values()):
+                tensor.fill_(1e3)
+    rig.run(rig.engine.sleep())
+    assert is_asleep(rig)
+    rig.run(rig.engine.wake())
+    assert rig.engine.version == version
+    assert_agree(rig, policy, requests)
+
+    later = rig.trained(version := next(VERSIONS))
     rig.run(rig.engine.sleep())
     rig.run(rig.engine.wake())
-    assert_agree(rig, policy, many())
+    rig.run(rig.engine.load(tiny.published(later.module, tmp_path / "later", version)))
+    assert_agree(rig, later, requests)

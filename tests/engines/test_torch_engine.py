@@ -1,4 +1,4 @@
-"""What is particular to the torch engine. tests/engines has what all engines must do."""
+"""Tests of the torch engine alone. test_contract.py has what all engines must do."""
 
 import asyncio
 
@@ -30,13 +30,20 @@ def many(count=12, **options):
 
 def as_records(requests, generations):
     return [
-        record(r.tokens, g.tokens, temperature=r.temperature, top_p=r.top_p, top_k=r.top_k, inputs=r.inputs)
-        for r, g in zip(requests, generations, strict=True)
+        record(
+            request.tokens,
+            generation.tokens,
+            temperature=request.temperature,
+            top_p=request.top_p,
+            top_k=request.top_k,
+            inputs=request.inputs,
+        )
+        for request, generation in zip(requests, generations, strict=True)
     ]
 
 
 def sampled(generations):
-    return torch.tensor([logprob for each in generations for logprob in each.logprobs])
+    return torch.tensor([logprob for generation in generations for logprob in generation.logprobs])
 
 
 def endless(policy):
@@ -65,16 +72,18 @@ def test_what_is_sampled_depends_on_the_seed_and_not_on_the_batch_or_the_cache(l
     requests = many(40)
     alone = generate(TorchEngine(tiny.policy(), Sizing(**limits)), requests[::-1])[::-1]
     together = generate(TorchEngine(tiny.policy()), requests)
-    assert [each.tokens for each in alone] == [each.tokens for each in together]
+    assert [generation.tokens for generation in alone] == [generation.tokens for generation in together]
     torch.testing.assert_close(sampled(alone), sampled(together))
-    assert len({tuple(each.tokens) for each in together}) > 30
+    assert len({tuple(generation.tokens) for generation in together}) > 30
 
 
 def test_each_prefix_is_computed_once_and_finished_sequences_retire():
     policy, requests = tiny.policy(), many()
     counts, engine = count_tokens(policy), TorchEngine(policy)
     records = as_records(requests, generate(engine, requests))
-    assert sum(counts) == len({tuple(r.tokens[:end]) for r in records for end in range(1, len(r.tokens))})
+    assert sum(counts) == len(
+        {tuple(record.tokens[:end]) for record in records for end in range(1, len(record.tokens))}
+    )
     counts.clear()
     generate(engine, [Request(tokens=[*records[0].tokens, 4, 7, 5], max_tokens=1, seed=0)])
     assert counts == [4]  # the next turn starts where the last one ended

@@ -14,7 +14,7 @@ def test_an_engine_that_dies_is_restarted_and_gets_the_current_weights(model, tm
         engine = {"name": "vllm", "arguments": ARGUMENTS}
         launcher = project.launch(f"explorer.engine={engine}", "sync.method=nccl", "trainer.steps=8")
         until(lambda: project.step() >= 2 or launcher.poll(), 300)
-        [core] = [each for each in psutil.Process(launcher.pid).children(True) if "EngineCor" in each.name()]
+        [core] = [child for child in psutil.Process(launcher.pid).children(True) if "EngineCor" in child.name()]
         core.kill()
         assert launcher.wait(300) == 0, project.output()
         assert "vLLM has died" in project.output() and "restart 1 of 3" in project.output()

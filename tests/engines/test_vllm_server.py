@@ -1,22 +1,25 @@
-"""Runs against one real server. The last test ends it."""
+"""Tests against one real vLLM server. The last test kills it."""
 
 import asyncio
 import os
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
+from rollbook import plugins
 from rollbook.config import load_config
 from rollbook.errors import ConfigError, EngineLost
 from rollbook.policy.loader import load_policy
+from rollbook.sync import colocation
 from tests import tiny
 from tests.engines.rig import Rig, config_for
 from tests.engines.test_contract import LONG, after_some_tokens, assert_agree
 from tests.engines.test_torch_engine import as_records, many, sampled
 from tests.manual import examples
-from tests.project import PLUGINS, Project, until
+from tests.project import Project, until
 
 pytestmark = pytest.mark.vllm
 
@@ -96,24 +99,42 @@ def test_a_server_that_does_not_suit_the_config_is_refused_with_the_command_to_s
 
 
 def test_the_docs_command_is_the_one_tested():
-    from rollbook.engines.vllm.http_client import command  # which needs aiohttp
+    from rollbook.engines.vllm.http_client import server_command  # This needs aiohttp.
 
     config = load_config(Path("configs/gsm8k.yaml"), ["explorer.engine={name: vllm, url: 'http://127.0.0.1:8000'}"])
-    [written] = [each.text for each in examples("docs/vllm.md") if "vllm serve" in each.text]
-    assert written.replace("\\", "").split() == command(config, 1024).split()
+    [written] = [example.text for example in examples("docs/vllm.md") if "vllm serve" in example.text]
+    assert written.replace("\\", "").split() == server_command(config, 1024).split()
 
 
-@pytest.mark.parametrize("name", ["one_gpu", "two_nodes"])
-def test_the_gpu_configs_run_when_scaled_down(name, model, engine, tmp_path):
-    """On this server and without Ray, which has tests of its own."""
+@pytest.mark.parametrize(
+    ("name", "is_colocated", "engine_options", "gpus", "storage"),
+    [
+        ("one_gpu", True, {"gpu_memory_utilization": 0.5}, (0, 0), ""),
+        ("two_nodes", False, {"tensor_parallel_size": 2}, (8, 8), "postgresql"),
+    ],
+    ids=["one_gpu", "two_nodes"],
+)
+def test_the_gpu_configs_run_when_scaled_down(
+    name, is_colocated, engine_options, gpus, storage, model, engine, tmp_path
+):
+    """Check what makes example a GPU config, and then run it on the shared server. Ray has tests of its own."""
+    path = Path(f"configs/{name}.yaml").resolve()
+    config = load_config(path, [])
+    launcher = config.launcher
+    assert plugins.split("engine", config.explorer.engine) == ("vllm", engine_options)
+    assert (launcher.ranks * launcher.trainer.gpus, launcher.explorers * launcher.explorer.gpus) == gpus
+    assert launcher.explorer.gpus == engine_options.get("tensor_parallel_size", 0)
+    assert (config.sync.method, (config.buffer.url or "").partition(":")[0]) == ("nccl", storage)
+    with mock.patch("torch.cuda.device_count", return_value=1):
+        assert colocation.is_colocated(config) == is_colocated
+
+    overrides = [f"model.path={model}", "model.max_model_len=256", "model.max_response_tokens=12"]
+    overrides += [f"tasks.path={tmp_path}/train.jsonl", f"tasks.eval_path={tmp_path}/eval.jsonl"]
+    overrides += [f"explorer.engine={engine}", "trainer.steps=2", "trainer.groups_per_step=2"]
+    overrides += ["sync.take_turns=true"] if is_colocated else ["launcher={}", "buffer.url=null"]
     with Project(tmp_path, model) as project:
-        project.config = Path(f"configs/{name}.yaml").resolve()
-        project.run(
-            *(f"run_dir={project.run_dir}", f"model={{path: {model}, max_model_len: 256, max_response_tokens: 12}}"),
-            *(f"tasks.path={tmp_path}/train.jsonl", f"tasks.eval_path={tmp_path}/eval.jsonl", "buffer.url=null"),
-            *(f"explorer.engine={engine}", f"explorer.reward={PLUGINS}:ones", "launcher={}"),
-            *("trainer.steps=2", "trainer.groups_per_step=2"),
-        )
+        project.config = path
+        project.run(f"run_dir={project.run_dir}", *overrides)
         assert list(project.metric("eval/reward")) == [0, 2]
         assert project.metric("train/logprob_gap")[1] < 1e-3
 
@@ -127,8 +148,8 @@ def test_a_run_scores_what_it_sampled_and_a_dead_server_is_reported_with_no_epis
         assert [tuple(row.values()) for row in endings] == [("length", "max_response_tokens"), ("stop", "eos")]
 
         _, explorer = (
-            project.start(side, *settings, "explorer.temperature=0.7", "trainer.steps=9999")
-            for side in ("train", "explore")
+            project.start(command, *settings, "explorer.temperature=0.7", "trainer.steps=9999")
+            for command in ("train", "explore")
         )
         until(lambda: project.step() > 5)
         os.killpg(server.pid, signal.SIGKILL)

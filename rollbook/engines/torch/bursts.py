@@ -1,4 +1,4 @@
-"""Decoding on a GPU, in bursts between which the host looks at the tokens.
+"""Decode on a GPU in bursts of several tokens. The host reads the sampled tokens only between bursts.
 
 One decoding pass runs the model, samples, and leaves the token as the next pass's input. It reads and writes fixed
 tensors only, so a CUDA graph can replay it. There is a graph for each of a few batch sizes, and smaller batches are
@@ -25,7 +25,10 @@ STEPS = 16  # Tokens in a burst.
 
 
 def padded_size(rows: int) -> int:
-    """Below about 32 rows a pass takes as long as reading the weights, so padding is free. Above, it costs little."""
+    """Round a batch size up to one that has a CUDA graph.
+
+    Below about 32 rows a pass takes as long as reading the weights, so padding is free. Above that, it costs little.
+    """
     step = 8 if rows <= 8 else 32 if rows <= 256 else 128
     return -(-rows // step) * step
 
@@ -36,18 +39,18 @@ class BurstDecoder:
         self._policy, self.uses_graphs, self._use_compiler = policy, use_graphs, use_compiler
         self._decoder, self._device = prefix_tree.decoder_of(policy.module), policy.module.device
         self._head = policy.module.get_output_embeddings()
-        self._vocabulary_size: int = self._head.out_features
+        self._vocab_size: int = self._head.out_features
         self._draw = compiling.compiled(sampler.draw) if use_compiler else sampler.draw
         self._passes: dict[tuple[int, SamplingParams], Callable[[], None]] = {}
         self._graph_memory: object = None
-        self.least_rows = 0  # The start-up check raises this, to run a few sequences through the largest graph.
+        self.min_rows = 0  # The start-up check raises this, to run a few sequences through the largest graph.
         paged_attention.number_layers(self._decoder)
 
         rows, zeros = padded_size(max_batch), functools.partial(torch.zeros, device=self._device)
         self._addresses = zeros(1 + 2 * self._decoder.config.num_hidden_layers, dtype=torch.int64)
         self._tokens, self._starts, self._lengths = (zeros(rows, dtype=torch.int64) for _ in range(3))
         self._position_ids = zeros(policy.position_rows, rows, dtype=torch.int64)
-        self._noise = zeros(rows, 2, sampler.bucket_count(self._vocabulary_size))
+        self._noise = zeros(rows, 2, sampler.bucket_count(self._vocab_size))
         self._logprobs, self._temperature = zeros(rows), zeros(()) + 1
         self._no_mask = zeros(1, 1, 1, 1) + 1  # With four axes, the model builds no mask of its own.
 
@@ -63,7 +66,7 @@ class BurstDecoder:
         self._temperature.fill_(sampling.temperature or 1.0)
         self._lengths.zero_()
         lengths, position_ids = self._positions(sequences, steps)
-        noise = noise_for(sequences, steps, self._vocabulary_size, self._device)
+        noise = noise_for(sequences, steps, self._vocab_size, self._device)
 
         tokens, logprobs = self._tokens.new_empty(count, steps), self._logprobs.new_empty(count, steps)
         for step in range(steps):
@@ -79,8 +82,8 @@ class BurstDecoder:
 
     @torch.inference_mode()
     def prepare(self, count: int, sampling: SamplingParams) -> Callable[[], None]:
-        """Return the decoding pass for so many sequences. The first call for a batch size captures its graph."""
-        key = max(padded_size(count), self.least_rows), sampling
+        """Return the decoding pass for `count` sequences. The first call for a batch size captures its graph."""
+        key = max(padded_size(count), self.min_rows), sampling
         if key not in self._passes:
             self._lengths.zero_()  # Every row is padding while the pass is tried out, so that no slot is touched.
             run_pass: Callable[[], None] = functools.partial(self._run_pass, *key)
@@ -90,10 +93,10 @@ class BurstDecoder:
 
     @torch.inference_mode()
     def check_sampler(self, rows: int, sampling: SamplingParams) -> bool:
-        """Return whether the compiled sampler draws the tokens that the plain one draws."""
-        noise = sampler.gumbel_noise(range(rows), [0] * rows, 1, self._vocabulary_size, self._device)[0]
+        """Return whether the compiled sampler draws the same tokens as the eager one."""
+        noise = sampler.gumbel_noise(range(rows), [0] * rows, 1, self._vocab_size, self._device)[0]
         self._noise[:rows] = noise
-        logits = 3 * torch.randn(rows, self._vocabulary_size, device=self._device, dtype=self._policy.dtype)
+        logits = 3 * torch.randn(rows, self._vocab_size, device=self._device, dtype=self._policy.dtype)
         logits = truncated(logits, sampling)
         self._temperature.fill_(sampling.temperature or 1.0)
         tokens, _ = self._draw(logits, self._temperature, self._noise[:rows])

@@ -41,11 +41,11 @@ class TorchEngine(LanguageEngine):
         samplings: Collection[SamplingParams] = (SamplingParams(),),
         use_bursts: bool | None = None,
     ) -> None:
-        """`samplings` are the parameters to prepare for. By default, decoding goes in bursts on a GPU."""
+        """CUDA graphs are built ahead for each of `samplings`. `use_bursts` defaults to true on a GPU."""
         self.vocabulary, self.max_model_len = policy.vocabulary, policy.max_model_len
         self._policy, self._sizing, self._device = policy, sizing, policy.module.device
         self._thread = ThreadPoolExecutor(1, "engine")
-        self._lock = asyncio.Lock()  # Held for a batch, a sync, or a hand-over of the GPU.
+        self._lock = asyncio.Lock()  # It is held during a batch, a weight sync, `sleep` and `wake`.
         self._pending: dict[Request, tuple[Sequence, asyncio.Future[Generation]]] = {}
         self._driver: asyncio.Task[None] | None = None
         self._failure: Future[None] = Future()
@@ -59,7 +59,8 @@ class TorchEngine(LanguageEngine):
 
     async def generate(self, request: Request) -> Generation:
         sequence = Sequence(SequenceState(request, self, self._policy.size), self._policy)
-        self._pending[request] = sequence, (result := asyncio.get_running_loop().create_future())
+        result: asyncio.Future[Generation] = asyncio.get_running_loop().create_future()
+        self._pending[request] = sequence, result
         self._scheduler.waiting.append(sequence)
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
@@ -72,8 +73,8 @@ class TorchEngine(LanguageEngine):
     def abort(self, request: Request) -> None:
         if request in self._pending:
             sequence, _ = self._pending[request]
-            sequence.response.ending = sequence.response.ending or sequence.response.ended("abort", "abort")
-            self._answer(sequence)
+            sequence.response.result = sequence.response.result or sequence.response.to_generation("abort", "abort")
+            self._resolve_if_finished(sequence)
 
     async def load(self, weights: WeightsRef) -> None:
         copy_into = await in_thread(lambda: weights.fetch(self._device))
@@ -118,7 +119,7 @@ class TorchEngine(LanguageEngine):
 
     async def _step(self) -> bool:
         async with self._lock:
-            began = time.monotonic()
+            started = time.monotonic()
             if self._failure.done() or not (batch := self._scheduler.schedule()):
                 return False
             try:
@@ -129,15 +130,15 @@ class TorchEngine(LanguageEngine):
                 return True
             tokens = self._scheduler.commit(batch, samples, self.version)
             for sequence in batch.sequences:
-                self._answer(sequence)
-            self._metrics.update({"tokens": tokens, "seconds": time.monotonic() - began})
+                self._resolve_if_finished(sequence)
+            self._metrics.update({"tokens": tokens, "seconds": time.monotonic() - started})
             return True
 
-    def _answer(self, sequence: Sequence) -> None:
-        if (ending := sequence.response.ending) and (pending := self._pending.get(sequence.response.request)):
+    def _resolve_if_finished(self, sequence: Sequence) -> None:
+        if (generation := sequence.response.result) and (pending := self._pending.get(sequence.response.request)):
             waiting_sequence, result = pending
             if waiting_sequence is sequence and not result.done():
-                result.set_result(ending)
+                result.set_result(generation)
 
     def _shrink(self, batch: TreePass | Burst) -> bool:
         """Preempt everything and lower the limits. Return False if they cannot go lower."""
@@ -153,7 +154,7 @@ class TorchEngine(LanguageEngine):
         return True
 
     def _current_limits(self) -> Limits:
-        """The cache follows the memory that is free now. The batch size stays, since the graphs were built for it."""
+        """Size the cache by the memory that is free now. Keep the batch size that the CUDA graphs were built for."""
         return replace(self._sizing.limits(self._policy), max_batch=self._max_batch)
 
     def _resize(self, limits: Limits) -> None:

@@ -1,8 +1,8 @@
 """The KV cache. Each distinct prefix has one slot, which holds the keys and values of the prefix's last token.
 
 `PrefixCache` decides which slot belongs to which prefix, and `KVPool` holds the tensors. Sequences that agree so far
-share their slots. A finished sequence's slots stay until they are needed, so that the next turn of its episode starts
-where it ended.
+share their slots. A finished sequence's slots stay until they are needed, so that a later prompt that extends it can
+reuse them.
 """
 
 from collections.abc import Sequence
@@ -49,7 +49,7 @@ class PrefixCache:
         return cached + new
 
     def reserve(self, count: int) -> list[int]:
-        """Return slots for tokens that are not sampled yet. They may exceed the capacity, if the caller must."""
+        """Return slots for tokens that are not sampled yet. The cache grows past its capacity if it has to."""
         if not count:
             return []
         if len(self._free) < count and self.size < self.capacity:
@@ -104,7 +104,8 @@ class PrefixCache:
     def _link(self, parent: int, tokens: Sequence[int], slots: list[int]) -> None:
         for token, slot in zip(tokens, slots, strict=True):
             self._edges[slot] = edge = parent, token
-            self._children[edge], parent = slot, slot
+            self._children[edge] = slot
+            parent = slot
 
     def _hold(self, slots: list[int]) -> None:
         if slots:
@@ -160,7 +161,7 @@ class KVPool:
         torch.cuda.empty_cache()
 
     def limit(self, capacity: int) -> None:
-        """A freed pool comes back at its last size, which saves growing again, but within the new capacity."""
+        """Cap the size at which a freed pool is reallocated. It otherwise comes back at its last size."""
         self._size = min(self._size, capacity)
 
     def write(

@@ -31,9 +31,9 @@ class ModelRunner:
         self.pool.grow(batch.pool_size)
         if isinstance(batch, Burst):
             assert self._bursts
-            return _by_sampling(batch.sequences, functools.partial(self._bursts.decode, self.pool))
+            return _sample_by_params(batch.sequences, functools.partial(self._bursts.decode, self.pool))
         logits, rows = self._on_tree(batch) if self._policy.shares_prefixes else self._one_at_a_time(batch)
-        return _by_sampling(batch.sequences, functools.partial(self._sample, logits, rows))
+        return _sample_by_params(batch.sequences, functools.partial(self._sample, logits, rows))
 
     def _on_tree(self, batch: TreePass) -> tuple[torch.Tensor, dict[Sequence, int]]:
         """Return the logits of the distinct sequences, and each sequence's row of them."""
@@ -48,12 +48,11 @@ class ModelRunner:
         return logits, dict(zip(batch.sequences, rows.tolist(), strict=True))
 
     def _one_at_a_time(self, batch: TreePass) -> tuple[torch.Tensor, dict[Sequence, int]]:
-        rows = [self._own_forward_pass(sequence) for sequence in batch.sequences]
-        return torch.stack(rows) if rows else torch.empty(0), {
-            sequence: row for row, sequence in enumerate(batch.sequences)
-        }
+        logits = [self._hf_forward(sequence) for sequence in batch.sequences]
+        rows = {sequence: row for row, sequence in enumerate(batch.sequences)}
+        return torch.stack(logits) if logits else torch.empty(0), rows
 
-    def _own_forward_pass(self, sequence: Sequence) -> torch.Tensor:
+    def _hf_forward(self, sequence: Sequence) -> torch.Tensor:
         """Return the next token's logits by the model's own forward pass, with the model's own kind of cache."""
         model, cache = self._policy.module, sequence.model_state.get("cache", {})
         tokens, media = (sequence.tokens[-1:], ()) if cache else (sequence.tokens, sequence.media)
@@ -80,19 +79,19 @@ class ModelRunner:
         )
         return [Sample([token], [logprob]) for token, logprob in zip(tokens.tolist(), logprobs.tolist(), strict=True)]
 
-    def _noise(self, sequences: list[Sequence], vocabulary_size: int) -> torch.Tensor:
-        return noise_for(sequences, 1, vocabulary_size, self._device)[0]
+    def _noise(self, sequences: list[Sequence], vocab_size: int) -> torch.Tensor:
+        return noise_for(sequences, 1, vocab_size, self._device)[0]
 
 
-def _by_sampling(
+def _sample_by_params(
     sequences: list[Sequence], sample: Callable[[list[Sequence], SamplingParams], list[Sample]]
 ) -> list[Sample]:
-    """Sample the sequences with equal parameters together. Only an evaluation has other parameters than the rest."""
-    alike = defaultdict(list)
+    """Sample together the sequences that share sampling parameters. Usually only an evaluation's differ."""
+    by_params = defaultdict(list)
     for sequence in sequences:
-        alike[sequence.sampling].append(sequence)
+        by_params[sequence.sampling].append(sequence)
     samples: dict[Sequence, Sample] = {}
-    for sampling, members in alike.items():
+    for sampling, members in by_params.items():
         samples.update(zip(members, sample(members, sampling), strict=True))
     if not math.isfinite(sum(sum(logprobs) for _, logprobs in samples.values())):
         raise FloatingPointError("the model's logits are not finite")

@@ -18,16 +18,16 @@ _GOLDEN_GAMMA = 0x9E3779B97F4A7C15 - 2**64  # The constants are SplitMix64's, as
 _MULTIPLIERS = 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64
 
 
-def bucket_count(vocabulary_size: int) -> int:
+def bucket_count(vocab_size: int) -> int:
     """Return the number of buckets, which is also the number of tokens in each."""
-    return math.isqrt(vocabulary_size - 1) + 1
+    return math.isqrt(vocab_size - 1) + 1
 
 
 def gumbel_noise(
-    seeds: Sequence[int], positions: Sequence[int], steps: int, vocabulary_size: int, device: torch.device
+    seeds: Sequence[int], positions: Sequence[int], steps: int, vocab_size: int, device: torch.device
 ) -> torch.Tensor:
     """Return [steps, requests, 2, buckets] of noise, for each request's next tokens from its position on."""
-    per_token = 2 * bucket_count(vocabulary_size)
+    per_token = 2 * bucket_count(vocab_size)
     keys = _mixed(to_device(np.array([seed % 2**64 for seed in seeds], np.uint64).view(np.int64), device))
     token_numbers = to_device(np.array(positions, np.int64), device) + torch.arange(steps, device=device)[:, None]
     counters = token_numbers[..., None] * per_token + torch.arange(1, per_token + 1, device=device)
@@ -40,9 +40,9 @@ def draw(
     logits: torch.Tensor, temperature: torch.Tensor | float, noise: torch.Tensor, rows: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return a token and its logprob for each row of `noise`. With `rows`, requests may share a row of `logits`."""
-    vocabulary_size, width = logits.shape[-1], noise.shape[-1]
+    vocab_size, width = logits.shape[-1], noise.shape[-1]
     rows = torch.arange(len(logits), device=logits.device) if rows is None else rows
-    padded = functional.pad(logits.float() / temperature, (0, width * width - vocabulary_size), value=-math.inf)
+    padded = functional.pad(logits.float() / temperature, (0, width * width - vocab_size), value=-math.inf)
     buckets = padded.view(-1, width, width)
     bucket_masses = buckets.logsumexp(-1)[rows]
     bucket = (bucket_masses + noise[:, 0]).argmax(-1)
@@ -50,7 +50,7 @@ def draw(
     member = (members + noise[:, 1]).argmax(-1)
     logprobs = members.gather(1, member[:, None])[:, 0] - bucket_masses.logsumexp(-1)
     # Logits that are not finite show in the logprob. The token must still be a valid input for the next pass.
-    return (bucket * width + member).clamp(max=vocabulary_size - 1), logprobs
+    return (bucket * width + member).clamp(max=vocab_size - 1), logprobs
 
 
 def _mixed(bits: torch.Tensor) -> torch.Tensor:
@@ -60,5 +60,5 @@ def _mixed(bits: torch.Tensor) -> torch.Tensor:
 
 
 def _shifted(bits: torch.Tensor, count: int) -> torch.Tensor:
-    """A logical shift to the right. torch's own shift copies the sign bit."""
+    """Shift right and fill with zeros. The shift in torch copies the sign bit instead."""
     return (bits >> count) & (2 ** (64 - count) - 1)

@@ -15,7 +15,7 @@ from rollbook.engines.torch.kv_cache import PrefixCache
 from rollbook.engines.torch.sequence import Burst, Sample, Sequence, TreePass
 from rollbook.policy.prefix_tree import Branch
 
-LOOKAHEAD = 16  # Admission leaves slots for so many more tokens of each sequence, so that preemption is rare.
+LOOKAHEAD = 16  # Admission leaves slots for this many more tokens of each sequence, so that preemption is rare.
 CONTEXT_PER_PREFILL_TOKEN = 32  # A pass gathers its sequences' cached keys, which takes memory too.
 SMALLEST_PREFILL = 128
 
@@ -78,7 +78,7 @@ class Scheduler:
         self.cache = PrefixCache(self.limits.cache_tokens)
 
     def smaller_limits(self, batch: TreePass | Burst) -> Limits | None:
-        """Return limits for another try after `batch` ran out of memory, or None if nothing can be given up."""
+        """Return limits for another try after `batch` ran out of memory, or None if they cannot go lower."""
         prefilled = len(batch.rows) if isinstance(batch, TreePass) else 0
         if len(self.running) == 1 and prefilled <= SMALLEST_PREFILL and self.limits.max_batch == 1:
             return None
@@ -100,7 +100,8 @@ class Scheduler:
             sequence = self.running[position]
             needed = self._slots_for_decoding(sequence)
             if needed > self.cache.available and len(self.running) > 1:
-                self._release(preempted := self.running.pop())
+                preempted = self.running.pop()
+                self._release(preempted)
                 self.waiting.appendleft(preempted)
                 self.preemptions += 1
                 continue

@@ -32,10 +32,10 @@ class Sequence:
         self.forget()
 
     def forget(self) -> None:
-        """Drop all that has been computed. The tokens stay, so the sequence can start again from them."""
+        """Drop the sequence's cached state. The tokens stay, so the sequence can start again from them."""
         self.path = np.empty(0, np.int64)  # The slot of each token that has one.
         self.reserved: list[int] = []  # Slots for the tokens of the next burst.
-        self.computed = 0  # So many slots of the path are known to be filled.
+        self.computed = 0  # This many slots of the path are known to be filled.
         self.model_state: dict[str, Any] = {}  # A model that is not on the prefix tree keeps its own cache here.
 
     @property
@@ -48,13 +48,13 @@ class Sequence:
 
     @property
     def is_finished(self) -> bool:
-        return self.response.ending is not None
+        return self.response.result is not None
 
 
-def noise_for(sequences: list[Sequence], steps: int, vocabulary_size: int, device: torch.device) -> torch.Tensor:
-    """Return the noise of each sequence's next tokens. Prefill and bursts must key it alike."""
+def noise_for(sequences: list[Sequence], steps: int, vocab_size: int, device: torch.device) -> torch.Tensor:
+    """Return the noise of each sequence's next tokens. Prefill and bursts must derive it in the same way."""
     positions = [len(sequence.response.tokens) for sequence in sequences]
-    return gumbel_noise([sequence.seed for sequence in sequences], positions, steps, vocabulary_size, device)
+    return gumbel_noise([sequence.seed for sequence in sequences], positions, steps, vocab_size, device)
 
 
 @dataclass

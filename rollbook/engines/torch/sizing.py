@@ -1,4 +1,4 @@
-"""The engine's limits. On a GPU they follow the memory that is free, unless the user has set them."""
+"""Choose the engine's batch and cache limits. On a GPU, they depend on the free memory unless the user sets them."""
 
 from dataclasses import dataclass
 
@@ -10,25 +10,25 @@ CPU_LIMITS = Limits(max_batch=128, cache_tokens=32_768)
 LARGEST_BATCH = 1024
 LARGEST_PREFILL = 8192
 BYTES_PER_LOGIT = 16  # While a token is sampled: the logits, their float32 copies, and a share of top-p's sort.
-WORKING_SHARE = 0.1  # Of the free memory, for the logits and again for a prefill's activations.
+WORKING_SHARE = 0.1  # The logits get this share of the free memory, and a prefill's activations get as much.
 CACHE_SHARE = 0.75
 
 
 @dataclass(frozen=True)
 class Sizing:
-    """What the config says. None leaves a limit to the engine."""
+    """The settings from which the engine's limits are derived. A limit of None is chosen automatically."""
 
     max_batch: int | None = None
     cache_tokens: int | None = None
     concurrency: int = CPU_LIMITS.max_batch  # No more requests than this come at once.
-    beside_trainer: bool = False  # Whether the trainer works on the same GPU at the same time.
+    concurrent_trainer: bool = False  # Whether the trainer works on the same GPU at the same time.
 
     def limits(self, policy: LanguagePolicy) -> Limits:
         device = policy.module.device
         if device.type != "cuda":
             return Limits(self.max_batch or CPU_LIMITS.max_batch, self.cache_tokens or CPU_LIMITS.cache_tokens)
         available = devices.available_bytes(device)
-        if self.beside_trainer:
+        if self.concurrent_trainer:
             available = min(available, int(devices.CONCURRENT_ENGINE_SHARE * devices.total_bytes(device)))
         return self.limits_within(policy, available)
 

@@ -1,4 +1,4 @@
-"""Choose how to decode on a GPU: the fastest way that can be built there and that agrees with the plain model."""
+"""Choose the fastest way to decode that works on this GPU and agrees with the unmodified transformers model."""
 
 import functools
 import logging
@@ -20,7 +20,7 @@ from rollbook.policy.sampling import SamplingParams
 
 log = logging.getLogger(__name__)
 
-# Each has whether it uses CUDA graphs, and whether it compiles the layers. The fastest comes first.
+# Each value says whether to use CUDA graphs, and whether to compile the layers. The fastest comes first.
 CANDIDATES = {
     "CUDA graphs and compiled layers": (True, True),
     "CUDA graphs": (True, False),
@@ -32,7 +32,7 @@ PROMPT_LENGTHS = (3, 70, 70, 200)  # Shorter and longer than the kernel's tile o
 def choose_burst_decoder(
     policy: LanguagePolicy, max_batch: int, samplings: Collection[SamplingParams]
 ) -> bursts.BurstDecoder | None:
-    """Return None if the plain path must serve. `samplings` are the parameters that the run will sample with."""
+    """Return the first candidate that passes its checks with all of `samplings`, or None if every candidate fails."""
     checks.Trial(policy, with_gradients=False).choose_attention()  # Prefill relies on it.
     for name, (use_graphs, use_compiler) in CANDIDATES.items() if policy.shares_prefixes else ():
         decoder = bursts.BurstDecoder(policy, max_batch, use_graphs, use_compiler)
@@ -54,21 +54,21 @@ def _check(
             raise reference.Disagreement("its compiled sampler draws other tokens than the plain one")
     # The attention kernel splits its work by the batch's size, so the largest and the smallest are both checked.
     for rows in dict.fromkeys((bursts.padded_size(max_batch), bursts.padded_size(1))):
-        decoder.least_rows = rows
+        decoder.min_rows = rows
         _check_against_plain_model(policy, decoder, max_batch)
 
 
 def _check_capturable(policy: LanguagePolicy, samplings: Collection[SamplingParams]) -> None:
-    """A model that waits for the GPU, as some routers of experts do, would break a capture half way. Find out first."""
+    """Raise if the model synchronizes with the GPU, as some MoE routers do. That would break a capture midway."""
     decoder = bursts.BurstDecoder(policy, 1, use_graphs=False, use_compiler=False)
     for sampling in samplings:
         run_pass = decoder.prepare(1, sampling)
-        with torch.inference_mode(), _waiting_is_an_error(policy.module.device):
+        with torch.inference_mode(), _forbid_device_sync(policy.module.device):
             run_pass()
 
 
 @contextmanager
-def _waiting_is_an_error(device: torch.device) -> Iterator[None]:
+def _forbid_device_sync(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return

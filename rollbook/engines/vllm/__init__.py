@@ -1,0 +1,1 @@
+"""The vLLM engine. `engine.py` has the logic, and reaches vLLM through `in_process.py` or `http_client.py`."""

@@ -1,7 +1,7 @@
-"""vLLM as an engine. It is asked for token ids and logprobs alone; endings and versions are decided here.
+"""Generate with vLLM. It only supplies token ids and logprobs, and this module decides finish reasons and versions.
 
-A sync stops the running requests, and sends each again with what it has sampled so far. So a token's version is known
-for certain, and no cache outlives its weights.
+A weight sync stops the running requests, and resubmits each with its tokens so far. So the version that sampled each
+token is known for certain, and no cache outlives the weights that filled it.
 """
 
 import asyncio
@@ -10,7 +10,7 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import asdict, dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -26,53 +26,55 @@ from rollbook.utils.concurrency import in_thread, with_timeout
 
 log = logging.getLogger(__name__)
 
-MAX_TRIES = 3  # of one request that vLLM fails, before the explorer ends so that it is started again
-CHECK_EVERY = 2.0  # seconds
-SILENCE = 600.0  # seconds without a token for any request, or for any other call, after which vLLM counts as dead
-_NOT_FINITE = -9999.0  # what a server reports in place of a logprob of NaN or minus infinity
-_ARCHITECTURE = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
+MAX_TRIES = 3  # When vLLM fails one request this often, the explorer exits so that it can be restarted.
+HEALTH_CHECK_SECONDS = 2.0
+TIMEOUT_SECONDS = 600.0  # vLLM counts as dead if no request gets a token, or a call hangs, for this long.
+_NON_FINITE_LOGPROB = -9999.0  # A server reports this in place of a logprob of NaN or minus infinity.
+_ARCHITECTURE_KEYS = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
 
-Outcomes = list[dict[str, Any]]  # of each worker's last call of the transfer backend
+T = TypeVar("T")
+Outcomes = list[dict[str, Any]]  # each vLLM worker's error in its last weight transfer call, or an empty dict
 
 
 class RequestRejected(ValueError):
-    """vLLM refuses a request's images, as when there are too many. No other error of vLLM's reaches a workflow.
+    """vLLM has rejected a request's images, for example as too many. This is the only vLLM error that a caller sees.
 
-    A prompt's tokens have been checked by then, so the refusal of a request without images is vLLM's own fault.
+    A prompt's tokens are validated before they are sent, so rejecting a request without images is vLLM's own fault.
     """
 
 
-def raise_failure(outcomes: Outcomes) -> None:
+def raise_worker_error(outcomes: Outcomes) -> None:
+    """Raise the first error that one of vLLM's workers has reported, if there is any."""
     for outcome in filter(None, outcomes):
         if outcome["kind"] == "damaged":
             raise WeightLoadError(outcome["failure"])
         if outcome["kind"] == "unsuited":
             raise ConfigError(f"vLLM cannot serve this run: {outcome['failure']}.")
-        raise EngineLost(f"vLLM failed as it took new weights: {outcome['failure']}.")
+        raise EngineLost(f"vLLM failed while loading new weights: {outcome['failure']}.")
 
 
 @dataclass(frozen=True)
 class StreamChunk:
     tokens: Sequence[int]
     logprobs: Sequence[float]
-    prompt: Sequence[int] | None  # as vLLM ran it, in a stream's first piece at least
+    prompt: Sequence[int] | None  # The prompt as vLLM ran it. Only a stream's first chunk is sure to have it.
 
 
 class Backend(Protocol):
-    """vLLM's own calls, which are the same in a process and over HTTP. Any of them may raise EngineLost."""
+    """The calls to vLLM, which runs either inside the explorer or as a server. Any of them may raise EngineLost."""
 
-    async def open(self, opening: dict[str, Any]) -> None: ...
+    async def open(self, init_info: dict[str, Any]) -> None: ...
 
     def stream(
         self, tokens: list[int], images: list[np.ndarray], sampling: dict[str, Any]
     ) -> AsyncGenerator[StreamChunk, None]:
-        """Closing it aborts the request. It may raise RequestRejected."""
+        """Yield a request's tokens as they are sampled, or raise RequestRejected. Closing the stream aborts it."""
 
     async def update(self, weights: dict[str, Any]) -> Outcomes:
-        """Pause, clear every cache, have the workers read the weights, and resume."""
+        """Pause generation, clear every cache, have vLLM's workers load the weights, and resume."""
 
     async def check(self) -> None:
-        """Raises EngineLost unless vLLM is alive, and has had no weights but ours since `open`."""
+        """Raise EngineLost if vLLM has died, or if another client may have replaced its weights since `open`."""
 
     async def sleep(self) -> None: ...
 
@@ -82,35 +84,39 @@ class Backend(Protocol):
 
 
 class VllmEngine(LanguageEngine):
-    def __init__(self, config: Config, backend: Callable[[int], Backend]) -> None:
-        """`backend` takes the context's length."""
+    def __init__(self, config: Config, make_backend: Callable[[int], Backend]) -> None:
+        """`make_backend` is called with `max_model_len`, which is known only once the model's config has been read."""
         self.vocabulary, self.max_model_len = load_tokenizer(config.model)
-        self._text_config, self._lora = load_text_config(config.model), config.model.lora
-        self._backend = backend(self.max_model_len)
-        self._serving, self._lost = asyncio.Event(), asyncio.get_running_loop().create_future()
+        self._lora = config.model.lora
+        self._text_config = load_text_config(config.model)
+        self._backend = make_backend(self.max_model_len)
+        self._serving = asyncio.Event()
+        self._lost: asyncio.Future[EngineLost] = asyncio.get_running_loop().create_future()
         self._streams: set[asyncio.Task[None]] = set()
-        self._heard, self._takes_turns = time.monotonic(), colocation.is_colocated(config)
+        self._last_token_time = time.monotonic()
+        self._colocated = colocation.is_colocated(config)
         self._aborted: dict[Request, asyncio.Future[None]] = {}
-        self._busy_seconds, self._busy_until, self._tokens = 0.0, time.monotonic(), 0
+        self._metrics = {"seconds": 0.0, "tokens": 0.0}
+        self._counted_until = time.monotonic()
 
     async def open(self) -> None:
-        opening = {
-            "architecture": {key: getattr(self._text_config, key, None) for key in _ARCHITECTURE},
+        init_info = {
+            "architecture": {key: getattr(self._text_config, key, None) for key in _ARCHITECTURE_KEYS},
             "max_model_len": self.max_model_len,
             "lora_scale": self._lora.alpha / self._lora.rank if self._lora else 0.0,
-            "takes_turns": self._takes_turns,
+            "takes_turns": self._colocated,
         }
-        await self._backend.open(opening)
-        self._heard = time.monotonic()
+        await self._backend.open(init_info)
+        self._last_token_time = time.monotonic()
         self._serving.set()
 
     async def generate(self, request: Request) -> Generation:
-        reply = SequenceState(request, self, self._text_config.vocab_size)
+        response = SequenceState(request, self, self._text_config.vocab_size)
         aborted = self._aborted[request] = asyncio.get_running_loop().create_future()
-        generating = asyncio.create_task(self._generate(reply))
+        generating = asyncio.create_task(self._generate(response))
         try:
             await asyncio.wait([generating, aborted], return_when=asyncio.FIRST_COMPLETED)
-            return generating.result() if generating.done() else reply.ended("abort", "abort")
+            return generating.result() if generating.done() else response.to_generation("abort", "abort")
         finally:
             generating.cancel()
             del self._aborted[request]
@@ -120,17 +126,17 @@ class VllmEngine(LanguageEngine):
             aborted.set_result(None)
 
     async def load(self, weights: WeightsRef) -> None:
-        """A transfer that breaks off leaves a mix of versions, so requests then wait until a later one succeeds."""
+        """Load new weights. A transfer that fails midway leaves mixed versions, so requests wait for the next one."""
         was_serving = self._serving.is_set()
         self._serving.clear()
         for stream in self._streams:
             stream.cancel()
         await asyncio.gather(*self._streams, return_exceptions=True)
         await self._backend.check()
-        outcomes: Outcomes = await self._control("took new weights", self._backend.update(asdict(weights)))
-        if was_serving and all(each.get("intact") for each in outcomes):
+        outcomes = await self._control("loading new weights", self._backend.update(asdict(weights)))
+        if was_serving and all(outcome.get("intact") for outcome in outcomes):
             self._serving.set()
-        raise_failure(outcomes)
+        raise_worker_error(outcomes)
         self.version = weights.version
         self._serving.set()
 
@@ -138,69 +144,74 @@ class VllmEngine(LanguageEngine):
         while not self._lost.done():
             await self._backend.check()
             if not self._streams:
-                self._heard = time.monotonic()
-            elif time.monotonic() - self._heard > SILENCE:
-                raise EngineLost(f"vLLM has sent no token for {SILENCE:.0f} s.")
-            await asyncio.wait([self._lost], timeout=CHECK_EVERY)
+                self._last_token_time = time.monotonic()
+            elif time.monotonic() - self._last_token_time > TIMEOUT_SECONDS:
+                raise EngineLost(f"vLLM has sent no token for {TIMEOUT_SECONDS:.0f} s.")
+            await asyncio.wait([self._lost], timeout=HEALTH_CHECK_SECONDS)
         raise self._lost.result()
 
     async def sleep(self) -> None:
-        await self._control("went to sleep", self._backend.sleep())
+        await self._control("going to sleep", self._backend.sleep())
 
     async def wake(self) -> None:
-        await self._control("woke", self._backend.wake())
+        await self._control("waking up", self._backend.wake())
 
     async def close(self) -> None:
         await self._backend.close()
 
     def take_metrics(self) -> dict[str, float]:
-        """vLLM keeps its preemptions and its memory to its own processes."""
+        """Return `seconds` and `tokens`. Preemptions and memory use are known only inside vLLM's own processes."""
         self._count_busy_time()
-        metrics = {"seconds": self._busy_seconds, "tokens": float(self._tokens)}
-        self._busy_seconds, self._tokens = 0.0, 0
+        metrics, self._metrics = self._metrics, dict.fromkeys(self._metrics, 0.0)
         return metrics
 
     def _count_busy_time(self) -> None:
-        """Call it before `_streams` changes."""
-        since, self._busy_until = self._busy_until, time.monotonic()
-        self._busy_seconds += self._busy_until - since if self._streams else 0.0
+        """Count the time since the last call if a request was running. Call this before every change to `_streams`."""
+        now = time.monotonic()
+        if self._streams:
+            self._metrics["seconds"] += now - self._counted_until
+        self._counted_until = now
 
-    async def _control(self, doing: str, call: Awaitable[Any]) -> Any:
+    async def _control(self, activity: str, call: Awaitable[T]) -> T:
+        """Await a control call to vLLM, and turn its failure or timeout into EngineLost."""
         try:
-            return await with_timeout(SILENCE, call)
+            return await with_timeout(TIMEOUT_SECONDS, call)
         except Exception as error:
             await self._backend.check()
-            raise EngineLost(f"vLLM failed as it {doing}: {error}") from error
+            raise EngineLost(f"vLLM failed while {activity}: {error}") from error
 
-    async def _generate(self, reply: SequenceState) -> Generation:
-        request = reply.request
+    async def _generate(self, response: SequenceState) -> Generation:
+        """Submit the request, and resubmit it after each weight sync or failure, until its response ends."""
+        request = response.request
         images = media.from_inputs(request.inputs)
-        prompt = await in_thread(lambda: self._unexpanded(request.tokens, images)) if images else list(request.tokens)
+        prompt = (
+            await in_thread(lambda: self._collapse_images(request.tokens, images)) if images else list(request.tokens)
+        )
         failures = 0
         while True:
-            stream = await self._run_stream(reply, prompt, [each.pixels for each in images])
+            stream = await self._run_stream(response, prompt, [image.pixels for image in images])
             failure = None if stream.cancelled() else stream.exception()
             try:
                 if not stream.cancelled():
-                    await self._backend.check()  # tokens from weights that are not ours must not pass
-                if reply.ending:
-                    return reply.ending
+                    await self._backend.check()  # Tokens from another client's weights must not be returned.
+                if response.result:
+                    return response.result
                 if isinstance(failure, RequestRejected | ConfigError | EngineLost):
                     raise failure
-                if not stream.cancelled():  # else a sync has stopped it, which is no failure
+                if not stream.cancelled():  # A weight sync cancels streams, which is not a failure.
                     failures += 1
-                    await _before_resending(failure, failures)
+                    await _back_off(failure, failures)
             except EngineLost as error:
                 self._serving.clear()
                 if not self._lost.done():
                     self._lost.set_result(error)
 
     async def _run_stream(
-        self, reply: SequenceState, prompt: list[int], images: list[np.ndarray]
+        self, response: SequenceState, prompt: list[int], images: list[np.ndarray]
     ) -> asyncio.Task[None]:
-        """Send the request when vLLM is serving, and return its task when that has ended or a sync has cancelled it."""
+        """Submit the request once vLLM is serving. Return the stream's task after it has ended or been cancelled."""
 
-        def forget(stream: asyncio.Task[None]) -> None:
+        def unregister(stream: asyncio.Task[None]) -> None:
             self._count_busy_time()
             self._streams.discard(stream)
 
@@ -208,64 +219,66 @@ class VllmEngine(LanguageEngine):
             self._serving.clear()
             await self._serving.wait()
         self._count_busy_time()
-        self._streams.add(stream := asyncio.create_task(self._stream(reply, prompt, images)))
-        stream.add_done_callback(forget)
+        stream = asyncio.create_task(self._stream(response, prompt, images))
+        self._streams.add(stream)
+        stream.add_done_callback(unregister)
         try:
             await asyncio.wait([stream])
         finally:
             stream.cancel()
         return stream
 
-    async def _stream(self, reply: SequenceState, prompt: list[int], images: list[np.ndarray]) -> None:
-        request, version, sampled = reply.request, self.version, reply.tokens.copy()
-        async with aclosing(self._backend.stream(prompt + sampled, images, self._sampling(reply))) as pieces:
-            async for piece in pieces:
-                self._heard = time.monotonic()
-                if images and piece.prompt and list(piece.prompt) != [*request.tokens, *sampled]:
+    async def _stream(self, response: SequenceState, prompt: list[int], images: list[np.ndarray]) -> None:
+        request, version = response.request, self.version
+        sampled = response.tokens.copy()
+        async with aclosing(self._backend.stream(prompt + sampled, images, self._sampling_params(response))) as chunks:
+            async for chunk in chunks:
+                self._last_token_time = time.monotonic()
+                if images and chunk.prompt and list(chunk.prompt) != [*request.tokens, *sampled]:
                     raise ConfigError(
-                        "vLLM makes other tokens of an image than the trainer does. A server needs "
-                        "model.policy.processor as its --mm-processor-kwargs; else use the torch engine."
+                        "vLLM's tokens for an image differ from the trainer's. Pass model.policy.processor to the "
+                        "server as --mm-processor-kwargs, or use the torch engine."
                     )
-                for token, logprob in zip(piece.tokens, piece.logprobs, strict=True):
-                    if not logprob > _NOT_FINITE:
+                for token, logprob in zip(chunk.tokens, chunk.logprobs, strict=True):
+                    if not logprob > _NON_FINITE_LOGPROB:
                         raise FloatingPointError("its logits are not finite")
-                    self._tokens += 1
-                    reply.add(token, logprob if request.temperature else 0.0, version)
-                    if reply.ending:
+                    self._metrics["tokens"] += 1
+                    response.extend([token], [logprob if request.temperature else 0.0], version)
+                    if response.result:
                         return
 
-    def _sampling(self, reply: SequenceState) -> dict[str, Any]:
-        request, processor = reply.request, self.vocabulary.processor
+    def _sampling_params(self, response: SequenceState) -> dict[str, Any]:
+        request, processor = response.request, self.vocabulary.processor
         return {
             "temperature": request.temperature,
             "top_p": request.top_p,
             "top_k": request.top_k,
-            "seed": (request.seed + len(reply.tokens)) % 2**63,
-            "max_tokens": reply.max_new_tokens - len(reply.tokens),
-            "logprobs": 0,  # of the sampled token alone
+            "seed": (request.seed + len(response.tokens)) % 2**63,
+            "max_tokens": response.max_new_tokens - len(response.tokens),
+            "logprobs": 0,  # This asks for the logprob of the sampled token alone.
             "detokenize": False,
             "ignore_eos": True,
             "stop_token_ids": sorted(self.vocabulary.eos_ids),
             "logit_bias": dict.fromkeys(processor.placeholders, -100.0) if processor else None,
         }
 
-    def _unexpanded(self, tokens: Sequence[int], images: list[media.MediaItem]) -> list[int]:
-        """vLLM wants each image's marker, and writes the image's tokens itself."""
+    def _collapse_images(self, tokens: Sequence[int], images: list[media.MediaItem]) -> list[int]:
+        """Replace each image's tokens with its marker, because vLLM expands the markers itself."""
         if not (processor := self.vocabulary.processor):
             raise ValueError("this model takes text only")
-        if any(each.kind == "video" for each in images):
-            raise ConfigError("Rollbook sends no video to vLLM. Set explorer.engine to torch.")
+        if any(image.kind == "video" for image in images):
+            raise ConfigError("Rollbook does not support video with vLLM. Set explorer.engine to torch.")
         prompt, marker = list(tokens), self.vocabulary.encode(processor.markers["image"])
-        for place, image in reversed(processor.locate(np.array(tokens), images)):
-            start = place - processor.span(image).start
+        for position, image in reversed(processor.locate(np.array(tokens), images)):
+            start = position - processor.span(image).start
             prompt[start : start + len(processor.ids(image))] = marker
         return prompt
 
 
-async def _before_resending(failure: BaseException | None, failures: int) -> None:
-    """A request that vLLM has failed, or ended early, is sent again with what it has sampled so far."""
+async def _back_off(failure: BaseException | None, failures: int) -> None:
+    """Wait before resubmitting a request that vLLM has failed or dropped. Raise EngineLost after `MAX_TRIES`."""
     cause = f"{type(failure).__name__}: {failure}" if failure else "it aborted the request"
     if failures >= MAX_TRIES:
         raise EngineLost(f"vLLM has failed one request {failures} times; its own log may say more. {cause}")
-    log.debug("vLLM failed a request, which is sent again: %s", cause)
+    log.debug("vLLM failed a request, which will be resubmitted: %s", cause)
     await asyncio.sleep(0.1 * 4**failures)

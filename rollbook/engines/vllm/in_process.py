@@ -1,4 +1,4 @@
-"""vLLM's asynchronous engine, started by the explorer. Its scheduler and workers are processes of the explorer's."""
+"""Run vLLM's asynchronous engine inside the explorer. Its scheduler and workers are the explorer's child processes."""
 
 import contextlib
 import gc
@@ -15,7 +15,7 @@ from PIL import Image
 
 from rollbook import plugins
 from rollbook.config import Config
-from rollbook.engines.vllm.engine import Outcomes, RequestRejected, StreamChunk, raise_failure
+from rollbook.engines.vllm.engine import Outcomes, RequestRejected, StreamChunk, raise_worker_error
 from rollbook.errors import ConfigError, EngineLost, suggest
 from rollbook.policy.loader import choose_device, dtype_for
 from rollbook.sync import VLLM_BACKEND, VLLM_EXTENSION, colocation
@@ -28,12 +28,12 @@ log = logging.getLogger(__name__)
 
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",  # where its workers listen for each other
+    "VLLM_HOST_IP": "127.0.0.1",  # vLLM's workers listen for each other at this address.
     "GLOO_SOCKET_IFNAME": "lo",
     **NCCL_SURVIVES_A_PEER,
     "VLLM_LOGGING_LEVEL": "WARNING",
-    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # this process has threads
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the CPU build then runs a single worker in the scheduler's process
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # Forking is unsafe, because this process has threads.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # The CPU build then runs a single worker in the scheduler's process.
 }
 
 
@@ -41,19 +41,20 @@ class InProcessVllm:
     def __init__(self, config: Config, options: "VllmEngineConfig", max_model_len: int) -> None:
         for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
-        self._vllm = vllm = importlib.import_module("vllm")  # it reads the environment as it is imported
-        for name in options.arguments.keys() - (known := vllm.AsyncEngineArgs.__dataclass_fields__.keys()):
-            raise ConfigError(f"vLLM has no argument '{name}'. {suggest(name, known)[:200]}")
-        arguments = _arguments(config, options, max_model_len)
-        log.info("starting vLLM %s", vllm.__version__)
+        self._vllm = vllm = importlib.import_module("vllm")  # vLLM reads the environment when it is imported.
+        known_names = vllm.AsyncEngineArgs.__dataclass_fields__.keys()
+        for name in options.arguments.keys() - known_names:
+            raise ConfigError(f"vLLM has no argument '{name}'. {suggest(name, known_names)[:200]}")
+        arguments = _engine_arguments(config, options, max_model_len)
+        log.info("Starting vLLM %s.", vllm.__version__)
         try:
             self._engine = vllm.AsyncLLMEngine.from_engine_args(vllm.AsyncEngineArgs(**arguments))
         except Exception as error:
             raise ConfigError(f"vLLM did not start; its own log is above. {error}") from error
 
-    async def open(self, opening: dict[str, Any]) -> None:
-        await self._engine.collective_rpc("init_weight_transfer_engine", kwargs={"init_info": opening})
-        raise_failure(await self._engine.collective_rpc("rollbook_outcome"))
+    async def open(self, init_info: dict[str, Any]) -> None:
+        await self._engine.collective_rpc("init_weight_transfer_engine", kwargs={"init_info": init_info})
+        raise_worker_error(await self._engine.collective_rpc("rollbook_outcome"))
 
     async def stream(
         self, tokens: list[int], images: list[np.ndarray], sampling: dict[str, Any]
@@ -68,10 +69,10 @@ class InProcessVllm:
             [rendered] = await self._engine.renderer.render_cmpl_async([prompt])
             async with contextlib.aclosing(self._engine.generate(rendered, parameters, uuid.uuid4().hex)) as results:
                 async for result in results:
-                    [new] = result.outputs
-                    logprobs = [top[new.token_ids[at]].logprob for at, top in enumerate(new.logprobs or ())]
-                    yield StreamChunk(new.token_ids, logprobs, result.prompt_token_ids)
-        except (ValueError, self._vllm.exceptions.VLLMClientError) as error:  # those that its server answers with 4xx
+                    [delta] = result.outputs
+                    logprobs = [top[delta.token_ids[index]].logprob for index, top in enumerate(delta.logprobs or ())]
+                    yield StreamChunk(delta.token_ids, logprobs, result.prompt_token_ids)
+        except (ValueError, self._vllm.exceptions.VLLMClientError) as error:  # A server answers these with 4xx.
             if images:
                 raise RequestRejected(f"vLLM refused the request: {error}") from error
             raise
@@ -97,13 +98,13 @@ class InProcessVllm:
 
     async def close(self) -> None:
         self._engine.shutdown(timeout=0)
-        del self._engine  # now: at exit its finalizer would fail
+        del self._engine  # Its finalizer must run now, because it would fail at interpreter exit.
         gc.collect()
 
 
-def _arguments(config: Config, options: "VllmEngineConfig", max_model_len: int) -> dict[str, Any]:
+def _engine_arguments(config: Config, options: "VllmEngineConfig", max_model_len: int) -> dict[str, Any]:
     device = choose_device(config.explorer.device)
-    on_gpu, takes_turns = device.type == "cuda", colocation.is_colocated(config)
+    on_gpu = device.type == "cuda"
     if not on_gpu and torch.cuda.device_count():
         raise ConfigError("vLLM runs on the device that it was built for. Leave explorer.device at auto.")
     if device.index:
@@ -121,19 +122,22 @@ def _arguments(config: Config, options: "VllmEngineConfig", max_model_len: int) 
         "seed": config.seed,
         "generation_config": "vllm",
         "disable_log_stats": True,
-        "enable_sleep_mode": on_gpu and takes_turns,
+        "enable_sleep_mode": on_gpu and colocation.is_colocated(config),
     }
-    if not on_gpu:  # it would compile for minutes, take most of the memory, and crash on a seeded prompt in chunks
+    if not on_gpu:
+        # The CPU build would compile for minutes, take most of the memory, and crash when it chunks a seeded prompt.
         arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": 2**30, "enable_chunked_prefill": False}
-    if share := options.gpu_memory_utilization or (_fair_share(config) if on_gpu else None):
+    if share := options.gpu_memory_utilization or (_memory_share(config) if on_gpu else None):
         arguments["gpu_memory_utilization"] = share
     return arguments | options.arguments
 
 
-def _fair_share(config: Config) -> float | None:
-    """None if the engine has its GPUs to itself."""
-    launcher, with_trainer = config.launcher, colocation.share_a_gpu(config) or colocation.is_colocated(config)
+def _memory_share(config: Config) -> float | None:
+    """Return the fraction of a shared GPU's memory that this engine may take, or None if it shares no GPU."""
+    launcher = config.launcher
     if 0 < launcher.explorer.gpus < 1:
         return 0.9 * launcher.explorer.gpus
     engines = 1 if launcher.explorer.gpus else launcher.explorers
-    return (0.5 if with_trainer else 0.9) / engines if with_trainer or engines > 1 else None
+    if colocation.share_a_gpu(config) or colocation.is_colocated(config):
+        return 0.5 / engines
+    return 0.9 / engines if engines > 1 else None
