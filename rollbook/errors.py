@@ -21,13 +21,21 @@ MASK = "***"
 _SEPARATOR = re.compile(r":/{1,2}|//")  # between a scheme and a user, as it is typed or mistyped
 # After `scheme://user:` comes a port or a password. The password may hold spaces, and its `@` may be missing.
 _AFTER_USER = re.compile(rf"((?<=\w)(?:{_SEPARATOR.pattern})[^\s:/\[]+:)(?!\d+\b|\s|password@)(?:.{{0,256}}?(?=@)|\S+)")
+# A password with a space can start like a port, or follow a `;` that was typed for the colon. It then shows itself by
+# an `@` in the very next word, or by a later `@host/`.
+_SPACED_PASSWORD = re.compile(
+    rf"((?<=\w)(?:{_SEPARATOR.pattern})[^\s:;/\[]+[:;])[^\s/]* (?:[^/\n]{{0,256}}(?=@[^\s/@]*/)|[^\s/]*(?=@))"
+)
+_USER = re.compile(r"[^:;/]*;|[^:]*:")  # The user name and its colon, which may be mistyped as a semicolon.
 _VERSION = re.compile(r"\d+\b(?!\.\d)")  # what follows the @ of an evaluation's group id, such as eval:3@10
 _PARAMETER = re.compile(r"(?i)((?:password|passwd|\bpwd) ?= ?|[?&](?:api_?key|key|token|secret)=)('[^'\n]*'|\S+)")
 
 
 def hide_passwords(text: str) -> str:
     """`text` with the password of each URL or connection string in it masked."""
-    text = re.sub(r"\S+", lambda word: _hide_before_at(word[0]), text) if "@" in text else text
+    if "@" in text:
+        text = _SPACED_PASSWORD.sub(rf"\1{MASK}", text)
+        text = re.sub(r"\S+", lambda word: _hide_before_at(word[0]), text)
     return _PARAMETER.sub(rf"\1{MASK}", _AFTER_USER.sub(rf"\1{MASK}", text))
 
 
@@ -44,12 +52,13 @@ def _hide_before_at(word: str) -> str:
     """Mask from the colon after the user to the last `@`, since a password may hold any of `@`, `/` and `:`."""
     credentials, _, host = word.rpartition("@")
     separator = _SEPARATOR.search(credentials)
-    colon = credentials.find(":", separator.end()) if separator else -1
+    user = _USER.match(credentials, separator.end()) if separator else None
+    colon = user.end() - 1 if user else -1
     if not _VERSION.match(host) and (schemeless := re.search(r"(?<=\w):(?!/)", credentials)):
         colon = schemeless.start() if colon < 0 else min(colon, schemeless.start())
     if colon < 0 or credentials[colon:] == ":password":  # the placeholder in our own advice
         return word
-    return f"{credentials[:colon]}:{MASK}@{host}"
+    return f"{credentials[: colon + 1]}{MASK}@{host}"
 
 
 USER_ERROR = 2  # the exit code after which the launcher does not restart a worker

@@ -50,6 +50,16 @@ def test_no_command_and_no_traceback_shows_a_password(rollbook, url, tmp_path, m
     assert not leaks(" ".join(path.name for path in tmp_path.iterdir()))
 
 
+@pytest.mark.parametrize("separator", ":;")
+@pytest.mark.parametrize("password", ["secret", "12 3x", "12 3 4x", "12-3 x", "12 3@x", " secret", "se:cret"])
+def test_a_password_that_starts_like_a_port_or_follows_a_semicolon_is_hidden(separator, password):
+    assert hide_passwords(f"postgresql://u{separator}{password}@h/db") == f"postgresql://u{separator}***@h/db"
+
+
+def test_a_password_with_a_space_is_hidden_in_a_url_without_a_database():
+    assert hide_passwords("Cannot use postgresql://u:12 3x@h today") == "Cannot use postgresql://u:***@h today"
+
+
 def test_a_logged_traceback_hides_a_password():
     error = ValueError("cannot reach 'https://me:hun@ter2@judge/v1'")
     record = logging.LogRecord("rollbook", logging.ERROR, "", 0, "failed", (), (ValueError, error, None))
@@ -74,6 +84,9 @@ def test_a_url_to_copy_loses_its_whole_password():
     [
         *("group eval:3@10 and eval/pass@8", "http://127.0.0.1:8000/v1: 401 for me@corp", "postgresql://me@db:5432/b"),
         *("sqlite:///:memory:", "/home/me@corp/mine.py:reward", "postgresql://user:password@host:port/database"),
+        "http://localhost:8000 refused me@corp",
+        "http://localhost:8000 failed in /home/me@corp/mine.py",
+        "sqlite:///runs/a;b@c/book.db",
     ],
 )
 def test_other_text_is_left_alone(text):
