@@ -1,4 +1,4 @@
-"""RL fine-tuning with the experience buffer at its centre. What this module exports is the public Python API."""
+"""RL fine-tuning built around an experience buffer. This module exports the public Python API."""
 
 from rollbook.buffer import Buffer, Lease, open_buffer
 from rollbook.errors import LeaseLost, RollbookError

@@ -1,34 +1,54 @@
-"""The record that explorers write and trainers read, and the group of records that share a baseline.
+"""The data that flows through a run.
 
-What a workflow is asked to do.
+A workflow runs one or more episodes on a `Task`. Each call to the policy in an episode yields one `Experience`, which
+is also called a record. The records of one task's episodes form a `Group`. The explorer writes groups to the buffer,
+and the trainer reads them from it.
+
+The three classes come first, then the functions that work on records, and last the validation of their fields.
 """
 
 import json
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self, TypeVar, get_args
 
 import numpy as np
 
-from rollbook.utils.token_arrays import CompactArray, expand, intern_tokens, without_leading_zeros
-from rollbook.utils.token_arrays import frozen as frozen
+from rollbook.utils.token_arrays import TokenArray, expand, frozen, intern_tokens, without_leading_zeros
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+TruncateStatus = Literal["prompt_truncated", "response_truncated"]
+T = TypeVar("T")
+
+EXPERT = "expert"  # The name of the dataset in `trainer.expert`. The ids of its groups start with it.
+MAX_GROUP_RECORDS = 100_000
+MAX_INFO_DEPTH = 64
+TOKEN_ARRAYS = {  # The fields of `Experience` that have one entry per token, and their dtypes.
+    "tokens": np.int32,
+    "action_mask": np.bool_,
+    "logprobs": np.float32,
+    "token_versions": np.int32,
+    "step_rewards": np.float32,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """One row of a task file. `prompt` and `answer` are as read, and `row` is the whole row.
+    """One row of a dataset, which a workflow is asked to solve.
 
-    If the row also has a system prompt, images or videos, `prompt` is a list of messages that holds them.
+    `prompt` and `answer` are the values of their columns, and `row` is the whole row. If the row also has a system
+    prompt, images or videos, `prompt` is a list of messages that includes them.
     """
 
     id: str = ""
     prompt: Any = None
     answer: Any = None
     row: Mapping[str, Any] = field(default_factory=dict)
-    tools: Sequence[Mapping[str, Any]] = ()  # the OpenAI schemas in the row's `tools` column
-    workflow: str | None = None  # in place of the config's
-    # The columns that are null or hold a null field, with None in those places. `row` may leave them out.
+    tools: Sequence[Mapping[str, Any]] = ()  # The OpenAI tool schemas in the row's `tools` column.
+    workflow: str | None = None  # The workflow for this row, if it overrides the config's.
+    # The columns that are null or contain a null field, with None in those places. `row` may omit them.
     with_nulls: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -39,98 +59,60 @@ class DatasetTask(Task):
     source: str  # The name of its entry in `tasks.sources` or `evaluation.sets`, or else `train` or `eval`.
 
 
-def source_of(task: Task) -> str | None:
-    """Return the name of the dataset that a task came from, or None if the task was made by hand."""
-    return task.source if isinstance(task, DatasetTask) else None
-
-
-def is_expert_group(group_id: str) -> bool:
-    """Return whether a group is an example from `trainer.expert`. The stored format records that in the id alone."""
-    return group_id.startswith(f"{EXPERT}:")
-
-
-FinishReason = Literal["stop", "length", "abort", "error"]
-TruncateStatus = Literal["prompt_truncated", "response_truncated"]
-
-EXPERT = "expert"  # the name of the set in `trainer.expert`, with which its groups' ids start
-MAX_GROUP_RECORDS = 100_000
-MAX_INFO_DEPTH = 64
-TOKEN_ARRAYS = {
-    "tokens": np.int32,
-    "action_mask": np.bool_,
-    "logprobs": np.float32,
-    "token_versions": np.int32,
-    "step_rewards": np.float32,
-}
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Experience:
-    """One call of a policy: its context, what it chose, and how the call ended.
+    """One call to the policy: the context, the tokens that the policy sampled, and how the call ended.
 
-    The per-token arrays share one axis: `logprobs[t]` scores `tokens[t]` given what precedes it. They are copied on
-    construction and are read-only. A long context is held only once for all the turns of an episode (token_arrays.py).
-    docs/records.md describes each field.
+    A record is immutable, and its fields are validated and copied on construction. The per-token arrays all have the
+    same length T, and `logprobs[t]` is the logprob of `tokens[t]` given the tokens before it. The turns of an episode
+    share one copy of their context in memory (see utils/token_arrays.py). docs/records.md has the full reference.
     """
 
-    tokens: np.ndarray
-    action_mask: np.ndarray
+    tokens: np.ndarray  # [T] The context, followed by the sampled tokens.
+    action_mask: np.ndarray  # [T] True for the tokens that the policy sampled in this call.
     finish_reason: FinishReason
-    logprobs: np.ndarray | None = None
-    truncate_status: TruncateStatus | None = None
-    stop_reason: str | None = None
-    reward: float | None = None
-    priority: float | None = None
-    policy_version: int | None = None
-    token_versions: np.ndarray | None = None
-    step_rewards: np.ndarray | None = None
-    temperature: float = 1.0
+    logprobs: np.ndarray | None = None  # [T] The sampler's logprobs, or None for offline data.
+    truncate_status: TruncateStatus | None = None  # It is always set when `finish_reason` is "length".
+    stop_reason: str | None = None  # The exact cause of the ending, such as "eos" or "max_model_len".
+    reward: float | None = None  # The episode's reward, or None if the episode was not scored.
+    priority: float | None = None  # An operator may set it. A group takes the highest among its records.
+    policy_version: int | None = None  # The oldest version of the weights that sampled any of the tokens.
+    token_versions: np.ndarray | None = None  # [T] The version of the weights that sampled each token.
+    step_rewards: np.ndarray | None = None  # [T] The reward for each step of the episode, at the step's last token.
+    temperature: float = 1.0  # The trainer computes logprobs with the same temperature, top_p and top_k.
     top_p: float = 1.0
     top_k: int = 0
-    prompt: str = ""
+    prompt: str = ""  # The context as text. From the second turn on, it holds only the new text.
     response: str = ""
     task_id: str | None = None
-    episode_id: str | None = None
+    episode_id: str | None = None  # A record without one is an episode by itself.
     turn: int = 0
-    inputs: Mapping[str, np.ndarray] = field(default_factory=dict)
-    info: dict[str, Any] = field(default_factory=dict)
+    inputs: Mapping[str, np.ndarray] = field(default_factory=dict)  # Other policy inputs, such as images.
+    info: dict[str, Any] = field(default_factory=dict)  # Any JSON.
 
     def __post_init__(self) -> None:
-        self._check(FIELDS)
+        _validate(self, FIELDS)
 
     def replace(self, **changes: Any) -> Self:
-        """A validated copy with these fields changed."""
+        """Return a validated copy of the record with these fields changed."""
         if unknown := changes.keys() - FIELDS:
             raise TypeError(f"Experience has no field {', '.join(sorted(unknown))}")
         copy = construct_unchecked(type(self), {**vars(self), **changes})
-        copy._check({*changes, "info"})  # `info` is the one mutable field, so the copy gets its own
+        _validate(copy, {*changes, "info"})  # Validation copies `info`, which is the only mutable field.
         return copy
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Experience) and all(values_equal(getattr(self, n), getattr(other, n)) for n in FIELDS)
+        if not isinstance(other, Experience):
+            return False
+        return all(values_equal(getattr(self, name), getattr(other, name)) for name in FIELDS)
 
-    def _check(self, names: Collection[str]) -> None:
-        values = vars(self)
-        for name in names:
-            if values[name] is not None or name not in _OPTIONAL:
-                values[name] = _CONVERTERS[name](name, values[name])
-        length = len(values["tokens"])
-        for name in TOKEN_ARRAYS:
-            if (array := values[name]) is None:
-                continue
-            if len(array) != length:
-                raise ValueError(f"{name} has {len(array)} entries, but there are {length} tokens")
-            if name in names:
-                values[name] = compact(name, array, self.episode_id)
-        if self.finish_reason == "length" and self.truncate_status is None:
-            values["truncate_status"] = "response_truncated"
-        if self.temperature < 0 or not 0 < self.top_p <= 1:
-            raise ValueError(f"temperature must be >= 0 and top_p in (0, 1], not {self.temperature} and {self.top_p}")
+
+FIELDS = tuple(spec.name for spec in fields(Experience))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Group:
-    """The records that share a baseline. A group is stored, filtered and read whole."""
+    """The records that share an advantage baseline. A group is always stored, filtered and read as a whole."""
 
     id: str
     experiences: Sequence[Experience]
@@ -147,70 +129,111 @@ class Group:
         vars(self).update(experiences=records, priority=require_finite("priority", self.priority))
 
 
+def source_of(task: Task) -> str | None:
+    """Return the name of the dataset that a task came from, or None if the task was made by hand."""
+    return task.source if isinstance(task, DatasetTask) else None
+
+
+def is_expert_group(group_id: str) -> bool:
+    """Return whether a group is an example from `trainer.expert`. The stored format records that in the id alone."""
+    return group_id.startswith(f"{EXPERT}:")
+
+
 def episode_positions(records: Sequence[Experience]) -> list[list[int]]:
-    """The positions of each episode's records, in turn order. A record with no `episode_id` stands alone."""
-    found: dict[str | int, list[int]] = {}
+    """Split records into episodes. Return, for each episode, the indices of its records in turn order."""
+    episodes: dict[str | int, list[int]] = defaultdict(list)
     for position, record in enumerate(records):
-        found.setdefault(position if record.episode_id is None else record.episode_id, []).append(position)
-    return [sorted(positions, key=lambda position: records[position].turn) for positions in found.values()]
+        episodes[position if record.episode_id is None else record.episode_id].append(position)
+    return [sorted(positions, key=lambda position: records[position].turn) for positions in episodes.values()]
 
 
 def episode_reward(records: Iterable[Experience]) -> float | None:
-    """The reward of one episode's records: that of the last turn which has one."""
+    """Return the reward of an episode, which is the reward of the last of its records that has one."""
     rewards = [record.reward for record in records if record.reward is not None]
     return rewards[-1] if rewards else None
 
 
-def construct_unchecked(cls: type[Any], values: Mapping[str, Any]) -> Any:
-    """Build a record or a group, unchecked, from values that have been validated before."""
+def token_count(record: Experience) -> int:
+    """Return `len(record.tokens)` without expanding a context that the record shares with earlier turns."""
+    return len(vars(record)["tokens"])
+
+
+def construct_unchecked(cls: type[T], values: Mapping[str, object]) -> T:
+    """Build an `Experience` or a `Group` from values that have already been validated, without validating again."""
     instance = object.__new__(cls)
     vars(instance).update(values)
     return instance
 
 
-def values_equal(left: Any, right: Any) -> bool:
-    """Whether two values of one field are equal."""
+def values_equal(left: object, right: object) -> bool:
+    """Return whether two values of a record's field are equal. Unlike `==`, this also compares arrays."""
     if left is right:
         return True
     if isinstance(left, np.ndarray) or isinstance(right, np.ndarray):
-        return np.array_equal(left, right)
+        return np.array_equal(np.asarray(left), np.asarray(right))
     if isinstance(left, dict) and isinstance(right, dict):
         return left.keys() == right.keys() and all(values_equal(left[key], right[key]) for key in left)
-    return bool(left == right)
+    return left == right
 
 
-def compact(name: str, array: np.ndarray, episode_id: str | None) -> np.ndarray | CompactArray:
-    """Return a per-token field in the form in which a record holds it."""
+def compact(name: str, array: np.ndarray, episode_id: str | None) -> TokenArray:
+    """Return the per-token field `name` in the form that a record holds, which does not repeat a long context."""
     return intern_tokens(array, episode_id) if name == "tokens" else without_leading_zeros(array)
 
 
 def _expanding_property(name: str) -> property:
+    """Return a property that presents the compact per-token field `name` as a plain array."""
+
     def read(record: Experience) -> np.ndarray | None:
         return expand(record.__dict__[name])
 
-    def write(record: Experience, value: Any) -> None:  # Only `__init__` gets here, because the class is frozen.
+    def write(record: Experience, value: object) -> None:  # Only `__init__` gets here, because the class is frozen.
         record.__dict__[name] = value
 
     return property(read, write)
 
 
+for _name in TOKEN_ARRAYS:
+    setattr(Experience, _name, _expanding_property(_name))
+
+
+def _validate(record: Experience, names: Collection[str]) -> None:
+    """Check and convert the named fields of a new record in place, and then check that all its fields agree."""
+    values = vars(record)
+    for name in names:
+        if values[name] is not None or name not in _OPTIONAL_FIELDS:
+            values[name] = _CONVERTERS[name](name, values[name])
+    length = token_count(record)
+    for name in TOKEN_ARRAYS:
+        if (array := values[name]) is None:
+            continue
+        if len(array) != length:
+            raise ValueError(f"{name} has {len(array)} entries, but there are {length} tokens")
+        if name in names:
+            values[name] = compact(name, array, record.episode_id)
+    if record.finish_reason == "length" and record.truncate_status is None:
+        values["truncate_status"] = "response_truncated"
+    if record.temperature < 0 or not 0 < record.top_p <= 1:
+        raise ValueError(f"temperature must be >= 0 and top_p in (0, 1], not {record.temperature} and {record.top_p}")
+
+
 def require_finite(name: str, value: Any) -> float:
-    """`value` as a float. NaN, infinity and things that are no number are refused."""
+    """Return `value` as a float, or raise ValueError if it is NaN, infinite or not a number."""
     try:
-        if not isinstance(value, str | bytes) and math.isfinite(value):  # which also takes NumPy's and torch's scalars
+        if not isinstance(value, str | bytes) and math.isfinite(value):  # This accepts NumPy and torch scalars too.
             return float(value)
     except (TypeError, ValueError, OverflowError):
         pass
     raise ValueError(f"{name} must be a finite number, not {value!r:.80}")
 
 
-def _count(name: str, value: Any) -> int:
+def _as_count(name: str, value: object) -> int:
     if not isinstance(value, int | np.integer) or not 0 <= value < 2**31:
         raise ValueError(f"{name} must be a whole number from 0 to 2**31 - 1, not {value!r:.80}")
     return int(value)
 
 
-def _text(name: str, value: Any) -> str:
+def _as_text(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise ValueError(f"{name} must be text, not {value!r:.80}")
     if name in _CHOICES and value not in _CHOICES[name]:
@@ -218,38 +241,39 @@ def _text(name: str, value: Any) -> str:
     return value
 
 
-def _per_token(name: str, value: Any) -> np.ndarray:
-    given, dtype = np.asarray(value), TOKEN_ARRAYS[name]
-    if given.ndim != 1 or given.dtype.kind not in "biuf":
+def _as_token_array(name: str, value: object) -> np.ndarray:
+    original = np.asarray(value)
+    if original.ndim != 1 or original.dtype.kind not in _NUMERIC_KINDS:
         raise ValueError(f"{name} must be a one-dimensional array of numbers, not {value!r:.80}")
+    dtype = TOKEN_ARRAYS[name]
     with np.errstate(all="ignore"):
-        array: np.ndarray = given.astype(dtype)
+        array: np.ndarray = original.astype(dtype)
     if dtype is np.float32:
         if not np.isfinite(array).all():
             raise ValueError(f"{name} holds NaN or infinity")
-    elif given.dtype != dtype and not np.array_equal(array, given):
+    elif original.dtype != dtype and not np.array_equal(array, original):
         raise ValueError(f"{name} holds values that are not {array.dtype}")
     if dtype is np.int32 and array.size and array.min() < 0:
         raise ValueError(f"{name} holds a negative number")
     return frozen(array)
 
 
-def _inputs(name: str, value: Any) -> dict[str, np.ndarray]:
+def _as_inputs(name: str, value: object) -> dict[str, np.ndarray]:
     if not isinstance(value, Mapping):
         raise ValueError(f"{name} must map names to arrays, not {value!r:.80}")
     arrays = {}
-    for key, given in value.items():
-        array = np.asarray(given)
-        if not isinstance(key, str) or not key.isprintable() or array.dtype.kind not in "biuf":
+    for key, array_like in value.items():
+        array = np.asarray(array_like)
+        if not isinstance(key, str) or not key.isprintable() or array.dtype.kind not in _NUMERIC_KINDS:
             raise ValueError(f"{name} must map names to arrays of numbers, but {key!r} holds {array.dtype}")
-        if array.flags.writeable or array.base is not None:  # a frozen array, an image say, is shared between records
-            array = frozen(array.copy())
-        arrays[key] = array
+        # An array that nothing can change is not copied, so that the turns of an episode share an image.
+        can_change = array.flags.writeable or array.base is not None
+        arrays[key] = frozen(array.copy()) if can_change else array
     return arrays
 
 
-def as_json(name: str, value: Any, depth: int = 0) -> Any:
-    """A copy of a dictionary in JSON's types. What JSON cannot hold is refused."""
+def as_json(name: str, value: object, depth: int = 0) -> Any:
+    """Return a deep copy of a dictionary that uses only JSON's types. Raise ValueError if JSON cannot represent it."""
     if depth == 0 and not isinstance(value, Mapping):
         raise ValueError(f"{name} must be a dictionary, not {value!r:.80}")
     if depth > MAX_INFO_DEPTH:
@@ -268,16 +292,15 @@ def as_json(name: str, value: Any, depth: int = 0) -> Any:
     raise ValueError(f"{name} must be JSON, but holds a {type(value).__name__}")
 
 
-FIELDS = tuple(each.name for each in fields(Experience))
-_OPTIONAL = {each.name for each in fields(Experience) if each.default is None}
+_NUMERIC_KINDS = "biuf"  # NumPy's codes for bool, int, unsigned int and float.
+_OPTIONAL_FIELDS = {spec.name for spec in fields(Experience) if spec.default is None}
 _CHOICES = {"finish_reason": get_args(FinishReason), "truncate_status": get_args(TruncateStatus)}
-_CONVERTERS: dict[str, Any] = {
-    **dict.fromkeys(FIELDS, _text),
-    **dict.fromkeys(TOKEN_ARRAYS, _per_token),
+# A converter takes a field's name and value. It returns the value to keep, or raises a ValueError that names the field.
+_CONVERTERS: dict[str, Callable[[str, object], object]] = {
+    **dict.fromkeys(FIELDS, _as_text),  # A field is text unless it is listed below.
+    **dict.fromkeys(TOKEN_ARRAYS, _as_token_array),
     **dict.fromkeys(("reward", "priority", "temperature", "top_p"), require_finite),
-    **dict.fromkeys(("policy_version", "top_k", "turn"), _count),
-    "inputs": _inputs,
+    **dict.fromkeys(("policy_version", "top_k", "turn"), _as_count),
+    "inputs": _as_inputs,
     "info": as_json,
 }
-for _name in TOKEN_ARRAYS:
-    setattr(Experience, _name, _expanding_property(_name))

@@ -1,4 +1,7 @@
-"""Images and videos as records hold them: `image/N` and `video/N` in `inputs`, numbered through the conversation."""
+"""Images and videos, and their form in a record's `inputs`.
+
+They are stored there as `image/N` and `video/N`, where N counts through the conversation. A video also has `fps/N`.
+"""
 
 import hashlib
 import re
@@ -8,16 +11,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_NAME = re.compile(r"(image|video)/(\d+)")
-_digests: dict[int, bytes] = {}  # by the id of a read-only array, for as long as that lives
+_INPUT_NAME = re.compile(r"(image|video)/(\d+)")
+_digests: dict[int, bytes] = {}  # The key is the `id` of an array. An entry is removed when its array is freed.
 
 
 @dataclass(frozen=True, eq=False)
 class MediaItem:
-    """Two are equal when their contents are."""
+    """One image or video. Two items are equal if their pixels and frame rates are."""
 
-    pixels: np.ndarray  # read-only uint8 RGB: [height, width, 3], or [frames, height, width, 3]
-    fps: float | None = None  # of a video's frames
+    pixels: np.ndarray  # Read-only uint8 RGB, of shape [height, width, 3] or [frames, height, width, 3].
+    fps: float | None = None  # The frame rate of a video, or None for an image.
 
     @property
     def kind(self) -> str:
@@ -31,36 +34,37 @@ class MediaItem:
 
 
 def is_media_input(name: str) -> bool:
-    return bool(_NAME.fullmatch(name))
+    return bool(_INPUT_NAME.fullmatch(name))
 
 
 def to_inputs(media: Sequence[MediaItem]) -> dict[str, np.ndarray]:
-    pixels = {f"{medium.kind}/{number}": medium.pixels for number, medium in enumerate(media)}
-    return pixels | {f"fps/{number}": np.array(each.fps) for number, each in enumerate(media) if each.fps is not None}
+    """Return the `inputs` of a record whose conversation holds these images and videos, in this order."""
+    pixels = {f"{item.kind}/{number}": item.pixels for number, item in enumerate(media)}
+    return pixels | {f"fps/{number}": np.array(item.fps) for number, item in enumerate(media) if item.fps is not None}
 
 
 def from_inputs(inputs: Mapping[str, np.ndarray]) -> list[MediaItem]:
-    """Raises ValueError unless `inputs` is what `to_inputs` makes."""
-    names = sorted(filter(is_media_input, inputs), key=lambda name: int(name.partition("/")[2]))
-    rates = (inputs.get(name.replace("video", "fps")) if name.startswith("video") else None for name in names)
-    media = [
-        MediaItem(inputs[name], None if fps is None else fps.item()) for name, fps in zip(names, rates, strict=True)
-    ]
-    if to_inputs(media).keys() != inputs.keys() or not all(map(_well_formed, media)):
+    """Return the images and videos in a record's `inputs`. Raise ValueError unless `to_inputs` could have made them."""
+    media = []
+    for name in sorted(filter(is_media_input, inputs), key=lambda name: int(name.partition("/")[2])):
+        fps = inputs.get(name.replace("video", "fps")) if name.startswith("video") else None
+        media.append(MediaItem(inputs[name], None if fps is None else fps.item()))
+    if to_inputs(media).keys() != inputs.keys() or not all(map(_is_rgb, media)):
         raise ValueError("inputs must be 8-bit RGB arrays named image/N or video/N, with fps/N for each video")
     return media
 
 
 def digest(array: np.ndarray) -> bytes:
-    """The SHA-256 of a read-only array. An episode shows the same one at every turn, so it is remembered."""
-    if (found := _digests.get(id(array))) is None:
-        hashed = hashlib.sha256(f"{array.dtype.str}{array.shape}".encode())
-        hashed.update(array.tobytes())
-        found = _digests[id(array)] = hashed.digest()
+    """Return the SHA-256 of a read-only array. It is cached, because every turn of an episode holds the same images."""
+    if id(array) not in _digests:
+        sha256 = hashlib.sha256(f"{array.dtype.str}{array.shape}".encode())
+        sha256.update(array.tobytes())
+        _digests[id(array)] = sha256.digest()
         weakref.finalize(array, _digests.pop, id(array), None)
-    return found
+    return _digests[id(array)]
 
 
-def _well_formed(medium: MediaItem) -> bool:
-    pixels, axes = medium.pixels, 3 if medium.fps is None else 4
-    return pixels.dtype == np.uint8 and pixels.ndim == axes and pixels.shape[-1] == 3 and pixels.size > 0
+def _is_rgb(item: MediaItem) -> bool:
+    pixels = item.pixels
+    ndim = 3 if item.fps is None else 4
+    return pixels.dtype == np.uint8 and pixels.ndim == ndim and pixels.shape[-1] == 3 and pixels.size > 0

@@ -1,4 +1,4 @@
-"""Short ways to make records and groups."""
+"""Helpers that make records and groups for tests."""
 
 from rollbook import Experience, Group
 from rollbook.config.schema import TaskSet
@@ -22,7 +22,7 @@ def group(name, rewards=(0.0, 1.0), priority=0.0, **fields):
 
 
 def ids(lease):
-    return [each.id for each in lease.groups]
+    return [leased.id for leased in lease.groups]
 
 
 def read_tasks(path, workflow="single_turn", purpose="rollouts", **keys):

@@ -15,8 +15,8 @@ def test_no_record_exists_without_a_finish_reason():
 
 
 def test_length_is_always_marked():
-    cut = record(finish_reason="length")
-    assert cut.truncate_status == cut.replace(truncate_status=None).truncate_status == "response_truncated"
+    truncated = record(finish_reason="length")
+    assert truncated.truncate_status == truncated.replace(truncate_status=None).truncate_status == "response_truncated"
     assert record().replace(finish_reason="length").truncate_status == "response_truncated"
     assert record(finish_reason="length", truncate_status="prompt_truncated").truncate_status == "prompt_truncated"
 
@@ -63,15 +63,15 @@ def test_info_that_contains_itself_is_refused():
 
 def test_a_record_is_frozen_and_does_not_follow_its_sources():
     tokens, image, info = np.arange(5, dtype=np.int32), np.zeros(3), {"seen": [np.float32(1)]}
-    made = record(tokens=tokens, inputs={"image": image}, info=info)
+    experience = record(tokens=tokens, inputs={"image": image}, info=info)
     tokens[0], image[0] = 9, 9
     info["seen"].append(2)
-    made.replace().info["seen"].append(3)
-    assert (made.tokens[0], made.inputs["image"][0], made.info) == (0, 0, {"seen": [1.0]})
+    experience.replace().info["seen"].append(3)
+    assert (experience.tokens[0], experience.inputs["image"][0], experience.info) == (0, 0, {"seen": [1.0]})
     with pytest.raises(dataclasses.FrozenInstanceError):
-        made.reward = 0
+        experience.reward = 0
     with pytest.raises(ValueError, match="read-only"):
-        made.action_mask[0] = True
+        experience.action_mask[0] = True
 
 
 def test_records_are_equal_when_every_field_is():

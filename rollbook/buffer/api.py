@@ -1,9 +1,9 @@
-"""The buffer as users hold it: put, lease, ack, release and query."""
+"""The buffer's public interface: put groups, lease them, ack or release the lease, and query with SQL."""
 
 import operator
 import os
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 from rollbook.buffer import leases, read, retention, sampling, write
@@ -22,69 +22,73 @@ def open_buffer(
     keep_steps: int | None = None,
     storage: Spec | None = None,
 ) -> "Buffer":
-    """Open the buffer at `sqlite:///file`, `postgresql://...`, `file:///folder` or `queue://name`, or create it.
+    """Open or create the buffer at `sqlite:///file`, `postgresql://...`, `file:///folder` or `queue://name`.
 
-    `capacity` bounds the groups that wait for their first use. `keep_steps` turns on retention: used-up groups are
-    removed that many acks later. `storage` names a storage of your own, which then receives `url`.
+    `capacity` limits how many groups may wait for their first use. If `keep_steps` is set, a group is deleted that
+    many acks after its last use. `storage` names a custom storage, which then receives `url`.
     """
-    for name, value, least in (("capacity", capacity, 1), ("keep_steps", keep_steps, 0)):
-        if value is not None and value < least:
-            raise ValueError(f"{name} must be at least {least}, not {value}")
+    for name, value, minimum in (("capacity", capacity, 1), ("keep_steps", keep_steps, 0)):
+        if value is not None and value < minimum:
+            raise ValueError(f"{name} must be at least {minimum}, not {value}")
     return Buffer(connect(os.fspath(url), storage), capacity, keep_steps)
 
 
 class Buffer:
-    """An open buffer. Threads may share one; each process opens its own."""
+    """An open experience buffer. Threads may share one, but each process must open its own."""
 
     def __init__(self, storage: Storage, capacity: int | None, keep_steps: int | None) -> None:
         self._storage = storage
         self._capacity, self._keep_steps = storage.limits(capacity, keep_steps)
         self._prepared: set[sampling.Selection] = set()
-        self._releases = 0  # since the last ack, so that a random lease differs from one just released
+        self._releases_since_ack = 0  # It seeds random sampling, so that a released batch is not drawn again.
 
     def put(self, groups: Iterable[Group], *, timeout: float | None = None) -> None:
-        """Store groups: all or none, and durable on return. An id that was put before is left as it was.
+        """Store groups atomically and durably. A group whose id is already in the buffer is ignored.
 
-        A full buffer blocks until readers make room, or raises when `timeout` seconds have passed.
+        If the buffer is full, this blocks until readers have used enough groups, or raises after `timeout` seconds.
         """
-        entries = [write.GroupInsert(group) for group in groups]
-        if not all(isinstance(entry.group, Group) for entry in entries):
+        inserts = [write.GroupInsert(group) for group in groups]
+        if not all(isinstance(insert.group, Group) for insert in inserts):
             raise TypeError("put takes Group objects: wrap records as Group(id=..., experiences=[...])")
-        wait = Poller(timeout)
-        while self._storage.write(write.put, entries, self._capacity) is None:
-            if wait.over:
+        poller = Poller(timeout)
+        while self._storage.write(write.put, inserts, self._capacity) is None:
+            if poller.over:
                 raise BufferFull(f"The buffer stayed at its capacity of {self._capacity} groups. Nothing was stored.")
-            wait.sleep(f"room in the buffer, whose capacity is {self._capacity} groups")
+            poller.sleep(f"readers to use groups, because the buffer is at its capacity of {self._capacity}")
 
     def lease(
         self,
         count: int,
         *,
-        strategy: Any = "fifo",
+        strategy: Spec | sampling.Strategy = "fifo",
         max_uses: int = 1,
         where: str | None = None,
         ttl: float = 60.0,
         timeout: float | None = 0.0,
     ) -> "Lease":
-        """Borrow `count` groups for `ttl` seconds, or those that there are when `timeout` comes (None: never)."""
+        """Reserve `count` groups for this reader for `ttl` seconds.
+
+        If there are still fewer after `timeout` seconds, the lease holds those. A timeout of None waits indefinitely.
+        """
         count, max_uses = operator.index(count), operator.index(max_uses)
         if count < 1 or max_uses < 1 or not ttl > 0:
             raise ValueError(f"count, max_uses and ttl must be positive, not {count}, {max_uses} and {ttl}")
-        order = sampling.order_of(sampling.resolve(strategy))
-        selection = sampling.Selection(order, min(max_uses, 2**31 - 1), where)
+        selection = sampling.Selection(sampling.order_of(strategy), min(max_uses, 2**31 - 1), where)
         self._prepare(selection)
-        token, wait = uuid.uuid4().hex, Poller(timeout)
+        token = uuid.uuid4().hex
+        poller = Poller(timeout)
         while True:
-            last_try = wait.over
-            least = 1 if last_try else count
-            arguments = (selection, count, least, self._releases, token, float(ttl))
-            seqs = self._storage.write(leases.lease, *arguments, durable=False)
-            if seqs or last_try:
-                return Lease(self, token, selection.max_uses, self._load(seqs, token))
-            wait.sleep(f"{count} groups to lease")
+            is_last_try = poller.over
+            min_count = 1 if is_last_try else count
+            group_pks = self._storage.write(
+                leases.lease, selection, count, min_count, self._releases_since_ack, token, float(ttl), durable=False
+            )
+            if group_pks or is_last_try:
+                return Lease(self, token, selection.max_uses, self._load(group_pks, token))
+            poller.sleep(f"{count} groups to lease")
 
     def query(self, sql: str) -> list[dict[str, Any]]:
-        """The rows of one read-only SQL statement over the public views."""
+        """Run one read-only SQL statement on the public views, and return its rows."""
         with self._storage.query(sql) as (columns, rows):
             return [dict(zip(columns, row, strict=True)) for row in rows]
 
@@ -98,6 +102,7 @@ class Buffer:
         self.close()
 
     def _prepare(self, selection: sampling.Selection) -> None:
+        """Validate a selection's `where` and index its order, the first time that the selection is used."""
         if selection in self._prepared:
             return
         if selection.where:
@@ -107,49 +112,50 @@ class Buffer:
         self._storage.write(sampling.create_index, selection.order)
         self._prepared.add(selection)
 
-    def _load(self, seqs: list[int], token: str) -> read.LoadedBatch:
-        loaded = self._storage.read(read.load_groups, seqs) if seqs else read.LoadedBatch()
-        if loaded.damaged:
-            self._storage.write(leases.drop, list(loaded.damaged), leases.CORRUPT)
-            self._storage.write(leases.release, loaded.seqs, token)
+    def _load(self, group_pks: list[int], token: str) -> read.LoadedBatch:
+        batch = self._storage.read(read.load_groups, group_pks) if group_pks else read.LoadedBatch()
+        if batch.damaged:
+            self._storage.write(leases.drop, list(batch.damaged), leases.CORRUPT)
+            self._storage.write(leases.release, batch.seqs, token)
             raise StorageError(
-                f"In {self._storage.name}, {'; '.join(loaded.damaged.values())}. It is set aside until the buffer is "
+                f"In {self._storage.name}, {'; '.join(batch.damaged.values())}. It is skipped until the buffer is "
                 "next opened. Lease again to read the other groups."
             )
-        return loaded
+        return batch
 
 
 class Lease:
-    """Groups that no other reader gets until this lease is acked, is released or lapses."""
+    """A batch of groups that no other reader can get until the lease is acked, is released or expires."""
 
-    def __init__(self, buffer: Buffer, token: str, max_uses: int, loaded: read.LoadedBatch) -> None:
-        self.groups: list[Group] = list(loaded.groups)
-        self._buffer, self._token, self._max_uses, self._loaded = buffer, token, max_uses, loaded
+    def __init__(self, buffer: Buffer, token: str, max_uses: int, batch: read.LoadedBatch) -> None:
+        self.groups: list[Group] = list(batch.groups)
+        self._buffer, self._token, self._max_uses, self._batch = buffer, token, max_uses, batch
         self._ended = False
 
     def ack(self, step: int | None = None, *, priorities: Mapping[str, float] | None = None) -> None:
-        """Count one use of each group, log it under `step`, and give groups new priorities by id."""
-        buffer, loaded = self._buffer, self._loaded
-        seqs = {group.id: seq for group, seq in zip(loaded.groups, loaded.seqs, strict=True)}
-        if unknown := (priorities or {}).keys() - seqs:
+        """Confirm that the groups were used, and log the use under `step`. `priorities` sets new ones by group id."""
+        batch = self._batch
+        priorities = priorities or {}
+        pk_by_id = {group.id: group_pk for group, group_pk in zip(batch.groups, batch.seqs, strict=True)}
+        if unknown := priorities.keys() - pk_by_id:
             raise ValueError(f"priorities names groups that are not in this lease: {', '.join(sorted(unknown))}")
-        updates = {seqs[name]: require_finite("priority", value) for name, value in (priorities or {}).items()}
+        by_pk = {pk_by_id[group_id]: require_finite("priority", value) for group_id, value in priorities.items()}
         step = None if step is None else operator.index(step)
-        use = leases.Ack(self._token, loaded.seqs, loaded.record_ids, self._max_uses, step, priorities=updates)
+        use = leases.Ack(self._token, batch.seqs, batch.record_ids, self._max_uses, step, priorities=by_pk)
         if self._end(leases.ack, use):
-            buffer._releases = 0
-            retention.enforce(buffer._storage, buffer._keep_steps)
+            self._buffer._releases_since_ack = 0
+            retention.enforce(self._buffer._storage, self._buffer._keep_steps)
 
     def release(self) -> None:
-        """Hand the groups back unused."""
-        if self._end(leases.release, self._loaded.seqs, self._token):
-            self._buffer._releases += 1
+        """Return the groups to the buffer without counting a use."""
+        if self._end(leases.release, self._batch.seqs, self._token):
+            self._buffer._releases_since_ack += 1
 
-    def _end(self, transaction: Any, *arguments: Any) -> bool:
-        """Return whether the lease held any group. An empty one ends without a transaction."""
+    def _end(self, transaction: Callable[..., object], *arguments: object) -> bool:
+        """End the lease with a transaction, and return whether it held any group. An empty lease runs none."""
         if self._ended:
             raise LeaseLost("This lease has already been acked or released.")
-        if self._loaded.seqs:
+        if self._batch.seqs:
             self._buffer._storage.write(transaction, *arguments)
         self._ended = True
-        return bool(self._loaded.seqs)
+        return bool(self._batch.seqs)

@@ -1,52 +1,52 @@
-"""What operators made of a group. It is stored beside the records, which stay as generated."""
+"""The result of running the operators on a group. It is stored beside the records, which stay as generated."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rollbook.buffer.serialization import decode_frame, edges_to_mask, encode_frame, mask_to_edges
-from rollbook.experience import Experience, values_equal
+from rollbook.experience import Experience, token_count, values_equal
 
-CHANGEABLE = ("reward", "priority", "info", "action_mask")
+CHANGEABLE = ("reward", "priority", "info", "action_mask")  # The fields of a record that an operator may change.
 
 
 @dataclass(frozen=True)
 class FilterResult:
-    records: Sequence[Experience]  # every record of the group, as operators left it
-    dropped_by: Sequence[str | None]  # for each record
-    group_dropped_by: str | None  # set when no record is left
+    """Which of a group's records the operators dropped, and how they changed the others."""
+
+    records: Sequence[Experience]  # Every record of the group, dropped or not, with the operators' changes.
+    dropped_by: Sequence[str | None]  # The reason why each record was dropped, or None if it was kept.
+    group_dropped_by: str | None  # The reason why the group was dropped, if no record was kept.
     priority: float
-    tally: Mapping[str, float]
-    signature: str  # names the operators and settings behind this verdict
+    tally: Mapping[str, float]  # What the group adds to the sums behind the rollout and operator metrics.
+    signature: str  # A hash of the operators and settings that produced this result.
 
     def pack(self, generated: Sequence[Experience]) -> bytes:
-        """For each record, null if it is dropped, or else the fields that changed."""
-        pairs = zip(generated, self.records, self.dropped_by, strict=True)
-        return encode_frame([None if reason else _changes(before, after) for before, after, reason in pairs])
+        """Serialize the result as a list that holds each record's changed fields, or null for a dropped record."""
+        triples = zip(generated, self.records, self.dropped_by, strict=True)
+        return encode_frame([None if reason else _changes_as_json(before, after) for before, after, reason in triples])
 
 
 def apply_filter_result(packed: bytes, generated: Sequence[Experience]) -> dict[int, Experience]:
-    """The records that a packed verdict keeps, changed as it says, by their position in the group."""
+    """Apply a packed `FilterResult` to a group's records. Return the kept records by their position in the group."""
     kept = {}
-    for position, (record, changes) in enumerate(zip(generated, decode_frame(packed)[0], strict=True)):
+    all_changes, _ = decode_frame(packed)
+    for position, (record, changes) in enumerate(zip(generated, all_changes, strict=True)):
         if changes is None:
             continue
-        if "action_mask" in changes:  # In a new dictionary, so that the expanded masks do not pile up in the list.
-            changes = changes | {"action_mask": edges_to_mask(changes["action_mask"], len(record.tokens))}
+        if "action_mask" in changes:  # A new dictionary keeps the expanded masks from piling up in `all_changes`.
+            changes = changes | {"action_mask": edges_to_mask(changes["action_mask"], token_count(record))}
         kept[position] = record.replace(**changes) if changes else record
     return kept
 
 
 def changed_fields(before: Experience, after: Experience) -> dict[str, Any]:
-    """The new value of each field that operators changed."""
-    return {
-        name: getattr(after, name)
-        for name in CHANGEABLE
-        if not values_equal(getattr(before, name), getattr(after, name))
-    }
+    """Return the new value of each field that the operators changed in a record."""
+    names = [name for name in CHANGEABLE if not values_equal(getattr(before, name), getattr(after, name))]
+    return {name: getattr(after, name) for name in names}
 
 
-def _changes(before: Experience, after: Experience) -> dict[str, Any]:
+def _changes_as_json(before: Experience, after: Experience) -> dict[str, Any]:
     changes = changed_fields(before, after)
     if "action_mask" in changes:
         changes["action_mask"] = mask_to_edges(after.action_mask).tolist()

@@ -1,50 +1,31 @@
-"""Transactions that lend groups to a reader and take them back."""
+"""Transactions that lease groups to a reader, end the lease, and drop or reopen groups."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
-from rollbook.buffer import sampling
-from rollbook.buffer.schema import (
-    CONSUMED,
-    DROPPED,
-    EXCLUDED_BY_WHERE,
-    LAST_ACK_ID,
-    NO_LEASE,
-    NOW,
-    READY,
-    UNFILTERED,
-    acks,
-    groups,
-    in_list,
-    uses,
-)
+from rollbook.buffer import sampling, schema
+from rollbook.buffer.schema import LAST_ACK_ID, NO_LEASE, NOW, acks, groups, in_list, uses
 from rollbook.buffer.storages.database import Database
 from rollbook.errors import LeaseLost
 
-CORRUPT = "corrupt"
+CORRUPT = "corrupt"  # The `dropped_by` value of a group whose payload cannot be read.
 
-_HELD = sa.and_(in_list(groups.c.seq), groups.c.lease == sa.bindparam("token", ""), groups.c.lease_until > NOW)
-_HOLD = (
-    groups.update()
-    .where(in_list(groups.c.seq))
-    .values(lease=sa.bindparam("token", ""), lease_until=NOW + sa.bindparam("ttl", 0.0))
-)
-_RELEASE = groups.update().where(_HELD).values(NO_LEASE).returning(groups.c.seq)
-_NEW_ACK = (
-    acks.insert()
-    .values(step=sa.bindparam("at", None), lease=sa.bindparam("token", ""), created_at=NOW)
-    .returning(acks.c.id)
-)
-_USE = _RELEASE.values(
+_TOKEN: sa.BindParameter[str] = sa.bindparam("token", "")
+_UPDATE_LISTED = groups.update().where(in_list(groups.c.seq))
+_HOLD = _UPDATE_LISTED.values(lease=_TOKEN, lease_until=NOW + sa.bindparam("ttl", 0.0))
+_IS_HELD = sa.and_(groups.c.lease == _TOKEN, groups.c.lease_until > NOW)
+_RELEASE = _UPDATE_LISTED.where(_IS_HELD).values(NO_LEASE).returning(groups.c.seq)
+_RELEASE_AS_USED = _RELEASE.values(
     use_count=groups.c.use_count + 1,
-    last_used=sa.bindparam("ack", 0, sa.BigInteger),
-    state=sa.case((groups.c.use_count + 1 >= sa.bindparam("max_uses", 1), CONSUMED), else_=groups.c.state),
+    last_used=sa.bindparam("ack_id", 0, sa.BigInteger),
+    state=sa.case((groups.c.use_count + 1 >= sa.bindparam("max_uses", 1), schema.CONSUMED), else_=groups.c.state),
 )
-_SET_PRIORITY = groups.update().where(groups.c.seq == sa.bindparam("group"))
+_NEW_ACK = acks.insert().values(step=sa.bindparam("ack_step", None), lease=_TOKEN, created_at=NOW).returning(acks.c.id)
+_UPDATE_ONE = groups.update().where(groups.c.seq == sa.bindparam("group_pk"))
 _REOPEN = groups.update().values(
-    state=sa.case((groups.c.screened_by.is_(None), UNFILTERED), else_=READY),
+    state=sa.case((groups.c.screened_by.is_(None), schema.UNFILTERED), else_=schema.READY),
     last_used=sa.case((groups.c.use_count == 0, 0), else_=groups.c.last_used),
     dropped_by=None,
 )
@@ -52,72 +33,79 @@ _REOPEN = groups.update().values(
 
 @dataclass(frozen=True)
 class Ack:
-    """A use of leased groups."""
+    """A reader's report that it has used the groups of a lease."""
 
-    token: str
+    token: str  # The string that identifies the holder of the lease.
     seqs: list[int]
     record_ids: list[int]
     max_uses: int
     step: int | None
-    advantages: Sequence[float] | None = None  # for each record
-    priorities: Mapping[int, float] = field(default_factory=dict)  # by seq
+    advantages: Sequence[float] | None = None  # One for each entry of `record_ids`.
+    priorities: Mapping[int, float] = field(default_factory=dict)  # New priorities, by the group's primary key.
 
 
 def lease(
-    db: Database, selection: sampling.Selection, count: int, least: int, draw: int, token: str, ttl: float
+    db: Database, selection: sampling.Selection, count: int, min_count: int, draw: int, token: str, ttl: float
 ) -> list[int]:
-    """Lease up to `count` groups, or none if there are fewer than `least`."""
+    """Lease up to `count` groups and return their primary keys. Lease none if there are fewer than `min_count`."""
     if selection.max_uses > 1:
         reopen_spent(db, selection.max_uses)
-    key = (db.execute(sa.select(LAST_ACK_ID)).scalar(), draw) if selection.order.seed is not None else None
-    seqs = sampling.pick(db, selection, count, key, [])
-    if len(seqs) < least:
+    draw_key = (db.execute(sa.select(LAST_ACK_ID)).scalar(), draw) if selection.order.seed is not None else None
+    group_pks = sampling.pick(db, selection, count, draw_key, [])
+    if len(group_pks) < min_count:
         return []
-    hold(db, seqs, token, ttl)
-    return seqs
+    hold(db, group_pks, token, ttl)
+    return group_pks
 
 
-def hold(db: Database, seqs: list[int], token: str, ttl: float) -> None:
-    db.fetch(_HOLD, seqs=seqs, token=token, ttl=ttl)
+def hold(db: Database, group_pks: list[int], token: str, ttl: float) -> None:
+    """Mark groups as leased to `token` for the next `ttl` seconds."""
+    db.fetch(_HOLD, seqs=group_pks, token=token, ttl=ttl)
 
 
-def release(db: Database, seqs: list[int], token: str) -> None:
-    if len(db.fetch(_RELEASE, seqs=seqs, token=token)) != len(seqs) and not db.retrying:
-        raise LeaseLost("The lease lapsed before it was released. Its groups are available again.")
+def release(db: Database, group_pks: list[int], token: str) -> None:
+    if len(db.fetch(_RELEASE, seqs=group_pks, token=token)) != len(group_pks) and not db.retrying:
+        raise LeaseLost("The lease expired before it was released. Its groups are available again.")
 
 
 def ack(db: Database, use: Ack) -> int | None:
-    """Record a use, and return the ack's id. None means that an earlier try of this call had got through."""
+    """End a lease, count one use of its groups and log their records.
+
+    Return the ack's id, or None if an earlier attempt at this transaction turns out to have committed.
+    """
     if db.retrying and db.execute(sa.select(acks.c.id).where(acks.c.step == use.step, acks.c.lease == use.token)).all():
         return None
-    ack_id: int = db.fetch(_NEW_ACK, at=use.step, token=use.token)[0][0]
-    if len(db.fetch(_USE, seqs=use.seqs, token=use.token, ack=ack_id, max_uses=use.max_uses)) != len(use.seqs):
-        raise LeaseLost("The lease lapsed before its ack, so the ack was refused. Lease with a longer ttl.")
+    [(ack_id,)] = db.fetch(_NEW_ACK, ack_step=use.step, token=use.token)
+    still_held = db.fetch(_RELEASE_AS_USED, seqs=use.seqs, token=use.token, ack_id=ack_id, max_uses=use.max_uses)
+    if len(still_held) != len(use.seqs):
+        raise LeaseLost("The lease expired before its ack, so the ack was refused. Lease with a longer ttl.")
     advantages: Sequence[float | None] = use.advantages or [None] * len(use.record_ids)
     rows = enumerate(zip(use.record_ids, advantages, strict=True))
     db.insert_rows(uses, [(ack_id, position, record_id, advantage) for position, (record_id, advantage) in rows])
     if use.priorities:
-        db.execute(_SET_PRIORITY, [{"group": seq, "priority": value} for seq, value in use.priorities.items()])
+        db.execute(_UPDATE_ONE, [{"group_pk": pk, "priority": priority} for pk, priority in use.priorities.items()])
     return ack_id
 
 
-def drop(db: Database, seqs: list[int], reason: str) -> None:
-    """Take whole groups out of reading. Their records stay."""
-    statement = groups.update().where(in_list(groups.c.seq), groups.c.state.in_((UNFILTERED, READY)))
+def drop(db: Database, group_pks: list[int], reason: str) -> None:
+    """Mark groups as dropped, so that no reader leases them. Their records stay in the buffer."""
+    readable = _UPDATE_LISTED.where(groups.c.state.in_((schema.UNFILTERED, schema.READY)))
     last_used = sa.case((groups.c.use_count == 0, LAST_ACK_ID + 1), else_=groups.c.last_used)
-    db.execute(statement.values(state=DROPPED, dropped_by=reason, last_used=last_used, **NO_LEASE), {"seqs": seqs})
+    statement = readable.values(state=schema.DROPPED, dropped_by=reason, last_used=last_used, **NO_LEASE)
+    db.execute(statement, {"seqs": group_pks})
 
 
 def reopen(db: Database, *conditions: sa.ColumnElement[bool]) -> None:
+    """Make the groups that meet the conditions available to readers again."""
     db.execute(_REOPEN.where(*conditions))
 
 
 def reopen_spent(db: Database, max_uses: int) -> None:
-    """Make groups readable again that a reader with a lower `max_uses` had used up."""
-    reopen(db, groups.c.state == CONSUMED, groups.c.use_count < max_uses)
+    """Make groups available again that a reader with a lower `max_uses` marked as consumed."""
+    reopen(db, groups.c.state == schema.CONSUMED, groups.c.use_count < max_uses)
 
 
 def reopen_set_aside(db: Database) -> None:
-    """Let a new reader look again at what was outside an earlier one's `where`, or was corrupt and may be mended."""
-    reopen(db, groups.c.state == EXCLUDED_BY_WHERE)
-    reopen(db, groups.c.state == DROPPED, groups.c.dropped_by == CORRUPT)
+    """Make excluded and corrupt groups available again, since a new reader may have a new `where` or repaired files."""
+    reopen(db, groups.c.state == schema.EXCLUDED_BY_WHERE)
+    reopen(db, groups.c.state == schema.DROPPED, groups.c.dropped_by == CORRUPT)

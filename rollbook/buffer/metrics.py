@@ -1,4 +1,4 @@
-"""Sums over a group's episodes. They add up across groups, and give the means that are logged as metrics."""
+"""Rollout metrics. Each group stores sums, which are added up over a batch and then divided to give the means."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,34 +8,43 @@ import numpy as np
 
 from rollbook.experience import Experience, episode_reward
 
-_MEANS = {
-    "reward": ("reward", "judged"),
+_RATIOS = {  # The name of each metric, and the stored keys of its numerator and denominator.
+    "reward": ("reward", "judged"),  # "judged" counts the episodes that have a reward.
     "truncated": ("truncated", "episodes"),
     "response_tokens": ("response_tokens", "episodes"),
-    "entropy": ("surprise", "scored_tokens"),
+    "entropy": ("surprise", "scored_tokens"),  # "surprise" sums the negative logprobs of the sampled tokens.
 }
 
 
 def metric_sums(episodes: Sequence[Sequence[Experience]]) -> Counter[str]:
-    """The records must be as generated. Numbers under `metrics` in an episode's `info` are summed too."""
+    """Return the sums behind the rollout metrics, for episodes that no operator has changed yet.
+
+    The numbers under `info["metrics"]` in the last record of an episode are summed too.
+    """
     rewards = [reward for episode in episodes if (reward := episode_reward(episode)) is not None]
     records = [record for episode in episodes for record in episode]
-    scored = [record.logprobs[record.action_mask] for record in records if record.logprobs is not None]
-    sums: Any = Counter(episodes=len(episodes), judged=len(rewards), scored_tokens=sum(map(len, scored)))
-    sums["reward"], sums["surprise"] = sum(rewards), -float(np.concatenate([[], *scored]).sum())
+    logprobs = [record.logprobs[record.action_mask] for record in records if record.logprobs is not None]
+    sums: Any = Counter(episodes=len(episodes), judged=len(rewards), scored_tokens=sum(map(len, logprobs)))
+    sums["reward"] = sum(rewards)
+    sums["surprise"] = -float(np.concatenate([[], *logprobs]).sum())
     sums["truncated"] = sum(any(record.truncate_status for record in episode) for episode in episodes)
     sums["response_tokens"] = sum(int(np.count_nonzero(record.action_mask)) for record in records)
     for episode in episodes:
-        if not isinstance(own := episode[-1].info.get("metrics"), dict):
+        if not isinstance(custom_metrics := episode[-1].info.get("metrics"), dict):
             continue
-        for name, value in own.items():
+        for name, value in custom_metrics.items():
             if isinstance(value, int | float):
                 sums[f"sum:{name}"] += value
                 sums[f"count:{name}"] += 1
-    return Counter(sums)
+    return sums
 
 
-def metric_means(total: Mapping[str, float], prefix: str) -> dict[str, float]:
-    users = [key.removeprefix("sum:") for key in total if key.startswith("sum:")]
-    pairs = ({name: (f"sum:{name}", f"count:{name}") for name in users} | _MEANS).items()
-    return {f"{prefix}/{name}": total.get(part, 0) / total[whole] for name, (part, whole) in pairs if total.get(whole)}
+def metric_means(sums: Mapping[str, float], prefix: str) -> dict[str, float]:
+    """Turn the output of `metric_sums` into means named `prefix/name`. A metric with nothing to average is omitted."""
+    custom_names = [key.removeprefix("sum:") for key in sums if key.startswith("sum:")]
+    ratios = {name: (f"sum:{name}", f"count:{name}") for name in custom_names} | _RATIOS
+    return {
+        f"{prefix}/{name}": sums.get(total, 0) / sums[count]
+        for name, (total, count) in ratios.items()
+        if sums.get(count)
+    }

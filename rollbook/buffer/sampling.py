@@ -1,6 +1,7 @@
-"""Choose which groups to read next, in time that does not grow with the number stored.
+"""The sampling strategies, and the queries that choose which groups to read next.
 
-Read strategies. Each is an SQL order over the groups that may be read, so it is the same on every storage.
+A strategy is an SQL `ORDER BY` expression over the `groups` table, so it behaves the same on every storage. The order
+is indexed, so choosing a batch takes no longer as the buffer grows.
 """
 
 import functools
@@ -8,7 +9,7 @@ import hashlib
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, Protocol
 
 import numpy as np
 import sqlalchemy as sa
@@ -19,41 +20,43 @@ from rollbook.buffer.schema import READABLE, READY, UNLEASED, groups, in_list, m
 from rollbook.buffer.storages.database import Database
 from rollbook.errors import ConfigError
 from rollbook.experience import Group
-from rollbook.plugins import Options
+from rollbook.plugins import Options, Spec
+
+
+class Strategy(Protocol):
+    @property
+    def order(self) -> str: ...
 
 
 class Fifo(Options):
-    """Oldest first."""
+    """Read the oldest groups first."""
 
-    @property
-    def order(self) -> str:
-        return "seq"
+    order: ClassVar[str] = "seq"
 
 
 class Random(Fifo):
-    """Uniform. One seed and one history of calls give one sequence of batches."""
+    """Sample groups uniformly. The same seed and the same sequence of calls give the same batches."""
 
-    seed: int | None = Field(None, ge=0)  # by default the run's seed, or 0 outside a run
+    seed: int | None = Field(None, ge=0)  # It defaults to the run's seed, or to 0 outside a run.
 
 
 class Lru(Options):
-    """Never used first, oldest first; then longest since last use."""
+    """Read unused groups first, oldest first, and then the least recently used ones."""
 
-    @property
-    def order(self) -> str:
-        return "last_used, seq"
+    order: ClassVar[str] = "last_used, seq"
 
 
 class Lfu(Options):
-    """Fewest uses first; ties newest first."""
+    """Read the groups with the fewest uses first. Among those, read the newest first."""
 
-    @property
-    def order(self) -> str:
-        return "use_count, seq DESC"
+    order: ClassVar[str] = "use_count, seq DESC"
 
 
 class Priority(Options):
-    """Highest `priority - use_decay * uses - age_decay * age` first; ties oldest first. Age is counted in acks."""
+    """Read groups by descending `priority - use_decay * uses - age_decay * age`, and ties oldest first.
+
+    A group's age is the number of acks since it was stored.
+    """
 
     use_decay: float = Field(0.0, ge=0)
     age_decay: float = Field(0.0, ge=0)
@@ -61,121 +64,121 @@ class Priority(Options):
 
     @property
     def order(self) -> str:
-        # Time passes alike for all groups, so a bonus for a late birth ranks them as a penalty for age does.
-        # That leaves an expression which never changes with time, and which an index can therefore hold.
+        # All groups age at the same rate, so a bonus for being stored late ranks them just as a penalty for age does.
+        # Unlike the penalty, the bonus does not change over time, so it can be indexed.
         return f"(priority - {self.use_decay!r} * use_count + {self.age_decay!r} * born) DESC, seq"
 
     def after_training(self, group: Group, advantages: Sequence[float]) -> float | None:
+        """Return the group's new priority, or None to keep the current one."""
         return float(np.abs(advantages).mean()) if self.update == "advantage" else None
 
 
 @dataclass(frozen=True)
 class Order:
-    """A strategy reduced to plain data, which can travel to wherever the storage runs."""
+    """A strategy reduced to plain data, so that it can be sent to a storage in another process."""
 
     sql: str
-    seed: int | None = None  # set for uniform sampling
-
-
-def order_of(strategy: Any, seed: int = 0) -> Order:
-    if not isinstance(getattr(strategy, "order", None), str):
-        raise ConfigError(f"A strategy needs an `order` attribute such as 'seq DESC', but {strategy!r} has none.")
-    if isinstance(strategy, Random):
-        return Order(strategy.order, seed if strategy.seed is None else strategy.seed)
-    return Order(strategy.order)
-
-
-def resolve(strategy: Any) -> Any:
-    """The strategy that a name or a `{name: ...}` mapping stands for; any other object as it is."""
-    return plugins.build("strategy", strategy) if isinstance(strategy, str | dict) else strategy
-
-
-_READABLE: sa.ColumnElement[bool] = sa.literal_column(READABLE)
-_ENDS = sa.select(
-    *(
-        sa.select(groups.c.seq).where(_READABLE).order_by(direction).limit(1).scalar_subquery()
-        for direction in (groups.c.seq.asc(), groups.c.seq.desc())
-    )
-)
-_DARTS_PER_GROUP = (4, 16, 64)
+    seed: int | None = None  # It is set only for uniform sampling.
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Which groups a reader accepts, and in what order."""
+    """Which groups a reader accepts, and in what order it reads them."""
 
     order: Order
     max_uses: int = 1
     where: str | None = None
-    screened_only: bool = False
+    screened_only: bool = False  # Whether to skip the groups on which the operators have not run yet.
 
     def first_use(self) -> "Selection":
+        """Return this selection restricted to groups that have never been used."""
         return replace(self, max_uses=1)
 
 
+def order_of(strategy: Spec | Strategy, seed: int = 0) -> Order:
+    """Return the `Order` of a strategy, which may be an object, a name or a `{name: ...}` mapping."""
+    if isinstance(strategy, str | dict):
+        strategy = plugins.build("strategy", strategy)
+    if not isinstance(sql := getattr(strategy, "order", None), str):
+        raise ConfigError(f"A strategy needs an `order` attribute such as 'seq DESC', but {strategy!r} has none.")
+    if isinstance(strategy, Random):
+        return Order(sql, seed if strategy.seed is None else strategy.seed)
+    return Order(sql)
+
+
 def create_index(db: Database, order: Order) -> None:
-    """Index the readable groups in a strategy's order. It is made on first use, so puts pay only for those in use."""
+    """Index the readable groups in a strategy's order. Readers call this, so `put` maintains only indexes in use."""
     db.serialize()
     name = f"groups_in_order_{hashlib.sha256(order.sql.encode()).hexdigest()[:12]}"
     if db.dialect == "postgresql" and db.execute(sa.select(sa.func.to_regclass(name))).scalar():
-        return  # IF NOT EXISTS would first wait for every writer
-    statement = f"CREATE INDEX IF NOT EXISTS {name} ON groups ({order.sql}) WHERE {READABLE}"
-    db.driver.execute(statement)
+        return  # IF NOT EXISTS would first wait for every writer.
+    db.driver.execute(f"CREATE INDEX IF NOT EXISTS {name} ON groups ({order.sql}) WHERE {READABLE}")
 
 
 def pick(db: Database, selection: Selection, count: int, draw: object, taken: list[int]) -> list[int]:
-    """Up to `count` seqs that are not in `taken`, locked until the transaction ends.
+    """Return the primary keys of up to `count` groups that are not in `taken`, locked until the transaction ends.
 
-    `draw` tells one uniform sample from another.
+    For uniform sampling, `draw` is mixed into the seed, so different values give different samples.
     """
     if count <= 0:
         return []
     if selection.order.seed is not None:
-        return _sample(db, selection, count, random.Random(f"{selection.order.seed}:{draw}"), taken)
-    return [seq for (seq,) in db.fetch(_first(selection), count=count + len(taken)) if seq not in taken][:count]
+        return _sample_uniformly(db, selection, count, random.Random(f"{selection.order.seed}:{draw}"), taken)
+    rows = db.fetch(_select_first(selection), count=count + len(taken))
+    return [group_pk for (group_pk,) in rows if group_pk not in taken][:count]
 
 
-def _sample(db: Database, selection: Selection, count: int, rng: random.Random, taken: list[int]) -> list[int]:
-    """Throw darts at the range of seqs and keep those that hit, which is uniform without counting anything."""
-    low, high = db.execute(_ENDS).one()
-    chosen = dict.fromkeys(taken)
-    wanted = len(chosen) + count
+_READABLE_PKS = sa.select(groups.c.seq).where(sa.literal_column(READABLE))
+_PK_RANGE = sa.select(
+    _READABLE_PKS.order_by(groups.c.seq.asc()).limit(1).scalar_subquery(),
+    _READABLE_PKS.order_by(groups.c.seq.desc()).limit(1).scalar_subquery(),
+)
+_OVERSAMPLING = (4, 16, 64)  # The number of keys to draw for each wanted group, in successive rounds.
 
-    def take(candidates: list[int]) -> None:
-        candidates = [seq for seq in candidates if seq not in chosen]
-        while candidates and (missing := wanted - len(chosen)):
+
+def _sample_uniformly(
+    db: Database, selection: Selection, count: int, rng: random.Random, taken: list[int]
+) -> list[int]:
+    """Draw random primary keys and keep those of eligible groups. This rejection sampling needs no row count."""
+    lowest, highest = db.execute(_PK_RANGE).one()
+    chosen = dict.fromkeys(taken)  # An ordered set.
+    target_size = len(chosen) + count
+
+    def lock_and_choose(candidates: list[int]) -> None:
+        candidates = [group_pk for group_pk in candidates if group_pk not in chosen]
+        while candidates and (missing := target_size - len(chosen)):
             tried, candidates = candidates[:missing], candidates[missing:]
-            locked = set(db.execute(_listed(selection, lock=True), {"seqs": tried}).scalars())
-            chosen.update((seq, None) for seq in tried if seq in locked)
+            locked = set(db.execute(_select_listed(selection, lock=True), {"seqs": tried}).scalars())
+            chosen.update((group_pk, None) for group_pk in tried if group_pk in locked)
 
-    for darts_per_group in _DARTS_PER_GROUP:
-        if low is None or len(chosen) == wanted:
+    for factor in _OVERSAMPLING:
+        if lowest is None or len(chosen) == target_size:
             break
-        darts = rng.sample(range(low, high + 1), min(count * darts_per_group, high + 1 - low))
-        hits = set(db.execute(_listed(selection, lock=False), {"seqs": darts}).scalars())
-        take([seq for seq in darts if seq in hits])
-    if len(chosen) < wanted:  # darts miss when few groups are readable, and then listing them all is cheap
-        rest = list(db.execute(_accepted(selection).order_by(groups.c.seq)).scalars())
-        rng.shuffle(rest)
-        take(rest)
+        drawn = rng.sample(range(lowest, highest + 1), min(count * factor, highest + 1 - lowest))
+        eligible = set(db.execute(_select_listed(selection, lock=False), {"seqs": drawn}).scalars())
+        lock_and_choose([group_pk for group_pk in drawn if group_pk in eligible])
+    if len(chosen) < target_size:  # The draws miss when few groups are eligible, and then listing them all is cheap.
+        all_eligible = list(db.execute(_select_eligible(selection).order_by(groups.c.seq)).scalars())
+        rng.shuffle(all_eligible)
+        lock_and_choose(all_eligible)
     return list(chosen)[len(taken) :]
 
 
 @functools.lru_cache(256)
-def _accepted(selection: Selection) -> sa.Select[Any]:
-    statement = sa.select(groups.c.seq).where(_READABLE, UNLEASED, groups.c.use_count + 0 < selection.max_uses)
+def _select_eligible(selection: Selection) -> sa.Select[Any]:
+    statement = _READABLE_PKS.where(UNLEASED, groups.c.use_count + 0 < selection.max_uses)  # READABLE explains `+ 0`.
     if selection.screened_only:
         statement = statement.where(groups.c.state + 0 == READY)
     return statement.where(matches(selection.where)) if selection.where else statement
 
 
 @functools.lru_cache(256)
-def _first(selection: Selection) -> sa.Select[Any]:
-    ordered = _accepted(selection).order_by(sa.literal_column(selection.order.sql))
+def _select_first(selection: Selection) -> sa.Select[Any]:
+    ordered = _select_eligible(selection).order_by(sa.literal_column(selection.order.sql))
     return ordered.limit(sa.bindparam("count", 0)).with_for_update(skip_locked=True)
 
 
 @functools.lru_cache(256)
-def _listed(selection: Selection, lock: bool) -> sa.Select[Any]:
-    statement = _accepted(selection).where(in_list(groups.c.seq))
+def _select_listed(selection: Selection, lock: bool) -> sa.Select[Any]:
+    statement = _select_eligible(selection).where(in_list(groups.c.seq))
     return statement.with_for_update(skip_locked=True) if lock else statement

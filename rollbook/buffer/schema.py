@@ -1,6 +1,6 @@
-"""The few SQL expressions that SQLite and PostgreSQL spell differently, and those that several modules share.
+"""The buffer's tables as the newest migration leaves them, and the SQL expressions that several modules share.
 
-The tables as the newest migration leaves them. They are private; the views in `migrations/` are public.
+The tables are private. Users query the views, which are defined in `migrations/`.
 """
 
 import json
@@ -11,53 +11,56 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
-FORMAT = "1"  # the newest migration
+FORMAT = "1"  # The revision of the newest migration.
 VERSION_TABLE = "rollbook_format"
+OLDEST_CHECKPOINT = "oldest_checkpoint"  # The `run_state` key for that checkpoint's step. Step 0 is the base model.
 
-# groups.state
-UNFILTERED = 0  # stored; no operator has seen it
-READY = 1  # operators have passed it
-EXCLUDED_BY_WHERE = 2  # outside the run's `buffer.where`
-CONSUMED = 3  # used `max_uses` times
+# These are the values of `groups.state`.
+UNFILTERED = 0  # The operators have not run on the group yet.
+READY = 1  # The operators have kept it.
+EXCLUDED_BY_WHERE = 2  # It does not match the run's `buffer.where`.
+CONSUMED = 3  # It has been used `max_uses` times.
 DROPPED = 4
 EVAL = 5
-PRUNED = 6  # retention removed its records; the row keeps the id taken
+PRUNED = 6  # Retention has deleted its records. The row remains, so that its id cannot be put again.
 
-# NEW or OPEN. The sum hides the column from `groups_by_state`, so that planners take the strategy's own index.
+# This means UNFILTERED or READY. The `+ 0` makes the planner skip `groups_by_state` and use the strategy's index.
 READABLE = "state + 0 < 2"
+
+Row = dict[str, Any]  # A row of a table, by column name.
 
 metadata = sa.MetaData()
 _Id = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
 
-def _required(name: str, kind: Any, *extra: Any) -> sa.Column[Any]:
-    return sa.Column(name, kind, *extra, nullable=False)
+def _required(name: str, column_type: type[sa.types.TypeEngine[Any]]) -> sa.Column[Any]:
+    return sa.Column(name, column_type, nullable=False)
 
 
-# One narrow row a group, so that leasing never touches text or tokens.
+# Each group has one narrow row, so that leasing never reads text or tokens.
 groups = sa.Table(
     "groups",
     metadata,
-    sa.Column("seq", _Id, primary_key=True),
+    sa.Column("seq", _Id, primary_key=True),  # The arrival order. Python code calls it `group_pk`.
     sa.Column("id", sa.Text, nullable=False, unique=True),
     _required("state", sa.SmallInteger),
     _required("priority", sa.Double),
     _required("use_count", sa.Integer),
-    _required("born", sa.BigInteger),  # the newest ack when it was stored
-    _required("last_used", sa.BigInteger),  # the ack of its last use or the one after its drop; else 0
+    _required("born", sa.BigInteger),  # The id of the newest ack when the group was stored.
+    _required("last_used", sa.BigInteger),  # The ack of its last use, or the first ack after its drop, or else 0.
     sa.Column("policy_version", sa.Integer),
     sa.Column("lease", sa.Text),
     sa.Column("lease_until", sa.Double),
     sa.Column("dropped_by", sa.Text),
-    sa.Column("screened_by", sa.Text),  # signature of the operators that gave the verdict
-    sa.Column("tally", sa.Text),  # JSON: what it adds to the rollout and operator metrics
+    sa.Column("screened_by", sa.Text),  # The signature of the operators that filtered it.
+    sa.Column("tally", sa.Text),  # JSON: what it adds to the sums behind the rollout and operator metrics.
     sa.Column("task_number", sa.BigInteger),
     sa.Column("attempt", sa.Integer),
     _required("created_at", sa.Double),
     sa.Index("groups_by_state", "state", "use_count", "last_used"),
 )
 
-# What people query. `id` is the group's seq times MAX_GROUP_RECORDS, plus the position in the group.
+# The columns that users query. A record's `id` is `group_seq * MAX_GROUP_RECORDS` plus its position in the group.
 records = sa.Table(
     "records",
     metadata,
@@ -77,13 +80,13 @@ records = sa.Table(
     _required("trainable_tokens", sa.Integer),
     sa.Column("dropped_by", sa.Text),
     _required("info", sa.Text),
-    sa.Column("prompt_of", sa.BigInteger),  # the record that holds the same prompt, if this one does not
+    sa.Column("prompt_of", sa.BigInteger),  # The record that stores the same prompt, if `prompt` is null here.
     sa.Column("prompt", sa.Text),
     _required("response", sa.Text),
     sa.Index("records_by_group", "group_seq"),
 )
 
-# What the trainer reads: the group as generated, and what operators made of it.
+# The trainer reads these blobs: `data` is the group as generated, and `verdict` is its packed `FilterResult`.
 payloads = sa.Table(
     "payloads",
     metadata,
@@ -108,7 +111,7 @@ media_uses = sa.Table(
     sqlite_with_rowid=False,
 )
 
-# An ack's id is the buffer's clock: it orders uses and measures age.
+# The ids of the acks serve as the buffer's clock: they order the uses of groups and measure their age.
 acks = sa.Table(
     "acks",
     metadata,
@@ -119,6 +122,7 @@ acks = sa.Table(
     sa.Index("acks_by_step", "step"),
 )
 
+# The training log has one row for each record that an ack used.
 uses = sa.Table(
     "uses",
     metadata,
@@ -155,10 +159,10 @@ workers = sa.Table(
     _required("process_start", sa.Double),
     _required("heartbeat", sa.Double),
     _required("doing", sa.Text),
-    sa.Column("loading", sa.BigInteger),  # the version of the weights that it is reading
+    sa.Column("loading", sa.BigInteger),  # The version of the weights that the worker is reading.
 )
 
-# Tasks that were handed out and are not stored yet. One without a worker waits to be run again.
+# These tasks were assigned, but their groups are not stored yet. A claim without a worker waits to be run again.
 claims = sa.Table(
     "claims",
     metadata,
@@ -188,26 +192,26 @@ class _Now(FunctionElement[float]):
 
 
 @compiles(_Now)
-def _now(element: _Now, compiler: SQLCompiler, **_: Any) -> str:
+def _compile_now(element: _Now, compiler: SQLCompiler, **_: object) -> str:
     if compiler.dialect.name == "sqlite":
         return "((julianday('now') - 2440587.5) * 86400.0)"
     return "date_part('epoch', statement_timestamp())"
 
 
-class _List(sa.TypeDecorator[list[Any]]):
+class _ListParameter(sa.TypeDecorator[list[Any]]):
     impl = sa.types.NullType
     cache_ok = True
 
-    def process_bind_param(self, value: Any, dialect: sa.Dialect) -> Any:
+    def process_bind_param(self, value: list[Any] | None, dialect: sa.Dialect) -> object:
         return json.dumps(value) if dialect.name == "sqlite" else value
 
 
-class _Among(FunctionElement[bool]):
+class _InList(FunctionElement[bool]):
     inherit_cache = True
 
 
-@compiles(_Among)
-def _among(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
+@compiles(_InList)
+def _compile_in_list(element: _InList, compiler: SQLCompiler, **options: Any) -> str:
     column, values = (compiler.process(clause, **options) for clause in element.clauses)
     if compiler.dialect.name == "sqlite":
         return f"{column} IN (SELECT value FROM json_each({values}))"
@@ -215,22 +219,22 @@ def _among(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
 
 
 def in_list(column: sa.ColumnElement[Any], parameter: str = "seqs") -> sa.ColumnElement[bool]:
-    """`column IN` a list that is bound as one parameter: the statement is prepared once, for lists of any length."""
-    return _Among(column, sa.bindparam(parameter, None, type_=_List()))
+    """Return the SQL condition `column IN list`. The caller binds the whole list to the one parameter `parameter`.
+
+    The statement is therefore prepared only once, for lists of any length.
+    """
+    return _InList(column, sa.bindparam(parameter, None, type_=_ListParameter()))
 
 
 def matches(condition: str) -> sa.ColumnElement[bool]:
-    """Whether one of a group's records meets a user's condition on the `experiences` view."""
+    """Return SQL that is true for a group if any of its records meets a condition on the `experiences` view."""
     return sa.literal_column(
         f"EXISTS (SELECT 1 FROM experiences WHERE experiences.group_id = groups.id AND ({condition}\n))"
     )
 
 
-NOW = _Now()  # seconds since 1970 by the database's clock, the only one that all machines share
+NOW = _Now()  # The Unix time by the database's clock, which is the only clock that all machines share.
 LAST_ACK_ID = sa.select(sa.func.coalesce(sa.func.max(acks.c.id), sa.literal_column("0"))).scalar_subquery()
 LAST_GROUP_PK = sa.select(sa.func.max(groups.c.seq))
 UNLEASED = sa.or_(groups.c.lease_until.is_(None), groups.c.lease_until <= NOW)
 NO_LEASE = {"lease": sa.null(), "lease_until": sa.null()}
-
-
-OLDEST_CHECKPOINT = "oldest_checkpoint"  # its step; 0 stands for the base model

@@ -1,4 +1,4 @@
-"""What every storage does alike."""
+"""The behaviour that every storage must have."""
 
 import collections
 import json
@@ -37,10 +37,10 @@ def test_every_field_comes_back_as_it_was_put(buffer):
     game = record((), (3, 1, 2), logprobs=None, reward=None, inputs={"image": image})
     put = Group(id="g", experiences=[full, game, record((), ()), record(logprobs=[1, 0, 2, 0, 0])], priority=-1.5)
     buffer.put([put])
-    [got] = buffer.lease(1).groups
-    assert got == put
-    assert [array.dtype for array in got.experiences[0].inputs.values()] == [np.uint8, bool, np.float16, np.float64]
-    assert (got.experiences[0].tokens.dtype, got.experiences[0].logprobs.dtype) == (np.int32, np.float32)
+    [leased] = buffer.lease(1).groups
+    assert leased == put
+    assert [array.dtype for array in leased.experiences[0].inputs.values()] == [np.uint8, bool, np.float16, np.float64]
+    assert (leased.experiences[0].tokens.dtype, leased.experiences[0].logprobs.dtype) == (np.int32, np.float32)
 
 
 def test_awkward_text_comes_back_exactly_and_can_be_queried(buffer):
@@ -116,7 +116,7 @@ def test_an_ack_on_a_lapsed_lease_is_refused(buffer, taken_again):
     if taken_again:
         assert ids(buffer.lease(1)) == ["a"]
     for end in (lapsed.ack, lapsed.release):
-        with pytest.raises(LeaseLost, match="lapsed"):
+        with pytest.raises(LeaseLost, match="expired"):
             end()
     assert buffer.query("SELECT * FROM training_log") == []
     assert ids(buffer.lease(2)) == (["b"] if taken_again else ["a", "b"])
@@ -167,12 +167,12 @@ def test_random_gives_the_same_batches_on_every_storage(buffer, tmp_path):
         assert list(batches(buffer, 1)) == list(batches(same, 1)) != list(batches(other, 2))
 
 
-def test_a_strategy_of_the_users_plugs_in(buffer):
+def test_a_custom_strategy_plugs_in(buffer):
     buffer.put(group(name) for name in "abc")
     assert ids(buffer.lease(2, strategy="tests.plugins:Newest")) == ["c", "b"]
 
 
-def test_a_full_buffer_holds_writers_back_until_there_is_room(url):
+def test_a_full_buffer_holds_writers_back_until_groups_are_used(url):
     with open_buffer(url, capacity=2) as buffer:
         buffer.put([group("a"), group("b")])
         buffer.put([group("a")], timeout=0)

@@ -1,4 +1,4 @@
-"""Full disks, damaged files and lost connections: a clear error or a retry, and nothing lost."""
+"""A full disk, a damaged file or a lost connection gives a clear error or a retry, and loses no data."""
 
 import resource
 import sqlite3
@@ -100,7 +100,7 @@ class TestSegments:
         query = f"SELECT group_id, reward, len(logprobs), truncate_status FROM '{folder}/*.parquet' ORDER BY id"
         assert duckdb.sql(query).fetchall()[2:] == [("b", None, None, None), ("c", 0.5, 5, "response_truncated")]
 
-    def test_a_damaged_one_is_named_and_is_read_again_once_mended(self, url, tmp_path):
+    def test_a_damaged_one_is_named_and_is_read_again_once_repaired(self, url, tmp_path):
         with open_buffer(url) as buffer:
             buffer.put([group("a")])
             buffer.put([group("b")])

@@ -1,4 +1,4 @@
-"""Four writers and four readers, killed at random, over 10,000 groups of uneven size."""
+"""Four writers and four readers share 10,000 groups of uneven size, and are killed at random."""
 
 import collections
 import multiprocessing
@@ -20,7 +20,7 @@ def numbered(number):
 
 
 def write(url, index, journal):
-    """Carries on after the last put that returned, so a put that returned and was lost would never be made again."""
+    """Resume after the last put that returned, so that a put which returned but was lost is never repeated."""
     done = int(Path(journal).read_text().split()[-1])
     with open_buffer(url) as buffer, open(journal, "a", buffering=1) as log:
         for start in range(done, GROUPS // WRITERS, BATCH):
@@ -33,12 +33,12 @@ def read(url, index, journal):
     with open_buffer(url) as buffer, open(journal, "a", buffering=1) as log:
         while True:
             lease = buffer.lease(8, strategy=["fifo", "random", "lfu", "priority"][index], ttl=1, timeout=0.1)
-            assert all(each == numbered(int(each.id)) for each in lease.groups)
+            assert all(leased == numbered(int(leased.id)) for leased in lease.groups)
             try:
                 lease.ack(step=1)
             except LeaseLost:
                 continue
-            log.write("".join(f"{each.id}\n" for each in lease.groups))
+            log.write("".join(f"{leased.id}\n" for leased in lease.groups))
 
 
 @pytest.mark.slow
@@ -60,7 +60,7 @@ def test_no_group_is_lost_acked_twice_or_split(url, tmp_path):
                 column(buffer, trained) != [GROUPS]
             ):
                 assert time.monotonic() < deadline
-                time.sleep(rng.uniform(0, 0.3 + kills / 100))  # ever rarer, so that a busy machine still gets through
+                time.sleep(rng.uniform(0, 0.3 + kills / 100))  # Kills get rarer, so that a busy machine finishes.
                 victim = processes[key := rng.choice(list(processes))]
                 kills += victim.is_alive()
                 victim.kill()

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from rollbook import Experience, Group, RollbookError
 from rollbook.buffer import serialization, write
 from rollbook.buffer.filter_result import apply_filter_result
-from rollbook.buffer.storages import parquet
+from rollbook.buffer.storages import file
 from rollbook.experience import TOKEN_ARRAYS
 from rollbook.operators.pipeline import Pipeline
 from rollbook.utils import token_arrays
@@ -42,17 +42,17 @@ def episode(name, turns, turn_tokens=600, strips_thinking=False):
 @pytest.mark.parametrize("strips_thinking", [False, True])
 def test_memory_is_linear_from_construction_to_the_trainers_batch(strips_thinking):
     def shorten_masks(records):
-        return [r.replace(action_mask=r.action_mask & np.roll(r.action_mask, 50)) for r in records]
+        return [record.replace(action_mask=record.action_mask & np.roll(record.action_mask, 50)) for record in records]
 
     def peak(turns):
         tracemalloc.start()
         try:
             group = Group(id="a", experiences=[r for n in range(2) for r in episode(n, turns, 600, strips_thinking)])
-            verdict = asyncio.run(Pipeline([], None, needs_reward=True, timeout=60).apply(group))
-            verdict = dataclasses.replace(verdict, records=shorten_masks(verdict.records))
+            result = asyncio.run(Pipeline([], None, needs_reward=True, timeout=60).apply(group))
+            result = dataclasses.replace(result, records=shorten_masks(result.records))
             loaded = serialization.unpack(serialization.pack(group.experiences), [("", "")] * len(group.experiences))
-            batch = list(apply_filter_result(verdict.pack(group.experiences), loaded).values())
-            assert pickle.loads(pickle.dumps(batch)) == verdict.records
+            batch = list(apply_filter_result(result.pack(group.experiences), loaded).values())
+            assert pickle.loads(pickle.dumps(batch)) == result.records
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -65,7 +65,7 @@ def test_a_group_is_limited_by_its_stored_size(buffer, monkeypatch):
     size = serialization.packed_array_bytes(records)
     assert 0 < len(serialization.pack(records)) - size < 2048  # The rest is the header.
     monkeypatch.setattr(write, "MAX_GROUP_BYTES", size + 1000)
-    monkeypatch.setattr(parquet, "ROW_GROUP_TOKENS", 40_000)
+    monkeypatch.setattr(file, "ROW_GROUP_TOKENS", 40_000)
     groups = [Group(id="short", experiences=records[:2]), Group(id="long", experiences=records)]
     buffer.put(groups)
     assert buffer.lease(2).groups == groups

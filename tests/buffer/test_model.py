@@ -1,4 +1,4 @@
-"""Every storage against a model of the buffer that is simple enough to be plainly right."""
+"""Compare every storage with a model of the buffer that is simple enough to be obviously right."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from tests.records import group, ids
 @dataclass
 class Stored:
     group: Group
-    place: int
+    arrival: int
     born: int
     priority: float
     uses: int = 0
@@ -23,11 +23,11 @@ class Stored:
 
 DECAYING = {"name": "priority", "use_decay": 0.5, "age_decay": 0.25}
 ORDERS = {
-    "fifo": lambda s, now: s.place,
-    "lru": lambda s, now: (s.last_used, s.place),
-    "lfu": lambda s, now: (s.uses, -s.place),
-    "priority": lambda s, now: (-s.priority, s.place),
-    "decaying": lambda s, now: (-(s.priority - 0.5 * s.uses - 0.25 * (now - s.born)), s.place),
+    "fifo": lambda s, now: s.arrival,
+    "lru": lambda s, now: (s.last_used, s.arrival),
+    "lfu": lambda s, now: (s.uses, -s.arrival),
+    "priority": lambda s, now: (-s.priority, s.arrival),
+    "decaying": lambda s, now: (-(s.priority - 0.5 * s.uses - 0.25 * (now - s.born)), s.arrival),
 }
 priorities = st.sampled_from([-1.0, 0.0, 0.5, 2.0])
 
@@ -40,40 +40,40 @@ class Machine(RuleBasedStateMachine):
 
     @rule(new=st.lists(st.tuples(st.integers(0, 25), st.lists(st.integers(0, 2), min_size=1, max_size=3), priorities)))
     def put(self, new):
-        groups = [group(*each) for each in new]
+        groups = [group(*arguments) for arguments in new]
         self.buffer.put(groups)
-        for each in groups:
-            self.stored.setdefault(each.id, Stored(each, len(self.stored), self.clock, each.priority))
+        for added in groups:
+            self.stored.setdefault(added.id, Stored(added, len(self.stored), self.clock, added.priority))
 
     @rule(
         count=st.integers(1, 4),
         strategy=st.sampled_from([*ORDERS, "random"]),
         max_uses=st.integers(1, 3),
-        least_reward=st.sampled_from([None, None, 2]),
+        min_reward=st.sampled_from([None, None, 2]),
     )
-    def lease(self, count, strategy, max_uses, least_reward):
-        where = least_reward and f"reward >= {least_reward}"
+    def lease(self, count, strategy, max_uses, min_reward):
+        where = min_reward and f"reward >= {min_reward}"
         spec = DECAYING if strategy == "decaying" else strategy
         lease = self.buffer.lease(count, strategy=spec, max_uses=max_uses, where=where)
         free = [s for s in self.stored.values() if not s.leased and s.uses < max_uses]
-        free = [s for s in free if max(e.reward for e in s.group.experiences) >= (least_reward or 0)]
+        free = [s for s in free if max(record.reward for record in s.group.experiences) >= (min_reward or 0)]
         if strategy == "random":
             assert len(set(ids(lease)) & {s.group.id for s in free}) == len(lease.groups) == min(count, len(free))
         else:
             assert (
                 ids(lease) == [s.group.id for s in sorted(free, key=lambda s: ORDERS[strategy](s, self.clock))][:count]
             )
-        for got in lease.groups:
-            stored = self.stored[got.id]
-            assert (got.experiences, got.priority) == (stored.group.experiences, stored.priority)
+        for leased in lease.groups:
+            stored = self.stored[leased.id]
+            assert (leased.experiences, leased.priority) == (stored.group.experiences, stored.priority)
             stored.leased = True
         if lease.groups:
             self.leases.append(lease)
 
     @precondition(lambda self: self.leases)
-    @rule(which=st.integers(0, 9), priority=st.none() | priorities)
-    def ack(self, which, priority):
-        lease = self.leases.pop(which % len(self.leases))
+    @rule(index=st.integers(0, 9), priority=st.none() | priorities)
+    def ack(self, index, priority):
+        lease = self.leases.pop(index % len(self.leases))
         self.clock += 1
         updates = {} if priority is None else {lease.groups[0].id: priority}
         lease.ack(step=self.clock, priorities=updates)
@@ -84,9 +84,9 @@ class Machine(RuleBasedStateMachine):
             self.log += [(self.clock, name)] * len(stored.group.experiences)
 
     @precondition(lambda self: self.leases)
-    @rule(which=st.integers(0, 9))
-    def release(self, which):
-        lease = self.leases.pop(which % len(self.leases))
+    @rule(index=st.integers(0, 9))
+    def release(self, index):
+        lease = self.leases.pop(index % len(self.leases))
         lease.release()
         for name in ids(lease):
             self.stored[name].leased = False

@@ -74,12 +74,12 @@ def train(project, url, steps):
 
 
 def pinned(config):
-    """As the buffer keeps them."""
+    """Return the settings that a resume compares, in the form in which the buffer stores them."""
     return json.loads(json.dumps({role: resume_invariants(config, role) for role in SECTIONS}))
 
 
 def keep_settings(folder):
-    """The `config.yaml` of a run with every nested section, and the settings that a resume compares."""
+    """Write the `config.yaml` of a run with every nested section, and the settings that a resume compares."""
     config = make_config(NESTED, []).model_copy(update={"run_dir": folder})
     run_dir.write_config(config)
     (folder / f".{run_dir.CONFIG}.lock").unlink(missing_ok=True)
@@ -96,7 +96,7 @@ def main():
                 with open_buffer(url) as buffer:
                     buffer.put(games())
                 train(project, url, 3)
-                with open_buffer(url) as buffer:  # so that the zip names no folder of this machine
+                with open_buffer(url) as buffer:  # The zip must not name a folder of this machine.
                     buffer._storage.write(run_state.put, run_state.RUN_DIR, None)
             for database in project.run_dir.rglob("*.db"):
                 with closing(sqlite3.connect(database)) as connection:

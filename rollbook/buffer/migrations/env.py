@@ -1,4 +1,4 @@
-"""Alembic's entry point. `upgrade` hands it the open connection."""
+"""Alembic's entry point. `migrations.upgrade` passes it the open connection."""
 
 from alembic import context
 

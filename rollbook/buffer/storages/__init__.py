@@ -1,8 +1,7 @@
-"""The built-in storages as config components, and the way from a URL to an open one."""
+"""The config options of the built-in storages, and `connect`, which opens a storage from its URL."""
 
 import re
 from pathlib import Path
-from typing import Any
 
 from rollbook import plugins
 from rollbook.buffer.storages.base import Storage
@@ -12,19 +11,9 @@ from rollbook.plugins import Options, Spec
 
 SCHEMES = {"sqlite": "sql", "postgresql": "sql", "postgres": "sql", "file": "file", "queue": "queue"}
 
-__all__ = [
-    "FileStorageConfig",
-    "QueueStorageConfig",
-    "SqlStorageConfig",
-    "SqliteStorage",
-    "connect",
-    "database_file",
-    "scheme_of",
-]
-
 
 class SqlStorageConfig(Options):
-    """SQLite or PostgreSQL, by the URL."""
+    """Store the buffer in SQLite or PostgreSQL, depending on the URL."""
 
     def default_url(self, run_dir: Path) -> str:
         return f"sqlite:///{run_dir / 'book.db'}"
@@ -39,21 +28,21 @@ class SqlStorageConfig(Options):
 
 
 class FileStorageConfig(Options):
-    """A folder of Parquet segments."""
+    """Store the buffer in a folder of Parquet files."""
 
     def default_url(self, run_dir: Path) -> str:
         return f"file://{run_dir / 'book'}"
 
     def open(self, url: str, read_only: bool) -> Storage:
-        from rollbook.buffer.storages.file import FileStorage  # PyArrow is slow to import
+        from rollbook.buffer.storages.file import FileStorage  # PyArrow is slow to import.
 
         return FileStorage(_path(url, "file://"), read_only)
 
 
 class QueueStorageConfig(Options):
-    """In memory: in this process, or in a named actor when Ray is connected."""
+    """Keep the buffer in memory: in this process, or in a named actor if Ray is connected."""
 
-    ray_address: str | None = None  # a running cluster to connect to; a queue never starts one
+    ray_address: str | None = None  # The address of a running Ray cluster. A queue never starts one.
 
     def default_url(self, run_dir: Path) -> str:
         return f"queue://{run_dir}"
@@ -65,13 +54,13 @@ class QueueStorageConfig(Options):
 
 
 def scheme_of(url: str) -> str:
-    """A URL's scheme, without the driver that SQLAlchemy lets it name."""
-    match = re.match(r"([A-Za-z][\w.-]*)(\+\w+)?:", url)  # `urlsplit` raises errors that quote parts of a password
+    """Return a URL's scheme, without any SQLAlchemy driver suffix such as `+psycopg`."""
+    match = re.match(r"([A-Za-z][\w.-]*)(\+\w+)?:", url)  # The errors of `urlsplit` can quote parts of a password.
     return match[1].lower() if match else ""
 
 
 def database_file(url: str) -> Path | None:
-    """The SQLite file that holds a buffer's state, if it has one."""
+    """Return the SQLite file that holds the tables of the buffer at `url`, or None if it has no such file."""
     if url.startswith("file://"):
         return _path(url, "file://") / "index.db"
     return _path(url, "sqlite:///") if url.startswith("sqlite:///") else None
@@ -79,12 +68,11 @@ def database_file(url: str) -> Path | None:
 
 def connect(url: str, storage: Spec | None = None, *, read_only: bool = False) -> Storage:
     """Open `url` with the given storage, or with the built-in one for its scheme."""
-    if storage is None and (storage := SCHEMES.get(scheme_of(url))) is None:
-        start = f", not '{scheme_of(url)}:'" if scheme_of(url) else ""
-        raise ConfigError(f"A buffer's URL starts with sqlite:///, postgresql://, file:// or queue://{start}.")
-    component: Any = plugins.build("storage", storage)
-    opened: Storage = component.open(url, read_only)
-    return opened
+    scheme = scheme_of(url)
+    if storage is None and scheme not in SCHEMES:
+        actual = f", not '{scheme}:'" if scheme else ""
+        raise ConfigError(f"A buffer's URL starts with sqlite:///, postgresql://, file:// or queue://{actual}.")
+    return plugins.build("storage", SCHEMES[scheme] if storage is None else storage).open(url, read_only)
 
 
 def _path(url: str, prefix: str) -> Path:

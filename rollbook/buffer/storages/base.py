@@ -1,4 +1,4 @@
-"""What the rest of Rollbook needs of a storage."""
+"""The interface that every storage backend of the buffer implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -9,41 +9,45 @@ from typing import Any, TypeVar
 from rollbook.errors import ConfigError, StorageError
 
 T = TypeVar("T")
-Rows = tuple[list[str], Iterable[Sequence[Any]]]
+Cursor = tuple[list[str], Iterable[Sequence[Any]]]  # The column names of a query, and a stream of its rows.
 
 
 class Storage(ABC):
-    """Runs transactions. A transaction is a module-level function that takes a `Database` and plain data."""
+    """A backend of the buffer, which runs transactions.
 
-    name: str  # for messages; holds no password
+    A transaction is a module-level function that takes a `Database` and picklable arguments, so that it can be sent to
+    a storage in another process.
+    """
 
-    @abstractmethod
-    def write(self, transaction: Callable[..., T], *arguments: Any, durable: bool = True) -> T:
-        """Run `transaction` atomically. Unless `durable`, a power cut may undo it."""
-
-    @abstractmethod
-    def read(self, transaction: Callable[..., T], *arguments: Any) -> T:
-        """Run a transaction that changes nothing, and so blocks nobody."""
+    name: str  # The name to show in messages. It contains no password.
 
     @abstractmethod
-    def query(self, sql: str) -> AbstractContextManager[Rows]:
-        """Column names and a stream of rows for a user's statement, which cannot write or stall the run."""
+    def write(self, transaction: Callable[..., T], *arguments: object, durable: bool = True) -> T:
+        """Run a transaction atomically and return its result. If `durable` is false, a power failure may undo it."""
+
+    @abstractmethod
+    def read(self, transaction: Callable[..., T], *arguments: object) -> T:
+        """Run a read-only transaction, which blocks no other process, and return its result."""
+
+    @abstractmethod
+    def query(self, sql: str) -> AbstractContextManager[Cursor]:
+        """Run a user's SQL statement in such a way that it cannot write or stall the run."""
 
     @abstractmethod
     def close(self) -> None: ...
 
     def limits(self, capacity: int | None, keep_steps: int | None) -> tuple[int | None, int | None]:
-        """The capacity and retention in force, given what the user asked for."""
+        """Return the `capacity` and `keep_steps` that apply, which are the user's values or this storage's defaults."""
         return capacity, keep_steps
 
     def save(self, path: Path) -> None:  # noqa: B027
-        """Copy the contents to `path`, if this storage would otherwise lose them with its process."""
+        """Write a snapshot of the buffer to `path`, if this storage is in memory."""
 
     def restore(self, path: Path) -> None:  # noqa: B027
-        """Take over what `save` left at `path`, if this storage has lost its contents."""
+        """Load the snapshot that `save` wrote to `path`, if this storage is in memory and is empty."""
 
     def check_condition(self, condition: str) -> None:
-        """Refuse a `where` that is not a condition on the `experiences` view."""
+        """Raise ConfigError unless a user's `where` is a valid SQL condition on the `experiences` view."""
         try:
             with self.query(f"SELECT 1 FROM experiences WHERE ({condition}\n) LIMIT 0") as (_, rows):
                 list(rows)

@@ -1,4 +1,4 @@
-"""A storage that is an SQL database. Transactions receive it, with a transaction open."""
+"""What the SQL storages have in common: running a transaction, retrying it, and executing its statements."""
 
 import importlib
 import json
@@ -10,7 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from rollbook.buffer import migrations, serialization
-from rollbook.buffer.schema import FORMAT
+from rollbook.buffer.schema import FORMAT, Row
 from rollbook.buffer.storages.base import Storage, T
 from rollbook.errors import StorageError
 from rollbook.experience import Experience, Group
@@ -20,18 +20,20 @@ RETRY_SECONDS = 120.0
 
 
 class Database(Storage):
+    """A storage that is an SQL database. It passes itself to each transaction function, with a transaction open."""
+
     connection: sa.Connection
-    driver: Any  # the same connection, as sqlite3 or psycopg has it
-    retrying = False  # whether an earlier try of the running transaction may have committed unseen
+    driver: Any  # The sqlite3 or psycopg connection underneath `connection`.
+    retrying = False  # Whether an earlier attempt at this transaction may have committed before its connection broke.
 
     def __init__(self, engine: sa.Engine, name: str, read_only: bool) -> None:
         self.name, self.dialect = name, engine.dialect.name
         self._engine, self._lock = engine, threading.RLock()
-        self._prepared: dict[sa.ClauseElement, tuple[str, Any, list[str] | None]] = {}
+        self._compiled: dict[sa.ClauseElement, tuple[str, dict[str, object], list[str] | None]] = {}
         try:
             self.connection = engine.connect()
         except sa.exc.DBAPIError as error:
-            raise self._failure(error) from error
+            raise self._storage_error(error) from error
         try:
             if self.read(lambda db: migrations.stored_format(db.connection)) != FORMAT:
                 if read_only:
@@ -41,10 +43,10 @@ class Database(Storage):
             self.close()
             raise
 
-    def write(self, transaction: Callable[..., T], *arguments: Any, durable: bool = True) -> T:
+    def write(self, transaction: Callable[..., T], *arguments: object, durable: bool = True) -> T:
         return self._run(transaction, arguments, writes=True, durable=durable)
 
-    def read(self, transaction: Callable[..., T], *arguments: Any) -> T:
+    def read(self, transaction: Callable[..., T], *arguments: object) -> T:
         return self._run(transaction, arguments, writes=False, durable=True)
 
     def close(self) -> None:
@@ -55,63 +57,69 @@ class Database(Storage):
     def execute(self, statement: sa.Executable, parameters: Any = None) -> "sa.CursorResult[*tuple[Any, ...]]":
         return self.connection.execute(statement, parameters)
 
-    def fetch(self, statement: sa.ClauseElement, **parameters: Any) -> list[tuple[Any, ...]]:
-        """Run a module-level statement straight on the driver, and return its rows as tuples.
+    def fetch(self, statement: sa.ClauseElement, **parameters: object) -> list[tuple[Any, ...]]:
+        """Run a module-level statement directly on the driver, and return its rows as tuples.
 
-        Put, lease and ack use this: SQLAlchemy's work on each call would be a tenth of their time.
+        Put, lease and ack use this, because SQLAlchemy's overhead would be a tenth of their time.
         """
-        if (prepared := self._prepared.get(statement)) is None:
+        if statement not in self._compiled:
             compiled: Any = statement.compile(self._engine)
-            prepared = self._prepared[statement] = compiled.string, compiled.params, compiled.positiontup
-        text, values, order = prepared
-        values = values | parameters
-        if order is not None:  # SQLite, which takes a list as JSON
-            values = [json.dumps(value) if isinstance(value, list) else value for value in map(values.get, order)]
-        cursor = self.driver.execute(text, values)
+            self._compiled[statement] = compiled.string, compiled.params, compiled.positiontup
+        sql, defaults, positional_names = self._compiled[statement]
+        values: Any = defaults | parameters
+        if positional_names is not None:  # SQLite takes its parameters by position, and a list as JSON.
+            values = [
+                json.dumps(value) if isinstance(value, list) else value for value in map(values.get, positional_names)
+            ]
+        cursor = self.driver.execute(sql, values)
         return cursor.fetchall() if cursor.description else []
 
-    def upsert(self, table: sa.Table, rows: Sequence[dict[str, Any]]) -> None:
+    def upsert(self, table: sa.Table, rows: Sequence[Row]) -> None:
         """Insert rows, replacing those with the same primary key."""
         if rows:
-            # Only the dialect in use: importing PostgreSQL's would add a tenth to the time of `rollbook status`.
+            # Import only the dialect in use. PostgreSQL's would add a tenth to the time of `rollbook status`.
             insert = importlib.import_module(f"sqlalchemy.dialects.{self.dialect}").insert(table)
-            rest = {column.name: insert.excluded[column.name] for column in table.c if not column.primary_key}
-            self.execute(insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=rest), rows)
+            updates = {column.name: insert.excluded[column.name] for column in table.c if not column.primary_key}
+            self.execute(insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=updates), rows)
 
     def pack(self, groups: Sequence[tuple[int, Group]]) -> list[bytes]:
-        """For each new group and its seq, the bytes from which `unpack` will rebuild its records."""
+        """Take new groups with their primary keys, and return for each the payload that `unpack` will receive."""
         return [serialization.pack(group.experiences) for _, group in groups]
 
     def unpack(self, data: bytes, texts: Sequence[tuple[str, str]]) -> list[Experience]:
         return serialization.unpack(data, texts)
 
     def reclaim(self) -> None:
-        """Free what `pack` put outside the database for groups that no longer have a payload."""
+        """Delete whatever `pack` wrote outside the database for groups that have since been pruned."""
 
     @abstractmethod
     def serialize(self) -> None:
-        """From here to its end, this transaction runs alone among those that call this."""
+        """Take the buffer's exclusive lock until the transaction ends. It blocks only others that take it too."""
 
     @abstractmethod
-    def insert_rows(self, table: sa.Table, rows: Sequence[tuple[Any, ...]]) -> None:
-        """Insert tuples that follow the table's columns, by the quickest way that the database has."""
+    def insert_rows(self, table: sa.Table, rows: Sequence[tuple[object, ...]]) -> None:
+        """Insert tuples whose values are in the order of the table's columns, as fast as the database allows."""
 
     @abstractmethod
-    def insert_groups(self, rows: Sequence[dict[str, Any]]) -> dict[str, int]:
-        """Insert rows of `groups` in order, and return the seq of each id that no other writer has just taken."""
+    def insert_groups(self, rows: Sequence[Row]) -> dict[str, int]:
+        """Insert rows into `groups` in order, and return their primary keys by id. A missing column is null.
+
+        An id that another writer has just inserted is skipped.
+        """
 
     @abstractmethod
     def _begin(self, writes: bool, durable: bool) -> None: ...
 
     @abstractmethod
-    def _passing(self, error: sa.exc.DBAPIError) -> bool:
-        """Whether the same transaction may succeed in a moment."""
+    def _is_transient(self, error: sa.exc.DBAPIError) -> bool:
+        """Return whether the failed transaction may succeed if it is retried."""
 
-    def _run(self, transaction: Callable[..., T], arguments: tuple[Any, ...], writes: bool, durable: bool) -> T:
+    def _run(self, transaction: Callable[..., T], arguments: tuple[object, ...], writes: bool, durable: bool) -> T:
         with self._lock:
             if self.connection.closed:
                 raise StorageError(f"The buffer {self.name} is closed.")
-            wait, self.retrying = Poller(RETRY_SECONDS), False
+            poller = Poller(RETRY_SECONDS)
+            self.retrying = False
             while True:
                 try:
                     with self.connection.begin():
@@ -119,17 +127,17 @@ class Database(Storage):
                         try:
                             self._begin(writes, durable)
                             return transaction(self, *arguments)
-                        except self._engine.dialect.loaded_dbapi.Error as error:  # from `driver`, past SQLAlchemy
-                            if lost := getattr(self.driver, "closed", False):
+                        except self._engine.dialect.loaded_dbapi.Error as error:  # `driver` bypasses SQLAlchemy.
+                            if is_closed := getattr(self.driver, "closed", False):
                                 self.connection.invalidate()
-                            raise sa.exc.DBAPIError(None, None, error, connection_invalidated=lost) from error
+                            raise sa.exc.DBAPIError(None, None, error, connection_invalidated=is_closed) from error
                 except sa.exc.DBAPIError as error:
-                    if wait.over or not self._passing(error):
-                        raise self._failure(error) from error
+                    if poller.over or not self._is_transient(error):
+                        raise self._storage_error(error) from error
                     self.retrying |= error.connection_invalidated
-                    wait.sleep(f"{self.name}: {first_line(error.orig)}")
+                    poller.sleep(f"{self.name}: {first_line(error.orig)}")
 
-    def _failure(self, error: sa.exc.DBAPIError) -> StorageError:
+    def _storage_error(self, error: sa.exc.DBAPIError) -> StorageError:
         return StorageError(f"Cannot use the buffer {self.name}: {first_line(error.orig)}")
 
 

@@ -1,6 +1,5 @@
-"""PostgreSQL through psycopg, for several machines."""
+"""The PostgreSQL storage, which several machines can share."""
 
-import functools
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -11,45 +10,57 @@ import psycopg
 import sqlalchemy as sa
 from psycopg.types.string import TextLoader
 
-from rollbook.buffer.schema import groups
-from rollbook.buffer.storages.base import Rows
+from rollbook.buffer.schema import Row, groups
+from rollbook.buffer.storages.base import Cursor
 from rollbook.buffer.storages.database import Database, first_line
 from rollbook.errors import ConfigError, StorageError, hide_passwords
 
 _LOCK = sa.text("SELECT pg_advisory_xact_lock(hashtext('rollbook'), hashtext(current_schema()))")
-_TYPES = {sa.SmallInteger: "int2", sa.BigInteger: "int8", sa.Integer: "int4", sa.Double: "float8", sa.Text: "text"}
+_TYPE_NAMES: dict[type, str] = {
+    sa.SmallInteger: "int2",
+    sa.Integer: "int4",
+    sa.BigInteger: "int8",
+    sa.Double: "float8",
+    sa.Text: "text",
+    sa.LargeBinary: "bytea",
+}
 _COLUMNS = ", ".join(groups.c.keys()[1:])
 _INSERT_GROUPS = sa.text(
     f"INSERT INTO groups ({_COLUMNS}) SELECT {_COLUMNS} FROM json_populate_recordset(NULL::groups, :rows) "
     "ON CONFLICT (id) DO NOTHING RETURNING id, seq"
 )
-# A peer that vanishes is noticed within a minute, and does not keep its locks.
-_DEFAULTS = {"connect_timeout": "10", "keepalives_idle": "20", "keepalives_interval": "10", "keepalives_count": "3"}
-# A machine that vanishes amid a transaction must not keep its locks for the hours that TCP would take to notice.
-_SESSION = """
+# With these options, the client notices within a minute that the server has vanished.
+_CONNECTION_OPTIONS = {
+    "connect_timeout": "10",
+    "keepalives_idle": "20",
+    "keepalives_interval": "10",
+    "keepalives_count": "3",
+}
+# A client that vanishes during a transaction must not keep its locks for the hours that TCP would take to notice.
+_SESSION_SETTINGS = """
     SET idle_in_transaction_session_timeout = '60s'; SET tcp_user_timeout = '60s';
     SET tcp_keepalives_idle = 20; SET tcp_keepalives_interval = 10; SET tcp_keepalives_count = 3; SET jit = off
 """
 # Every transaction is written to use an index. Plans made while the tables are new and small would scan them instead.
-_SESSION += "; SET enable_seqscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off"
+_SESSION_SETTINGS += "; SET enable_seqscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off"
 
 
 class PostgresStorage(Database):
     def __init__(self, url: str, read_only: bool = False) -> None:
-        given = _parse(url)
-        address = given.set(drivername="postgresql+psycopg", query={**_DEFAULTS, **given.query})
+        parsed = _parse_url(url)
+        address = parsed.set(drivername="postgresql+psycopg", query={**_CONNECTION_OPTIONS, **parsed.query})
         engine = sa.create_engine(address, poolclass=sa.NullPool, client_encoding="utf8")
         sa.event.listen(engine, "connect", _set_up_session)
-        super().__init__(engine, hide_passwords(unquote(given.set(query={}).render_as_string())), read_only)
+        super().__init__(engine, hide_passwords(unquote(parsed.set(query={}).render_as_string())), read_only)
 
     @contextmanager
-    def query(self, sql: str) -> Iterator[Rows]:
+    def query(self, sql: str) -> Iterator[Cursor]:
         arguments = self._engine.dialect.create_connect_args(self._engine.url)[1]
         try:
             with closing(psycopg.connect(**arguments)) as connection:
                 connection.read_only = True
-                connection.adapters.register_loader("jsonb", TextLoader)  # `info` is text on every storage
-                with connection.cursor("rollbook") as cursor:  # a named cursor streams, and takes one SELECT only
+                connection.adapters.register_loader("jsonb", TextLoader)  # `info` is text on every storage.
+                with connection.cursor("rollbook") as cursor:  # A named cursor streams, and accepts only one SELECT.
                     cursor.execute(sql.encode())
                     yield [column.name for column in cursor.description or ()], cursor
         except psycopg.Error as error:
@@ -58,38 +69,41 @@ class PostgresStorage(Database):
     def serialize(self) -> None:
         self.execute(_LOCK)
 
-    def insert_rows(self, table: sa.Table, rows: Sequence[tuple[Any, ...]]) -> None:
+    def insert_rows(self, table: sa.Table, rows: Sequence[tuple[object, ...]]) -> None:
         with self.driver.cursor() as cursor, cursor.copy(f"COPY {table.name} FROM STDIN (FORMAT binary)") as copy:
-            copy.set_types(_copy_types(table))
+            copy.set_types([_TYPE_NAMES[type(column.type)] for column in table.c])
             for row in rows:
                 copy.write_row(row)
 
-    def insert_groups(self, rows: Sequence[dict[str, Any]]) -> dict[str, int]:
+    def insert_groups(self, rows: Sequence[Row]) -> dict[str, int]:
         return dict(self.fetch(_INSERT_GROUPS, rows=json.dumps(rows)))
 
     def _begin(self, writes: bool, durable: bool) -> None:
         if not durable:
             self.driver.execute("SET LOCAL synchronous_commit = off")
 
-    def _passing(self, error: sa.exc.DBAPIError) -> bool:
+    def _is_transient(self, error: sa.exc.DBAPIError) -> bool:
         code = getattr(error.orig, "sqlstate", None) or ""
         unreachable = isinstance(error.orig, psycopg.OperationalError) and not code
         return error.connection_invalidated or unreachable or code.startswith(("08", "40", "57P"))
 
 
 class _BinaryCursor(psycopg.Cursor[Any]):
-    """As text, payloads would travel in hexadecimal."""
+    """A cursor that receives results in binary. In text format, payloads would be sent in hexadecimal."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.format = psycopg.pq.Format.BINARY
 
 
-def _parse(url: str) -> sa.URL:
-    """A password with a bare `@` would be split, and its rest sent out and quoted as the host or the database."""
+def _parse_url(url: str) -> sa.URL:
+    """Parse a PostgreSQL URL, and reject one whose password contains an unescaped `@`.
+
+    The rest of such a password would be taken for the host or the database, and so be sent out and quoted in errors.
+    """
     try:
         parsed = sa.make_url(url)
-    except (ValueError, sa.exc.ArgumentError):  # its message may quote the password, so it is not kept as the cause
+    except (ValueError, sa.exc.ArgumentError):  # The error may quote the password, so it is not kept as the cause.
         parsed = None
     after_password = url.partition("://")[2].partition(":")[2].partition("@")[2] if parsed and parsed.password else ""
     if parsed is None or "@" in f"{parsed.host}{parsed.database}{after_password}":
@@ -100,11 +114,6 @@ def _parse(url: str) -> sa.URL:
 
 
 def _set_up_session(connection: psycopg.Connection[Any], _: object) -> None:
-    connection.execute(_SESSION)
+    connection.execute(_SESSION_SETTINGS)
     connection.commit()
     connection.cursor_factory = _BinaryCursor
-
-
-@functools.cache
-def _copy_types(table: sa.Table) -> list[str]:
-    return [next((name for kind, name in _TYPES.items() if isinstance(c.type, kind)), "bytea") for c in table.c]
