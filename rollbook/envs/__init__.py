@@ -1,1 +1,1 @@
-"""Games that come with Rollbook."""
+"""The built-in environments and games."""

@@ -1,4 +1,4 @@
-"""ALFWorld's text games, from the folder that `alfworld-download` fills."""
+"""The `alfworld` environment and its tasks, read from the folder that `alfworld-download` fills."""
 
 import json
 import os
@@ -15,29 +15,29 @@ class AlfWorld(TextGame):
 
     package: ClassVar[str] = "alfworld"
 
-    def start(self, idle: Any, seed: int, row: dict[str, Any]) -> Any:
+    def start(self, idle_env: Any, seed: int, row: dict[str, Any]) -> Any:
         import textworld
         from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
 
         if "game" not in row:
             raise ConfigError("An ALFWorld task needs a `game` column. Set tasks.path to {name: alfworld}.")
-        path = str(_data() / row["game"])
-        if idle is None:
+        path = str(_data_folder() / row["game"])
+        if idle_env is None:
             return textworld.start(path, textworld.EnvInfos(admissible_commands=True, won=True), [AlfredDemangler])
-        idle.load(path)
-        return idle
+        idle_env.load(path)
+        return idle_env
 
 
 def games(split: str = "train") -> Iterator[dict[str, str]]:
-    """A task for each solvable game of a split, leaving out the kinds that ALFWorld itself does not support."""
-    folder = _data() / "json_2.1.1" / split
+    """Yield a task for each solvable game of a split, except the kinds that ALFWorld itself does not support."""
+    folder = _data_folder() / "json_2.1.1" / split
     if not (paths := sorted(folder.glob("**/game.tw-pddl"))):
         raise ConfigError(f"{folder} holds no ALFWorld games. Run alfworld-download, or set ALFWORLD_DATA.")
     for path in paths:
-        game = path.relative_to(_data()).as_posix()
+        game = path.relative_to(_data_folder()).as_posix()
         if "movable" not in game and "Sliced" not in game and json.loads(path.read_bytes()).get("solvable"):
             yield {"game": game}
 
 
-def _data() -> Path:
+def _data_folder() -> Path:
     return Path(os.environ.get("ALFWORLD_DATA", "~/.cache/alfworld")).expanduser()

@@ -1,4 +1,4 @@
-"""Self-play on any game with PettingZoo's turn-based API, discrete actions and action masks."""
+"""The `pettingzoo` workflow: self-play on a turn-based PettingZoo game with discrete actions and action masks."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -19,32 +19,33 @@ class PettingZoo(SelfPlay):
     env: EnvSpec
     eval_opponents: list[Literal["random"]] = Field(["random"], min_length=1)
 
-    def begin(self, seed: int) -> TurnBasedGame:
+    def new_game(self, seed: int) -> TurnBasedGame:
         factory, options = plugins.check("env", self.env)
-        return _Round(factory(**options), seed)
+        return _PettingZooGame(factory(**options), seed)
 
 
-class _Round(TurnBasedGame):
+class _PettingZooGame(TurnBasedGame[str]):
     def __init__(self, env: Any, seed: int) -> None:
         env.reset(seed=seed % 2**32)
-        self._env, self.seats = env, list(env.agents)
-        self._totals: defaultdict[Any, float] = defaultdict(float)
-        self._moves: defaultdict[Any, list[int]] = defaultdict(list)
+        self._env = env
+        self.seats = list(env.agents)
+        self._totals: defaultdict[str, float] = defaultdict(float)
+        self._moves: defaultdict[str, list[int]] = defaultdict(list)
 
-    def turn(self) -> tuple[Any, np.ndarray, np.ndarray] | None:
+    def turn(self) -> tuple[str, np.ndarray, np.ndarray] | None:
         env = self._env
         while env.agents and not all(env.terminations[agent] or env.truncations[agent] for agent in env.agents):
-            seen, _, terminated, truncated, info = env.last()
+            observation, _, terminated, truncated, info = env.last()
             if terminated or truncated:
-                env.step(None)  # one seat is out, and the others play on
+                env.step(None)  # This seat is out, and the others play on.
                 continue
-            parts = {**info, **(seen if isinstance(seen, Mapping) else {"observation": seen})}
-            if "action_mask" not in parts or "observation" not in parts:
+            fields = {**info, **(observation if isinstance(observation, Mapping) else {"observation": observation})}
+            if "action_mask" not in fields or "observation" not in fields:
                 raise ValueError("an observation needs `observation`, and an `action_mask` in it or in the seat's info")
-            return env.agent_selection, np.array(parts["observation"]), np.array(parts["action_mask"], np.bool_)
+            return env.agent_selection, np.array(fields["observation"]), np.array(fields["action_mask"], np.bool_)
         return None
 
-    def play(self, action: int) -> dict[Any, float]:
+    def play(self, action: int) -> dict[str, float]:
         self._moves[self._env.agent_selection].append(action)
         self._env.step(action)
         self.timed_out = any(self._env.truncations.values()) and not any(self._env.terminations.values())
@@ -52,14 +53,14 @@ class _Round(TurnBasedGame):
             self._totals[seat] += float(reward)
         return {}
 
-    def outcome(self, seat: Any) -> float:
+    def outcome(self, seat: str) -> float:
         return self._totals[seat]
 
-    def won(self, seat: Any) -> bool:
+    def won(self, seat: str) -> bool:
         best_of_others = max((self._totals[other] for other in self.seats if other != seat), default=0)
         return not at_least(best_of_others, self._totals[seat])
 
-    def log(self, seat: Any) -> str:
+    def log(self, seat: str) -> str:
         return f"{seat} played {', '.join(map(str, self._moves[seat])) or 'nothing'}"
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
-"""What TextWorld and ALFWorld share: Gymnasium's interface here, and the game itself in another process.
+"""The base of TextWorld and ALFWorld: a Gymnasium-style environment whose game runs in a worker process.
 
-Their engines are not thread-safe, overwrite `sys.argv` and map memory that they never free. So a few processes hold
-all the games, and keep finished ones to load the next into.
+Their interpreters are not thread-safe, overwrite `sys.argv` and map memory that they never free. So a few worker
+processes hold all the games, and reuse the interpreter of a finished game for the next one.
 """
 
 import re
@@ -9,7 +9,8 @@ import threading
 import uuid
 from abc import abstractmethod
 from collections import defaultdict
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, TypedDict, TypeVar
 
 from pydantic import Field, PrivateAttr
 
@@ -17,108 +18,124 @@ from rollbook.errors import require_extra
 from rollbook.plugins import Options
 from rollbook.utils.subprocess_worker import SubprocessWorker
 
-Step = tuple[str, float, bool, bool, dict[str, Any]]
+T = TypeVar("T")
 
-_lock = threading.Lock()
-_hosts: defaultdict[int, SubprocessWorker] = defaultdict(SubprocessWorker)  # in the explorer
-_playing: defaultdict[int, set[str]] = defaultdict(set)  # likewise: the games in each host
-_live: dict[str, Any] = {}  # in a host
-_idle: defaultdict[type, list[Any]] = defaultdict(list)  # likewise
+
+class GameState(TypedDict):
+    text: str
+    admissible_commands: list[str]
+    score: float  # the fraction of the game's maximum score
+    won: bool
+    lost: bool
+
+
+# These live in the explorer's process.
+_workers_lock = threading.Lock()
+_workers: defaultdict[int, SubprocessWorker] = defaultdict(SubprocessWorker)
+_games_by_worker: defaultdict[int, set[str]] = defaultdict(set)
+# These live in each worker process, and hold TextWorld's untyped environments.
+_running_envs: dict[str, tuple[Any, GameState]] = {}
+_idle_envs: defaultdict[type, list[Any]] = defaultdict(list)
 
 
 class TextGame(Options):
-    package: ClassVar[str]  # also the name of the extra that installs it
+    package: ClassVar[str]  # The extra that installs this package has the same name.
 
-    show_commands: bool = True  # list the admissible commands under each observation
+    show_commands: bool = True  # If true, each observation lists the admissible commands.
     processes: int = Field(2, ge=1)
-    timeout: float = Field(300.0, gt=0)  # seconds for one step, or to make and load a game
-    _key: str = PrivateAttr(default_factory=lambda: uuid.uuid4().hex)
-    _host: int | None = PrivateAttr(None)
+    timeout: float = Field(300.0, gt=0)  # seconds for one step, or to generate and load a game
+    _game_id: str = PrivateAttr(default_factory=lambda: uuid.uuid4().hex)
+    _worker_index: int | None = PrivateAttr(None)
     _score: float = PrivateAttr(0.0)
 
-    def model_post_init(self, _: Any) -> None:
+    def model_post_init(self, _: object) -> None:
         require_extra(self.package)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, GameState]:
         self.close()
-        with _lock:
-            self._host = min(range(self.processes), key=lambda number: len(_playing[number]))
-            _playing[self._host].add(self._key)
-        state = self._ask(_begin, self, seed or 0, options or {})
+        with _workers_lock:
+            self._worker_index = min(range(self.processes), key=lambda index: len(_games_by_worker[index]))
+            _games_by_worker[self._worker_index].add(self._game_id)
+        state = self._in_worker(_reset, seed or 0, options or {})
         self._score = 0.0
         return self._observation(state), state
 
-    def step(self, action: str) -> Step:
-        """The reward is the share of the game's whole score that this step won."""
-        state = self._ask(_step, self, " ".join(action.strip().partition("\n")[0].split())[:150])
-        gain, self._score = state["score"] - self._score, state["score"]
-        return self._observation(state), gain, state["won"] or state["lost"], False, state
+    def step(self, action: str) -> tuple[str, float, bool, bool, GameState]:
+        """Play the action's first line. The reward is the fraction of the game's maximum score that this step won."""
+        first_line = action.strip().partition("\n")[0]
+        state = self._in_worker(_step, " ".join(first_line.split())[:150])
+        reward = state["score"] - self._score
+        self._score = state["score"]
+        return self._observation(state), reward, state["won"] or state["lost"], False, state
 
     def close(self) -> None:
-        if self._host is not None:
-            _playing[self._host].discard(self._key)
-            self._ask(_end, self)
-            self._host = None
+        if self._worker_index is not None:
+            _games_by_worker[self._worker_index].discard(self._game_id)
+            self._in_worker(_close)
+            self._worker_index = None
 
     @abstractmethod
-    def start(self, idle: Any, seed: int, row: dict[str, Any]) -> Any:
-        """In a host: a TextWorld environment with the task's game loaded. `idle` is one to reuse, or None."""
+    def start(self, idle_env: Any, seed: int, row: dict[str, Any]) -> Any:
+        """Return a TextWorld environment with the task's game loaded. It runs in a worker, and may reuse `idle_env`."""
 
     def accepts(self, command: str) -> bool:
+        """Return whether a command that is not among the admissible ones may still be sent to the game."""
         return True
 
-    def describe(self, state: Any) -> str:
-        return str(state.feedback).strip()
+    def clean(self, feedback: str) -> str:
+        """Return the game's output as the model should see it."""
+        return feedback.strip()
 
-    def _ask(self, function: Any, *arguments: Any) -> Any:
-        if self._host is None:
+    def _in_worker(self, function: Callable[..., T], *arguments: object) -> T:
+        if self._worker_index is None:
             raise RuntimeError("call reset before step")
-        with _lock:
-            host = _hosts[self._host]
-        return host.run(self.timeout, function, *arguments)
+        with _workers_lock:
+            worker = _workers[self._worker_index]
+        return worker.run(self.timeout, function, self, *arguments)
 
-    def _observation(self, state: dict[str, Any]) -> str:
+    def _observation(self, state: GameState) -> str:
         commands = f"\n\nCommands: {', '.join(state['admissible_commands'])}" if self.show_commands else ""
         return f"{state['text']}{commands}"
 
 
-def _begin(game: TextGame, seed: int, row: dict[str, Any]) -> dict[str, Any]:
-    idle = _idle[type(game)]
-    env = game.start(idle.pop() if idle else None, seed, row)
-    summary = _summary(game, env.reset())
-    _live[game._key] = env, summary
-    return summary
+def _reset(game: TextGame, seed: int, row: dict[str, Any]) -> GameState:
+    idle_envs = _idle_envs[type(game)]
+    env = game.start(idle_envs.pop() if idle_envs else None, seed, row)
+    state = _game_state(game, env.reset())
+    _running_envs[game._game_id] = env, state
+    return state
 
 
-def _step(game: TextGame, command: str) -> dict[str, Any]:
-    if game._key not in _live:
-        raise RuntimeError("the game was lost with its process")
-    env, summary = _live[game._key]
-    command = _plain(command)
-    listed = {_plain(each): each for each in summary["admissible_commands"]}.get(command)
-    if listed or game.accepts(command):
-        summary = _summary(game, env.step(listed or command)[0])
+def _step(game: TextGame, command: str) -> GameState:
+    if game._game_id not in _running_envs:
+        raise RuntimeError("the game was lost when its worker process ended")
+    env, state = _running_envs[game._game_id]
+    command = _normalize(command)
+    admissible = {_normalize(listed): listed for listed in state["admissible_commands"]}.get(command)
+    if admissible or game.accepts(command):
+        state = _game_state(game, env.step(admissible or command)[0])
     else:
-        summary = summary | {"text": "Nothing happens."}
-    _live[game._key] = env, summary
-    return dict(summary)
+        state["text"] = "Nothing happens."
+    _running_envs[game._game_id] = env, state
+    return state
 
 
-def _plain(command: str) -> str:
-    """One command in lower case, with no character that an interpreter would take for its own."""
+def _close(game: TextGame) -> None:
+    if game._game_id in _running_envs:
+        env, _ = _running_envs.pop(game._game_id)
+        _idle_envs[type(game)].append(env)
+
+
+def _normalize(command: str) -> str:
+    """Return a command in lower case, without the characters that are special to an interpreter."""
     return " ".join(re.sub(r"[^\w ',-]", " ", command, flags=re.ASCII).lower().split())
 
 
-def _end(game: TextGame) -> None:
-    if game._key in _live:
-        _idle[type(game)].append(_live.pop(game._key)[0])
-
-
-def _summary(game: TextGame, state: Any) -> dict[str, Any]:
+def _game_state(game: TextGame, env_state: Any) -> GameState:
     return {
-        "text": game.describe(state),
-        "admissible_commands": list(state["admissible_commands"] or ()),
-        "score": (state.get("score") or 0) / (state.get("max_score") or 1),
-        "won": bool(state["won"]),
-        "lost": bool(state["lost"]),
+        "text": game.clean(str(env_state.feedback)),
+        "admissible_commands": list(env_state["admissible_commands"] or ()),
+        "score": (env_state.get("score") or 0) / (env_state.get("max_score") or 1),
+        "won": bool(env_state["won"]),
+        "lost": bool(env_state["lost"]),
     }

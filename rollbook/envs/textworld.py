@@ -1,4 +1,4 @@
-"""TextWorld, on games that it makes from each task's seed."""
+"""The `textworld` environment, which generates a game from each task's seed."""
 
 import re
 from pathlib import Path
@@ -10,12 +10,12 @@ from pydantic import Field
 from rollbook.envs.text_games import TextGame
 from rollbook.utils import atomic_io
 
-# Commands to the interpreter rather than the game: they write files, ask questions back, or turn its reports off.
+# These commands address the interpreter, not the game. They write files, ask questions back, or turn its reports off.
 _META = re.compile(r"\b(save|restore|restart|quit|q|undo|script|transcript|unscript|replay|recording|tw-\S*)\b")
 
 
 class TextWorld(TextGame):
-    """A `game` column names a file of your own in `folder`. Any other row gets a game of this size, made once."""
+    """Plays the file in `folder` that a row's `game` column names. Other rows get a generated game, which is cached."""
 
     package: ClassVar[str] = "textworld"
 
@@ -24,28 +24,26 @@ class TextWorld(TextGame):
     quest_length: int = Field(2, ge=1)
     folder: Path = Path("~/.cache/rollbook/textworld")
 
-    def start(self, idle: Any, seed: int, row: dict[str, Any]) -> Any:
+    def start(self, idle_env: Any, seed: int, row: dict[str, Any]) -> Any:
         import textworld
 
-        if idle is not None:
-            idle.close()
-        wanted = dict.fromkeys(("admissible_commands", "score", "max_score", "won", "lost"), True)
-        env = textworld.start(
-            str(self.folder.expanduser() / row["game"] if row.get("game") else self._made(seed)),
-            textworld.EnvInfos(**wanted),
-        )
+        if idle_env is not None:
+            idle_env.close()
+        path = self.folder.expanduser() / row["game"] if row.get("game") else self._generate(seed)
+        infos = textworld.EnvInfos(admissible_commands=True, score=True, max_score=True, won=True, lost=True)
+        env = textworld.start(str(path), infos)
         env.seed(seed + 1)
         return env
 
     def accepts(self, command: str) -> bool:
         return bool(command) and not _META.search(command)
 
-    def describe(self, state: Any) -> str:
-        """Without the banner, the status line and runs of blank lines."""
-        text = re.sub(r"(?s)\A.*\$\$[^\n]*\n", "", str(state.feedback))
+    def clean(self, feedback: str) -> str:
+        """Remove the banner, the status line and runs of blank lines."""
+        text = re.sub(r"(?s)\A.*\$\$[^\n]*\n", "", feedback)
         return re.sub(r"\n\s*\n\s*", "\n\n", re.sub(r"(?m)^>.*$", "", text)).strip()
 
-    def _made(self, seed: int) -> Path:
+    def _generate(self, seed: int) -> Path:
         import textworld
 
         name = f"{textworld.__version__}-{self.rooms}-{self.objects}-{self.quest_length}-{seed}"

@@ -1,1 +1,1 @@
-"""The side that generates. `loop` is the place to start reading."""
+"""The explorer, the worker that generates and scores rollouts. Start reading at `loop.py`."""

@@ -1,4 +1,4 @@
-"""The object through which a workflow talks to the model. It records every call, and lets no cut-off pass."""
+"""`Chat`, through which a workflow talks to a language model. It records every call, including truncated ones."""
 
 import asyncio
 import contextlib
@@ -22,46 +22,48 @@ from rollbook.utils.concurrency import in_thread
 class Chat(EpisodeSession):
     """One episode's conversation. The model sees `messages`, which a workflow may edit, and the schemas in `tools`."""
 
-    def __init__(self, engine: LanguageEngine, settings: SamplingConfig, task_id: str, episode_id: str) -> None:
-        super().__init__(settings, task_id, episode_id)
+    def __init__(
+        self, engine: LanguageEngine, sampling: SamplingConfig, task_id: str, group_id: str, member: int
+    ) -> None:
+        super().__init__(sampling, task_id, group_id, member)
         self.messages: list[Message] = []
         self.tools: list[Mapping[str, Any]] = []
-        self.stop_reason: str | None = None  # in place of the last reply's own, if that finished
+        self.stop_reason: str | None = None  # If set, it replaces the last response's own, unless that was truncated.
         self._engine = engine
         self._records: list[Experience] = []
-        self._last: token_history.PreviousTurn | None = None
-        self._opening = 0  # messages of the first prompt, which are never dropped
-        self._dropped = 0  # turns
+        self._previous_turn: token_history.PreviousTurn | None = None
+        self._initial_message_count = 0  # The first prompt's messages are never dropped.
+        self._dropped_turns = 0
 
     async def send(self, prompt: str | Sequence[Any]) -> str:
-        """Add a user's message, as text or as a list of parts, or else a list of messages. Return the model's reply.
+        """Add a user message, as text or a list of parts, or else a list of messages. Return the model's response.
 
-        If the prompt does not fit or the reply is cut off, this does not return: the episode ends, marked.
+        If the prompt does not fit or the response is truncated, this does not return, and the episode ends there.
         """
-        reply: str = await self._take_turn(self._send, _as_messages(prompt))
-        return reply
+        return await self._call_on_engine_loop(self._send, _as_messages(prompt))
 
     def reward_step(self, reward: float) -> None:
-        """Give the last reply a reward of its own, which adds to the episode's."""
-        record = self._latest()
+        """Give the last response a step reward, which is added to the episode's reward."""
+        record = self._last_record()
         rewards = np.zeros(len(record.tokens)) if record.step_rewards is None else record.step_rewards.copy()
         rewards[-1] += require_finite("a step's reward", reward)
         total = record.info.get("step_reward", 0.0) + float(reward)
         self._records[-1] = record.replace(step_rewards=rewards, info=record.info | {"step_reward": total})
 
     def note(self, **facts: Any) -> None:
-        """Add to the `info` of the last reply's record alone."""
-        self._records[-1] = self._latest().replace(info=self._latest().info | facts)
+        """Add entries to the `info` of the last response's record only."""
+        record = self._last_record()
+        self._records[-1] = record.replace(info=record.info | facts)
 
     def _episodes(self) -> list[Episode]:
         return [Episode(self.episode_id, self._records.copy(), self.messages)]
 
-    def _conclude(self, episodes: list[Episode], result: Any) -> None:
+    def _apply_result(self, episodes: list[Episode], result: object) -> None:
         [episode] = episodes
         if not episode.records:
             raise RuntimeError("the workflow never called `await chat.send(...)`")
         last = episode.records[-1]
-        episode.info = last.replace(info=self.info).info  # an `info` that is not JSON is the workflow's failure
+        episode.info = last.replace(info=self.info).info  # This fails the workflow if its `info` is not JSON.
         if episode.finished:
             episode.records[-1] = last.replace(stop_reason=self.stop_reason or last.stop_reason)
             episode.scores = {} if result is None else {"workflow": (1.0, to_components(result))}
@@ -69,141 +71,155 @@ class Chat(EpisodeSession):
     def _ended(self) -> bool:
         return super()._ended() or (bool(self._records) and self._records[-1].finish_reason != "stop")
 
-    def _last_stop_string(self) -> str:
-        """The stop string at the end of the last response, or "" if it ended otherwise."""
-        stop_reason = self._records[-1].stop_reason
-        return stop_reason if stop_reason and stop_reason in self._settings.stop else ""
-
-    def _latest(self) -> Experience:
+    def _last_record(self) -> Experience:
         if self._ended():
             raise Truncated
         if not self._records:
-            raise RuntimeError("there is no reply yet: call `await chat.send(...)` first")
+            raise RuntimeError("there is no response yet: call `await chat.send(...)` first")
         return self._records[-1]
 
-    async def _send(self, new: list[Message]) -> str:
+    async def _send(self, new_messages: list[Message]) -> str:
+        messages, prompt = await self._prepare(new_messages)
+        request = self._request(prompt)
+        loaded_messages = messages[len(messages) - len(new_messages) :]
+        new_text = "\n\n".join(text_of(message, media_io.MARKERS) for message in loaded_messages)
+        if limit := self._exceeded_limit(prompt.length):
+            nothing_sampled = Generation([], [], [], "length", limit)
+            self._record(request, nothing_sampled, abridge(new_text) if prompt.overflows else new_text)
+            raise Truncated
+        generation = await self._generate(request, new_text)
+        record = self._record(request, generation, new_text)
+        if generation.finish_reason != "stop":
+            raise Truncated
+        response = record.response
+        if prompt.text.rstrip().endswith("<think>") and "</think>" not in response:
+            self._records[-1] = record.replace(info=record.info | {"unclosed_thinking": True})
+        self.messages[:] = [*messages, {"role": "assistant", "content": response}]
+        sampled = generation.tokens
+        if generation.stop_reason != record.stop_reason:  # The template writes its end-of-turn token itself.
+            sampled = sampled[:-1]
+        self._previous_turn = token_history.PreviousTurn(prompt, sampled, response) if sampled else None
+        return response
+
+    async def _prepare(self, new_messages: list[Message]) -> tuple[list[Message], token_history.Prompt]:
+        """Return the conversation with the new messages, and its prompt. Images and videos are read in a thread."""
         if self.tools and not self._records:
             self._engine.vocabulary.check_tools(self.tools)
+        messages = [*self.messages, *new_messages]
         if not self.messages or not self._records:
-            self._opening, self._dropped = len(self.messages) + len(new), 0
-        given = [*self.messages, *new]
-        if self._last and {"role": "assistant", "content": self._last.reply} not in given:
-            self._last = None  # the workflow has rewritten the last reply
-        messages, prompt = self._fit(given) if media_io.is_text(given) else await in_thread(lambda: self._fit(given))
-        request = self._request(prompt)
-        asked = "\n\n".join(text_of(message, media_io.MARKERS) for message in messages[len(messages) - len(new) :])
-        if limit := self._exceeded_limit(prompt.length):
-            asked = abridge(asked) if prompt.overflows else asked
-            self._record(request, Generation([], [], [], "length", limit), asked)
-            raise Truncated
+            self._initial_message_count, self._dropped_turns = len(messages), 0
+        if self._previous_turn and {"role": "assistant", "content": self._previous_turn.response} not in messages:
+            self._previous_turn = None  # The workflow has rewritten the last response.
+        if media_io.is_text(messages):
+            return self._build_prompt(messages)
+        return await in_thread(lambda: self._build_prompt(messages))
+
+    def _build_prompt(self, messages: list[Message]) -> tuple[list[Message], token_history.Prompt]:
+        """Tokenize the messages. `drop_old_turns` drops the oldest turns, never the newest, until a response fits."""
+        messages = [media_io.load(message) for message in messages]
+        engine, sampling = self._engine, self._sampling
+        max_length = min(sampling.max_prompt_tokens or engine.max_model_len, engine.max_model_len)
+        target_length = min(max_length, engine.max_model_len - sampling.max_response_tokens)
+        while True:
+            prompt = token_history.build(engine.vocabulary, messages, self.tools, self._previous_turn, max_length)
+            droppable = range(self._initial_message_count, len(messages))
+            turn_starts = [index for index in droppable if messages[index]["role"] == "assistant"]
+            if not sampling.drop_old_turns or prompt.length <= target_length or len(turn_starts) < 2:
+                return messages, prompt
+            del messages[turn_starts[0] : turn_starts[1]]
+            self._dropped_turns += 1
+
+    def _request(self, prompt: token_history.Prompt) -> Request:
+        return Request(
+            tokens=prompt.tokens,
+            inputs=media.to_inputs(prompt.media),
+            max_tokens=self._sampling.max_response_tokens,
+            seed=self._seed(len(self._records)),
+            temperature=self._sampling.temperature,
+            top_p=self._sampling.top_p,
+            top_k=self._sampling.top_k,
+            stop=self._sampling.stop,
+        )
+
+    def _exceeded_limit(self, prompt_length: int) -> str | None:
+        if prompt_length > (self._sampling.max_prompt_tokens or prompt_length):
+            return "max_prompt_tokens"
+        return "max_model_len" if prompt_length >= self._engine.max_model_len else None
+
+    async def _generate(self, request: Request, new_text: str) -> Generation:
+        """Run a request. If this call is cancelled, abort the request and record what was sampled until then."""
         generating = asyncio.ensure_future(self._engine.generate(request))
         try:
-            generation = await asyncio.shield(generating)
+            return await asyncio.shield(generating)
         except asyncio.CancelledError:
-            while not generating.done():  # the engine may not have the request yet, and a second cancellation may come
+            while not generating.done():  # The engine may not have the request yet, and another cancellation may come.
                 self._engine.abort(request)
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.wait([generating], timeout=0.01)
             try:
-                self._record(request, generating.result(), asked)
+                self._record(request, generating.result(), new_text)
             except Exception as error:
                 self._engine_failed(error)
             raise
         except Exception as error:
             raise self._engine_failed(error) from error.__cause__
-        reply = self._record(request, generation, asked)
-        if generation.finish_reason != "stop":
-            raise Truncated
-        if prompt.text.rstrip().endswith("<think>") and "</think>" not in reply:
-            self._records[-1] = self._records[-1].replace(info=self._records[-1].info | {"unclosed_thinking": True})
-        self.messages[:] = [*messages, {"role": "assistant", "content": reply}]
-        sampled = generation.tokens
-        if generation.stop_reason != self._records[-1].stop_reason:  # The template writes its end of turn itself.
-            sampled = sampled[:-1]
-        self._last = token_history.PreviousTurn(prompt, sampled, reply) if sampled else None
-        return reply
 
-    def _fit(self, given: list[Message]) -> tuple[list[Message], token_history.Prompt]:
-        """With `drop_old_turns`, turns go, oldest first, until a whole reply has room. The newest always stays."""
-        messages, settings = list(map(media_io.load, given)), self._settings
-        room = min(settings.max_prompt_tokens or 2**31, self._engine.max_model_len - settings.max_response_tokens)
-        max_tokens = min(settings.max_prompt_tokens or 2**31, self._engine.max_model_len)
-        while True:
-            prompt = token_history.build(self._engine.vocabulary, messages, self.tools, self._last, max_tokens)
-            turns = [at for at, each in enumerate(messages) if at >= self._opening and each["role"] == "assistant"]
-            if not settings.drop_old_turns or prompt.length <= room or len(turns) < 2:
-                return messages, prompt
-            del messages[turns[0] : turns[1]]
-            self._dropped += 1
-
-    def _request(self, prompt: token_history.Prompt) -> Request:
-        settings = self._settings
-        return Request(
-            tokens=prompt.tokens,
-            inputs=media.to_inputs(prompt.media),
-            max_tokens=settings.max_response_tokens,
-            seed=self._seed(len(self._records)),
-            temperature=settings.temperature,
-            top_p=settings.top_p,
-            top_k=settings.top_k,
-            stop=settings.stop,
-        )
-
-    def _exceeded_limit(self, length: int) -> str | None:
-        if length > (self._settings.max_prompt_tokens or length):
-            return "max_prompt_tokens"
-        return "max_model_len" if length >= self._engine.max_model_len else None
-
-    def _record(self, request: Request, generation: Generation, asked: str) -> str:
+    def _record(self, request: Request, generation: Generation, new_text: str) -> Experience:
+        """Append and return the record of one model call. `new_text` is the text of the messages that it added."""
         sampled, stop_reason = generation.tokens, generation.stop_reason
-        vocabulary = self._engine.vocabulary
-        reply = vocabulary.decode(sampled[:-1] if stop_reason == "eos" else sampled)
+        tokenizer = self._engine.vocabulary
+        response = tokenizer.decode(sampled[:-1] if stop_reason == "eos" else sampled)
         if generation.finish_reason == "stop" and stop_reason in request.stop:
-            reply, stop, _ = reply.partition(stop_reason)  # The last token may run on past the stop string.
-            if _is_end_of_turn(vocabulary, stop_reason):
+            response, stop, _ = response.partition(stop_reason)  # The last token may run on past the stop string.
+            if _is_end_of_turn(tokenizer, stop_reason):
                 stop_reason = "eos"
             else:
-                reply += stop
-        before = (len(request.tokens), 0)
-        self._records.append(
-            Experience(
-                tokens=np.array([*request.tokens, *sampled]),
-                action_mask=np.pad(np.ones(len(sampled), np.bool_), before),
-                logprobs=np.pad(np.array(generation.logprobs, np.float32), before),
-                token_versions=np.pad(np.array(generation.versions, np.int32), before),
-                finish_reason=generation.finish_reason,
-                truncate_status="prompt_truncated" if generation.finish_reason == "length" and not sampled else None,
-                stop_reason=stop_reason,
-                policy_version=min(generation.versions, default=self._engine.version),
-                temperature=request.temperature,
-                top_p=request.top_p,
-                top_k=request.top_k,
-                prompt=asked,
-                response=reply,
-                task_id=self._task_id,
-                episode_id=self.episode_id,
-                turn=len(self._records),
-                inputs=request.inputs,
-                info={"dropped_turns": self._dropped} if self._dropped else {},
-            )
+                response += stop
+        prompt_padding = (len(request.tokens), 0)
+        record = Experience(
+            tokens=np.array([*request.tokens, *sampled]),
+            action_mask=np.pad(np.ones(len(sampled), np.bool_), prompt_padding),
+            logprobs=np.pad(np.array(generation.logprobs, np.float32), prompt_padding),
+            token_versions=np.pad(np.array(generation.versions, np.int32), prompt_padding),
+            finish_reason=generation.finish_reason,
+            truncate_status="prompt_truncated" if generation.finish_reason == "length" and not sampled else None,
+            stop_reason=stop_reason,
+            policy_version=min(generation.versions, default=self._engine.version),
+            temperature=request.temperature,
+            top_p=request.top_p,
+            top_k=request.top_k,
+            prompt=new_text,
+            response=response,
+            task_id=self._task_id,
+            episode_id=self.episode_id,
+            turn=len(self._records),
+            inputs=request.inputs,
+            info={"dropped_turns": self._dropped_turns} if self._dropped_turns else {},
         )
-        return reply
+        self._records.append(record)
+        return record
+
+
+def last_stop_string(chat: Chat) -> str:
+    """Return the stop string that ended the chat's last response, or "" if the response ended otherwise."""
+    stop_reason = chat._records[-1].stop_reason
+    return stop_reason if stop_reason and stop_reason in chat._sampling.stop else ""
 
 
 @functools.lru_cache(64)
-def _is_end_of_turn(vocabulary: ChatTokenizer, stop: str) -> bool:
-    """Whether a stop string is the added token with which the chat template closes a turn, such as `<|im_end|>`.
+def _is_end_of_turn(chat_tokenizer: ChatTokenizer, stop: str) -> bool:
+    """Return whether a stop string is the added token with which the chat template closes a turn, like `<|im_end|>`.
 
     A base model does not list that token as an EOS, but it is no more a part of the response than an EOS is.
     """
-    if stop not in vocabulary.tokenizer.get_added_vocab():
+    if stop not in chat_tokenizer.tokenizer.get_added_vocab():
         return False
-    turns = [{"role": "user", "content": "Prompt."}, {"role": "assistant", "content": "Response."}]
-    return vocabulary.render(turns, finished=True).rpartition("Response.")[2].lstrip().startswith(stop)
+    messages = [{"role": "user", "content": "Prompt."}, {"role": "assistant", "content": "Response."}]
+    return chat_tokenizer.render(messages, finished=True).rpartition("Response.")[2].lstrip().startswith(stop)
 
 
-def _as_messages(prompt: Any) -> list[Message]:
-    if isinstance(prompt, list | tuple) and all(isinstance(each, Mapping) and "role" in each for each in prompt):
+def _as_messages(prompt: object) -> list[Message]:
+    if isinstance(prompt, list | tuple) and all(isinstance(item, Mapping) and "role" in item for item in prompt):
         return [{"content": "", **message} for message in prompt]
     if not isinstance(prompt, str | list | tuple):
         hint = " Set tasks.prompt_key if this is a task's prompt." if prompt is None else ""

@@ -1,88 +1,96 @@
-"""An episode between its last turn and its records' final form: its scores so far, or what went wrong."""
+"""An episode after its last turn: its records, and its scores so far or the error that ended it."""
 
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-from rollbook import errors
 from rollbook.coordinator.rollout_scheduler import EpisodeFailure
-from rollbook.errors import hide_passwords
+from rollbook.errors import describe_failure, hide_passwords
 from rollbook.experience import Experience, require_finite
 from rollbook.policy.tokenizer import Message
 from rollbook.utils.concurrency import PermanentFailure
 
-RewardComponents = dict[str | None, float | None]  # a plain number has the name None
+RewardComponents = dict[str | None, float | None]  # A reward that is a plain number has one component, named None.
 
 
 @dataclass
 class Episode:
+    """`scores` maps the name of each reward that has run, or "workflow", to its weight and its components."""
+
     id: str
     records: list[Experience] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
     info: dict[str, Any] = field(default_factory=dict)
-    scores: dict[str, tuple[float, RewardComponents]] = field(default_factory=dict)  # by who gave them, with the weight
-    error: tuple[str, Exception] | None = None  # with the stage
+    scores: dict[str, tuple[float, RewardComponents]] = field(default_factory=dict)
+    error: Exception | None = None
+    error_stage: Literal["workflow", "reward"] = "workflow"
 
     @property
     def finished(self) -> bool:
-        return not self.error and self.records[-1].finish_reason == "stop"
+        return self.error is None and self.records[-1].finish_reason == "stop"
 
     @property
     def needs_scoring(self) -> bool:
         return self.finished and "workflow" not in self.scores
 
     @property
-    def truncated(self) -> bool:
-        return not self.error and self.records[-1].truncate_status is not None
-
-    @property
     def response(self) -> str:
-        """The last response as rewards see it. If it never left thinking that the prompt opened, it gets that tag."""
+        """The last response as rewards see it. It gets a `<think>` tag if the prompt opened one that never closed."""
         last = self.records[-1]
         return f"<think>\n{last.response}" if last.info.get("unclosed_thinking") else last.response
 
     def final_records(self, truncated_reward: float | None) -> list[Experience]:
+        """Return the records as they are stored, each with the episode's reward and `info`.
+
+        A truncated episode gets `truncated_reward`, without its step rewards. `operators.pipeline.Pipeline` decides
+        separately whether it is trained on.
+        """
         records, info, reward = self.records.copy(), self.info.copy(), None
-        if self.error:
-            stage, error = self.error
-            info["error"] = errors.describe_failure(error)
-            if records and stage == "workflow" and records[-1].finish_reason != "abort":
-                records[-1] = records[-1].replace(finish_reason="error", stop_reason=type(error).__name__)
-        elif not self.finished:
-            reward = truncated_reward if self.truncated else None  # Step rewards are not added to it.
-        else:
-            reward, parts = self._total()
-            info |= {"rewards": parts} if parts else {}
+        if self.error is not None:
+            info["error"] = describe_failure(self.error)
+            if records and self.error_stage == "workflow" and records[-1].finish_reason != "abort":
+                records[-1] = records[-1].replace(finish_reason="error", stop_reason=type(self.error).__name__)
+        elif self.finished:
+            reward, components = self._total_reward()
+            if components:
+                info["rewards"] = components
+        elif records[-1].truncate_status:
+            reward = truncated_reward
         return [record.replace(reward=reward, info=record.info | info) for record in records]
 
-    def failure(self, group_id: str, task_id: str, attempts: int) -> EpisodeFailure | None:
-        if not self.error:
-            return None
-        stage, error = self.error
+    def failure(self, group_id: str, task_id: str, max_attempts: int) -> EpisodeFailure:
+        """Return this failed episode's row for the `failures` view."""
+        error = self.error
+        assert error is not None
         trace = hide_passwords("".join(traceback.format_exception(error)))
-        attempts = 1 if isinstance(error, PermanentFailure) else attempts
-        return EpisodeFailure(self.id, group_id, task_id, stage, attempts, errors.describe_failure(error), trace)
+        attempts = 1 if isinstance(error, PermanentFailure) else max_attempts
+        return EpisodeFailure(self.id, group_id, task_id, self.error_stage, attempts, describe_failure(error), trace)
 
-    def _total(self) -> tuple[float | None, dict[str, float | None]]:
-        """The reward, and its unweighted parts by name unless it is one plain number."""
-        weighted = {}
-        for giver, (weight, parts) in sorted(self.scores.items()):
-            for name, value in parts.items():
-                weighted[giver if name is None else f"{giver}/{name}" if len(self.scores) > 1 else name] = weight, value
+    def _total_reward(self) -> tuple[float | None, dict[str, float | None]]:
+        """Return the weighted sum of the scores, and the unweighted components unless the reward is a plain number."""
+        weighted: dict[str, tuple[float, float | None]] = {}
+        for reward_name, (weight, components) in sorted(self.scores.items()):
+            prefix = f"{reward_name}/" if len(self.scores) > 1 else ""
+            for name, value in components.items():
+                weighted[reward_name if name is None else prefix + name] = weight, value
         terms = [weight * value for weight, value in weighted.values() if value is not None]
-        named = any(weight != 1 or parts.keys() - {None} for weight, parts in self.scores.values())
-        if steps := [record.info["step_reward"] for record in self.records if record.step_rewards is not None]:
-            terms += steps if terms or not weighted else []  # they do not make up for a judge that declined
-            weighted["steps"] = 1.0, sum(steps)
-        shown = {name: value for name, (_, value) in weighted.items()} if named or len(weighted) > 1 else {}
-        return sum(terms) if terms else None, shown
+        step_rewards = [record.info["step_reward"] for record in self.records if record.step_rewards is not None]
+        if step_rewards:
+            if terms or not weighted:  # Step rewards do not stand in for a reward that returned None.
+                terms += step_rewards
+            weighted["steps"] = 1.0, sum(step_rewards)
+        total = sum(terms) if terms else None
+        is_plain = all(weight == 1 and components.keys() <= {None} for weight, components in self.scores.values())
+        if is_plain and len(weighted) <= 1:
+            return total, {}
+        return total, {name: value for name, (_, value) in weighted.items()}
 
 
-def to_components(result: Any) -> RewardComponents:
-    """From what a reward or a workflow returned: a number, None, or named parts."""
-    named = {str(name): part for name, part in result.items()} if isinstance(result, Mapping) else {None: result}
+def to_components(result: object) -> RewardComponents:
+    """Validate what a reward or a workflow returned: a number, None, or a dictionary of those."""
+    named = {str(name): value for name, value in result.items()} if isinstance(result, Mapping) else {None: result}
     return {
-        name: None if part is None else require_finite(f"the reward's part {name}" if name else "the reward", part)
-        for name, part in named.items()
+        name: None if value is None else require_finite(f"the reward's part {name}" if name else "the reward", value)
+        for name, value in named.items()
     }

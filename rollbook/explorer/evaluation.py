@@ -1,18 +1,18 @@
-"""Score held-out tasks. Their records are stored with `split = 'eval'`, take no room and never train.
+"""Evaluate the policy on held-out tasks, and compute the `eval/` metrics.
 
-An evaluation's metrics, from the groups of its tasks.
+The records are stored with `split = 'eval'`. They do not count toward the buffer's capacity and are never trained on.
 
-Every episode counts. A mean over only those that got a reward would rise as the model runs out of tokens, crashes the
-workflow or confounds the reward on the tasks that it cannot solve.
+Every episode counts in the mean. A mean over only those that got a reward would rise as the model runs out of tokens,
+crashes the workflow or confounds the reward on the tasks that it cannot solve.
 """
 
 import asyncio
+import dataclasses
 import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
@@ -22,7 +22,6 @@ from rollbook.buffer.schema import measurements
 from rollbook.buffer.storages.database import Database
 from rollbook.buffer.write import GroupInsert
 from rollbook.config import Config
-from rollbook.config.schema import TaskSet
 from rollbook.coordinator import rollout_scheduler
 from rollbook.coordinator.rollout_scheduler import EpisodeFailure
 from rollbook.coordinator.workers import Worker
@@ -30,86 +29,180 @@ from rollbook.data.dataset import TaskDataset
 from rollbook.errors import RollbookError
 from rollbook.experience import Experience, Group, episode_positions, episode_reward
 from rollbook.explorer.rewards.runner import RewardRunner, is_relative
-from rollbook.explorer.rollout import Played, Rollout, RolloutRunner
+from rollbook.explorer.rollout import PendingGroup, RolloutRunner
 from rollbook.utils.rounding import at_least
 
-Ending = Literal["scored", "truncated", "failed", "declined"]
+log = logging.getLogger(__name__)
+
+Ending = Literal["scored", "truncated", "failed", "declined"]  # A reward declines an episode by returning None.
 
 
-@dataclass(frozen=True)
-class EpisodeOutcome:
-    """How an episode ended, and the reward that it counts as."""
-
+class EpisodeOutcome(NamedTuple):
     ending: Ending
-    reward: float
+    reward: float  # An episode without a reward has its set's lowest reward here.
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass
 class SetResults:
-    """The episodes of one held-out set."""
+    """The episodes of one held-out set. An episode without a reward counts as `lowest_reward`."""
 
     groups: Sequence[Group]
     failures: Sequence[EpisodeFailure] = ()
-
-    def lowest_reward(self) -> float:
-        """The lower of 0 and the worst reward of a finished episode."""
-        finished = (episode for _, episode in self.episodes() if episode[-1].finish_reason == "stop")
-        return min([0.0, *(reward for reward in map(episode_reward, finished) if reward is not None)])
+    lowest_reward: float = 0.0
+    succeeded: bool = True  # At least one episode neither failed nor was truncated.
+    excluded_rewards: Sequence[RewardRunner] = ()  # the rewards that were not run because they rank within a group
 
     def episodes(self) -> list[tuple[str, list[Experience]]]:
-        """Each episode's records, with its group's id."""
+        """Return each episode's group id and records."""
         return [
             (group.id, [group.experiences[position] for position in positions])
             for group in self.groups
             for positions in episode_positions(group.experiences)
         ]
 
-    def outcomes(self, lowest_reward: float) -> list[list[EpisodeOutcome]]:
-        """The outcomes of each task's episodes. One without a reward counts as `lowest_reward`."""
-        failed = {failure.episode_id for failure in self.failures}
+    def finished_rewards(self) -> list[float]:
+        rewards = (episode_reward(records) for _, records in self.episodes() if records[-1].finish_reason == "stop")
+        return [reward for reward in rewards if reward is not None]
+
+    def outcomes(self) -> list[list[EpisodeOutcome]]:
+        """Return the outcomes of the episodes, grouped by task."""
+        failed_ids = {failure.episode_id for failure in self.failures}
         by_task = defaultdict(list)
         for failure in self.failures:  # An episode that fails before its first response has no records.
-            by_task[failure.group_id].append(EpisodeOutcome("failed", lowest_reward))
-        for group_id, episode in self.episodes():
-            if episode[-1].episode_id not in failed:
-                reward = episode_reward(episode)
-                by_task[group_id].append(EpisodeOutcome(_ending(episode), lowest_reward if reward is None else reward))
+            by_task[failure.group_id].append(EpisodeOutcome("failed", self.lowest_reward))
+        for group_id, records in self.episodes():
+            if records[-1].episode_id not in failed_ids:
+                reward = episode_reward(records)
+                counted_reward = self.lowest_reward if reward is None else reward
+                by_task[group_id].append(EpisodeOutcome(_ending(records), counted_reward))
         return list(by_task.values())
 
 
+async def evaluate(
+    config: Config,
+    worker: Worker,
+    runner: RolloutRunner,
+    datasets: Sequence[TaskDataset],
+    version: int,
+    earlier_lowest: Mapping[str, float] | None = None,
+) -> None:
+    """Run every held-out task, and store the records and metrics at once. The weights must not change meanwhile.
+
+    `earlier_lowest` holds the lowest rewards of earlier evaluations, if those are not in the worker's own buffer.
+    """
+    worker.doing = f"evaluating version {version} on {sum(map(len, datasets))} tasks"
+    log.info(worker.doing)
+    results = await asyncio.gather(*(_run_set(config, runner, dataset, version) for dataset in datasets))
+    failures = [failure for result in results for failure in result.failures]
+    if failures and not any(result.succeeded for result in results):
+        await worker.write(rollout_scheduler.put_failures, failures)
+        raise RollbookError(
+            f"No held-out task could be scored. The {failures[0].stage} failed: {failures[0].error}. "
+            "The `failures` view has the tracebacks."
+        )
+    if not earlier_lowest:
+        earlier_lowest = await asyncio.to_thread(worker.storage.read, lowest_rewards_before, version)
+    metrics = _all_metrics(config, datasets, results, earlier_lowest)
+    if excluded_rewards := {reward for result in results for reward in result.excluded_rewards}:
+        metrics["eval/relative_rewards"] = float(len(excluded_rewards))
+    inserts = [GroupInsert(group, evaluation=True) for result in results for group in result.groups]
+    await worker.write(rollout_scheduler.store_evaluation, version, inserts, failures, metrics)
+    log.info("version %d: held-out reward %s", version, describe_metrics(metrics))
+
+
+async def _run_set(config: Config, runner: RolloutRunner, dataset: TaskDataset, version: int) -> SetResults:
+    samples = config.evaluation.samples
+    groups = await asyncio.gather(
+        *(runner.run_for_evaluation(task, f"{task.id}@{version}", samples) for task in dataset)
+    )
+    # A batch reward that is configured for evaluation, such as maj@k, may well be meant to compare a task's samples.
+    is_deliberate = samples > 1 and (dataset.settings.reward is not None or config.evaluation.reward is not None)
+    excluded = [] if is_deliberate else await _relative_rewards(runner.rewards.for_task(groups[0].task), groups)
+    rollouts = await asyncio.gather(*(runner.finish(group, excluded) for group in groups))
+    return SetResults(
+        groups=[rollout.group for rollout in rollouts if rollout.group],
+        failures=[failure for rollout in rollouts for failure in rollout.failures],
+        succeeded=any(rollout.succeeded for rollout in rollouts),
+        excluded_rewards=excluded,
+    )
+
+
+async def _relative_rewards(rewards: Sequence[RewardRunner], groups: Sequence[PendingGroup]) -> list[RewardRunner]:
+    """Return the rewards that rank responses within a group. Each is warned about when it is first detected."""
+    finished = [(group.task, episode) for group in groups for episode in group.episodes if episode.needs_scoring]
+    for reward in rewards:
+        if reward.batch and not reward.relative and await is_relative(reward, finished):
+            reward.relative = True
+            log.warning(
+                "The reward %s ranks the responses within a group, so its mean says nothing about the model. "
+                "Evaluation leaves it out. evaluation.reward can name another reward for held-out tasks.",
+                reward.name,
+            )
+    return [reward for reward in rewards if reward.relative]
+
+
+def _all_metrics(
+    config: Config, datasets: Sequence[TaskDataset], results: Sequence[SetResults], earlier_lowest: Mapping[str, float]
+) -> dict[str, float]:
+    """Set each set's lowest reward, and return the metrics of all sets together and of each named set.
+
+    The lowest reward is at most 0. It carries over from earlier evaluations, and between sets that are scored alike.
+    Otherwise a model that is truncated wherever it used to get -1 would be counted 0 there.
+    """
+    prefixes = [f"eval/{dataset.settings.name}" if config.evaluation.sets else "eval" for dataset in datasets]
+    scorings = [config.evaluator().for_set(dataset.settings) for dataset in datasets]
+    lowest_by_set = [
+        min(0.0, *result.finished_rewards(), earlier_lowest.get(f"{prefix}/lowest_reward", 0.0))
+        for prefix, result in zip(prefixes, results, strict=True)
+    ]
+    for result, scoring in zip(results, scorings, strict=True):
+        result.lowest_reward = min(low for low, other in zip(lowest_by_set, scorings, strict=True) if other == scoring)
+    metrics = pooled_metrics(results, "eval", config.evaluation.pass_reward)
+    if config.evaluation.sets:
+        for prefix, result in zip(prefixes, results, strict=True):
+            metrics |= pooled_metrics([result], prefix, config.evaluation.pass_reward)
+    return metrics
+
+
+def lowest_rewards_before(db: Database, version: int) -> dict[str, float]:
+    """Return the minimum of each `lowest_reward` metric over the evaluations of earlier weight versions."""
+    name, step, value = measurements.c.name, measurements.c.step, measurements.c.value
+    query = sa.select(name, sa.func.min(value)).where(name.like("eval%/lowest_reward"), step < version).group_by(name)
+    return {row[0]: row[1] for row in db.execute(query)}
+
+
 def metrics_of(groups: Sequence[Group], prefix: str, pass_reward: float) -> dict[str, float]:
-    """The metrics of a single set in which no episode failed."""
-    results = SetResults(groups)
-    return pooled_metrics([(results, results.lowest_reward())], prefix, pass_reward)
+    return pooled_metrics([SetResults(groups)], prefix, pass_reward)
 
 
-def pooled_metrics(sets: Sequence[tuple[SetResults, float]], prefix: str, pass_reward: float) -> dict[str, float]:
-    """The metrics over all the episodes of these sets. Each set comes with its lowest reward."""
-    total = metric_sums([episode for results, _ in sets for _, episode in results.episodes()])
-    metrics = metric_means(total, prefix)
+def pooled_metrics(results: Sequence[SetResults], prefix: str, pass_reward: float) -> dict[str, float]:
+    """Return the metrics over all the episodes of these sets."""
+    sums = metric_sums([records for result in results for _, records in result.episodes()])
+    metrics = metric_means(sums, prefix)
     metrics.pop(f"{prefix}/reward", None)
-    by_set = [results.outcomes(lowest_reward) for results, lowest_reward in sets]
-    tasks = [task for set_tasks in by_set for task in set_tasks]
+    tasks_by_set = [result.outcomes() for result in results]
+    tasks = [task for set_tasks in tasks_by_set for task in set_tasks]
     endings = _count_endings(tasks)
-    values = {"episodes": endings.total(), "judged": total["judged"], "lowest_reward": min(low for _, low in sets)}
+    values: dict[str, float] = {"episodes": endings.total(), "judged": sums["judged"]}
+    values["lowest_reward"] = min(result.lowest_reward for result in results)
     values |= {ending: endings[ending] / endings.total() for ending in ("truncated", "failed", "declined")}
-    if scored := [outcome.reward for task in tasks for outcome in task if outcome.ending == "scored"]:
-        values["reward_finished"] = math.fsum(scored) / len(scored)
-    if all(map(_is_measured, by_set)):
+    if rewards := [outcome.reward for task in tasks for outcome in task if outcome.ending == "scored"]:
+        values["reward_finished"] = math.fsum(rewards) / len(rewards)
+    if all(map(_has_meaningful_mean, tasks_by_set)):
         values |= _mean_reward(tasks) | _pass_at_k(tasks, pass_reward)
     return metrics | {f"{prefix}/{name}": float(value) for name, value in values.items()}
 
 
 def describe_metrics(metrics: Mapping[str, float], prefix: str = "eval") -> str:
-    """An evaluation's reward and what it rests on, for the log and a run's summary."""
+    """Format an evaluation's reward, with its standard error and episode counts, for the log and a run's summary."""
     values = {name.removeprefix(f"{prefix}/"): value for name, value in metrics.items()}
     details = [f"standard error {values['reward_se']:.3f}"] if "reward_se" in values else []
     if "episodes" not in values:  # Release 0.1.0 stored this evaluation.
         details.append(f"over only the {values['judged']:.0f} episodes that got a reward")
     else:
         details.append(f"{values['episodes']:.0f} episodes")
-    endings = {"truncated": "truncated", "failed": "failed", "declined": "without a reward"}
-    shares = [f"{values[ending]:.0%} {words}" for ending, words in endings.items() if values.get(ending)]
+    labels = {"truncated": "truncated", "failed": "failed", "declined": "without a reward"}
+    shares = [f"{values[ending]:.0%} {label}" for ending, label in labels.items() if values.get(ending)]
     if shares and "reward_finished" in values:
         shares.append(f"{values['reward_finished']:.3f} over the rest")
     reward = f"{values['reward']:.3f}" if "reward" in values else "not measured"
@@ -119,20 +212,20 @@ def describe_metrics(metrics: Mapping[str, float], prefix: str = "eval") -> str:
     return text
 
 
-def _ending(episode: Sequence[Experience]) -> Ending:
-    if episode[-1].truncate_status:
+def _ending(records: Sequence[Experience]) -> Ending:
+    if records[-1].truncate_status:
         return "truncated"
-    if episode[-1].finish_reason != "stop":
+    if records[-1].finish_reason != "stop":
         return "failed"
-    return "declined" if episode_reward(episode) is None else "scored"
+    return "declined" if episode_reward(records) is None else "scored"
 
 
 def _count_endings(tasks: Sequence[Sequence[EpisodeOutcome]]) -> Counter[str]:
     return Counter(outcome.ending for task in tasks for outcome in task)
 
 
-def _is_measured(tasks: Sequence[Sequence[EpisodeOutcome]]) -> bool:
-    """Where most episodes failed or were declined, or all that finished were, a mean would not describe the model."""
+def _has_meaningful_mean(tasks: Sequence[Sequence[EpisodeOutcome]]) -> bool:
+    """Return False if most episodes failed or were declined, or if some were and none got a score."""
     endings = _count_endings(tasks)
     unknown = endings["failed"] + endings["declined"]
     return not unknown or (endings["scored"] > 0 and 2 * unknown <= endings.total())
@@ -144,11 +237,12 @@ def _mean_reward(tasks: Sequence[Sequence[EpisodeOutcome]]) -> dict[str, float]:
     mean = math.fsum(sums) / sizes.sum()
     if len(tasks) == 1:
         return {"reward": mean}
-    residuals = sums - sizes * mean  # A task's samples are not independent, so tasks are the units.
+    residuals = sums - sizes * mean  # A task's samples are not independent, so the standard error is over tasks.
     return {"reward": mean, "reward_se": residuals.std(ddof=1) * math.sqrt(len(tasks)) / sizes.sum()}
 
 
 def _pass_at_k(tasks: Sequence[Sequence[EpisodeOutcome]], pass_reward: float) -> dict[str, float]:
+    """Return the unbiased estimate of pass@k for the number of samples, and for each power of two below it."""
     counts = [
         (len(task), sum(outcome.ending == "scored" and at_least(outcome.reward, pass_reward) for outcome in task))
         for task in tasks
@@ -158,98 +252,3 @@ def _pass_at_k(tasks: Sequence[Sequence[EpisodeOutcome]], pass_reward: float) ->
         f"pass@{k}": float(np.mean([1 - math.comb(size - passes, k) / math.comb(size, k) for size, passes in counts]))
         for k in {2**power for power in range(samples.bit_length())} | {samples}
     }
-
-
-log = logging.getLogger(__name__)
-
-
-async def evaluate(
-    config: Config,
-    worker: Worker,
-    rollouts: RolloutRunner,
-    sets: Sequence[TaskDataset],
-    version: int,
-    earlier: Mapping[str, float] | None = None,
-) -> None:
-    """The caller must not change the weights meanwhile. The results are stored all at once.
-
-    `earlier` holds the lowest rewards of earlier evaluations, if those are not in the worker's own buffer.
-    """
-    worker.doing = f"evaluating version {version} on {sum(map(len, sets))} tasks"
-    log.info(worker.doing)
-    by_set = await asyncio.gather(*(_run_set(config, rollouts, tasks, version) for tasks in sets))
-    results = [_results(set_rollouts) for set_rollouts, _ in by_set]
-    failures = [failure for set_results in results for failure in set_results.failures]
-    if failures and not any(rollout.succeeded for set_rollouts, _ in by_set for rollout in set_rollouts):
-        await worker.write(rollout_scheduler.put_failures, failures)
-        raise RollbookError(
-            f"No held-out task could be scored. The {failures[0].stage} failed: {failures[0].error}. "
-            "The `failures` view has the tracebacks."
-        )
-    if not earlier:
-        earlier = await asyncio.to_thread(worker.storage.read, lowest_rewards_before, version)
-    metrics = _metrics(config, [tasks.settings for tasks in sets], results, earlier)
-    if left_out := {judge for _, judges in by_set for judge in judges}:
-        metrics["eval/relative_rewards"] = float(len(left_out))
-    entries = [GroupInsert(group, evaluation=True) for set_results in results for group in set_results.groups]
-    await worker.write(rollout_scheduler.store_evaluation, version, entries, failures, metrics)
-    log.info("version %d: held-out reward %s", version, describe_metrics(metrics))
-
-
-async def _run_set(
-    config: Config, rollouts: RolloutRunner, tasks: TaskDataset, version: int
-) -> tuple[list[Rollout], list[RewardRunner]]:
-    """Return each task's rollout, and the rewards that were left out of them."""
-    samples = config.evaluation.samples
-    played = await asyncio.gather(*(rollouts.play(task, f"{task.id}@{version}", samples, True) for task in tasks))
-    # A batch reward that is named for evaluation, such as maj@k, may well be meant to compare a task's samples.
-    is_deliberate = samples > 1 and (tasks.settings.reward is not None or config.evaluation.reward is not None)
-    left_out = [] if is_deliberate else await _relative_rewards(rollouts.rewards.of(played[0].task), played)
-    return await asyncio.gather(*(rollouts.finish(group, left_out) for group in played)), left_out
-
-
-async def _relative_rewards(judges: Sequence[RewardRunner], played: Sequence[Played]) -> list[RewardRunner]:
-    finished = [(group.task, episode) for group in played for episode in group.episodes if episode.needs_scoring]
-    for judge in judges:
-        if judge.batch and not judge.relative and await is_relative(judge, finished):
-            judge.relative = True
-            log.warning(
-                "The reward %s ranks the responses within a group, so its mean says nothing about the model. "
-                "Evaluation leaves it out. evaluation.reward can name another reward for held-out tasks.",
-                judge.name,
-            )
-    return [judge for judge in judges if judge.relative]
-
-
-def _results(rollouts: Sequence[Rollout]) -> SetResults:
-    groups = [rollout.group for rollout in rollouts if rollout.group]
-    return SetResults(groups, [failure for rollout in rollouts for failure in rollout.failures])
-
-
-def _metrics(
-    config: Config, sets: Sequence[TaskSet], results: Sequence[SetResults], earlier: Mapping[str, float]
-) -> dict[str, float]:
-    """The lowest reward carries over from earlier evaluations, and between sets that are scored alike.
-
-    Otherwise a model that is truncated wherever it used to get -1 would be counted 0 there.
-    """
-    prefixes = [f"eval/{settings.name}" if config.evaluation.sets else "eval" for settings in sets]
-    scorers = [config.evaluator().for_set(settings) for settings in sets]
-    seen = [
-        min(set_results.lowest_reward(), earlier.get(f"{prefix}/lowest_reward", 0.0))
-        for prefix, set_results in zip(prefixes, results, strict=True)
-    ]
-    lowest = [min(low for other, low in zip(scorers, seen, strict=True) if other == scorer) for scorer in scorers]
-    pairs, pass_reward = list(zip(results, lowest, strict=True)), config.evaluation.pass_reward
-    metrics = pooled_metrics(pairs, "eval", pass_reward)
-    if config.evaluation.sets:
-        for prefix, pair in zip(prefixes, pairs, strict=True):
-            metrics |= pooled_metrics([pair], prefix, pass_reward)
-    return metrics
-
-
-def lowest_rewards_before(db: Database, version: int) -> dict[str, float]:
-    """The least value of each `lowest_reward` metric in the evaluations of earlier versions."""
-    name, step, value = measurements.c.name, measurements.c.step, measurements.c.value
-    query = sa.select(name, sa.func.min(value)).where(name.like("eval%/lowest_reward"), step < version).group_by(name)
-    return {row[0]: row[1] for row in db.execute(query)}

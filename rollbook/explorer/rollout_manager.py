@@ -1,4 +1,4 @@
-"""Keep the run supplied: claim tasks as far as there is room, roll them out, screen them and store them."""
+"""Keep the buffer supplied: claim as many tasks as flow control allows, roll them out, filter them and store them."""
 
 import asyncio
 import logging
@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Awaitable, Mapping
 from typing import Self
 
+from rollbook.buffer.filter_result import FilterResult
 from rollbook.buffer.write import GroupInsert
 from rollbook.config import Config
 from rollbook.coordinator import rollout_scheduler
@@ -20,22 +21,25 @@ from rollbook.utils.polling import Poller
 
 log = logging.getLogger(__name__)
 
-# Seconds between looks for room that another process has freed. Under a staleness bound it comes with new weights.
-RECHECK, RECHECK_UNDER_BOUND = 0.25, 1.0
+RECHECK = 0.25  # seconds between checks for capacity that another worker has freed
+RECHECK_WITH_MAX_STALENESS = 1.0  # Capacity then comes with new weights, which trigger a check anyway.
 
 
 class RolloutManager:
-    def __init__(self, config: Config, worker: Worker, rollouts: RolloutRunner, tasks: TaskSampler) -> None:
-        self._config, self._worker, self._rollouts, self._tasks = config, worker, rollouts, tasks
-        self._pipeline = Pipeline.of(config)
-        self._screening = asyncio.Lock()  # an operator sees one group at a time
-        self._useless: Counter[str] = Counter()  # since the last group that can train, by reason
-        self._failed = 0  # tasks in a row
-        self._warned_of_truncation = False
-        self._last: asyncio.Task[None] | None = None
-        self._asked: tuple[int, int] | None = None  # the version and the free slots at the last look for room
-        self._wait, self._recheck = Poller(), 0.0
+    """Holds the rollouts that one explorer has in flight. Leaving its `with` block cancels them."""
+
+    def __init__(self, config: Config, worker: Worker, runner: RolloutRunner, tasks: TaskSampler) -> None:
+        self._config, self._worker, self._runner, self._tasks = config, worker, runner, tasks
         self.running: dict[TaskClaim, asyncio.Task[None]] = {}
+        self._last_started: asyncio.Task[None] | None = None
+        self._pipeline = Pipeline.of(config)
+        self._pipeline_lock = asyncio.Lock()  # An operator sees one group at a time.
+        self._dropped_streak: Counter[str] = Counter()  # groups dropped since the last trainable one, by reason
+        self._failed_streak = 0  # consecutive tasks that failed
+        self._warned_of_truncation = False
+        self._last_request: tuple[int, int] | None = None  # the weight version and free slots of the last reservation
+        self._next_request_time = 0.0
+        self._poller = Poller()
 
     def __enter__(self) -> Self:
         return self
@@ -43,108 +47,138 @@ class RolloutManager:
     def __exit__(self, *_: object) -> None:
         self.cancel()
 
+    def any_done(self) -> bool:
+        return any(job.done() for job in self.running.values())
+
+    def all_done(self) -> bool:
+        return all(job.done() for job in self.running.values())
+
     async def refill(self, version: int) -> bool:
-        """Start as many tasks as there is room for. Return True if an explorer on its own has stored them all."""
+        """Start as many tasks as flow control allows. Return True if all tasks are stored and no trainer is running."""
         worker = self._worker
-        finished = [claim for claim, task in self.running.items() if task.done()]
+        finished = [claim for claim, job in self.running.items() if job.done()]
         for claim in finished:
             self.running.pop(claim).result()
-        if finished or self._asked != (version, self._free_slots()):
-            self._wait = Poller()
-        elif time.monotonic() < self._recheck:
+        if finished or self._last_request != (version, self._free_slots()):
+            self._poller = Poller()
+        elif time.monotonic() < self._next_request_time:
             return False
-        began = time.monotonic()
+        start_time = time.monotonic()
         reservation = await worker.write(
             rollout_scheduler.reserve_tasks, worker.id, worker.plan, version, self._free_slots()
         )
         for claim in reservation.held:
             if claim not in self.running:
                 self._start(claim)
-        self._asked, now = (version, self._free_slots()), time.monotonic()
-        least = RECHECK if worker.plan.max_staleness is None else RECHECK_UNDER_BOUND
-        self._recheck = now + min(max(least, 20 * (now - began)), 5)  # many explorers share one lock, and back off
+        self._last_request = version, self._free_slots()
+        # All explorers share one database lock, so an explorer asks less often when the request was slow.
+        now = time.monotonic()
+        min_delay = RECHECK if worker.plan.max_staleness is None else RECHECK_WITH_MAX_STALENESS
+        self._next_request_time = now + min(max(min_delay, 20 * (now - start_time)), 5)
         return reservation.filled
 
-    async def pause(self) -> None:
-        """Sleep until the next poll, or until a task finishes."""
-        self._worker.doing = f"running {len(self.running)} task(s)" if self.running else "waiting for room"
-        if self.running:
-            pause = self._wait.pause(f"the episodes of {len(self.running)} task(s), each bound by explorer.timeout")
-            pause = max(pause, RECHECK) if self._config.sync.lockstep else pause  # no weights can come meanwhile
-            await asyncio.wait(self.running.values(), timeout=pause, return_when=asyncio.FIRST_COMPLETED)
-        else:
-            await asyncio.sleep(self._wait.pause(lambda: f"room or new weights; {self._worker.report_on('trainer')}"))
+    async def wait(self) -> None:
+        """Sleep until the next poll is due, or until a running task finishes."""
+        worker = self._worker
+        if not self.running:
+            worker.doing = "waiting for room"
+            cause = "the trainer to use the buffered groups or publish new weights"
+            await asyncio.sleep(self._poller.pause(lambda: f"{cause}; {worker.report_on('trainer')}"))
+            return
+        worker.doing = f"running {len(self.running)} task(s)"
+        delay = self._poller.pause(f"the episodes of {len(self.running)} task(s), each limited by explorer.timeout")
+        if self._config.sync.lockstep:  # No new weights can arrive while tasks are running.
+            delay = max(delay, RECHECK)
+        await asyncio.wait(self.running.values(), timeout=delay, return_when=asyncio.FIRST_COMPLETED)
 
     def cancel(self) -> None:
-        """Give up what is in flight. Its tasks are run again if the run goes on."""
+        """Cancel the rollouts in flight. Their tasks are run again if the run continues."""
         while self.running:
-            task = self.running.popitem()[1]
-            if not task.cancel() and not task.cancelled():
-                task.exception()  # others often fail as the first did, which has been reported
+            _, job = self.running.popitem()
+            if not job.cancel() and not job.cancelled():
+                job.exception()  # This silences asyncio. Jobs often fail like the first one, which has been reported.
 
     def _free_slots(self) -> int:
+        """Return how many more groups fit within `explorer.concurrency`."""
         explorer = self._config.explorer
-        return math.ceil((explorer.concurrency - self._rollouts.unfinished) / explorer.group_size)
+        return math.ceil((explorer.concurrency - self._runner.unfinished) / explorer.group_size)
 
     def _start(self, claim: TaskClaim) -> None:
         task, group_id = self._tasks.task(claim.task_number)
-        group_id += f"~{claim.attempt}" if claim.attempt else ""
-        rolling = self._rollouts.start(task, group_id, self._config.explorer.group_size)
-        after = self._last if self._config.sync.lockstep else None
-        self._last = self.running[claim] = asyncio.create_task(self._produce(claim, rolling, after))
+        if claim.attempt:
+            group_id += f"~{claim.attempt}"
+        rollout = self._runner.start(task, group_id, self._config.explorer.group_size)
+        previous = self._last_started if self._config.sync.lockstep else None
+        self._last_started = self.running[claim] = asyncio.create_task(self._collect(claim, rollout, previous))
 
-    async def _produce(self, claim: TaskClaim, rolling: Awaitable[Rollout], after: asyncio.Task[None] | None) -> None:
-        rollout = await rolling
-        if after:  # lockstep stores in task order, however the rollouts finish
-            await asyncio.wait([after])
-        verdict, broken = None, None
-        async with self._screening:
+    async def _collect(
+        self, claim: TaskClaim, running_rollout: Awaitable[Rollout], previous: asyncio.Task[None] | None
+    ) -> None:
+        """Wait for a rollout, run the operators on its group, and store it."""
+        rollout = await running_rollout
+        if previous:  # In lockstep, groups are stored in task order, whichever rollout finishes first.
+            await asyncio.wait([previous])
+        async with self._pipeline_lock:
             try:
-                if rollout.group and rollout.failures and not rollout.succeeded:
-                    verdict = self._pipeline.drop(rollout.group, "failed")
-                elif rollout.group:
-                    verdict = await self._pipeline.apply(rollout.group)
-            except OperatorError as error:
-                broken = error  # the group is stored without a verdict, and gets one from the trainer later
-            entry = (
-                GroupInsert(rollout.group, verdict, False, claim.task_number, claim.attempt) if rollout.group else None
-            )
-            arguments = (claim, entry, rollout.failures, self._worker.plan)
-            outside = await self._worker.write(rollout_scheduler.store_rollout, *arguments)
-        if broken:
-            raise broken
-        if verdict and self._pipeline.train_truncated is False:
-            self._warn_of_truncation(verdict.tally)
-        self._count(rollout, "buffer.where" if outside else verdict.group_dropped_by if verdict else "failed")
+                result = await self._filter(rollout)
+            except OperatorError:
+                await self._store(claim, rollout, None)  # The trainer filters the group later.
+                raise
+            excluded_by_where = await self._store(claim, rollout, result)
+        if result and self._pipeline.train_truncated is False:
+            self._warn_of_truncation(result.tally)
+        self._count_failure(rollout)
+        dropped_by = result.group_dropped_by if result else "failed"
+        self._count_drop("buffer.where" if excluded_by_where else dropped_by)
 
-    def _count(self, rollout: Rollout, useless: str | None) -> None:
-        """End the run, rather than generate for ever, when nothing that is generated can train."""
-        self._failed = 0 if rollout.succeeded else self._failed + bool(rollout.failures)
-        self._useless = self._useless + Counter([useless]) if useless else Counter()
-        if rollout.failures and self._failed >= self._config.explorer.max_failed_tasks:
-            failure = rollout.failures[0]
-            raise self._worker.abort_run(
-                f"{self._failed} tasks in a row failed (explorer.max_failed_tasks), the last in its {failure.stage}: "
-                f"{failure.error}. The `failures` view has the tracebacks. If the cure is another setting, use a "
-                "new run_dir."
-            )
-        if (streak := self._useless.total()) >= self._config.buffer.max_dropped_groups:
-            raise self._worker.abort_run(
-                f"{self._describe()} buffer.max_dropped_groups sets how many in a row end a run."
-            )
-        if streak >= 8 and streak.bit_count() == 1:
-            log.warning("%s", self._describe())
+    async def _filter(self, rollout: Rollout) -> FilterResult | None:
+        if not rollout.group:
+            return None
+        if rollout.failures and not rollout.succeeded:
+            return self._pipeline.drop(rollout.group, "failed")
+        return await self._pipeline.apply(rollout.group)
 
-    def _warn_of_truncation(self, tally: Mapping[str, float]) -> None:
-        if not self._warned_of_truncation and 2 * tally.get("truncated", 0) > tally.get("episodes", 0):
+    async def _store(self, claim: TaskClaim, rollout: Rollout, result: FilterResult | None) -> bool:
+        """Store a rollout and release its claim. Return whether `buffer.where` excludes its group."""
+        worker, group = self._worker, rollout.group
+        insert = GroupInsert(group, result, task_number=claim.task_number, attempt=claim.attempt) if group else None
+        return await worker.write(rollout_scheduler.store_rollout, claim, insert, rollout.failures, worker.plan)
+
+    def _count_failure(self, rollout: Rollout) -> None:
+        """Abort the run when `explorer.max_failed_tasks` tasks in a row have failed."""
+        if rollout.succeeded:
+            self._failed_streak = 0
+        elif rollout.failures:
+            self._failed_streak += 1
+            if self._failed_streak >= self._config.explorer.max_failed_tasks:
+                failure = rollout.failures[0]
+                raise self._worker.abort_run(
+                    f"{self._failed_streak} tasks in a row failed (explorer.max_failed_tasks), the last in its "
+                    f"{failure.stage}: {failure.error}. The `failures` view has the tracebacks. Model and explorer "
+                    "settings cannot change on resume. To change one, use a new run_dir."
+                )
+
+    def _count_drop(self, dropped_by: str | None) -> None:
+        """Abort the run when `buffer.max_dropped_groups` groups in a row were dropped, rather than generate forever."""
+        if not dropped_by:
+            self._dropped_streak.clear()
+            return
+        self._dropped_streak[dropped_by] += 1
+        streak = self._dropped_streak.total()
+        counts = self._dropped_streak.most_common()
+        reasons = ", ".join(f"{count} by {reason}" for reason, count in counts)
+        message = f"The last {streak} groups were all excluded from training: {reasons}."
+        if "truncated" in counts[0][0]:
+            message += " Raise the model's token limits, in a new run_dir."
+        if streak >= self._config.buffer.max_dropped_groups:
+            raise self._worker.abort_run(f"{message} buffer.max_dropped_groups sets how many in a row end a run.")
+        if streak >= 8 and streak.bit_count() == 1:  # The warning repeats at each power of two.
+            log.warning("%s", message)
+
+    def _warn_of_truncation(self, metric_sums: Mapping[str, float]) -> None:
+        if not self._warned_of_truncation and 2 * metric_sums.get("truncated", 0) > metric_sums.get("episodes", 0):
             self._warned_of_truncation = True
             log.warning(
                 "Most of a group's responses were truncated. They are not distilled, and the short ones alone teach "
                 "little. In a new run_dir, raise model.max_response_tokens or set trainer.algorithm.train_truncated."
             )
-
-    def _describe(self) -> str:
-        counts = self._useless.most_common()
-        reasons = ", ".join(f"{count} by {reason}" for reason, count in counts)
-        hint = " Raise the model's token limits, in a new run_dir." if "truncated" in counts[0][0] else ""
-        return f"The last {self._useless.total()} groups were all kept from training: {reasons}.{hint}"

@@ -1,25 +1,35 @@
-"""What a workflow holds beside its task: one attempt's link to the policy, and the records that come of it."""
+"""The base of `Chat` and `Table`, the objects through which a workflow calls the policy.
+
+Every name on those classes without an underscore is public API. The rest of Rollbook therefore uses a session through
+module-level functions: `run_workflow` and `new_executor` here, and `last_stop_string` in `chat.py`.
+"""
 
 import asyncio
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self, TypeVar
 
 from rollbook.config import Config
 from rollbook.errors import ConfigError, EngineLost
+from rollbook.experience import Task
 from rollbook.explorer.episode import Episode
+from rollbook.utils.concurrency import SerialExecutor, with_timeout
 
-MAX_SWALLOWED = 100  # cut-offs, after which a workflow is taken to be in an endless retry loop
+T = TypeVar("T")
+
+MAX_CALLS_AFTER_END = 100  # A workflow that swallows `Truncated` this often is taken to be in an endless retry loop.
 
 
 class Truncated(BaseException):
-    """Ends an episode whose prompt or reply was cut. It is no Exception, so `except Exception` cannot swallow it."""
+    """Ends an episode whose prompt or response was truncated. `except Exception` cannot swallow it."""
 
 
 @dataclass(frozen=True)
 class SamplingConfig:
+    """The settings under which a group's episodes are generated."""
+
     seed: int
     max_prompt_tokens: int | None
     max_response_tokens: int
@@ -32,38 +42,48 @@ class SamplingConfig:
     shared_loop: bool
 
     @classmethod
-    def of(cls, config: Config, evaluating: bool) -> "SamplingConfig":
-        """Each setting comes from the first of these sections that has it set."""
-        sections = [config.evaluation] * evaluating + [config.explorer, config.model, config]
-        given = {name: [getattr(each, name, None) for each in sections] for name in cls.__dataclass_fields__}
-        found: Any = {name: next((value for value in own if value is not None), None) for name, own in given.items()}
-        return cls(**found | {"evaluating": evaluating})
+    def of(cls, config: Config, evaluating: bool) -> Self:
+        eval_max_tokens = config.evaluation.max_response_tokens if evaluating else None
+        return cls(
+            seed=config.seed,
+            max_prompt_tokens=config.model.max_prompt_tokens,
+            max_response_tokens=eval_max_tokens or config.model.max_response_tokens,
+            drop_old_turns=config.explorer.drop_old_turns,
+            stop=config.explorer.stop,
+            evaluating=evaluating,
+            shared_loop=config.explorer.shared_loop,
+            **config.sampling(evaluating),
+        )
 
 
 class EpisodeSession(ABC):
-    """`info` is stored with every record. `member` is this attempt's place in its group."""
+    """One run of a workflow. `member` is its index in the group, and `info` is stored with each of its records."""
 
-    def __init__(self, settings: SamplingConfig, task_id: str, episode_id: str) -> None:
+    def __init__(self, sampling: SamplingConfig, task_id: str, group_id: str, member: int) -> None:
         self.info: dict[str, Any] = {}
-        self.episode_id, self.member = episode_id, int(episode_id.rpartition("/")[2])
-        self.evaluating = settings.evaluating
-        self._settings, self._task_id = settings, task_id
-        self._loop, self._lock = asyncio.get_running_loop(), asyncio.Lock()
-        self._turns: set[asyncio.Task[Any]] = set()
-        self._closed, self._refusals = False, 0
-        self._abandoned = self._loop.create_future()
+        self.member = member
+        self.episode_id = f"{group_id}/{member}"
+        self.evaluating = sampling.evaluating
+        self._sampling, self._task_id = sampling, task_id
+        self._engine_loop = asyncio.get_running_loop()
         self._engine_error: Exception | None = None  # It ends the explorer, whatever the workflow catches.
+        self._call_lock = asyncio.Lock()
+        self._running_calls: set[asyncio.Task[object]] = set()
+        self._calls_after_end = 0
+        self._closed = False
+        self._abandoned = self._engine_loop.create_future()
 
     @abstractmethod
     def _episodes(self) -> list[Episode]:
-        """What has been recorded, however the workflow ended."""
+        """Return the episodes recorded so far, however the workflow ended."""
 
     @abstractmethod
-    def _conclude(self, episodes: list[Episode], result: Any) -> None:
-        """Add what a workflow that did not fail has returned. Raises if the workflow has left something out."""
+    def _apply_result(self, episodes: list[Episode], result: object) -> None:
+        """Add the workflow's return value to its episodes. Raise if the workflow left them incomplete."""
 
-    def _seed(self, turn: object) -> int:
-        return int.from_bytes(hashlib.sha256(f"{self._settings.seed}:{self.episode_id}:{turn}".encode()).digest()[:8])
+    def _seed(self, key: object) -> int:
+        """Return the sampling seed for one turn or seat of this episode."""
+        return int.from_bytes(hashlib.sha256(f"{self._sampling.seed}:{self.episode_id}:{key}".encode()).digest()[:8])
 
     def _ended(self) -> bool:
         return self._closed or self._engine_error is not None
@@ -83,48 +103,85 @@ class EpisodeSession(ABC):
             self._engine_error.__cause__ = error
         return Truncated()
 
-    async def _take_turn(self, turn: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
-        """Run on the engine's loop, whichever the workflow is on, after any turn that came before."""
-
+    async def _call_on_engine_loop(self, function: Callable[..., Awaitable[T]], *arguments: object) -> T:
+        """Run `function` on the engine's event loop, after any earlier call. The workflow may be on another loop."""
         if self._ended():
-            self._refusals += 1
-            if self._refusals == MAX_SWALLOWED and not self._closed:
-                self._loop.call_soon_threadsafe(self._abandoned.set_result, None)
-            if self._refusals >= MAX_SWALLOWED:
+            self._calls_after_end += 1
+            if self._calls_after_end == MAX_CALLS_AFTER_END and not self._closed:
+                self._engine_loop.call_soon_threadsafe(self._abandoned.set_result, None)
+            if self._calls_after_end >= MAX_CALLS_AFTER_END:
                 await asyncio.sleep(3600)
             raise Truncated
 
-        async def in_order() -> Any:
-            self._turns.add(task := asyncio.current_task())  # type: ignore[arg-type]
+        async def call_in_order() -> T:
+            call = asyncio.current_task()
+            assert call
+            self._running_calls.add(call)
             try:
-                async with self._lock:
+                async with self._call_lock:
                     if self._ended():
                         raise Truncated
-                    return await turn(*arguments)
+                    return await function(*arguments)
             finally:
-                self._turns.discard(task)
+                self._running_calls.discard(call)
 
-        if asyncio.get_running_loop() is self._loop:
-            return await in_order()
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(in_order(), self._loop))
+        if asyncio.get_running_loop() is self._engine_loop:
+            return await call_in_order()
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call_in_order(), self._engine_loop))
 
-    async def _watch(self, workflow: Awaitable[Any]) -> Any:
-        """The workflow's result, unless it swallows cut-offs without end. It is then left asleep."""
-        playing = asyncio.ensure_future(workflow)
+    async def _unless_abandoned(self, workflow: Awaitable[object]) -> object:
+        """Return the workflow's result. One that swallows `Truncated` endlessly is left asleep, and this raises it."""
+        running = asyncio.ensure_future(workflow)
         try:
-            await asyncio.wait([playing, self._abandoned], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([running, self._abandoned], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            if unfinished := playing.cancel():
-                playing.add_done_callback(lambda _: playing.cancelled() or playing.exception())
+            if unfinished := running.cancel():
+                running.add_done_callback(lambda _: running.cancelled() or running.exception())
         if unfinished:
             raise Truncated
-        return playing.result()
+        return running.result()
 
     async def _close(self) -> None:
-        """Abort what a workflow that has ended or timed out left running."""
+        """Abort the engine calls that the workflow left running when it ended or timed out."""
         self._closed = True
-        if running := set(self._turns):
-            for task in running:
-                if not task.cancelling():
-                    task.cancel()
-            await asyncio.wait(running)
+        if calls := set(self._running_calls):
+            for call in calls:
+                if not call.cancelling():
+                    call.cancel()
+            await asyncio.wait(calls)
+
+
+Workflow = Callable[[Task, EpisodeSession], Awaitable[object]]
+
+
+async def run_workflow(workflow: Workflow, task: Task, session: EpisodeSession, timeout: float) -> list[Episode]:
+    """Run a workflow once and return at least one episode. If the workflow failed, each episode holds the error."""
+    result, error = None, None
+    try:
+        result = await with_timeout(timeout, session._unless_abandoned(workflow(task, session)))
+    except* Truncated:
+        pass
+    except* Exception as errors:
+        error = errors.exceptions[0] if len(errors.exceptions) == 1 else errors
+    finally:
+        await session._close()
+    if session._engine_error:
+        raise session._engine_error
+    episodes: list[Episode] = []
+    try:
+        episodes = session._episodes()
+        if any(record.truncate_status for episode in episodes for record in episode.records):
+            error = None  # The workflow swallowed `Truncated` and then failed, so the truncation is the real cause.
+        if error is None:
+            session._apply_result(episodes, result)
+    except Exception as invalid_result:
+        error = invalid_result
+    episodes = episodes or [Episode(session.episode_id)]
+    for episode in episodes:
+        episode.error = error
+    return episodes
+
+
+def new_executor(session: EpisodeSession) -> SerialExecutor:
+    """Return an executor for the calls to one environment or tool, which follows `explorer.shared_loop`."""
+    return SerialExecutor(session._sampling.shared_loop)

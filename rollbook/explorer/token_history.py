@@ -1,4 +1,7 @@
-"""From a conversation to the ids of its next call, which extend those of the call before as they were sampled."""
+"""Tokenize a conversation so that each prompt extends the token ids of the previous turn exactly as they were sampled.
+
+Tokenizing the whole text again could split a response differently, and the turns would no longer share a prefix.
+"""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -27,40 +30,43 @@ class Prompt:
 class PreviousTurn:
     prompt: Prompt
     sampled: list[int]
-    reply: str
+    response: str
 
 
 def build(
-    vocabulary: ChatTokenizer,
+    tokenizer: ChatTokenizer,
     messages: Sequence[Message],
     tools: Sequence[Mapping[str, Any]],
-    last: PreviousTurn | None,
+    previous: PreviousTurn | None,
     max_tokens: int = 2**20,
 ) -> Prompt:
-    text, media = vocabulary.render(messages, tools), media_of(messages)
-    if (beginning := vocabulary.overflow(text, max_tokens)) is not None:
+    """Return the next turn's prompt. It is tokenized afresh if the template or the workflow rewrote earlier turns."""
+    text, media = tokenizer.render(messages, tools), media_of(messages)
+    if (beginning := tokenizer.overflow(text, max_tokens)) is not None:
         return Prompt(text, [], beginning, overflows=True)
-    continued = _continue(vocabulary, text, media, last) if last else None
-    return Prompt(text, media, continued or vocabulary.encode_prompt(vocabulary.expand(text, media)))
+    if previous and (new_text := _text_after_response(text, previous)):
+        media_count = len(previous.prompt.media)
+        if media[:media_count] == previous.prompt.media:
+            # The template closes the turn in its own way, which is usually with the EOS that was sampled.
+            sampled = previous.sampled[:-1] if previous.sampled[-1] in tokenizer.eos_ids else previous.sampled
+            new_tokens = tokenizer.encode_continuation(tokenizer.expand(new_text, media[media_count:]))
+            return Prompt(text, media, [*previous.prompt.tokens, *sampled, *new_tokens])
+    return Prompt(text, media, tokenizer.encode_prompt(tokenizer.expand(text, media)))
 
 
-def _continue(vocabulary: ChatTokenizer, text: str, media: list[MediaItem], last: PreviousTurn) -> list[int] | None:
-    """None if the past has been rewritten, by the template or by the workflow."""
-    known = len(last.prompt.media)
-    if media[:known] != last.prompt.media or not (rest := _after_reply(text, last)):
+def _text_after_response(text: str, previous: PreviousTurn) -> str | None:
+    """Return the text after the previous response, or None if `text` does not start with the previous turn."""
+    if not text.startswith(previous.prompt.text):
         return None
-    # The template closes the turn in its own way, which is mostly with the EOS that was sampled.
-    sampled = last.sampled[:-1] if last.sampled[-1] in vocabulary.eos_ids else last.sampled
-    return [*last.prompt.tokens, *sampled, *vocabulary.encode_continuation(vocabulary.expand(rest, media[known:]))]
-
-
-def _after_reply(text: str, last: PreviousTurn) -> str | None:
-    """What follows the last reply. Many templates trim a reply, or put a space before it."""
-    if not text.startswith(last.prompt.text):
-        return None
-    rest = text[len(last.prompt.text) :]
-    forms = [(rest, last.reply)] * bool(last.reply) + [(rest.lstrip(" "), last.reply.lstrip(" "))]
-    for written, reply in (*forms, (rest.lstrip(), last.reply.lstrip()), (rest.lstrip(), last.reply.strip())):
-        if written.startswith(reply):
-            return written[len(reply) :]
+    rest, response = text.removeprefix(previous.prompt.text), previous.response
+    if response and rest.startswith(response):
+        return rest.removeprefix(response)
+    # Many templates trim a response, or put a space before it.
+    for trimmed_rest, trimmed_response in (
+        (rest.lstrip(" "), response.lstrip(" ")),
+        (rest.lstrip(), response.lstrip()),
+        (rest.lstrip(), response.strip()),
+    ):
+        if trimmed_rest.startswith(trimmed_response):
+            return trimmed_rest.removeprefix(trimmed_response)
     return None

@@ -1,33 +1,100 @@
-"""End an explorer that can no longer work, so that it can be started again."""
+"""Look after the explorer's engine: its share of the GPU, its weights, its metrics, and whether it is alive."""
 
 import asyncio
 import faulthandler
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 
+from rollbook import engines
 from rollbook.config import Config
+from rollbook.coordinator import doorbell
+from rollbook.coordinator.engine_metrics import Reporter
+from rollbook.coordinator.workers import Worker
 from rollbook.engines.base import Engine
+from rollbook.sync.colocation import ExplorerGpuLock
+from rollbook.sync.publisher import Announcement
+from rollbook.sync.subscriber import Subscriber
+
+
+class EngineManager:
+    """Coordinates an engine with the trainer. The GPU lock has no effect unless the two are colocated."""
+
+    def __init__(self, config: Config, worker: Worker, engine: Engine, gpu_lock: ExplorerGpuLock) -> None:
+        self.engine = engine
+        self._gpu_lock = gpu_lock
+        self._subscriber = Subscriber(config, worker)
+        self._reporter = Reporter(worker, engine.take_metrics)
+
+    async def wake(self) -> None:
+        """Wait until a colocated trainer has released the GPU, and wake the engine."""
+        await self._gpu_lock.take()
+
+    async def sleep(self) -> None:
+        """Report the idle engine's metrics, and release the GPU to a colocated trainer."""
+        await self._reporter.report(now=True)
+        await self._gpu_lock.give_up(self.engine)
+
+    async def yield_gpu_if_requested(self) -> None:
+        if self._gpu_lock.is_asked_for():
+            await self._gpu_lock.give_up(self.engine)
+
+    async def notify_trainer(self, trainer_id: str, is_idle: bool) -> None:
+        """Tell the trainer that new groups are stored. The engine's metrics go first, so that its step logs them."""
+        await self._reporter.report(now=is_idle)
+        doorbell.ring([trainer_id])
+
+    async def sync_weights(self, published: Announcement | None) -> bool:
+        """Load the published weights if they are new. If that fails, wait until a retry is due and return False."""
+        if not self._subscriber.is_behind(published):
+            return True
+        await self.wake()
+        if await self._subscriber.follow(published, self.engine):
+            return True
+        await self._subscriber.pause()
+        return False
+
+    async def until_new_weights(self, waiting: Coroutine[object, object, None]) -> None:
+        """Await `waiting`, but return early if the trainer publishes weights."""
+        await self._subscriber.doorbell.interrupt(waiting)
+
+    @asynccontextmanager
+    async def evaluating(self) -> AsyncIterator[None]:
+        """Wake the engine, and keep what it generates in the block out of the training step's metrics."""
+        await self.wake()
+        async with self._reporter.leaving_out():
+            yield
+
+
+@asynccontextmanager
+async def manage_engine(config: Config, worker: Worker) -> AsyncIterator[EngineManager]:
+    """Start the configured engine as soon as the GPU is free, and run the block under the watchdog."""
+    worker.doing = "loading the model"
+    gpu_lock = ExplorerGpuLock(config)
+    await gpu_lock.take()
+    async with engines.open_engine(config) as engine, watchdog(engine, config):
+        yield EngineManager(config, worker, engine, gpu_lock)
 
 
 @asynccontextmanager
 async def watchdog(engine: Engine, config: Config) -> AsyncIterator[None]:
-    """The block raises EngineLost when the engine dies, whatever it is waiting for."""
+    """Raise EngineLost from the block when the engine dies, so that the launcher can restart the explorer."""
     try:
-        async with asyncio.TaskGroup() as group:
-            watchers = [group.create_task(each) for each in (engine.watch(), _watch_lock(config.explorer.timeout + 30))]
+        async with asyncio.TaskGroup() as task_group:
+            engine_watcher = task_group.create_task(engine.watch())
+            gil_watcher = task_group.create_task(_exit_if_gil_is_held(config.explorer.timeout + 30))
             yield
-            for watcher in watchers:
-                watcher.cancel()
+            engine_watcher.cancel()
+            gil_watcher.cancel()
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from failures.exceptions[0].__cause__
 
 
-async def _watch_lock(limit: float) -> None:
-    """Code that holds the interpreter's lock escapes all time-outs. The process then shows where it is, and ends."""
+async def _exit_if_gil_is_held(seconds: float) -> None:
+    """Print all stacks and exit if the event loop stalls for `seconds`. Code that holds the GIL escapes timeouts."""
     try:
         while True:
-            faulthandler.dump_traceback_later(limit, exit=True, file=sys.__stderr__ or 2)
+            faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__ or 2)
             await asyncio.sleep(1)
     finally:
         faulthandler.cancel_dump_traceback_later()

@@ -43,7 +43,7 @@ def arranged(*hands, wall="J3 J3 J3 J2 J2 J2", min_fan=0):
     for hand, names in zip(game.hands, [*hands, *[SCATTERED] * 3], strict=False):
         for name in names.split():
             hand.add(NAMES.index(name))
-        hand.settle()
+        hand.update_distance()
     game._wall = [34 if name == "flower" else NAMES.index(name) for name in reversed(wall.split())]
     game._begin_turn(0, after_kong=False)
     return game
@@ -184,7 +184,7 @@ def test_an_actions_logprob_sums_the_heads_that_it_uses():
         for action in legal:
             types, alike = (
                 heads["type_head"],
-                torch.stack([logit(each) for each in legal if kind(each) == kind(action)]),
+                torch.stack([logit(other) for other in legal if kind(other) == kind(action)]),
             )
             expected = (
                 types[kind(action)] - types[list({*map(kind, legal)})].logsumexp(0) + logit(action) - alike.logsumexp(0)
@@ -195,16 +195,16 @@ def test_an_actions_logprob_sums_the_heads_that_it_uses():
 
 @pytest.mark.parametrize("seed", range(12))
 def test_each_reward_is_a_setting(seed):
-    match = Mahjong(fan_reward=2, closest_bonus=5, pong_bonus=0.5, closer_reward=3).begin(seed)
-    game, rng, steps = match._game, random.Random(0), Counter()
+    deal = Mahjong(fan_reward=2, closest_bonus=5, pong_bonus=0.5, closer_reward=3).new_game(seed)
+    game, rng, steps = deal._game, random.Random(0), Counter()
     at_first = [hand.distance for hand in game.hands]
-    while match.turn():
-        steps.update(match.play(match.bot("greedy" if seed % 2 else "random", rng)))
+    while deal.turn():
+        steps.update(deal.play(deal.bot("greedy" if seed % 2 else "random", rng)))
     distances = [hand.distance for hand in game.hands]
     for seat in range(4):
         assert steps[seat] == 3 * (at_first[seat] - distances[seat])
-        assert match.outcome(seat) == {
-            "fan": pytest.approx(2 * game.fan * (1 if match.won(seat) else -1 / 3)),
+        assert deal.outcome(seat) == {
+            "fan": pytest.approx(2 * game.fan * (1 if deal.won(seat) else -1 / 3)),
             "closest": 5 * (game.winner is None and distances[seat] == min(distances)),
-            "pong": 0.5 * len(re.findall(r"; pong \w+;", match.log(seat))),
+            "pong": 0.5 * len(re.findall(r"; pong \w+;", deal.log(seat))),
         }

@@ -27,10 +27,10 @@ WALKTHROUGH = ["go to diningtable 1", "take apple 1 from diningtable 1", "go to 
 
 
 @pytest.fixture(autouse=True)
-def fresh_hosts():
+def fresh_workers():
     yield
-    for host in text_games._hosts.values():
-        host.close()
+    for worker in text_games._workers.values():
+        worker.close()
 
 
 def test_textworld_makes_a_game_that_its_walkthrough_wins(tmp_path, monkeypatch):
@@ -72,4 +72,4 @@ def test_alfworld_plays_the_games_in_its_data_folder_side_by_side(tmp_path, monk
         for episode in stage.by_episode(stage.records(workflow, script, task, size=3)):
             assert "Your task is to: put an apple on the shelf" in episode[0].prompt
             assert (episode[-1].reward, episode[-1].stop_reason, len(episode)) == (reward, stop_reason, 5)
-    assert text_games._hosts[0].run(60, hosted.idle_games) == 3  # the second group played in those of the first
+    assert text_games._workers[0].run(60, hosted.idle_games) == 3  # The second group reused the first's games.

@@ -1,4 +1,4 @@
-"""What tests run in worker processes, which would be slow to import a test module."""
+"""Functions that tests run in worker processes, where importing a test module would be slow."""
 
 import os
 import time
@@ -7,7 +7,7 @@ from rollbook.envs import text_games
 
 
 def ranks(responses, task):
-    return [sorted(responses).index(each) for each in responses]
+    return [sorted(responses).index(response) for response in responses]
 
 
 async def ranks_later(responses, task):
@@ -27,4 +27,4 @@ class Heavy:
 
 
 def idle_games():
-    return sum(map(len, text_games._idle.values()))
+    return sum(map(len, text_games._idle_envs.values()))

@@ -1,4 +1,4 @@
-"""Tiny random models with a byte tokenizer, on the real engine, made to say what a test needs.
+"""Tiny random models with a byte tokenizer, on the real engine, scripted to give the responses that a test needs.
 
 Only the sampling noise is rigged, so the logprobs are still the model's own.
 """
@@ -34,44 +34,48 @@ def tokenizer(*special, template=TEMPLATE, **names):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **options)
 
 
-def text_config(words):
+def text_config(byte_tokenizer):
     ids = {"bos_token_id": None, "eos_token_id": 1, "pad_token_id": 0}
-    return tiny.GROUPED | ids | {"vocab_size": len(words), "max_position_embeddings": 8192, "initializer_range": 0.1}
+    return (
+        tiny.GROUPED
+        | ids
+        | {"vocab_size": len(byte_tokenizer), "max_position_embeddings": 8192, "initializer_range": 0.1}
+    )
 
 
 def policy(template=TEMPLATE, **options):
     torch.manual_seed(0)
-    words = tokenizer(template=template)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**text_config(words)))
-    return LanguagePolicy(model, ChatTokenizer(words), **options)
+    byte_tokenizer = tokenizer(template=template)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**text_config(byte_tokenizer)))
+    return LanguagePolicy(model, ChatTokenizer(byte_tokenizer), **options)
 
 
 class Prompted(TorchEngine):
-    """`script` is a list with a reply for each turn, or a function of the prompt's text."""
+    """`script` is a list with a response for record turn, or a function of the prompt's text."""
 
     def __init__(self, policy, script):
         super().__init__(policy)
-        self._script, self._lines = script, {}
+        self._script, self._scripted_ids = script, {}
         self._runner._noise = self._rigged_noise
 
     def _rigged_noise(self, sequences, vocabulary_size):
         noise = torch.zeros(len(sequences), 2, width := sampler.bucket_count(vocabulary_size))
         for row, sequence in enumerate(sequences):
-            token = self._line(sequence.response.request)[len(sequence.response.tokens)]
+            token = self._response_ids(sequence.response.request)[len(sequence.response.tokens)]
             noise[row, 0, token // width] = noise[row, 1, token % width] = 1e4
         return noise
 
-    def _line(self, request):
-        if request not in self._lines:
+    def _response_ids(self, request):
+        if request not in self._scripted_ids:
             text = self.vocabulary.decode(request.tokens)
             turn = text.count("<|im_start|>assistant") - 1
-            reply = self._script(text) if callable(self._script) else self._script[min(turn, len(self._script) - 1)]
-            self._lines[request] = self.vocabulary.encode(reply + END)
-        return self._lines[request]
+            response = self._script(text) if callable(self._script) else self._script[min(turn, len(self._script) - 1)]
+            self._scripted_ids[request] = self.vocabulary.encode(response + END)
+        return self._scripted_ids[request]
 
 
 def play(workflow, script, task=None, size=1, on=None, model=None, **explorer):
-    """The rollout of one task. `on` is a policy."""
+    """Return the rollout of one task. `on` is the policy to sample from."""
     model = {"path": "tiny", "max_response_tokens": 400} | (model or {})
     explorer = {"workflow": workflow, "reward": "tests.plugins:constant", "retries": 0} | explorer
     config = Config(run_dir="unused", model=model, explorer=explorer)
@@ -84,20 +88,21 @@ def play(workflow, script, task=None, size=1, on=None, model=None, **explorer):
 
 
 def records(*arguments, **options):
+    """Return the records of a rollout in which no episode may fail."""
     rollout = play(*arguments, **options)
     assert rollout.failures == []
     return rollout.group.experiences
 
 
-def by_episode(found):
-    return [[found[position] for position in positions] for positions in episode_positions(found)]
+def by_episode(experiences):
+    return [[experiences[position] for position in positions] for positions in episode_positions(experiences)]
 
 
-def gap(on, found):
-    """The largest difference between the sampler's logprobs and the trainer's."""
-    found = [each for each in found if each.action_mask.any()]
-    assert [on.validate_record(each) for each in found] == [None] * len(found)
-    sampled = np.concatenate([each.logprobs[each.action_mask] for each in found])
-    worst = float(np.abs(on.score(found).logprobs.detach().numpy() - sampled).max())
+def gap(on, experiences):
+    """Return the largest difference between the sampler's logprobs and the trainer's."""
+    experiences = [record for record in experiences if record.action_mask.any()]
+    assert [on.validate_record(record) for record in experiences] == [None] * len(experiences)
+    sampled = np.concatenate([record.logprobs[record.action_mask] for record in experiences])
+    worst = float(np.abs(on.score(experiences).logprobs.detach().numpy() - sampled).max())
     assert math.isfinite(worst)
     return worst

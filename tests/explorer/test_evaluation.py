@@ -9,12 +9,12 @@ from contextlib import closing
 
 import pytest
 
-from rollbook import Task
 from rollbook.buffer.storages import SqliteStorage
 from rollbook.config import Config
 from rollbook.coordinator.flow_control import RunLimits
 from rollbook.coordinator.workers import Worker
 from rollbook.data.task_sampler import read_eval_datasets
+from rollbook.experience import DatasetTask
 from rollbook.explorer.evaluation import evaluate
 from rollbook.explorer.rewards.rescorer import Rescorer
 from rollbook.explorer.rollout import RolloutRunner
@@ -27,11 +27,11 @@ ENDLESS = "x" * 20
 NOISE = random.Random(0)
 
 
-def as_told(response, task):
+def echoed_number(response, task):
     return None if response == "none" else float(response)
 
 
-def as_told_in_batches(responses, task):
+def echoed_numbers(responses, task):
     return [float(response.split()[0]) for response in responses]
 
 
@@ -92,17 +92,19 @@ def evaluated(tmp_path):
     def run(prompts, evaluation=None, set_rewards=None, **explorer):
         tasks, evaluation, version = {}, evaluation or {}, next(versions)
         if isinstance(prompts, dict):
-            own = set_rewards or {}
-            evaluation["sets"] = [{"name": n, "path": write(n, p), "reward": own.get(n)} for n, p in prompts.items()]
+            rewards = set_rewards or {}
+            evaluation["sets"] = [
+                {"name": name, "path": write(name, rows), "reward": rewards.get(name)} for name, rows in prompts.items()
+            ]
         else:
             tasks["eval_path"] = write("eval", prompts)
-        explorer = {"reward": f"{HERE}:as_told", "retries": 0} | explorer
+        explorer = {"reward": f"{HERE}:echoed_number", "retries": 0} | explorer
         model = {"path": "tiny", "max_response_tokens": 6}
         config = Config(run_dir=tmp_path, model=model, tasks=tasks, explorer=explorer, evaluation=evaluation)
 
         async def play():
-            rollouts = RolloutRunner(config, stage.Prompted(policy, lambda prompt: prompt))
-            await evaluate(config, worker, rollouts, read_eval_datasets(config), version)
+            runner = RolloutRunner(config, stage.Prompted(policy, lambda prompt: prompt))
+            await evaluate(config, worker, runner, read_eval_datasets(config), version)
 
         asyncio.run(play())
         summary.show(config, storage)
@@ -171,7 +173,7 @@ def test_a_reward_that_ranks_within_a_group_is_left_out(evaluated, name, samples
     ranking = {"name": f"{HERE}:{name}", "batch": True}
     assert not evaluated(["1", "0"], {"samples": samples}, reward=ranking).keys() & {"reward", "pass@1"}
     assert "evaluation.reward can name another" in capsys.readouterr().out
-    metrics = evaluated(["1", "0"], {"samples": samples}, reward=[f"{HERE}:as_told", ranking])
+    metrics = evaluated(["1", "0"], {"samples": samples}, reward=[f"{HERE}:echoed_number", ranking])
     assert (metrics["reward"], metrics["pass@1"], metrics["relative_rewards"]) == (0.5, 0.5, 1)
 
 
@@ -181,9 +183,7 @@ def test_a_ranking_that_is_named_for_evaluation_needs_several_samples(evaluated)
     assert evaluated(["1", "0"], {"reward": voting, "samples": 2})["reward"] == 1
 
 
-@pytest.mark.parametrize(
-    ("name", "mean"), [("as_told_in_batches", 0.5), ("always_right", 1), ("noisy_in_batches", None)]
-)
+@pytest.mark.parametrize(("name", "mean"), [("echoed_numbers", 0.5), ("always_right", 1), ("noisy_in_batches", None)])
 def test_a_batch_reward_that_scores_each_response_by_itself_is_kept(evaluated, name, mean):
     metrics = evaluated(["1", "0", "0.75", "0.25"], reward={"name": f"{HERE}:{name}", "batch": True})
     assert metrics["reward"] == (mean or metrics["reward_finished"]) and "relative_rewards" not in metrics
@@ -191,13 +191,14 @@ def test_a_batch_reward_that_scores_each_response_by_itself_is_kept(evaluated, n
 
 @pytest.mark.parametrize("workflow", ["single_turn", f"{HERE}:gives_five"])
 def test_evaluation_reward_scores_each_set_that_has_no_reward_of_its_own(evaluated, workflow):
-    prompts, own = {"plain": ["1", "0"], "own": ["0"]}, {"own": "tests.plugins:constant"}
-    metrics = evaluated(prompts, {"reward": f"{HERE}:as_told"}, own, reward=[], workflow=workflow)
+    prompts, set_rewards = {"plain": ["1", "0"], "own": ["0"]}, {"own": "tests.plugins:constant"}
+    metrics = evaluated(prompts, {"reward": f"{HERE}:echoed_number"}, set_rewards, reward=[], workflow=workflow)
     assert (metrics["plain/reward"], metrics["own/reward"]) == (0.5, 1 if workflow == "single_turn" else 5)
 
 
 def test_rescoring_uses_evaluation_reward_for_held_out_tasks_alone(tmp_path):
-    sections = {"explorer": {"reward": "tests.plugins:constant"}, "evaluation": {"reward": f"{HERE}:as_told"}}
+    sections = {"explorer": {"reward": "tests.plugins:constant"}, "evaluation": {"reward": f"{HERE}:echoed_number"}}
     rescore = Rescorer(Config(run_dir="unused", model={"path": "unused"}, tasks={"eval_path": tmp_path}, **sections))
     stored = [[record(response="0.25")]]
-    assert [asyncio.run(rescore(Task(id=name), stored))[0][0].reward for name in ("train:0", "eval:0")] == [1, 0.25]
+    tasks = [DatasetTask(source="train"), DatasetTask(source="eval")]
+    assert [asyncio.run(rescore(task, stored))[0][0].reward for task in tasks] == [1, 0.25]

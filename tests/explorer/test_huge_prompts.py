@@ -45,6 +45,6 @@ def test_a_huge_sft_row_is_marked_as_truncated(size, tokenized):
 
 def test_a_long_text_of_long_tokens_still_fits():
     token = "<" + "x" * 97 + ">"
-    vocabulary = ChatTokenizer(stage.tokenizer(token))
-    assert vocabulary.overflow(token * 3000, 3000) is None
-    assert vocabulary.overflow(token * 3000, 1000) is not None
+    tokenizer = ChatTokenizer(stage.tokenizer(token))
+    assert tokenizer.overflow(token * 3000, 3000) is None
+    assert tokenizer.overflow(token * 3000, 1000) is not None

@@ -19,20 +19,21 @@ from rollbook.policy.tokenizer import ChatTokenizer
 from tests import tiny
 from tests.engines.test_torch_engine import endless
 
-given = sys.modules["given"] = types.ModuleType("given")  # lends a name to a test's own workflow and reward
+# This module gives an importable name to a workflow or reward that a test defines.
+inline_plugins = sys.modules["inline_plugins"] = types.ModuleType("inline_plugins")
 
 
 def roll(
     workflow=None, reward=lambda response, task: 1.0, prompt="1+2", size=24, policy=None, model=None, seed=0, **explorer
 ):
     model = {"path": "tiny", "max_response_tokens": 10} | (model or {})
-    given.workflow, given.reward = workflow or single_turn, reward
-    explorer = {"retries": 0, "workflow": "given:workflow", "reward": "given:reward"} | explorer
+    inline_plugins.workflow, inline_plugins.reward = workflow or single_turn, reward
+    explorer = {"retries": 0, "workflow": "inline_plugins:workflow", "reward": "inline_plugins:reward"} | explorer
     config = Config(run_dir="unused", seed=seed, model=model, explorer=explorer)
 
     async def run():
-        rollouts = RolloutRunner(config, TorchEngine(policy or tiny.policy()))
-        return await rollouts.start(Task(id="t", prompt=prompt), "g", size)
+        runner = RolloutRunner(config, TorchEngine(policy or tiny.policy()))
+        return await runner.start(Task(id="t", prompt=prompt), "g", size)
 
     return asyncio.run(run())
 
@@ -52,7 +53,7 @@ async def careless(task, chat):
 
 
 @pytest.mark.parametrize("truncated_reward", [None, -1.0])
-def test_a_cut_off_reply_is_marked_and_never_shown_to_the_reward(truncated_reward):
+def test_a_truncated_response_is_marked_and_never_shown_to_the_reward(truncated_reward):
     shown = []
     records = roll(reward=lambda text, _: shown.append(text) or 1, truncated_reward=truncated_reward).group.experiences
     assert {(r.finish_reason, r.truncate_status, r.stop_reason, r.reward) for r in records} == {
@@ -60,7 +61,7 @@ def test_a_cut_off_reply_is_marked_and_never_shown_to_the_reward(truncated_rewar
         ("length", "response_truncated", "max_response_tokens", truncated_reward),
     }
     assert sorted(shown) == sorted(r.response for r in records if r.finish_reason == "stop")
-    assert all(r.action_mask[-1] for r in records)  # the EOS is trained, though it is also the pad token
+    assert all(r.action_mask[-1] for r in records)  # The EOS is trained on, though it is also the pad token.
 
 
 def test_a_full_context_ends_the_episode_of_a_workflow_that_takes_no_care():
@@ -103,8 +104,8 @@ def test_with_a_template_that_rewrites_the_past_each_turn_keeps_the_context_it_w
 
 @pytest.mark.parametrize(("template", "text"), [(tiny.TEMPLATE, "1+2"), (None, "1+2"), (None, "<s>1+2")])
 def test_a_prompt_has_exactly_one_bos(template, text):
-    vocabulary = ChatTokenizer(tiny.tokenizer(template))
-    ids = vocabulary.encode_prompt(vocabulary.render([{"role": "user", "content": text}]))
+    tokenizer = ChatTokenizer(tiny.tokenizer(template))
+    ids = tokenizer.encode_prompt(tokenizer.render([{"role": "user", "content": text}]))
     assert (ids[0], ids.count(tiny.BOS)) == (tiny.BOS, 1)
 
 
@@ -124,8 +125,8 @@ def test_named_parts_are_summed_and_stored():
     async def parts(response, task):
         return {"right": 1, "style": -0.25, "unknown": None}
 
-    judged = [r for r in roll(reward=parts).group.experiences if r.finish_reason == "stop"]
-    assert (judged[0].reward, judged[0].info) == (0.75, {"rewards": {"right": 1, "style": -0.25, "unknown": None}})
+    scored = [r for r in roll(reward=parts).group.experiences if r.finish_reason == "stop"]
+    assert (scored[0].reward, scored[0].info) == (0.75, {"rewards": {"right": 1, "style": -0.25, "unknown": None}})
 
 
 @pytest.mark.parametrize(
@@ -139,7 +140,7 @@ def test_named_parts_are_summed_and_stored():
         (lambda *_: time.sleep(5), "no result after 0.2 s"),
     ],
 )
-def test_a_failing_reward_is_visible_scores_nothing_and_loses_no_reply(reward, cause):
+def test_a_failing_reward_is_visible_scores_nothing_and_loses_no_response(reward, cause):
     rollout = roll(reward=reward, size=8, reward_timeout=0.2)
     assert [r.reward for r in rollout.group.experiences] == [None] * 8
     assert len(rollout.failures) == sum(r.finish_reason == "stop" for r in rollout.group.experiences) > 0
@@ -164,7 +165,7 @@ def test_a_flaky_workflow_is_tried_again_a_bounded_number_of_times():
     assert [(r.finish_reason, r.reward) for r in roll(flaky, retries=2, **options).group.experiences] == [("stop", 2.0)]
 
 
-def test_a_generation_that_times_out_is_stored_as_aborted_and_is_not_judged():
+def test_a_generation_that_times_out_is_stored_as_aborted_and_is_not_scored():
     options = {"model": {"max_response_tokens": 1000}, "timeout": 1, "truncated_reward": 0}
     policy = endless(tiny.policy())
     policy.module.lm_head.register_forward_hook(lambda *_: time.sleep(0.01))

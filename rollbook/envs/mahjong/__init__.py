@@ -1,4 +1,4 @@
-"""Four-player Mahjong: the game, a network for it, two bots, and the self-play workflow."""
+"""Four-player Mahjong: the rules, a policy network, a greedy bot, and the self-play workflow."""
 
 from rollbook.envs.mahjong.game import Game
 

@@ -1,4 +1,4 @@
-"""The HTTP side of `llm_judge`: rate limits, backoff, the parameters of reasoning models, and the API key."""
+"""The HTTP client of `llm_judge`. It handles rate limits, backoff, reasoning models' parameters and the API key."""
 
 import email.utils
 import http.client
@@ -18,17 +18,17 @@ from rollbook.utils.concurrency import PermanentFailure
 
 log = logging.getLogger(__name__)
 
-FIRST_BACKOFF = 0.5  # seconds; it doubles with each retry
+FIRST_BACKOFF = 0.5  # It is in seconds, and doubles with each retry.
 MAX_BACKOFF = 60.0
 MAX_RETRY_AFTER = 600.0  # An endpoint that asks for a longer pause has run out of quota, and calls fail meanwhile.
 MAX_BODY_BYTES = 2**24
 EXCERPT_CHARACTERS = 300
-KEY_FRAGMENT = 6  # This many consecutive characters of the key are redacted, since endpoints also echo parts of it.
+KEY_FRAGMENT_LENGTH = 6  # Any run of this many characters of the key is redacted, as endpoints echo parts of it.
 
 
 @dataclass(frozen=True)
 class _Response:
-    status: int | None  # None if no HTTP response arrived; `body` then says why.
+    status: int | None  # It is None if no HTTP response arrived, and `body` then says why.
     body: str
     retry_after: float | None = None
 
@@ -36,19 +36,20 @@ class _Response:
 class JudgeClient:
     """Requests chat completions. Threads share one client, so that a `Retry-After` pauses them all.
 
-    Whatever the endpoint sends reaches a message only through `excerpt`, and no library's exception is chained.
+    An endpoint may echo the API key. So its text reaches an error message only through `excerpt`, and no library's
+    exception is chained.
     """
 
     def __init__(
-        self, url: str, parameters: dict[str, Any], api_key_env: str | None, timeout: float, retries: int
+        self, url: str, parameters: dict[str, object], api_key_env: str | None, timeout: float, retries: int
     ) -> None:
         self._url, self._parameters = f"{url.rstrip('/')}/chat/completions", parameters
         self._api_key_env, self._timeout, self._retries = api_key_env, timeout, retries
-        self._paused_until = 0.0  # on the monotonic clock
-        self._reached = False  # Until the endpoint has answered once, no connection means a wrong URL, not an outage.
+        self._paused_until = 0.0  # a time on the monotonic clock
+        self._has_answered = False  # Until it is true, a failed connection means a wrong URL, not an outage.
 
     def complete(self, prompt: str) -> dict[str, Any]:
-        """Return the first choice of the chat completion."""
+        """Request a chat completion, retrying transient errors, and return its first choice."""
         parameters, retries = self._parameters, 0
         while True:
             self._wait_out_pause()
@@ -56,7 +57,7 @@ class JudgeClient:
             if response.status == 200:
                 self._parameters = parameters
                 return self._first_choice(response.body)
-            if (accepted := _without_refused(parameters, response)) != parameters:
+            if (accepted := _accepted_parameters(parameters, response)) != parameters:
                 parameters = accepted
                 continue
             outcome = f"answered {response.status}" if response.status else "did not answer"
@@ -70,14 +71,14 @@ class JudgeClient:
             retries += 1
 
     def excerpt(self, text: str, end: bool = False) -> str:
-        """Quote the start or the end of the endpoint's text for a message, without the API key."""
+        """Quote the start or the end of the endpoint's text for an error message, with the API key redacted."""
         return repr(redact(text[-EXCERPT_CHARACTERS:] if end else text[:EXCERPT_CHARACTERS], self._key()))
 
     def _raise_unless_transient(self, status: int | None, problem: str) -> None:
         if status == 401:
             source = f"Check the key in {self._key_variable()}" if self._api_key_env else "Set its api_key_env"
             raise ConfigError(f"The judge at {problem}. {source}.")
-        if status is None and not self._reached:
+        if status is None and not self._has_answered:
             raise ConnectionError(problem)
         if status is not None and status < 500 and status not in (408, 409, 429):
             raise PermanentFailure(problem)
@@ -94,7 +95,7 @@ class JudgeClient:
                 raise PermanentFailure(f"{self._url} has asked for no requests in the next {remaining:.0f} s")
             time.sleep(remaining)
 
-    def _post(self, body: dict[str, Any]) -> _Response:
+    def _post(self, body: dict[str, object]) -> _Response:
         request = urllib.request.Request(self._url, json.dumps(body).encode(), {"Content-Type": "application/json"})
         if key := self._key():
             request.add_unredirected_header("Authorization", f"Bearer {key}")
@@ -104,9 +105,9 @@ class JudgeClient:
             except urllib.error.HTTPError as error:
                 response = error
             with response:
-                self._reached = True
+                self._has_answered = True
                 text = response.read(MAX_BODY_BYTES).decode(errors="replace")
-                return _Response(response.status, text, _seconds(response.headers["Retry-After"]))
+                return _Response(response.status, text, _retry_delay(response.headers["Retry-After"]))
         except TimeoutError:
             raise TimeoutError(f"{self._url} sent no answer within the judge's timeout, {self._timeout:g} s") from None
         except (OSError, ValueError, http.client.HTTPException) as error:
@@ -131,7 +132,7 @@ class JudgeClient:
         return key
 
     def _key_variable(self) -> str:
-        """A value that does not look like a variable's name may be the key itself, so it is not shown."""
+        """Return the key variable's name for a message. One that is not upper case may be the key, and is hidden."""
         name = self._api_key_env or ""
         return name if name.isupper() else "the environment variable that api_key_env names"
 
@@ -140,7 +141,7 @@ def redact(text: str, key: str) -> str:
     """Replace the key and its fragments with `[redacted]`, also where JSON or a URL has escaped them."""
     if not key:
         return text
-    size = min(KEY_FRAGMENT, len(key))
+    size = min(KEY_FRAGMENT_LENGTH, len(key))
     forms = (key, json.dumps(key)[1:-1].replace("/", "\\/"), urllib.parse.quote(key, safe=""))
     fragments = {form[start : start + size] for form in forms for start in range(len(form) - size + 1)}
     pieces: list[str] = []
@@ -153,8 +154,8 @@ def redact(text: str, key: str) -> str:
     return "".join(pieces) + text[end:]
 
 
-def _without_refused(parameters: dict[str, Any], response: _Response) -> dict[str, Any]:
-    """Reasoning models answer 400 to a `temperature`, and to `max_tokens` in place of `max_completion_tokens`."""
+def _accepted_parameters(parameters: dict[str, object], response: _Response) -> dict[str, object]:
+    """Adjust the parameters that a reasoning model refused: drop `temperature`, and rename `max_tokens`."""
     accepted = dict(parameters)
     if response.status in (400, 422):
         if "temperature" in response.body.lower():
@@ -164,8 +165,8 @@ def _without_refused(parameters: dict[str, Any], response: _Response) -> dict[st
     return accepted
 
 
-def _seconds(retry_after: str | None) -> float | None:
-    """Read a `Retry-After` header, which holds a number of seconds or an HTTP date."""
+def _retry_delay(retry_after: str | None) -> float | None:
+    """Return the delay that a `Retry-After` header asks for. It holds a number of seconds or an HTTP date."""
     if retry_after is None:
         return None
     if date := email.utils.parsedate_tz(retry_after):

@@ -1,4 +1,4 @@
-"""The explorer's judges, put to work on stored episodes."""
+"""Score stored episodes again with the configured rewards, for `rollbook apply` and `rollbook replay`."""
 
 import asyncio
 from collections.abc import Sequence
@@ -9,36 +9,34 @@ from rollbook.experience import Experience, Task
 from rollbook.explorer.episode import Episode
 from rollbook.explorer.rewards.runner import RewardManager
 
-_OF_THE_OLD_REWARD = ("rewards", "error")
-
 
 class Rescorer:
     def __init__(self, config: Config) -> None:
-        self._judges, self._stop = RewardManager(config), config.explorer.stop
+        self._rewards = RewardManager(config)
+        self._stop_strings = config.explorer.stop
 
     async def __call__(self, task: Task, finished: Sequence[Sequence[Experience]]) -> list[list[Experience]]:
-        """One group's episodes with their new rewards. It raises what a reward raised on its last try."""
-        episodes = [_episode(task, list(map(self._with_stop_string, records))) for records in finished]
-        await asyncio.gather(*(self._judges.score(task, episodes, batch) for batch in (False, True)))
+        """Return one group's episodes with their new rewards. If a reward fails on its last try, raise its error."""
+        episodes = [_as_episode(task, list(map(self._before_scoring, records))) for records in finished]
+        await asyncio.gather(*(self._rewards.score(task, episodes, batch) for batch in (False, True)))
         for episode in episodes:
-            if episode.error:
-                raise episode.error[1]
+            if episode.error is not None:
+                raise episode.error
         return [
             [new.replace(response=old.response) for new, old in zip(episode.final_records(None), stored, strict=True)]
             for episode, stored in zip(episodes, finished, strict=True)
         ]
 
-    def _with_stop_string(self, record: Experience) -> Experience:
-        """A record stored by release 0.1.0 has its stop string in `stop_reason`, but not in `response`."""
-        stop = record.stop_reason
-        if stop and stop in self._stop and not record.response.endswith(stop):
-            return record.replace(response=record.response + stop)
-        return record
+    def _before_scoring(self, record: Experience) -> Experience:
+        """Return a stored record as the rewards would have seen it, without what the old reward added."""
+        info = {key: value for key, value in record.info.items() if key not in ("rewards", "error")}
+        response, stop = record.response, record.stop_reason
+        if stop and stop in self._stop_strings and not response.endswith(stop):
+            response += stop  # Release 0.1.0 stored the stop string in `stop_reason` only.
+        return record.replace(reward=None, info=info, response=response)
 
 
-def _episode(task: Task, records: Sequence[Experience]) -> Episode:
-    infos = ({key: value for key, value in each.info.items() if key not in _OF_THE_OLD_REWARD} for each in records)
-    unjudged = [record.replace(reward=None, info=info) for record, info in zip(records, infos, strict=True)]
+def _as_episode(task: Task, records: list[Experience]) -> Episode:
     first, *rest = stored_conversation(records)
-    opening = task.prompt if isinstance(task.prompt, list) else [first]  # the stored text has lost its roles
-    return Episode(records[0].episode_id or "", unjudged, [*opening, *rest])
+    initial_messages = task.prompt if isinstance(task.prompt, list) else [first]  # The stored text has no roles.
+    return Episode(records[0].episode_id or "", records, [*initial_messages, *rest])

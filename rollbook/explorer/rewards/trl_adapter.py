@@ -1,4 +1,4 @@
-"""Reward functions that were written for TRL's `GRPOTrainer`."""
+"""The `trl` reward, which adapts a reward function that was written for TRL's `GRPOTrainer`."""
 
 import inspect
 import re
@@ -14,10 +14,10 @@ from rollbook.plugins import Options
 from rollbook.policy.tokenizer import Message
 from rollbook.utils.concurrency import PermanentFailure
 
-# What Python says when a function reads text as messages: `completion[0]["content"]` or `completion[0].get(...)`.
-_WANTED_MESSAGES = re.compile("string indices must be integers|'str' object has no attribute 'get'")
-_TEXTS = re.compile(r"(?i)(\w+\.)*(list|sequence)\[str\]")
-_building = threading.Lock()
+# Python raises these when a function reads text as messages: `completion[0]["content"]` or `completion[0].get(...)`.
+_EXPECTED_MESSAGES = re.compile("string indices must be integers|'str' object has no attribute 'get'")
+_LIST_OF_STR = re.compile(r"(?i)(\w+\.)*(list|sequence)\[str\]")
+_build_lock = threading.Lock()
 
 
 class Trl(Options):
@@ -26,10 +26,10 @@ class Trl(Options):
     batch: ClassVar[bool] = True
 
     function: Any
-    conversational: bool | None = None  # messages rather than text; by default, whichever the function reads
-    _function: Any = PrivateAttr(None)
+    conversational: bool | None = None  # If true, the function gets messages, not text. By default this is detected.
+    _function: Callable[..., object] | None = PrivateAttr(None)
 
-    def model_post_init(self, _: Any) -> None:
+    def model_post_init(self, _: object) -> None:
         plugins.check("function", self.function)
 
     def __call__(
@@ -38,25 +38,23 @@ class Trl(Options):
         task: Task,
         messages: Sequence[Sequence[Message]],
         records: Sequence[Sequence[Experience]],
-    ) -> Any:
-        with _building:
-            if self._function is None:  # late, since a class may load a model
+    ) -> object:
+        with _build_lock:
+            if self._function is None:  # It is built on first use, because a class may load a model.
                 self._function = plugins.build("function", self.function)
-        signature = inspect.signature(self._function)
+        function = self._function
+        signature = inspect.signature(function)
 
-        def score(conversational: bool) -> Any:
+        def score(conversational: bool) -> object:
             prompt = task.prompt
-            completions: list[Any] = responses
+            completions: Sequence[object] = responses
             if conversational:
                 prompt = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-                shown = sum(message["role"] == "assistant" for message in prompt)
-                completions = [list(own[_replies(own)[shown:][0] :]) for own in messages]
-            arguments = {name: [value] * len(responses) for name, value in _columns(task).items()}
+                completions = [_completion(conversation, prompt) for conversation in messages]
+            arguments: dict[str, object] = {name: [value] * len(responses) for name, value in _columns(task).items()}
             arguments |= {"prompts": [prompt] * len(responses), "completions": completions}
-            arguments["completion_ids"] = [
-                [t for r in own for t in r.tokens[r.action_mask].tolist()] for own in records
-            ]
-            return self._function(**_accepted(signature, arguments))
+            arguments["completion_ids"] = [_sampled_ids(episode) for episode in records]
+            return function(**_accepted_arguments(signature, arguments))
 
         if self.conversational is not None:
             return score(self.conversational)
@@ -64,60 +62,69 @@ class Trl(Options):
             return score(False)
         if isinstance(task.prompt, list):
             return score(True)
-        return _as_text_or_else_messages(score)
+        return _try_text_then_messages(score)
 
 
-def _as_text_or_else_messages(score: Callable[[bool], Any]) -> Any:
-    """A task's prompt is text, but it was sampled as a chat, so a function may read either form of the completions."""
+def _try_text_then_messages(score: Callable[[bool], Any]) -> object:
+    """Score the completions as text, and again as messages if the function turns out to expect those.
 
-    def as_messages(error: Exception) -> Any:
-        if not _WANTED_MESSAGES.search(str(error)):
+    The task's prompt is text, but it was sampled as a chat, so a function may be written for either form.
+    """
+
+    def retry_with_messages(error: Exception) -> Any:
+        if not _EXPECTED_MESSAGES.search(str(error)):
             raise error
         return score(True)
 
-    async def awaited(scores: Awaitable[Any]) -> Any:
+    async def await_scores(scores: Awaitable[object]) -> object:
         try:
             return await scores
         except (TypeError, AttributeError) as error:
-            return await as_messages(error)
+            return await retry_with_messages(error)
 
     try:
         scores = score(False)
     except (TypeError, AttributeError) as error:
-        return as_messages(error)
-    return awaited(scores) if inspect.isawaitable(scores) else scores
+        return retry_with_messages(error)
+    return await_scores(scores) if inspect.isawaitable(scores) else scores
 
 
 def _declares_text(signature: inspect.Signature) -> bool:
     completions = signature.parameters.get("completions")
-    return completions is not None and bool(_TEXTS.fullmatch(str(completions.annotation)))
+    return completions is not None and bool(_LIST_OF_STR.fullmatch(str(completions.annotation)))
 
 
-def _columns(task: Task) -> dict[str, Any]:
-    """TRL's own rewards read the answer as `solution`, and as text."""
+def _completion(conversation: Sequence[Message], prompt: Sequence[Message]) -> list[Message]:
+    """Return the conversation from the policy's first response on. The prompt may hold assistant messages too."""
+    response_indices = [index for index, message in enumerate(conversation) if message["role"] == "assistant"]
+    responses_in_prompt = sum(message["role"] == "assistant" for message in prompt)
+    return list(conversation[response_indices[responses_in_prompt] :])
+
+
+def _sampled_ids(episode: Sequence[Experience]) -> list[int]:
+    return [token for record in episode for token in record.tokens[record.action_mask].tolist()]
+
+
+def _columns(task: Task) -> dict[str, object]:
+    """Return the task's columns. The answer is added as `solution`, in text, which is how TRL's own rewards read it."""
     columns = {"solution": task.answer, **task.row, **task.with_nulls}
     if isinstance(columns["solution"], int | float):
         columns["solution"] = str(columns["solution"])
     return {name: value for name, value in columns.items() if name not in ("prompt", "completion")}
 
 
-def _accepted(signature: inspect.Signature, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Add TRL's hooks to the arguments, and keep those that the function takes."""
-    offered = arguments | {"trainer_state": None, "log_extra": _ignore, "log_metric": _ignore}
+def _accepted_arguments(signature: inspect.Signature, arguments: dict[str, object]) -> dict[str, object]:
+    """Add TRL's hooks to the arguments, and return those that the function takes."""
+    available = arguments | {"trainer_state": None, "log_extra": _ignore, "log_metric": _ignore}
     for name, parameter in signature.parameters.items():
         is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        if not is_variadic and parameter.default is parameter.empty and name not in offered:
-            raise PermanentFailure(
-                f"it takes '{name}', but no task has that column. It can take {', '.join(arguments)}"
-            )
+        if not is_variadic and parameter.default is parameter.empty and name not in available:
+            names = ", ".join(arguments)
+            raise PermanentFailure(f"the reward takes '{name}', but no task has that column. It can take {names}")
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
-        return offered
-    return {name: value for name, value in offered.items() if name in signature.parameters}
+        return available
+    return {name: value for name, value in available.items() if name in signature.parameters}
 
 
-def _replies(messages: Sequence[Message]) -> list[int]:
-    return [position for position, message in enumerate(messages) if message["role"] == "assistant"]
-
-
-def _ignore(*_: Any, **__: Any) -> None:
-    """TRL's logging hooks. Rollbook logs the score itself."""
+def _ignore(*_: object, **__: object) -> None:
+    """Stand in for TRL's logging hooks. Rollbook logs the score itself."""

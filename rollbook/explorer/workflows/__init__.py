@@ -1,4 +1,4 @@
-"""A workflow is an async function of a task and a chat. It returns the reward, or None to leave that to the judges."""
+"""A workflow is an async function of a task and a chat. It returns the reward, or None to use `explorer.reward`."""
 
 from rollbook.explorer.chat import Chat
 from rollbook.explorer.game_session import Seat, Table

@@ -1,6 +1,4 @@
-"""The plainest workflow, and the opening that others share with it."""
-
-from typing import Any
+"""The default workflow, `single_turn`, and the initial messages that all chat workflows start from."""
 
 from rollbook.experience import Task
 from rollbook.explorer.chat import Chat
@@ -8,13 +6,14 @@ from rollbook.policy.tokenizer import Message
 
 
 async def single_turn(task: Task, chat: Chat, system_prompt: str | None = None) -> None:
-    """Ask the task's prompt once."""
+    """Send the task's prompt, and end the episode after one response."""
     chat.tools = list(task.tools)
     await chat.send(initial_messages(system_prompt, task.prompt))
 
 
-def initial_messages(system_prompt: str | None, prompt: Any) -> list[Message]:
-    """`prompt` is a user's content, or messages already."""
+def initial_messages(system_prompt: str | None, prompt: object) -> list[Message]:
+    """Return the system prompt, if there is one, followed by `prompt`: a list of messages, or a user's content."""
     system = [{"role": "system", "content": system_prompt}] if system_prompt else []
-    is_messages = isinstance(prompt, list) and all(isinstance(each, dict) and "role" in each for each in prompt)
-    return [*system, *(prompt if is_messages else [{"role": "user", "content": prompt}])]
+    if isinstance(prompt, list) and all(isinstance(item, dict) and "role" in item for item in prompt):
+        return [*system, *prompt]
+    return [*system, {"role": "user", "content": prompt}]

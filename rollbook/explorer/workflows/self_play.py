@@ -1,10 +1,10 @@
-"""The loop for turn-based games: the policy takes every seat in training, and one seat against bots in evaluation."""
+"""Self-play on turn-based games: the policy takes every seat in training, and one seat against bots in evaluation."""
 
 import random
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Generic, TypeVar
 
 import numpy as np
 from pydantic import Field
@@ -13,80 +13,86 @@ from rollbook.experience import Task
 from rollbook.explorer.game_session import Table
 from rollbook.plugins import Options
 
-_SEEDS_PER_TASK = 4096  # one for each member of its group
+SeatId = TypeVar("SeatId")
+
+_SEEDS_PER_TASK = 4096  # Each member of a task's group gets its own seed, and this is the largest group size.
 
 
-class TurnBasedGame(ABC):
-    """One game, from its start."""
+class TurnBasedGame(ABC, Generic[SeatId]):
+    """One game in progress, as `SelfPlay` drives it."""
 
-    seats: Sequence[Any]
-    timed_out = False  # by a step limit of the game's own
-
-    @abstractmethod
-    def turn(self) -> tuple[Any, np.ndarray, np.ndarray] | None:
-        """The seat that is to act, what it sees and its legal actions. None: the game is over."""
+    seats: Sequence[SeatId]
+    timed_out = False  # The game's own step limit has ended it.
 
     @abstractmethod
-    def play(self, action: int) -> Mapping[Any, float]:
-        """Make a move, and return the step rewards that it brings, by seat."""
+    def turn(self) -> tuple[SeatId, np.ndarray, np.ndarray] | None:
+        """Return the seat that acts next, its observation and its legal-action mask, or None if the game is over."""
 
     @abstractmethod
-    def outcome(self, seat: Any) -> float | Mapping[str, float]:
-        """A seat's reward beside its step rewards, as the game stands."""
+    def play(self, action: int) -> Mapping[SeatId, float]:
+        """Make a move, and return the resulting step rewards by seat."""
 
     @abstractmethod
-    def won(self, seat: Any) -> bool: ...
+    def outcome(self, seat: SeatId) -> float | Mapping[str, float]:
+        """Return a seat's reward for the current state of the game, without its step rewards."""
 
     @abstractmethod
-    def log(self, seat: Any) -> str: ...
+    def won(self, seat: SeatId) -> bool: ...
+
+    @abstractmethod
+    def log(self, seat: SeatId) -> str:
+        """Describe a seat's moves. The text is stored as its record's `response`."""
 
     def bot(self, name: str, rng: random.Random) -> int:
-        """An opponent's move. The one that every game has is `random`."""
+        """Return the named opponent's move. This default implements `random`, which every game has."""
         turn = self.turn()
         assert turn
-        return int(rng.choice(np.flatnonzero(turn[2]).tolist()))
+        _, _, legal = turn
+        return int(rng.choice(np.flatnonzero(legal).tolist()))
 
-    def close(self) -> None:  # noqa: B027
-        """Free what the game holds."""
+    def close(self) -> None: ...
 
 
 class SelfPlay(Options):
-    """Each member of a group is another deal, which follows from the task's seed."""
+    """The base of the self-play workflows. Each member of a group plays another game, seeded from the task's seed."""
 
     max_env_steps: int = Field(1000, ge=1)  # decisions of all seats together
     eval_opponents: Sequence[str] = ("random",)
 
     @abstractmethod
-    def begin(self, seed: int) -> TurnBasedGame: ...
+    def new_game(self, seed: int) -> TurnBasedGame: ...
 
     async def __call__(self, task: Task, table: Table) -> None:
         if not isinstance(table, Table):
             raise TypeError("this workflow needs a game policy: set model.policy to {name: game, network: ...}")
-        seed = zlib.crc32(task.id.encode()) if task.row.get("seed") is None else int(task.row["seed"])
-        seed = seed * _SEEDS_PER_TASK + table.member
+        task_seed = zlib.crc32(task.id.encode()) if task.row.get("seed") is None else int(task.row["seed"])
+        seed = task_seed * _SEEDS_PER_TASK + table.member
         if not table.evaluating:
             await self._play(table, seed, None, "win_rate")
             return
-        for number, opponent in enumerate(self.eval_opponents):
-            await self._play(table, seed, opponent, f"win_rate_vs_{opponent}" if number else "win_rate")
+        for index, opponent in enumerate(self.eval_opponents):
+            await self._play(table, seed, opponent, f"win_rate_vs_{opponent}" if index else "win_rate")
 
     async def _play(self, table: Table, seed: int, opponent: str | None, metric: str) -> None:
-        match, rng = self.begin(seed), random.Random(seed)
+        game, rng = self.new_game(seed), random.Random(seed)
         try:
-            rotation = seed // _SEEDS_PER_TASK + seed  # it moves on with the task, and with the member
-            own = [match.seats[rotation % len(match.seats)]] if opponent else match.seats
-            seats = {seat: table.seat(f"{seat} against {opponent}" if opponent else seat) for seat in own}
+            if opponent:  # The policy's seat rotates with the task and with the member.
+                seat = game.seats[(seed // _SEEDS_PER_TASK + seed) % len(game.seats)]
+                players = {seat: table.seat(f"{seat} against {opponent}")}
+            else:
+                players = {seat: table.seat(seat) for seat in game.seats}
             for _ in range(self.max_env_steps):
-                if (turn := match.turn()) is None:
+                if (turn := game.turn()) is None:
                     break
-                mover = seats.get(turn[0])
-                action = await mover.decide(turn[1], turn[2]) if mover else match.bot(opponent or "", rng)
-                for seat, reward in match.play(action).items():
-                    if seat in seats:
-                        seats[seat].reward_step(reward)
-            stop_reason = "max_env_steps" if match.turn() or match.timed_out else "game_over"
-            for seat, player in seats.items():
-                info = {"metrics": {metric: float(match.won(seat))}}
-                player.finish(match.outcome(seat), match.log(seat), stop_reason, info)
+                mover, observation, legal = turn
+                player = players.get(mover)
+                action = await player.decide(observation, legal) if player else game.bot(opponent or "", rng)
+                for seat, reward in game.play(action).items():
+                    if seat in players:
+                        players[seat].reward_step(reward)
+            stop_reason = "max_env_steps" if game.turn() or game.timed_out else "game_over"
+            for seat, player in players.items():
+                info = {"metrics": {metric: float(game.won(seat))}}
+                player.finish(game.outcome(seat), game.log(seat), stop_reason, info)
         finally:
-            match.close()
+            game.close()

@@ -1,122 +1,127 @@
-"""The loop between a model and its tools."""
+"""The `tool_agent` workflow: a model calls tools until it gives a final response."""
 
 import asyncio
 import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import Field, PrivateAttr
 
 from rollbook.errors import ConfigError, suggest
 from rollbook.experience import Task
-from rollbook.explorer.chat import Chat
+from rollbook.explorer.chat import Chat, last_stop_string
+from rollbook.explorer.session import new_executor
 from rollbook.explorer.workflows import tool_parser
 from rollbook.explorer.workflows.one_turn import initial_messages
-from rollbook.explorer.workflows.tool_parser import Call
-from rollbook.explorer.workflows.tools import Signature, ToolProvider, ToolResult
+from rollbook.explorer.workflows.tool_parser import ToolCall
+from rollbook.explorer.workflows.tools import ToolProvider, ToolResult, ToolSignature
 from rollbook.plugins import Options
 from rollbook.policy.tokenizer import Message, parts_of, text_of
 from rollbook.policy.vision import media_io
-from rollbook.utils import concurrency
+from rollbook.utils.concurrency import SerialExecutor, in_thread
 
-Tools = dict[
-    str, tuple[Signature, Callable[..., Any], concurrency.SerialExecutor | None]
-]  # a function has no lane of its own
+
+class _Tool(NamedTuple):
+    signature: ToolSignature
+    function: Callable[..., object]
+    executor: SerialExecutor | None  # An object's methods share one. Each call of a plain function gets its own.
 
 
 class ToolAgent(Options):
-    """Ask the task's prompt, and answer the model's tool calls until it makes none. Its last reply is judged."""
+    """Sends the task's prompt, and answers the model's tool calls until it makes none. The last response is scored."""
 
     tools: list[Any] = Field(min_length=1)
     system_prompt: str | None = None
-    max_turns: int = Field(8, ge=1)  # replies of the model
-    max_parallel_calls: int = Field(4, ge=1)  # in one reply
+    max_turns: int = Field(8, ge=1)  # responses of the model
+    max_parallel_calls: int = Field(4, ge=1)  # tool calls in one response
     tool_timeout: float = Field(30.0, gt=0)
     max_output_chars: int = Field(4000, ge=1)
-    _sources: list[ToolProvider] = PrivateAttr()
+    _providers: list[ToolProvider] = PrivateAttr()
 
-    def model_post_init(self, _: Any) -> None:
-        self._sources = [ToolProvider(spec) for spec in self.tools]
-        names = Counter(signature.name for source in self._sources for signature in source.signatures)
-        if twice := [name for name, count in names.items() if count > 1]:
-            raise ConfigError(f"two tools are named {twice[0]}.")
+    def model_post_init(self, _: object) -> None:
+        self._providers = [ToolProvider(spec) for spec in self.tools]
+        names = Counter(signature.name for provider in self._providers for signature in provider.signatures)
+        if duplicates := [name for name, count in names.items() if count > 1]:
+            raise ConfigError(f"two tools are named {duplicates[0]}.")
 
     async def __call__(self, task: Task, chat: Chat) -> None:
         async with contextlib.AsyncExitStack() as stack:
-            tools = await self._open(task, chat, stack)
-            chat.tools = [signature.schema for signature, *_ in tools.values()]
+            tools = await self._open_tools(task, chat, stack)
+            chat.tools = [tool.signature.schema for tool in tools.values()]
             messages = initial_messages(self.system_prompt, task.prompt)
             for turn in range(1, self.max_turns + 1):
                 chat.info["num_turns"] = 2 * turn
                 response = await chat.send(messages)
-                if not (calls := tool_parser.parse(response, chat._last_stop_string())):
+                if not (calls := tool_parser.parse(response, last_stop_string(chat))):
                     return
                 if turn < self.max_turns:
-                    messages = await self._answer(chat, tools, calls)
+                    messages = await self._run_calls(chat, tools, calls)
             chat.stop_reason = "max_env_steps"
 
-    async def _open(self, task: Task, chat: Chat, stack: contextlib.AsyncExitStack) -> Tools:
-        tools: Tools = {}
-        for source in self._sources:
-            lane = stack.enter_context(concurrency.SerialExecutor(chat._settings.shared_loop))
-            functions, state = await source.open(task, lane)
-            if hasattr(state, "close"):
-                stack.push_async_callback(self._close, state, lane)
-            tools |= {s.name: (s, functions[s.name], None if state is None else lane) for s in source.signatures}
+    async def _open_tools(self, task: Task, chat: Chat, stack: contextlib.AsyncExitStack) -> dict[str, _Tool]:
+        tools = {}
+        for provider in self._providers:
+            executor = stack.enter_context(new_executor(chat))
+            functions, instance = await provider.open(task, executor)
+            if hasattr(instance, "close"):
+                stack.push_async_callback(self._close, instance.close, executor)
+            shared_executor = None if instance is None else executor
+            for signature in provider.signatures:
+                tools[signature.name] = _Tool(signature, functions[signature.name], shared_executor)
         return tools
 
-    async def _close(self, state: Any, lane: concurrency.SerialExecutor) -> None:
-        with contextlib.suppress(TimeoutError):  # behind a call that is stuck
-            await lane.call(state.close, timeout=self.tool_timeout)
+    async def _close(self, close: Callable[[], object], executor: SerialExecutor) -> None:
+        with contextlib.suppress(TimeoutError):  # `close` may be queued behind a call that is stuck.
+            await executor.call(close, timeout=self.tool_timeout)
 
-    async def _answer(self, chat: Chat, tools: Tools, calls: list[Call]) -> list[Message]:
-        """Run a reply's calls side by side, and give a message for each, in their order."""
+    async def _run_calls(self, chat: Chat, tools: dict[str, _Tool], calls: list[ToolCall]) -> list[Message]:
+        """Run one response's tool calls concurrently, and return a tool message for each, in their order."""
         limit = self.max_parallel_calls
         if len(calls) > limit:
-            surplus = f"{len(calls) - limit} more call(s) were not run: a reply may make {limit}"
-            calls = [*calls[:limit], Call(problem=surplus)]
-        results = await asyncio.gather(*(self._run(chat, tools, call) for call in calls))
-        noted = []
+            error = f"{len(calls) - limit} more call(s) were not run: a reply may make {limit}"
+            calls = [*calls[:limit], ToolCall(error=error)]
+        results = await asyncio.gather(*(self._run_call(chat, tools, call) for call in calls))
+        notes = []
         for call, (message, reward) in zip(calls, results, strict=True):
-            noted.append({"name": call.name, "arguments": call.arguments, "result": text_of(message, media_io.MARKERS)})
+            notes.append({"name": call.name, "arguments": call.arguments, "result": text_of(message, media_io.MARKERS)})
             if reward is not None:
                 chat.reward_step(reward)
-        chat.note(tool_calls=noted)
+        chat.note(tool_calls=notes)
         return [message for message, _ in results]
 
-    async def _run(self, chat: Chat, tools: Tools, call: Call) -> tuple[Message, float | None]:
-        named = {"role": "tool"} | ({"name": call.name} if call.name else {})
+    async def _run_call(self, chat: Chat, tools: dict[str, _Tool], call: ToolCall) -> tuple[Message, float | None]:
+        """Return the tool's message and its step reward. Any error becomes the message, for the model to read."""
+        header = {"role": "tool", "name": call.name} if call.name else {"role": "tool"}
         try:
-            if call.problem:
-                raise ValueError(call.problem)
+            if call.error:
+                raise ValueError(call.error)
             if call.name not in tools:
                 raise ValueError(f"there is no tool named {call.name}. {suggest(call.name or '', tools)}")
-            signature, function, lane = tools[call.name]
-            bound = functools.partial(function, **signature.check(call.arguments))
+            tool = tools[call.name]
+            function = functools.partial(tool.function, **tool.signature.validate(call.arguments))
         except ValueError as error:
-            return self._shorten(named | {"content": f"Error: {error}"}), None
+            return self._shorten(header | {"content": f"Error: {error}"}), None
         try:
-            with (
-                contextlib.nullcontext(lane) if lane else concurrency.SerialExecutor(chat._settings.shared_loop) as own
-            ):
-                result = await own.call(bound, timeout=self.tool_timeout)
-            result = result if isinstance(result, ToolResult) else ToolResult(result)
-            message: Message = named | {"content": media_io.as_content(result.content)}
-            loaded = (
-                message if media_io.is_text([message]) else await concurrency.in_thread(lambda: media_io.load(message))
-            )
+            with contextlib.nullcontext(tool.executor) if tool.executor else new_executor(chat) as executor:
+                output = await executor.call(function, timeout=self.tool_timeout)
+            result = output if isinstance(output, ToolResult) else ToolResult(output)
+            message: Message = header | {"content": media_io.as_content(result.content)}
+            if not media_io.is_text([message]):
+                message = await in_thread(functools.partial(media_io.load, message))
         except Exception as error:
-            return self._shorten(named | {"content": f"Error: {type(error).__name__}: {error}"}), None
-        return self._shorten(loaded), result.reward
+            return self._shorten(header | {"content": f"Error: {type(error).__name__}: {error}"}), None
+        return self._shorten(message), result.reward
 
     def _shorten(self, message: Message) -> Message:
-        parts, room = [], self.max_output_chars
+        """Limit the text of a tool message to `max_output_chars` in all, and say how much was left out."""
+        parts, remaining = [], self.max_output_chars
         for part in parts_of(message):
             if part["type"] == "text":
                 text = str(part["text"])
-                left_out = f"\n[{len(text) - room} more characters were left out]" if len(text) > room else ""
-                part, room = {"type": "text", "text": text[:room] + left_out}, max(0, room - len(text))
+                notice = f"\n[{len(text) - remaining} more characters were left out]" if len(text) > remaining else ""
+                part = {"type": "text", "text": text[:remaining] + notice}
+                remaining = max(0, remaining - len(text))
             parts.append(part)
         return {**message, "content": parts if isinstance(message["content"], list) else parts[0]["text"]}

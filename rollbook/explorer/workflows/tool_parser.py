@@ -1,4 +1,4 @@
-"""Find the tool calls in a reply."""
+"""Parse the tool calls in a model's response. Every supported tool-call syntax is in this file."""
 
 import json
 import re
@@ -7,40 +7,40 @@ from typing import Any
 
 from rollbook.experience import as_json
 
-_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)  # the last call may lack its closing tag
+_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)  # The last call may lack its closing tag.
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     name: str | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
-    problem: str | None = None  # why it is malformed, for the model to read
+    error: str | None = None  # It tells the model why the call is malformed.
 
 
-def parse(reply: str, stop: str = "") -> list[Call]:
-    """JSON calls, alone or in a list, between `<tool_call>` tags; or a reply that is nothing but such JSON.
+def parse(response: str, stop: str = "") -> list[ToolCall]:
+    """Return the JSON calls, single or in a list, that are between `<tool_call>` tags or make up the whole response.
 
-    `stop` is the stop string at the reply's end, such as `Observation:`, which is no part of a call.
+    `stop` is the stop string at the response's end, such as `Observation:`, which is not part of a call.
     """
-    reply = reply.removesuffix(stop)
-    if blocks := _TAGGED.findall(reply):
-        return [call for block in blocks for call in _calls(block)]
-    bare = _calls(reply.strip().removeprefix("<|python_tag|>"))
-    return bare if re.search('"(arguments|parameters)"', reply) and not any(call.problem for call in bare) else []
+    response = response.removesuffix(stop)
+    if blocks := _TAGGED.findall(response):
+        return [call for block in blocks for call in _parse_json(block)]
+    calls = _parse_json(response.strip().removeprefix("<|python_tag|>"))
+    return calls if re.search('"(arguments|parameters)"', response) and not any(call.error for call in calls) else []
 
 
-def _calls(text: str) -> list[Call]:
+def _parse_json(text: str) -> list[ToolCall]:
     try:
-        found = json.loads(text)
-        return [_call(each) for each in (found if isinstance(found, list) else [found])]
+        parsed = json.loads(text)
+        return [_as_call(value) for value in (parsed if isinstance(parsed, list) else [parsed])]
     except (ValueError, RecursionError) as error:
-        return [Call(problem=f"the call is not valid JSON: {error}")]
+        return [ToolCall(error=f"the call is not valid JSON: {error}")]
 
 
-def _call(found: Any) -> Call:
-    if isinstance(found, dict) and isinstance(found.get("name"), str):
-        arguments = found.get("arguments", found.get("parameters", {}))
+def _as_call(value: object) -> ToolCall:
+    if isinstance(value, dict) and isinstance(value.get("name"), str):
+        arguments = value.get("arguments", value.get("parameters", {}))
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        if isinstance(arguments, dict):
-            return Call(found["name"], as_json("arguments", arguments, depth=4))  # as deep as it will lie in `info`
-    return Call(problem='write a call as {"name": "...", "arguments": {...}}')
+        if isinstance(arguments, dict):  # They will be stored four levels deep in the record's `info`.
+            return ToolCall(value["name"], as_json("arguments", arguments, depth=4))
+    return ToolCall(error='write a call as {"name": "...", "arguments": {...}}')

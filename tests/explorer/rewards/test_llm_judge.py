@@ -65,11 +65,11 @@ def endpoint(monkeypatch):
 
 
 def score(endpoint, count=1, reward_timeout=60, **options):
-    """Episodes after the explorer has had the judge score them."""
+    """Return episodes that the judge has scored, through the explorer's reward manager."""
     explorer = {"reward": {"name": "llm_judge", **endpoint.options, **options}, "reward_timeout": reward_timeout}
-    judges = RewardManager(Config(run_dir="unused", model={"path": "unused"}, explorer=explorer))
+    manager = RewardManager(Config(run_dir="unused", model={"path": "unused"}, explorer=explorer))
     episodes = [Episode(str(number), [record(response="4")]) for number in range(count)]
-    asyncio.run(judges.score(TASK, episodes, batch=False))
+    asyncio.run(manager.score(TASK, episodes, batch=False))
     return episodes
 
 
@@ -142,7 +142,7 @@ def test_the_score_is_read_from_the_answer_alone_and_on_its_own_scale(content, e
 def test_an_answer_that_did_not_finish_gives_no_score(endpoint, answer):
     endpoint.answers = [answer]
     [episode] = score(endpoint)
-    assert episode.error[0] == "reward" and rewards([episode]) == [None]
+    assert episode.error and episode.error_stage == "reward" and rewards([episode]) == [None]
 
 
 @pytest.mark.parametrize("as_date", [False, True])

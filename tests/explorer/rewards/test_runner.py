@@ -1,3 +1,5 @@
+"""Weighted, batch and out-of-process rewards, on the real engine."""
+
 import http.server
 import itertools
 import json
@@ -15,10 +17,10 @@ from tests.records import column
 HERE, HOSTED = __name__, "tests.explorer.hosted"
 
 
-def judged(reward, replies=("a", "bb", "ccc"), task=None, **options):
-    lines = itertools.cycle(replies)
+def scored(reward, responses=("a", "bb", "ccc"), task=None, **options):
+    lines = itertools.cycle(responses)
     limit = {"max_response_tokens": 20}
-    return play("single_turn", lambda _: next(lines), task, len(replies), model=limit, reward=reward, **options)
+    return play("single_turn", lambda _: next(lines), task, len(responses), model=limit, reward=reward, **options)
 
 
 def rewards(rollout):
@@ -45,9 +47,9 @@ def reads_the_episode(response, task, messages, records):
     return 10 * len(messages) + len(records)
 
 
-def test_weighted_judges_add_up_and_each_part_is_stored():
-    judges = [{"name": f"{HERE}:length", "weight": 0.5}, {"name": f"{HERE}:style", "weight": 2, "part": "tone"}]
-    second = judged([*judges, f"{HERE}:declines"]).group.experiences[1]
+def test_weighted_rewards_add_up_and_each_part_is_stored():
+    specs = [{"name": f"{HERE}:length", "weight": 0.5}, {"name": f"{HERE}:style", "weight": 2, "part": "tone"}]
+    second = scored([*specs, f"{HERE}:declines"]).group.experiences[1]
     assert second.reward == 0.5 * 2 + 2 * 1
     assert second.info["rewards"] == {"length": 2, "tone/polite": 1, "tone/unknown": None, "declines": None}
 
@@ -64,18 +66,18 @@ def test_parts_can_be_read_in_sql(project):
 
 @pytest.mark.parametrize("name", ["ranks", "ranks_later"])
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_batch_judge_sees_a_groups_finished_episodes_at_once(name, workers):
+def test_a_batch_reward_sees_a_groups_finished_episodes_at_once(name, workers):
     reward = {"name": f"{HOSTED}:{name}", "batch": True, "workers": workers}
-    assert rewards(judged(reward, ["b", "0" * 30, "a"])) == [1, None, 0]
+    assert rewards(scored(reward, ["b", "0" * 30, "a"])) == [1, None, 0]
 
 
-def test_one_failing_judge_leaves_the_episode_unjudged():
-    rollout = judged([f"{HERE}:length", {"name": f"{HERE}:too_few", "batch": True}])
+def test_one_failing_reward_leaves_the_episode_unscored():
+    rollout = scored([f"{HERE}:length", {"name": f"{HERE}:too_few", "batch": True}])
     assert rewards(rollout) == [None] * 3
     assert "must return a list of 3 scores" in rollout.failures[0].error
 
 
-def test_a_judge_may_ask_for_the_conversation_and_the_records():
+def test_a_reward_may_ask_for_the_conversation_and_the_records():
     turns = records("tests.explorer.workflows.test_workflows:three_turns", ["so"], reward=f"{HERE}:reads_the_episode")
     assert turns[0].reward == 63
 
@@ -83,7 +85,7 @@ def test_a_judge_may_ask_for_the_conversation_and_the_records():
 @pytest.mark.slow
 def test_workers_are_other_processes_that_are_replaced_when_they_hang_or_crash():
     reward = {"name": f"{HOSTED}:Heavy", "start": 1.2, "workers": 2}
-    rollout = judged(reward, ["a", "b", "hang", "crash", "", "c"], reward_timeout=1)
+    rollout = scored(reward, ["a", "b", "hang", "crash", "", "c"], reward_timeout=1)
     processes = [r.info["rewards"]["process"] for r in rollout.group.experiences if r.reward]
     assert len(processes) == 3 and os.getpid() not in processes
     hang, crash, zero = rollout.failures
@@ -95,7 +97,7 @@ def test_workers_are_other_processes_that_are_replaced_when_they_hang_or_crash()
     ("reward", "cause"),
     [(["math", "math"], "one name"), ({"name": "math", "weight": "high"}, "weight: Input should be")],
 )
-def test_bad_judge_settings_are_refused(reward, cause):
+def test_bad_reward_settings_are_refused(reward, cause):
     with pytest.raises(ConfigError, match=cause):
         list(Config(run_dir="x", model={"path": "x"}, explorer={"reward": reward}).components())
 
@@ -107,13 +109,13 @@ def trl_style(prompts, completions, completion_ids, level, **_):
 
 def test_a_trl_style_function_gets_prompts_completions_and_columns():
     task = Task(prompt="Well?", row={"prompt": "Well?", "level": 3})
-    assert rewards(judged({"name": "trl", "function": f"{HERE}:trl_style"}, ["a", "bb"], task)) == [3, 5]
+    assert rewards(scored({"name": "trl", "function": f"{HERE}:trl_style"}, ["a", "bb"], task)) == [3, 5]
 
 
 def test_trls_own_rewards_work():
     names = ("accuracy_reward", "think_format_reward")
     reward = [{"name": "trl", "function": f"trl.rewards:{name}", "conversational": True} for name in names]
-    rollout = judged(reward, ["\\boxed{4}", "<think></think>5"], Task(prompt="2+2", answer=4))
+    rollout = scored(reward, ["\\boxed{4}", "<think></think>5"], Task(prompt="2+2", answer=4))
     assert [r.info["rewards"] for r in rollout.group.experiences] == [
         {"accuracy_reward": 1, "think_format_reward": 0},
         {"accuracy_reward": 0, "think_format_reward": 1},
@@ -147,8 +149,8 @@ def endpoint():
 
 def test_an_llm_judge_is_asked_and_its_last_score_counts(endpoint, monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", "secret")
-    replies = ["score:1 Score: 7/10", "**Score**: 2.5", "10", "{answer} Score: 0"]
-    rollout = judged(endpoint.judge | {"api_key_env": "JUDGE_KEY"}, replies, Task(prompt="Well?", answer="forty"))
+    responses = ["score:1 Score: 7/10", "**Score**: 2.5", "10", "{answer} Score: 0"]
+    rollout = scored(endpoint.judge | {"api_key_env": "JUDGE_KEY"}, responses, Task(prompt="Well?", answer="forty"))
     assert rewards(rollout) == [0.7, 0.25, 1, 0]
     for path, key, body in endpoint.seen:
         assert (path, key, body["model"]) == ("/v1/chat/completions", "Bearer secret", "m")
@@ -156,7 +158,7 @@ def test_an_llm_judge_is_asked_and_its_last_score_counts(endpoint, monkeypatch):
 
 
 def test_an_llm_judge_that_gives_no_usable_score_gives_no_reward(endpoint):
-    causes = {"fine": "no score", "Score: 11": "no score", "Score: 1...": "cut off", "busy": "503", "page": "did not"}
-    rollout = judged(endpoint.judge | {"retries": 0}, list(causes))
+    causes = {"fine": "no score", "Score: 11": "no score", "Score: 1...": "truncated", "busy": "503", "page": "did not"}
+    rollout = scored(endpoint.judge | {"retries": 0}, list(causes))
     assert rewards(rollout) == [None] * 5
     assert all(cause in failure.error for cause, failure in zip(causes.values(), rollout.failures, strict=True))

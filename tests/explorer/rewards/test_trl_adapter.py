@@ -11,7 +11,7 @@ from rollbook.config.loader import make_config
 from rollbook.errors import ConfigError
 from rollbook.explorer.rewards import Trl
 from tests.explorer import stage
-from tests.explorer.rewards.test_runner import judged, rewards
+from tests.explorer.rewards.test_runner import rewards, scored
 from tests.records import read_tasks, record
 
 HERE = __name__
@@ -83,16 +83,16 @@ def reads_kwargs(completions, **kwargs):
 def test_a_reward_is_called_as_its_signature_asks(name, options):
     reward = {"name": f"{HERE}:{name}", **options}
     make_config({"run_dir": "unused", "model": {"path": "unused"}, "explorer": {"reward": reward}}, [])
-    assert rewards(judged(reward, ["b", "aa"], Task(prompt="Well?", row={"task": "a"}))) == [0, 2]
+    assert rewards(scored(reward, ["b", "aa"], Task(prompt="Well?", row={"task": "a"}))) == [0, 2]
 
 
 def test_a_function_that_declares_text_gets_text_under_a_system_prompt():
     prompt = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Well?"}]
-    assert rewards(judged(f"{HERE}:of_declared_text", ["b", "aa"], Task(prompt=prompt))) == [0, 2]
+    assert rewards(scored(f"{HERE}:of_declared_text", ["b", "aa"], Task(prompt=prompt))) == [0, 2]
 
 
 def test_trls_own_rewards_can_be_named_directly():
-    assert rewards(judged("trl.rewards:think_format_reward", ["4", "<think></think>5"])) == [0, 1]
+    assert rewards(scored("trl.rewards:think_format_reward", ["4", "<think></think>5"])) == [0, 1]
 
 
 def test_a_wrong_option_is_refused_with_the_config():
@@ -101,7 +101,7 @@ def test_a_wrong_option_is_refused_with_the_config():
 
 
 def test_a_parameter_that_is_no_column_is_named():
-    rollout = judged(f"{HERE}:takes_tests", ["a"], Task(prompt="Well?", row={"test": 1}))
+    rollout = scored(f"{HERE}:takes_tests", ["a"], Task(prompt="Well?", row={"test": 1}))
     assert "takes 'tests', but no task has that column" in rollout.failures[0].error
 
 

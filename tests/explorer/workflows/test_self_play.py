@@ -52,10 +52,13 @@ def test_a_group_has_a_record_for_each_seat_of_each_deal_that_the_trainer_scores
     assert [r.episode_id for r in records] == [f"g/{deal}/{seat}" for deal in range(8) for seat in range(4)]
     assert len({r.response.partition(";")[0] for r in records}) == 32
     assert batches[0] == 8 and sum(batches) == sum(len(r.tokens) for r in records)
-    for each in records:
-        assert each.inputs["legal"][range(len(each.tokens)), each.tokens].all() and policy.validate_record(each) is None
-        assert each.reward == pytest.approx(sum(each.info["rewards"].values()))
-        assert each.info["rewards"]["steps"] == each.step_rewards.sum()
+    for seat_record in records:
+        assert (
+            seat_record.inputs["legal"][range(len(seat_record.tokens)), seat_record.tokens].all()
+            and policy.validate_record(seat_record) is None
+        )
+        assert seat_record.reward == pytest.approx(sum(seat_record.info["rewards"].values()))
+        assert seat_record.info["rewards"]["steps"] == seat_record.step_rewards.sum()
     sampled = np.concatenate([r.logprobs for r in records])
     np.testing.assert_allclose(policy.score(records).logprobs.detach(), sampled, atol=1e-5)
 
@@ -95,25 +98,25 @@ def test_kl_is_exact_over_the_legal_moves_and_against_weights_that_differ():
     learner = Learner(policy, GRPO(kl_coef=0.1, step_weight=1), settings)
     assert learner.step([rollout.group], 1).metrics["train/kl"] == 0
     exact = []
-    for each in rollout.group.experiences:
-        now, before = (own.score([each]).distribution for own in (policy, first))
-        for p, q, legal in zip(now, before, torch.tensor(each.inputs["legal"]), strict=True):
+    for seat_record in rollout.group.experiences:
+        now, before = (model.score([seat_record]).distribution for model in (policy, first))
+        for p, q, legal in zip(now, before, torch.tensor(seat_record.inputs["legal"]), strict=True):
             exact.append(
                 torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x[legal]) for x in (p, q)))
             )
-    assert 0 < learner.backward([rollout.group])["kl"] == pytest.approx(torch.stack(exact).mean().item(), rel=0.02)
+    assert 0 < learner.measure([rollout.group])["kl"] == pytest.approx(torch.stack(exact).mean().item(), rel=0.02)
 
 
-def test_credit_is_per_decision_with_outcomes_and_steps_standardised_apart():
+def test_advantages_are_per_decision_with_outcomes_and_steps_standardised_apart():
     won = record((), (1, 2, 3), step_rewards=[1, 0, 2], reward=10 + 3)
     turns = [
         record((5,), (1,), step_rewards=[0, step], reward=-1 + 4, episode_id="e", turn=n)
         for n, step in enumerate((0, 4))
     ]
     returns, outcomes = np.array([1 + 0.25 * 2, 0.5 * 2, 2, 0.5 * 4, 4]), np.array([1, 1, 1, -1, -1]) / np.sqrt(2)
-    credit = GRPO(step_weight=3, step_discount=0.5).advantages(Group(id="g", experiences=[won, *turns]))
+    advantages = GRPO(step_weight=3, step_discount=0.5).advantages(Group(id="g", experiences=[won, *turns]))
     np.testing.assert_allclose(
-        np.concatenate(credit), outcomes + 3 * (returns - returns.mean()) / returns.std(ddof=1), atol=1e-3
+        np.concatenate(advantages), outcomes + 3 * (returns - returns.mean()) / returns.std(ddof=1), atol=1e-3
     )
 
 
@@ -168,11 +171,11 @@ def test_a_killed_mahjong_run_resumes_exactly_and_its_policy_plays_in_five_lines
         game_project(tmp_path / "a", "configs/mahjong.yaml") as killed,
         game_project(tmp_path / "b", "configs/mahjong.yaml") as whole,
     ):
-        sides = [killed.start(side, *settings) for side in ("train", "explore")]
+        workers = [killed.start(role, *settings) for role in ("train", "explore")]
         until(lambda: killed.step() >= 5)
-        for side in sides:
-            side.kill()
-            side.join()
+        for worker in workers:
+            worker.kill()
+            worker.join()
         killed.run(*settings)
         whole.run(*settings)
         assert killed.history() == whole.history()
@@ -190,6 +193,6 @@ def test_a_killed_mahjong_run_resumes_exactly_and_its_policy_plays_in_five_lines
 def test_mahjong_is_learned(tmp_path):
     with game_project(tmp_path, "configs/mahjong.yaml") as project:
         settings = ["trainer.steps=30", "tasks.eval_path={name: seeds, count: 200, first: 1000000}"]
-        project.finish(*(project.start(side, *settings) for side in ("train", "explore")), timeout=400)
+        project.finish(*(project.start(role, *settings) for role in ("train", "explore")), timeout=400)
         before, after = project.metric("eval/win_rate").values()
     assert before < 0.1 and after >= 0.75

@@ -1,3 +1,5 @@
+"""The `tool_agent` workflow: schemas, parsing, timeouts and tools with state."""
+
 import asyncio
 import json
 import runpy
@@ -51,7 +53,7 @@ class Notes:
     closed = 0
 
     def __init__(self, task):
-        self._database = sqlite3.connect(":memory:")  # which belongs to this thread
+        self._database = sqlite3.connect(":memory:")  # It belongs to this thread.
         self._database.execute("CREATE TABLE notes AS SELECT ? AS text", [task.id])
 
     def write(self, text: str) -> ToolResult:
@@ -75,7 +77,7 @@ def call(name, **arguments):
 
 
 def results(record):
-    return [each["result"] for each in record.info["tool_calls"]]
+    return [tool_call["result"] for tool_call in record.info["tool_calls"]]
 
 
 def test_a_plain_answer_has_two_turns_and_one_tool_round_has_four():
@@ -87,21 +89,21 @@ def test_a_plain_answer_has_two_turns_and_one_tool_round_has_four():
 
 
 def test_two_results_in_a_row_give_the_ids_of_the_whole_conversation_and_neither_is_trained():
-    on, reply = stage.policy(), call("meet") * 2
-    turns = records(agent("meet"), [reply, "so"], on=on)
-    said = [("user", "Well?"), ("assistant", reply), ("tool", "met"), ("tool", "met")]
-    schemas = [s.schema for s in plugins.build("workflow", agent("meet"))._sources[0].signatures]
-    messages = [{"role": role, "content": content} for role, content in said]
+    on, response = stage.policy(), call("meet") * 2
+    turns = records(agent("meet"), [response, "so"], on=on)
+    conversation = [("user", "Well?"), ("assistant", response), ("tool", "met"), ("tool", "met")]
+    schemas = [s.schema for s in plugins.build("workflow", agent("meet"))._providers[0].signatures]
+    messages = [{"role": role, "content": content} for role, content in conversation]
     whole = on.vocabulary.tokenizer.apply_chat_template(messages, tools=schemas, add_generation_prompt=True)
     assert turns[1].tokens[~turns[1].action_mask].tolist() == whole["input_ids"]
-    assert [on.vocabulary.decode(r.tokens[r.action_mask]) for r in turns] == [reply + stage.END, "so" + stage.END]
+    assert [on.vocabulary.decode(r.tokens[r.action_mask]) for r in turns] == [response + stage.END, "so" + stage.END]
     assert stage.gap(on, turns) < 1e-4
 
 
 def test_schemas_are_openais_and_leave_out_what_the_model_does_not_choose():
     converter = {"name": f"{HERE}:convert", "rate": 2}
     built = plugins.build("workflow", agent("add", converter))
-    adding, converting = (source.signatures[0].schema for source in built._sources)
+    adding, converting = (provider.signatures[0].schema for provider in built._providers)
     properties = {"a": {"type": "integer", "description": "the first"}, "b": {"type": "integer", "default": 1}}
     parameters = {"type": "object", "properties": properties, "required": ["a"]}
     assert adding == {
@@ -129,7 +131,7 @@ def test_a_class_keeps_state_for_one_episode_and_gives_step_rewards():
 
 
 @pytest.mark.parametrize(
-    ("reply", "told"),
+    ("response", "message"),
     [
         ("<tool_call>{name: add}</tool_call>", "not valid JSON"),
         ('<tool_call>{"name": "add", "arguments": {"a": NaN}}', "not valid JSON"),
@@ -144,22 +146,22 @@ def test_a_class_keeps_state_for_one_episode_and_gives_step_rewards():
         (call("add", a=1) * 3, "1 more call(s) were not run"),
     ],
 )
-def test_what_goes_wrong_with_a_call_goes_back_to_the_model_as_text(reply, told):
+def test_what_goes_wrong_with_a_call_goes_back_to_the_model_as_text(response, message):
     limits = {"tool_timeout": 0.5, "max_output_chars": 100, "max_parallel_calls": 2}
-    _, answering = records(agent("add", "misbehave", **limits), [reply, "so"])
-    assert told in answering.prompt and answering.reward == 1
+    _, answering = records(agent("add", "misbehave", **limits), [response, "so"])
+    assert message in answering.prompt and answering.reward == 1
 
 
-def test_a_model_that_keeps_calling_is_stopped_and_judged():
+def test_a_model_that_keeps_calling_is_stopped_and_scored():
     turns = records(agent("add", max_turns=3), [call("add", a=1)])
     assert [(r.stop_reason, r.reward) for r in turns] == [("eos", 1), ("eos", 1), ("max_env_steps", 1)]
 
 
-def test_a_call_that_is_cut_off_is_never_run():
+def test_a_call_that_is_truncated_is_never_run():
     closed = Notes.closed
-    [cut] = records(agent("Notes"), [call("write", text="a")], model={"max_response_tokens": 56})
-    assert parse(cut.response)[0].name == "write"
-    assert (cut.reward, cut.step_rewards, Notes.closed) == (None, None, closed + 1)
+    [truncated] = records(agent("Notes"), [call("write", text="a")], model={"max_response_tokens": 56})
+    assert parse(truncated.response)[0].name == "write"
+    assert (truncated.reward, truncated.step_rewards, Notes.closed) == (None, None, closed + 1)
 
 
 def test_calls_are_found_in_the_forms_that_models_write_them():
@@ -199,8 +201,8 @@ async def blocks_though_async() -> str:
 
 
 def test_an_async_tool_that_blocks_holds_up_its_own_call_alone():
-    found = records(agent("blocks_though_async"), [call("blocks_though_async"), "so"], size=2)
-    assert sorted(r.prompt for r in found if r.turn) == ["0", "1"]
+    turns = records(agent("blocks_though_async"), [call("blocks_though_async"), "so"], size=2)
+    assert sorted(r.prompt for r in turns if r.turn) == ["0", "1"]
 
 
 class Bank:
@@ -214,7 +216,7 @@ class Bank:
         return self.total
 
 
-def test_a_classs_calls_take_turns_in_its_thread_and_each_has_its_own_time():
+def test_a_classs_calls_run_in_order_in_its_thread_and_each_has_its_own_time():
     calls = "".join(call("add", seconds=seconds) for seconds in (0.6, 0.6, 99, 0))
     asking, _ = records(agent("Bank", tool_timeout=1), [calls, "so"])
     assert results(asking) == ["1", "2", "Error: TimeoutError: no result after 1 s", "3"]
@@ -225,7 +227,7 @@ ODD = {
     "form field": ({"type": "text", "name": "email"}, '"name": "email"'),
     "tuple keys": ({(1, 2): 3}, "Error: TypeError"),
     "surrogate": ("a\ud83d", "a\ud83d"),
-    "lost picture": ({"type": "image", "image": "nowhere.png"}, "Error: FileNotFoundError"),
+    "lost image": ({"type": "image", "image": "nowhere.png"}, "Error: FileNotFoundError"),
 }
 
 

@@ -11,6 +11,9 @@ import gymnasium
 import pytest
 
 from rollbook import Task
+from rollbook.config import Config
+from rollbook.experience import DatasetTask
+from rollbook.explorer.rollout import resolve_workflow
 from tests.explorer import stage
 from tests.explorer.stage import play, records
 from tests.project import until
@@ -29,14 +32,14 @@ class Corridor(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self._at = 0
+        self._position = 0
         return f"{self._scenery}{self.np_random.integers(1000)}", {}
 
     def step(self, action):
         self._database.execute("SELECT 1")
-        self._at += action == "go"
-        done = self._at == self._length
-        return f"{self._scenery}{self._at}", 1.0 if done else -0.25, done, action == "give up", {}
+        self._position += action == "go"
+        done = self._position == self._length
+        return f"{self._scenery}{self._position}", 1.0 if done else -0.25, done, action == "give up", {}
 
     def close(self):
         self._database.close()
@@ -62,9 +65,9 @@ def test_an_environments_rewards_and_facts_reach_the_records():
     assert Corridor.closed == closed + 1
 
 
-@pytest.mark.parametrize(("reply", "rounds"), [("wait", 4), ("give up", 1)])
-def test_running_out_of_steps_is_a_normal_judged_ending(reply, rounds):
-    last = records(corridor(max_env_steps=4, judged=True), [reply])[-1]
+@pytest.mark.parametrize(("response", "rounds"), [("wait", 4), ("give up", 1)])
+def test_running_out_of_steps_is_a_normal_scored_ending(response, rounds):
+    last = records(corridor(max_env_steps=4, judged=True), [response])[-1]
     assert (last.finish_reason, last.truncate_status, last.stop_reason) == ("stop", None, "max_env_steps")
     assert (last.info["env_done"], last.info["env_rounds"], last.reward) == (False, rounds, 1 - 0.25 * rounds)
     assert last.info["rewards"] == {"constant": 1.0, "steps": -0.25 * rounds}
@@ -87,8 +90,8 @@ def test_without_history_each_turn_stands_alone():
     assert context == "<|im_start|>system\nWalk.<|im_end|>\n<|im_start|>user\n2<|im_end|>\n<|im_start|>assistant\n"
 
 
-def test_a_history_that_fills_the_context_ends_the_episode_marked_and_unjudged():
-    """The reply has room for "go" and no more, which the environment would have taken for a whole command."""
+def test_a_history_that_fills_the_context_ends_the_episode_marked_and_unscored():
+    """The context has space for "go" and no more, which the environment would have taken for a whole command."""
     on = stage.policy(max_model_len=348)
     turns = records(corridor({"length": 30, "scenery": "a hall " * 3}), ["go on east"], Task(row={"seed": 1}), on=on)
     *earlier, last = turns
@@ -103,18 +106,18 @@ def test_an_episode_that_fills_its_context_gives_no_gradient(project):
     settings = ["explorer.truncated_reward=null", "model.max_model_len=160", "model.max_response_tokens=60"]
     settings += ["model.max_prompt_tokens=150", "explorer.group_size=16", "tasks.epochs=1", "tasks.eval_path=null"]
     project.run(*settings, f"explorer.workflow={corridor(scenery, max_env_steps=8)}")
-    cut = "episode_id IN (SELECT episode_id FROM experiences WHERE finish_reason = 'length')"
+    truncated = "episode_id IN (SELECT episode_id FROM experiences WHERE finish_reason = 'length')"
     marks = project.query(
         "SELECT DISTINCT truncate_status, stop_reason FROM experiences WHERE finish_reason = 'length'"
     )
     assert {("response_truncated", "max_model_len"), ("prompt_truncated", "max_prompt_tokens")} <= {
         tuple(row.values()) for row in marks
     }
-    fates = project.query(f"SELECT DISTINCT raw_reward, trainable_tokens, status FROM experiences WHERE {cut}")
-    assert fates == [{"raw_reward": None, "trainable_tokens": 0, "status": "dropped"}]
+    outcomes = project.query(f"SELECT DISTINCT raw_reward, trainable_tokens, status FROM experiences WHERE {truncated}")
+    assert outcomes == [{"raw_reward": None, "trainable_tokens": 0, "status": "dropped"}]
     later = "SELECT 1 FROM experiences a JOIN experiences b USING (episode_id) WHERE a.finish_reason = 'length'"
     assert project.query(f"{later} AND b.turn > a.turn") == []
-    whole = column(project, f"SELECT sum(response_tokens) FROM experiences WHERE NOT {cut}")
+    whole = column(project, f"SELECT sum(response_tokens) FROM experiences WHERE NOT {truncated}")
     assert [sum(project.metric("train/tokens").values())] == whole != [0]
 
 
@@ -135,7 +138,7 @@ async def three_turns(task, chat):
 
 
 @pytest.mark.parametrize("written", ["message.content | trim", "' ' + message.content"])
-def test_ids_are_extended_under_a_template_that_trims_or_pads_replies(written):
+def test_ids_are_extended_under_a_template_that_trims_or_pads_responses(written):
     template = stage.TEMPLATE.replace("'\\n' + message.content -", f"'\\n' + ({written}) -")
     turns = records(f"{HERE}:three_turns", [" so \n"], on=stage.policy(template))
     assert template != stage.TEMPLATE
@@ -162,10 +165,10 @@ def test_ids_are_extended_past_a_stop_string():
 
 async def swallows_everything(task, chat):
     try:
-        reply = await chat.send("And?")
+        response = await chat.send("And?")
     except BaseException:
-        reply = None
-    return len(reply)
+        response = None
+    return len(response)
 
 
 async def in_a_task_group(task, chat):
@@ -181,9 +184,13 @@ async def retries_for_ever(task, chat):
 
 
 @pytest.mark.parametrize("workflow", ["swallows_everything", "retries_for_ever", "in_a_task_group"])
-def test_no_way_of_calling_hides_a_cut_off(workflow):
-    [cut] = records(f"{HERE}:{workflow}", ["a long reply"], model={"max_response_tokens": 2})
-    assert (cut.finish_reason, cut.truncate_status, cut.reward) == ("length", "response_truncated", None)
+def test_no_way_of_calling_hides_a_truncation(workflow):
+    [truncated] = records(f"{HERE}:{workflow}", ["a long response"], model={"max_response_tokens": 2})
+    assert (truncated.finish_reason, truncated.truncate_status, truncated.reward) == (
+        "length",
+        "response_truncated",
+        None,
+    )
 
 
 everyone = threading.Barrier(200)
@@ -253,6 +260,18 @@ def test_a_row_may_name_its_workflow(project):
     project.write_tasks([{"workflow": "mine.py:twice"}, {}])
     project.run("trainer.steps=1", "model.max_response_tokens=99", "tasks.workflow_key=workflow")
     assert column(project, "SELECT max(turn) FROM experiences WHERE split = 'train' GROUP BY task_id") == [1, 0]
+
+
+def test_a_task_gets_its_rows_workflow_or_else_its_datasets_or_else_the_explorers():
+    configured = {"name": "single_turn", "system_prompt": "Be brief."}
+    sources = [{"name": "talk", "path": "unused", "workflow": f"{HERE}:three_turns"}]
+    config = Config(
+        run_dir="unused", model={"path": "unused"}, tasks={"sources": sources}, explorer={"workflow": configured}
+    )
+    assert resolve_workflow(config, DatasetTask(source="talk")) == ("talk", f"{HERE}:three_turns")
+    assert resolve_workflow(config, DatasetTask(source="talk", workflow="single_turn")) == ("talk", "single_turn")
+    assert resolve_workflow(config, Task(id="talk:0")) == (None, configured)
+    assert resolve_workflow(config, Task(workflow="single_turn")) == (None, configured)
 
 
 def test_a_long_episode_is_computed_once_whatever_the_budget():
