@@ -1,4 +1,4 @@
-"""Preference pairs over the sums: the right answer alone, against a wordy wrong one."""
+"""Preference pairs for the sums dataset. The bare correct answer is chosen, and a wordy wrong one is rejected."""
 
 import json
 from collections.abc import Iterator
@@ -6,5 +6,6 @@ from pathlib import Path
 
 
 def pairs(split: str) -> Iterator[dict[str, str]]:
-    for row in map(json.loads, (Path(__file__).parent.parent / "sums" / f"{split}.jsonl").read_text().splitlines()):
+    path = Path(__file__).parent.parent / "sums" / f"{split}.jsonl"
+    for row in map(json.loads, path.read_text().splitlines()):
         yield {"prompt": row["question"], "chosen": row["answer"], "rejected": f"Perhaps {int(row['answer']) + 1}."}
