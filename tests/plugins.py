@@ -54,11 +54,11 @@ def drop_all(experiences):
 
 
 def drop_odd_tasks(experiences):
-    return [e for e in experiences if int(e.task_id.partition(":")[2]) % 2 == 0]
+    return [record for record in experiences if int(record.task_id.partition(":")[2]) % 2 == 0]
 
 
 def drop_every_third_task(experiences):
-    return [e for e in experiences if int(e.task_id.partition(":")[2]) % 3]
+    return [record for record in experiences if int(record.task_id.partition(":")[2]) % 3]
 
 
 def raises_while_file_exists(experiences, path):
@@ -114,7 +114,7 @@ class PoisonedGRPO(GRPO):
 
     def advantages(self, group):
         bad = self.poisoned is None or group.id in self.poisoned
-        return [float("nan") if bad else each for each in super().advantages(group)]
+        return [float("nan") if bad else advantage for advantage in super().advantages(group)]
 
 
 class Newest:
@@ -140,25 +140,28 @@ class ReversedStorage:
 class Doors:
     """A policy that is no language model: it sees a number, and picks one of three doors."""
 
+    vocabulary = None
+
     def load(self, model, device):
         import torch
 
-        self.module = torch.nn.Linear(3, 3)
+        self.module, self.dtype = torch.nn.Linear(3, 3), torch.float32
         return self
 
     def validate_record(self, record):
         return None
 
-    def micro_batches(self, records, budget):
+    def micro_batches(self, records, max_tokens):
         return [list(range(len(records)))]
 
-    def score(self, records, entropy=False):
+    def score(self, records, entropy=False, hidden=False):
         import torch
 
-        every = [self.module(torch.tensor(r.inputs["seen"])).log_softmax(-1) for r in records]
-        return PolicyOutput(
-            torch.cat([own[range(len(own)), r.tokens.tolist()] for own, r in zip(every, records, strict=True)])
-        )
+        logprobs = []
+        for record in records:
+            distribution = self.module(torch.tensor(record.inputs["seen"])).log_softmax(-1)
+            logprobs.append(distribution[range(len(distribution)), record.tokens.tolist()])
+        return PolicyOutput(torch.cat(logprobs))
 
     def save(self, folder):
         from safetensors.torch import save_model

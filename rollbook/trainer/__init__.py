@@ -1,1 +1,1 @@
-"""The side that learns. `loop` is the place to start reading."""
+"""The trainer reads groups from the buffer, updates the weights and publishes them. Start reading at `loop`."""

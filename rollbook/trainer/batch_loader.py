@@ -1,4 +1,4 @@
-"""The trainer's side of the buffer: wait for batches, commit steps, and read logged steps back."""
+"""The trainer's access to the buffer: it waits for batches, commits steps, and reads committed steps back."""
 
 import asyncio
 import logging
@@ -16,145 +16,154 @@ from rollbook.data.task_sampler import TaskSampler
 from rollbook.errors import StorageError
 from rollbook.experience import Group, require_finite
 from rollbook.operators.pipeline import Pipeline
-from rollbook.policy.base import Policy
+from rollbook.policy.base import Policy, rejection_reason
 from rollbook.trainer.learner import StepResult
-from rollbook.trainer.offline_data import examples_of
+from rollbook.trainer.offline_data import DatasetSource, ExpertMix
 from rollbook.utils.polling import Poller
 
 log = logging.getLogger(__name__)
 
-RECHECK = 0.5  # seconds between looks at the buffer while no group arrives
-MAX_REJECTED_BATCHES = 8  # in a row
+RETRY_SECONDS = 0.5  # between attempts to lease a batch while no group arrives
+MAX_NON_FINITE_BATCHES = 8  # in a row
 
 
 class BatchLoader:
     def __init__(self, config: Config, worker: Worker, examples: TaskSampler | None) -> None:
-        """`examples` are the dataset of an algorithm that generates nothing, or else `trainer.expert`."""
+        """`examples` samples `trainer.expert` if that is set, and otherwise the dataset of an SFT or DPO run."""
         self._config, self._worker, self._storage = config, worker, worker.storage
-        self._pipeline, self._async = Pipeline.of(config), asyncio.Runner()
+        self._pipeline = Pipeline.of(config)
+        self._event_loop = asyncio.Runner()
         self._strategy = plugins.build("strategy", config.buffer.strategy)
         order = sampling.order_of(self._strategy, config.seed)
         self._selection = sampling.Selection(order, config.buffer.max_uses, screened_only=True)
-        self._rejected: Counter[str] = Counter()
+        self._rejected_batches: Counter[str] = Counter()  # since the last commit, by reason
         self._doorbell = Doorbell(worker.id)
-        self._examples = examples_of(config, worker, examples, self._pipeline)
+        expert = config.trainer.expert
+        self._expert = ExpertMix(worker, examples, expert.groups_per_step) if examples and expert else None
+        self._dataset = None
+        if examples and not expert:
+            self._dataset = DatasetSource(worker, examples, self._pipeline, config.tasks.epochs)
         self._storage.write(sampling.create_index, order)
         self.last_step = self._storage.write(batches.start_training, worker.id, worker.plan, self._pipeline.signature)
 
     def next_batch(self, policy: Policy) -> LoadedBatch | None:
-        """Block until the next step's groups are there. None: the run has ended, or was asked to stop."""
+        """Block until the next step's groups are ready. Return None if the run has ended or was asked to stop."""
         step = self.last_step + 1
-        if self._examples.is_warm_up(step):
+        if self._expert and self._expert.is_warmup(step):
             batch = None if self._worker.stopping.is_set() else LoadedBatch()
         else:
-            batch = self._from_buffer(policy)
-        if batch:
-            batch.groups += self._examples.to_add(policy, step)
+            batch = self._wait_for_batch(policy, step)
+        if batch and self._expert:
+            batch.groups += self._expert.groups_for(policy, step)
         return batch
 
-    def _from_buffer(self, policy: Policy) -> LoadedBatch | None:
-        worker, step = self._worker, self.last_step + 1
-        wait, newest, recheck = Poller(), None, 0.0
-        cause = ""
+    def _wait_for_batch(self, policy: Policy, step: int) -> LoadedBatch | None:
+        worker, poller = self._worker, Poller()
+        last_seen_pk, retry_time, waiting_for = None, 0.0, ""
 
-        def notice() -> str:
-            return f"{cause}; {worker.report_on('explorer')}"
+        def describe_wait() -> str:
+            return f"{waiting_for}; {worker.report_on('explorer')}"
 
         while step <= worker.plan.steps and not worker.stopping.is_set():
-            self._examples.refill(policy)
-            before, newest = newest, self._storage.read(batches.newest_group_pk)
-            if newest != before or time.monotonic() >= recheck:
-                offer = self._storage.write(
-                    batches.lease_batch, worker.id, worker.plan, self._selection, step, durable=False
-                )
-                if offer.unscreened:
-                    self._screen(offer.unscreened)
-                    recheck = 0.0
-                    continue
-                if offer.batch:
-                    if batch := self._accept(self._storage.read(read.load_groups, offer.batch), policy):
-                        worker.doing = f"training step {step}"
-                        return batch
-                    recheck = 0.0
-                    continue
-                if not offer.waiting_for:
-                    log.info("the tasks and the buffer are used up after step %d", self.last_step)
-                    return None
-                cause, recheck = f"{offer.waiting_for} for step {step}", time.monotonic() + RECHECK
-                worker.doing = f"waiting for {cause}"
-            self._doorbell.sleep(wait.pause(notice))
+            if self._dataset:
+                self._dataset.refill(policy)
+            newest_pk = self._storage.read(batches.newest_group_pk)
+            if newest_pk == last_seen_pk and time.monotonic() < retry_time:
+                self._doorbell.sleep(poller.pause(describe_wait))
+                continue
+            last_seen_pk, retry_time = newest_pk, 0.0
+            lease = self._storage.write(
+                batches.lease_batch, worker.id, worker.plan, self._selection, step, durable=False
+            )
+            if lease.unscreened:
+                self._run_operators(lease.unscreened)
+            elif lease.batch:
+                batch = self._storage.read(read.load_groups, lease.batch)
+                if not self._reject_corrupt(batch) and not self._reject_unscorable(batch, policy):
+                    worker.doing = f"training step {step}"
+                    return batch
+            elif lease.waiting_for:
+                waiting_for = f"{lease.waiting_for} for step {step}"
+                worker.doing = f"waiting for {waiting_for}"
+                retry_time = time.monotonic() + RETRY_SECONDS
+                self._doorbell.sleep(poller.pause(describe_wait))
+            else:
+                log.info("The tasks and the buffer are used up after step %d.", self.last_step)
+                break
         return None
 
-    def commit(self, batch: LoadedBatch, update: StepResult, seconds: float) -> dict[str, float]:
-        """Make the step part of the log, and return all its metrics."""
-        step, worker, examples = self.last_step + 1, self._worker, self._examples
-        versions = [r.policy_version for g in batch.groups for r in g.experiences if r.policy_version is not None]
-        metrics = update.metrics | {"time/step": seconds, "train/staleness": step - 1 - min(versions, default=step - 1)}
-        priorities = self._priorities(batch, update.advantages)
-        use = leases.Ack(
-            worker.id, batch.seqs, batch.record_ids, worker.plan.max_uses, step, update.advantages, priorities
+    def commit(self, batch: LoadedBatch, result: StepResult, timings: dict[str, float]) -> dict[str, float]:
+        """Write the step to the training log in one transaction, and return all its metrics."""
+        step, limits = self.last_step + 1, self._worker.plan
+        versions = [record.policy_version for group in batch.groups for record in group.experiences]
+        oldest_version = min((version for version in versions if version is not None), default=step - 1)
+        metrics = result.metrics | timings | {"train/staleness": step - 1 - oldest_version}
+        priorities = self._priorities(batch, result.advantages)
+        ack = leases.Ack(
+            self._worker.id, batch.seqs, batch.record_ids, limits.max_uses, step, result.advantages, priorities
         )
-        metrics = self._storage.write(
-            batches.commit_step, worker.plan, use, metrics, examples.unstored, examples.cursor
-        )
-        self.last_step, examples.unstored = step, []
-        self._rejected.clear()
+        expert_examples, cursor = (self._expert.uncommitted, self._expert.cursor) if self._expert else ([], 0)
+        metrics = self._storage.write(batches.commit_step, limits, ack, metrics, expert_examples, cursor)
+        if self._expert:
+            self._expert.uncommitted = []
+        self._rejected_batches.clear()
+        self.last_step = step
         return metrics
 
-    def reject(self, seqs: list[int], reason: str, detail: str) -> None:
-        """Drop groups that turned out not to be trainable, and hand back the rest of the batch."""
-        log.warning("%d group(s) dropped as %s: %s", len(seqs), reason, detail)
-        self._storage.write(leases.drop, seqs, reason)
+    def reject(self, group_pks: list[int], reason: str, detail: str) -> None:
+        """Drop groups that turned out not to be trainable, and release the rest of the batch."""
+        log.warning("%d group(s) were dropped as %s: %s", len(group_pks), reason, detail)
+        self._storage.write(leases.drop, group_pks, reason)
         self._storage.write(workers.release_all, self._worker.id)
-        self._rejected[reason] += 1
-        limit = MAX_REJECTED_BATCHES if reason == "non_finite" else self._config.buffer.max_dropped_groups
-        if self._rejected[reason] >= limit:
+        self._rejected_batches[reason] += 1
+        limit = MAX_NON_FINITE_BATCHES if reason == "non_finite" else self._config.buffer.max_dropped_groups
+        if self._rejected_batches[reason] >= limit:
             raise self._worker.abort_run(f"{limit} batches in a row were dropped as {reason}. In the last, {detail}.")
 
-    def logged(self, step: int) -> list[Group]:
-        """A committed step's groups in their logged order, whatever strategy, staleness and operators now say."""
-        loaded = self._storage.read(read.load_groups, self._storage.read(batches.groups_of_step, step))
-        if loaded.damaged or not loaded.groups:
-            cause = "; ".join(loaded.damaged.values()) or "its records are no longer in the buffer"
+    def groups_of_step(self, step: int) -> list[Group]:
+        """Return a committed step's groups as logged, whatever the strategy, staleness and operators are now."""
+        batch = self._storage.read(read.load_groups, self._storage.read(batches.groups_of_step, step))
+        if batch.damaged or not batch.groups:
+            cause = "; ".join(batch.damaged.values()) or "its records are no longer in the buffer"
             raise StorageError(f"Step {step} cannot be redone: {cause}.")
-        return loaded.groups
+        return batch.groups
 
     def prune(self) -> None:
+        """Delete the groups that `buffer.keep_steps` no longer retains."""
         _, keep_steps = self._storage.limits(None, self._config.buffer.keep_steps)
         retention.enforce(self._storage, keep_steps)
 
-    def _screen(self, seqs: list[int]) -> None:
-        """Give verdicts to groups that no explorer screened with these operators."""
+    def _run_operators(self, group_pks: list[int]) -> None:
+        """Filter groups that no explorer has filtered with the current operators, and store the results."""
         self._worker.doing = "running operators"
-        loaded = self._storage.read(read.load_groups, seqs, True)
-        for seq, group in zip(loaded.seqs, loaded.groups, strict=True):
-            verdict = self._async.run(self._pipeline.apply(group))
-            self._storage.write(
-                batches.store_filter_result, seq, group, verdict, self._worker.plan.where, durable=False
-            )
-        self._set_damaged_aside(loaded)
+        batch, where = self._storage.read(read.load_groups, group_pks, True), self._worker.plan.where
+        for group_pk, group in zip(batch.seqs, batch.groups, strict=True):
+            filter_result = self._event_loop.run(self._pipeline.apply(group))
+            self._storage.write(batches.store_filter_result, group_pk, group, filter_result, where, durable=False)
+        self._reject_corrupt(batch)
 
-    def _accept(self, batch: LoadedBatch, policy: Policy) -> LoadedBatch | None:
-        if self._set_damaged_aside(batch):
-            return None
-        for seq, group in zip(batch.seqs, batch.groups, strict=True):
-            if reason := next(filter(None, map(policy.validate_record, group.experiences)), None):
-                self.reject([seq], reason, f"the model cannot score {group.id}")
-                return None
-        return batch
+    def _reject_corrupt(self, batch: LoadedBatch) -> bool:
+        """Reject the groups that could not be read, and return whether there were any."""
+        if batch.damaged:
+            self.reject(list(batch.damaged), leases.CORRUPT, "; ".join(batch.damaged.values()))
+        return bool(batch.damaged)
 
-    def _set_damaged_aside(self, loaded: LoadedBatch) -> bool:
-        if loaded.damaged:
-            self.reject(list(loaded.damaged), leases.CORRUPT, "; ".join(loaded.damaged.values()))
-        return bool(loaded.damaged)
+    def _reject_unscorable(self, batch: LoadedBatch, policy: Policy) -> bool:
+        """Reject the first group that the policy cannot score, and return whether there was one."""
+        for group_pk, group in zip(batch.seqs, batch.groups, strict=True):
+            if reason := rejection_reason(policy, group):
+                self.reject([group_pk], reason, f"the model cannot score {group.id}")
+                return True
+        return False
 
     def _priorities(self, batch: LoadedBatch, advantages: list[float]) -> dict[int, float]:
+        """Return the groups' new priorities, if the strategy has the optional `after_training` hook."""
         if not hasattr(self._strategy, "after_training"):
             return {}
         priorities, start = {}, 0
-        for seq, group in zip(batch.seqs, batch.groups, strict=False):  # expert examples come last, and have none
+        for group_pk, group in zip(batch.seqs, batch.groups, strict=False):  # Expert examples come last, without keys.
             end = start + len(group.experiences)
             if (priority := self._strategy.after_training(group, advantages[start:end])) is not None:
-                priorities[seq] = require_finite("a strategy's priority", priority)
+                priorities[group_pk] = require_finite("a strategy's priority", priority)
             start = end
         return priorities

@@ -1,92 +1,106 @@
-"""This process's place among the trainer's ranks, and how they talk. One rank alone needs no torch.distributed."""
+"""This process's rank among the trainer's processes, and their collectives. One rank needs no torch.distributed."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import psutil
 import torch
-import torch.distributed as dist
+from torch import distributed
 
 from rollbook.errors import ConfigError
 from rollbook.policy.loader import choose_device
 from rollbook.sync import rendezvous
 
 T = TypeVar("T")
-MicroBatches = list[list[int]]
+MicroBatches = list[list[int]]  # for each micro-batch, the positions of its records
 
-TIMEOUT = timedelta(minutes=30)  # of a collective within a step, or of the slowest rank's start
-_BETWEEN_ORDERS = timedelta(days=20)  # rank 0 may wait long for a batch, and its death closes the connection
+TIMEOUT = timedelta(minutes=30)  # for a collective within a step, and for the slowest rank to start
+_COMMAND_TIMEOUT = timedelta(days=20)  # Rank 0 may wait long for a batch, and if it dies the connection closes anyway.
 
 
 @dataclass(frozen=True)
 class DistContext:
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009
-    orders: Any = None  # the process group that `share` uses
+    command_group: distributed.ProcessGroup | None = None  # the process group of `broadcast_object`
 
     @classmethod
-    def join(cls, device_name: str) -> "DistContext":
-        """By the variables that torchrun and `rollbook run` set."""
-        if (size := int(os.environ.get("WORLD_SIZE", 1))) == 1:
+    def from_environment(cls, device_name: str) -> "DistContext":
+        """Join the process group that torchrun or `rollbook run` describes in the environment variables."""
+        if (world_size := int(os.environ.get("WORLD_SIZE", 1))) == 1:
             return cls(device=choose_device(device_name))
         if missing := {"RANK", "MASTER_ADDR", "MASTER_PORT"} - os.environ.keys():
             raise ConfigError(
-                f"WORLD_SIZE is {size}, but {min(missing)} is not set. Use torchrun, or unset WORLD_SIZE."
+                f"WORLD_SIZE is {world_size}, but {min(missing)} is not set. Use torchrun, or unset WORLD_SIZE."
             )
-        rank, host = int(os.environ["RANK"]), os.environ["MASTER_ADDR"]
+        rank, host, port = int(os.environ["RANK"]), os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         device = choose_device(device_name, int(os.environ.get("LOCAL_RANK", 0)))
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        if interface := _interface_towards(host):  # gloo would go by the host's name, which often means loopback
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        store, port = None, int(os.environ["MASTER_PORT"])
-        if not dist.is_torchelastic_launched():  # which brings its own
-            store = dist.TCPStore(host, port, timeout=TIMEOUT) if rank else rendezvous.serve_store(host, port, TIMEOUT)
+        local_address = rendezvous.own_address(host)
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(address.address == local_address for address in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)  # gloo's default is often the loopback.
+        if distributed.is_torchelastic_launched():
+            store = None  # torchrun provides the store.
+        elif rank == 0:
+            store = rendezvous.serve_store(host, port, TIMEOUT)
+        else:
+            store = distributed.TCPStore(host, port, timeout=TIMEOUT)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=TIMEOUT, world_size=size, rank=rank, store=store)
-        return cls(rank, size, device, dist.new_group(backend="gloo", timeout=_BETWEEN_ORDERS))
+        distributed.init_process_group(backend, timeout=TIMEOUT, world_size=world_size, rank=rank, store=store)
+        return cls(rank, world_size, device, distributed.new_group(backend="gloo", timeout=_COMMAND_TIMEOUT))
 
-    def leave(self) -> None:
-        if self.size > 1:
-            dist.destroy_process_group()
+    @property
+    def is_sharded(self) -> bool:
+        return self.world_size > 1
 
-    def share(self, value: T) -> T:
-        """Rank 0's value."""
-        box = [value]
-        if self.size > 1:
-            dist.broadcast_object_list(box, 0, self.orders)
-        return box[0]
+    def close(self) -> None:
+        if self.is_sharded:
+            distributed.destroy_process_group()
 
-    def gather(self, value: T) -> list[T]:
-        """Every rank's value."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value)
+    def broadcast_object(self, value: T) -> T:
+        """Return rank 0's value on every rank."""
+        values = [value]
+        if self.is_sharded:
+            distributed.broadcast_object_list(values, 0, self.command_group)
+        return values[0]
+
+    def all_gather_object(self, value: T) -> list[T]:
+        values = [value] * self.world_size
+        if self.is_sharded:
+            distributed.all_gather_object(values, value)
         return values
 
-    def balance(self, split: Callable[[int], MicroBatches], budget: int) -> MicroBatches:
-        """`split` at the least budget that needs no more rounds of passes, so that no rank waits long for another."""
-        parts = split(budget)
-        most = -(-len(parts) // self.size) * self.size
-        low = 1 if self.size > 1 else budget
-        while low < budget:
-            middle = (low + budget) // 2
-            if len(smaller := split(middle)) <= most:
-                parts, budget = smaller, middle
+    def balance_tokens(self, split: Callable[[int], MicroBatches], max_tokens: int) -> MicroBatches:
+        """Return `split(size)` for the smallest size that gives a rank no more micro-batches than `max_tokens` does.
+
+        That evens out the micro-batches' sizes, so that no rank waits long for another.
+        """
+        micro_batches = split(max_tokens)
+        max_count = -(-len(micro_batches) // self.world_size) * self.world_size
+        low, high = 1, max_tokens
+        while self.is_sharded and low < high:
+            middle = (low + high) // 2
+            if len(smaller := split(middle)) <= max_count:
+                micro_batches, high = smaller, middle
             else:
                 low = middle + 1
-        return parts
+        return micro_batches
 
-    def deal(self, parts: Sequence[list[int]]) -> MicroBatches:
-        """This rank's. Every rank gets as many, of which the last may be empty."""
-        padded = [*parts, *[[]] * (-len(parts) % self.size)]
-        return padded[self.rank :: self.size]
+    def shard(self, micro_batches: MicroBatches) -> MicroBatches:
+        """Return this rank's micro-batches. Every rank gets the same number, so the last one may be empty."""
+        padded = micro_batches + [[]] * (-len(micro_batches) % self.world_size)
+        return padded[self.rank :: self.world_size]
 
 
-def _interface_towards(host: str) -> str | None:
-    own = rendezvous.own_address(host)
-    return next((name for name, each in psutil.net_if_addrs().items() if any(a.address == own for a in each)), None)
+SINGLE_PROCESS = DistContext()
+
+
+def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """Gather a DTensor from all ranks, or return a plain tensor as it is. The DTensor class is slow to import."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

@@ -1,4 +1,4 @@
-"""The trainer's ranks as one learner. Rank 0 runs the loop, and has the others run each call on the model with it."""
+"""The trainer's ranks as one learner. Rank 0 runs the training loop, and broadcasts each call on the model."""
 
 import contextlib
 import math
@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import torch
 
@@ -23,11 +23,11 @@ from rollbook.sync.colocation import TrainerGpuLock
 from rollbook.sync.weights import CPU
 from rollbook.trainer import memory
 from rollbook.trainer.algorithms.opd import OPD
-from rollbook.trainer.dist_context import DistContext
+from rollbook.trainer.dist_context import DistContext, full_tensor
 from rollbook.trainer.learner import Learner, NonFiniteError, StepResult
-from rollbook.trainer.memory import Budget
 
 T = TypeVar("T")
+Command = tuple[Callable[..., object], tuple[object, ...]]  # a function of a learner, and its other arguments
 
 
 class Rank0Lost(RollbookError):
@@ -35,92 +35,108 @@ class Rank0Lost(RollbookError):
 
 
 class DistributedLearner:
+    """Rank 0's handle on the learners of all ranks. The other ranks run `worker_loop`."""
+
     def __init__(self, config: Config, alone: bool = False) -> None:
-        self._config, self._turns, device = config, TrainerGpuLock(config), config.trainer.device
-        self._ranks = DistContext(device=choose_device(device)) if alone else DistContext.join(device)
-        self.device = self._ranks.device
-        self._engine_bytes = math.inf  # So much of a shared GPU must be free when the trainer gives up its turn.
-        budget = memory.checked_budget(config, self._ranks.device, self._ranks.size)
-        # Loading and compiling take long, so they need not wait for the explorer's if there is memory for both.
-        is_roomy = budget and budget.starts_beside_explorer and devices.available_bytes(self.device) >= budget.available
-        with contextlib.nullcontext() if is_roomy else self._turns.take():
-            self._ranks.share("load")
-            self._learner = make_learner(config, self._ranks, budget)
-            self.run(_free_memory, self._engine_bytes)  # which also waits for every rank
-        if self._ranks.size > 1:
-            self.run(_check_base_weights, config)
+        """With `alone`, this process is the only rank, whatever the environment variables say."""
+        self._config, self._gpu_lock = config, TrainerGpuLock(config)
+        device_name = config.trainer.device
+        self._dist = (
+            DistContext(device=choose_device(device_name)) if alone else DistContext.from_environment(device_name)
+        )
+        self.device = self._dist.device
+        self._engine_bytes = math.inf  # the memory that must be free when the trainer hands a shared GPU back
+        budget = memory.checked_budget(config, self._dist)
+        # Loading and compiling take long, so they overlap with the explorer's start if there is memory for both.
+        both_fit = budget and budget.starts_beside_explorer and devices.available_bytes(self.device) >= budget.available
+        with contextlib.nullcontext() if both_fit else self._gpu_lock.take():
+            self._dist.broadcast_object("load")
+            self._learner = make_learner(config, self._dist, budget)
+            self.call_all(_free_memory, self._engine_bytes)
+        if self._dist.is_sharded:
+            self.call_all(_check_base_weights, config)
         self.policy = self._learner.policy
+        self._engine_memory = None
+        if self._gpu_lock.are_taken and not self._dist.is_sharded:
+            self._engine_memory = memory.EngineMemory.of(config, self.policy)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, failure: object, *_: object) -> None:
-        if not failure:  # else the others may be amid a call, and end when this process does
-            self._ranks.share(None)
-            self._ranks.leave()
-
-    def run(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Call a module-level function with each rank's learner, and return rank 0's result."""
-        self._ranks.share((function, arguments))
-        return function(self._learner, *arguments)
-
-    def work(self, function: Callable[..., T], *arguments: Any) -> T:
-        """The same, for one that needs the GPU's memory."""
-        with self._turns.take():
-            result = self.run(function, *arguments)
-            if self._turns.are_taken:
-                self.run(_free_memory, self._engine_bytes)
-        return result
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if not error_type:  # After an error the other ranks may be inside a call. They end when this process does.
+            self._dist.broadcast_object(None)
+            self._dist.close()
 
     def step(self, groups: Sequence[Group], step: int) -> StepResult:
-        if self._turns.are_taken and self._ranks.size == 1:
-            self._engine_bytes = memory.engine_bytes(self._config, self.policy, groups)
-        if isinstance(update := self.work(_step, groups, step), NonFiniteError):
-            raise update
-        return update
+        if self._engine_memory:
+            self._engine_bytes = self._engine_memory.bytes_for(groups)
+        return self.call_on_gpu(Learner.step, groups, step)
 
-    def measure(self, groups: Sequence[Group]) -> dict[str, float]:
-        return self.work(Learner.measure, groups)
+    def evaluate(self, groups: Sequence[Group]) -> dict[str, float]:
+        return self.call_on_gpu(Learner.measure, groups)
+
+    def call_all(self, function: Callable[..., T], *args: object) -> T:
+        """Call `function(learner, *args)` on every rank, and return rank 0's result. The function must be picklable."""
+        self._dist.broadcast_object((function, args))
+        return function(self._learner, *args)
+
+    def call_on_gpu(self, function: Callable[..., T], *args: object) -> T:
+        """Run `call_all` while holding the GPU's lock. Afterwards, free the memory that a colocated explorer needs."""
+        result: T | NonFiniteError
+        with self._gpu_lock.take():
+            try:
+                result = self.call_all(function, *args)
+            except NonFiniteError as error:  # All ranks raise it together, and the run goes on.
+                result = error.with_traceback(None)
+            if self._gpu_lock.are_taken:
+                self.call_all(_free_memory, self._engine_bytes)
+        if isinstance(result, NonFiniteError):
+            raise result
+        return result
 
     def weights(self) -> Tensors:
-        """Return them whole and in the compute precision. With one rank they are the live ones, on its device."""
-        return self.run(_whole_weights, getattr(self.policy, "dtype", None))
+        """Return the unsharded weights in the compute precision. With one rank, these are the model's live tensors."""
+        return self.call_all(_gather_weights, self.policy.dtype)
 
     def save(self, folder: Path) -> None:
-        """This may change the policy, so it comes last."""
+        """Write the final model from the unrounded weights. Saving may modify the policy, so it must come last."""
         policy = self.policy
-        if self._ranks.size > 1 or self._learner.has_masters:
+        if self._dist.is_sharded or self._learner.has_masters:
             policy = load_policy(_with_dtype(self._config, torch.float32), CPU)
-            copy_into(policy.module, self.run(_whole_weights, None))
+            copy_into(policy.module, self.call_all(_gather_weights, torch.float32))
         policy.save(folder)
 
 
 def worker_loop(config: Config) -> None:
-    """The life of every rank but 0. It is rank 0 that decides when to stop, so signals are left to it."""
-    ranks = DistContext.join(config.trainer.device)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    _next_order(ranks)
-    learner = make_learner(config, ranks)
-    while order := _next_order(ranks):
-        function, arguments = order
-        function(learner, *arguments)
-    ranks.leave()
+    """Run rank 0's commands on another rank. Signals are ignored, because rank 0 decides when to stop."""
+    dist = DistContext.from_environment(config.trainer.device)
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signal_number, signal.SIG_IGN)
+    _next_command(dist)  # Rank 0 says when the GPUs are free to load the model.
+    learner = make_learner(config, dist)
+    while command := _next_command(dist):
+        function, args = command
+        with contextlib.suppress(NonFiniteError):  # Rank 0 has raised it too, and handles it.
+            function(learner, *args)
+    dist.close()
 
 
-def make_learner(config: Config, ranks: DistContext, budget: Budget | None = None) -> Learner:
-    """A language model that is to be sharded may not fit on one GPU, so it gets there only as its shards."""
-    device = ranks.device
-    if ranks.size > 1 and plugins.split("policy", config.model.policy)[0] == "language":
-        config, device = _with_dtype(config, dtype_for(config.model, device)), CPU
+def make_learner(config: Config, dist: DistContext, budget: memory.Budget | None = None) -> Learner:
+    """Load this rank's models. A language model that will be sharded loads on the CPU, as it may not fit one GPU."""
+    device = dist.device
+    if dist.is_sharded and plugins.split("policy", config.model.policy)[0] == "language":
+        config = _with_dtype(config, dtype_for(config.model, device))
+        device = CPU
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Compiled kernels are built for the current device.
     if budget:
         budget = replace(budget, available=min(budget.available, devices.available_bytes(device)))
-    policy, algorithm = load_policy(config, device), plugins.build("algorithm", config.trainer.algorithm)
+    policy = load_policy(config, device)
+    algorithm = plugins.build("algorithm", config.trainer.algorithm)
     teacher = load_teacher(config, algorithm.teacher, policy) if isinstance(algorithm, OPD) else None
-    learner = Learner(policy, algorithm, config.trainer, config.seed, teacher, ranks, budget)
-    if ranks.device.type == "cpu":
+    learner = Learner(policy, algorithm, config.trainer, config.seed, teacher, dist, budget)
+    if dist.device.type == "cpu":
         keep_freed_memory()
     return learner
 
@@ -131,41 +147,33 @@ def _with_dtype(config: Config, dtype: torch.dtype) -> Config:
 
 
 def _check_base_weights(learner: Learner, config: Config) -> None:
-    """Each rank has loaded its own machine's copy of the model."""
-    fingerprints = learner.ranks.gather(base_weights.fingerprints_for(config, "trainer"))
-    if any(other != fingerprints[0] for other in fingerprints):
+    """Check that all ranks have the same base weights, since each has loaded its own machine's copy of the model."""
+    fingerprints = learner.dist.all_gather_object(base_weights.fingerprints_for(config, "trainer"))
+    if any(fingerprint != fingerprints[0] for fingerprint in fingerprints):
         raise ConfigError(f"The trainer's ranks have loaded different weights for one model: {fingerprints}.")
 
 
-def _next_order(ranks: DistContext) -> Any:
+def _next_command(dist: DistContext) -> Command | None:
     with contextlib.suppress(RuntimeError):
-        return ranks.share(None)
-    raise Rank0Lost(f"The trainer's rank {ranks.rank} stops, since another has ended.")
+        return dist.broadcast_object(None)
+    raise Rank0Lost(f"The trainer's rank {dist.rank} is stopping, because another rank has ended.")
 
 
-def _step(learner: Learner, groups: Sequence[Group], step: int) -> StepResult | NonFiniteError:
-    """Every rank meets a non-finite loss at once, and is then ready for the next order."""
-    try:
-        return learner.step(groups, step)
-    except NonFiniteError as error:
-        return error.with_traceback(None)
+def _gather_weights(learner: Learner, dtype: torch.dtype) -> Tensors:
+    """Return the unsharded trainable weights on rank 0. They are rounded to `dtype`, unless that is float32."""
+    rounds = dtype != torch.float32
+    state_dict = trainable_state_dict(learner.policy.module) if rounds else learner.full_precision_weights()
+    weights = {}
+    for name, tensor in state_dict.items():
+        unsharded = full_tensor(tensor.detach().to(dtype if rounds and tensor.requires_grad else tensor.dtype))
+        if learner.dist.rank == 0:
+            weights[name] = unsharded.cpu() if learner.dist.is_sharded else unsharded
+    return weights
 
 
-def _whole_weights(learner: Learner, dtype: torch.dtype | None) -> Tensors:
-    """Return the weights in `dtype`, or with None the unrounded ones."""
-    found = {}
-    for name, tensor in (
-        trainable_state_dict(learner.policy.module) if dtype else learner.full_precision_weights()
-    ).items():
-        rounded: Any = tensor.detach().to(dtype if dtype and tensor.requires_grad else tensor.dtype)
-        whole = rounded.full_tensor() if hasattr(rounded, "full_tensor") else rounded
-        if learner.ranks.rank == 0:
-            found[name] = whole.cpu() if learner.ranks.size > 1 else whole
-    return found
-
-
-def _free_memory(learner: Learner, wanted_bytes: float) -> None:
-    device = learner.ranks.device
-    if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < wanted_bytes:
+def _free_memory(learner: Learner, required_bytes: float) -> None:
+    """Empty torch's cache if less than `required_bytes` of the GPU is free, then wait for all ranks."""
+    device = learner.dist.device
+    if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < required_bytes:
         torch.cuda.empty_cache()
-    learner.ranks.gather("freed")
+    learner.dist.all_gather_object("freed")

@@ -1,8 +1,7 @@
-"""`eval/loss` for SFT and DPO, which have no explorer to evaluate them."""
+"""The held-out loss of SFT and DPO runs, which have no explorer to evaluate them."""
 
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 from rollbook.buffer.write import GroupInsert
 from rollbook.config import Config
@@ -11,34 +10,45 @@ from rollbook.coordinator.workers import Worker
 from rollbook.data.dataset import TaskDataset
 from rollbook.data.sft import group_of
 from rollbook.errors import RollbookError
+from rollbook.experience import Group
 from rollbook.trainer.distributed import DistributedLearner
+from rollbook.trainer.offline_data import require_language_model
 
 log = logging.getLogger(__name__)
 
 
 def evaluate(
-    config: Config, worker: Worker, team: DistributedLearner, sets: Sequence[TaskDataset], step: int, final: bool
+    config: Config,
+    worker: Worker,
+    learner: DistributedLearner,
+    datasets: Sequence[TaskDataset],
+    step: int,
+    final: bool = False,
 ) -> None:
-    """If one is due. The examples are stored with the first evaluation, and those that are too long are left out."""
-    if not sets or not config.evaluation.is_due(step, worker.storage.read(run_state.get, run_state.EVALUATED), final):
+    """Store `eval/loss` if an evaluation is due. The first evaluation also stores the examples themselves."""
+    if not datasets:
+        return
+    if not config.evaluation.is_due(step, worker.storage.read(run_state.get, run_state.EVALUATED), final):
         return
     worker.doing = f"evaluating step {step}"
-    policy: Any = team.policy
-    groups = {
-        tasks.settings.name: [group_of(task, f"{task.id}@0", policy.vocabulary, policy.max_model_len) for task in tasks]
-        for tasks in sets
-    }
+    policy = require_language_model(learner.policy)
     metrics: dict[str, float] = {}
-    for name, own in groups.items():
-        fitting = [g for g in own if all(r.finish_reason == "stop" and r.action_mask.any() for r in g.experiences)]
-        if not fitting:
-            raise RollbookError(f"No held-out example of '{name}' has a reply and fits in model.max_model_len.")
-        figures = team.measure(fitting) | {"truncated": 1 - len(fitting) / len(own)}
+    inserts: list[GroupInsert] = []
+    for dataset in datasets:
+        name = dataset.settings.name
+        groups = [group_of(task, f"{task.id}@0", policy.vocabulary, policy.max_model_len) for task in dataset]
+        inserts += [GroupInsert(group, evaluation=True) for group in groups]
+        complete = [group for group in groups if _is_complete(group)]
+        if not complete:
+            raise RollbookError(f"No held-out example of '{name}' has a response and fits in model.max_model_len.")
+        set_metrics = learner.evaluate(complete) | {"truncated": 1 - len(complete) / len(groups)}
         prefix = "eval" if name == "eval" else f"eval/{name}"
-        metrics |= {f"{prefix}/{key}": value for key, value in figures.items()}
-        log.info("step %d: held-out loss %.4f on %d examples of %s", step, figures["loss"], len(fitting), name)
+        metrics |= {f"{prefix}/{key}": value for key, value in set_metrics.items()}
+        log.info("step %d: held-out loss %.4f on %d examples of %s", step, set_metrics["loss"], len(complete), name)
     losses = [value for key, value in metrics.items() if key.endswith("/loss")]
-    entries = [GroupInsert(group, evaluation=True) for own in groups.values() for group in own]
-    worker.storage.write(
-        rollout_scheduler.store_evaluation, step, entries, [], metrics | {"eval/loss": sum(losses) / len(losses)}
-    )
+    metrics["eval/loss"] = sum(losses) / len(losses)
+    worker.storage.write(rollout_scheduler.store_evaluation, step, inserts, [], metrics)
+
+
+def _is_complete(group: Group) -> bool:
+    return all(record.finish_reason == "stop" and record.action_mask.any() for record in group.experiences)

@@ -1,10 +1,9 @@
-"""Run the models over an update's micro-batches. The loss and its gradient do not depend on how those are cut."""
+"""The forward and backward passes of an update. The loss and its gradient do not depend on the micro-batch size."""
 
 import itertools
 import logging
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -12,17 +11,21 @@ import torch
 from rollbook.errors import RollbookError
 from rollbook.experience import Experience, Group
 from rollbook.policy.base import Policy
-from rollbook.trainer.algorithms.base import Advantages, Algorithm
 from rollbook.trainer.dist_context import DistContext, MicroBatches
-from rollbook.trainer.losses import LossOutput, Outputs, UpdateLoss, split, trained_lengths
+from rollbook.trainer.losses import (
+    LossAccumulator,
+    LossOutput,
+    LossTerm,
+    ModelOutputs,
+    TokenArrays,
+    by_group,
+    split,
+    trained_lengths,
+)
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-PerRecord = list[list[np.ndarray]]  # for each group and each of its records, a value for each trained token
-
-LESS_MEMORY = "Set trainer.gradient_checkpointing or trainer.offload_optimizer, or use a GPU with more memory."
-LESS_MEMORY_IN_A_NEW_RUN = "In a new run_dir you can also lower model.max_model_len, or train with model.lora."
+NEW_RUN_MEMORY_HINT = "In a new run_dir you can also lower model.max_model_len, or train with model.lora."
 
 
 class OutOfMemory(RollbookError):
@@ -30,140 +33,176 @@ class OutOfMemory(RollbookError):
 
 
 class ForwardBackward:
-    """Every rank gets the same groups and returns the same results, but runs only its own micro-batches.
-
-    A rank that has none left in a round must still run the model with the others. It does so on a spare record.
-    """
+    """Runs the models over micro-batches. Every rank gets the same groups and results, but computes only its shard."""
 
     def __init__(
-        self, policy: Policy, reference: Policy | None, head: torch.nn.Module | None, budget: int, ranks: DistContext
+        self,
+        policy: Policy,
+        reference: Policy | None,
+        value_head: torch.nn.Module | None,
+        micro_batch_tokens: int,
+        dist: DistContext,
     ) -> None:
-        self._policy, self._reference, self._head, self._ranks = policy, reference, head, ranks
-        self.budget = budget  # tokens in a micro-batch
-        self._running: list[Experience] = []  # the micro-batch that was started last
+        self._policy, self._reference, self._value_head, self._dist = policy, reference, value_head, dist
+        self.budget = micro_batch_tokens
+        self._last_micro_batch: list[Experience] = []
+
+    def run(self, terms: Sequence[LossTerm], old_logprobs: TokenArrays | None = None) -> LossOutput:
+        """Compute the sum of the terms' losses and, unless gradients are disabled, accumulate its gradient.
+
+        `old_logprobs` is None in a step's first update, where they equal the logprobs of the forward pass.
+        """
+        total = LossOutput({"loss": 0.0}, 0.0, {}, {})
+        for term in terms:
+            accumulator = LossAccumulator(term, old_logprobs)
+            micro_batches = self._micro_batches(accumulator.records)
+            coupled = term.algorithm.coupled if accumulator.old_logprobs else term.algorithm.coupled_in_first_update
+            if coupled and len(micro_batches) * self._dist.world_size > 1:
+                self._run_coupled(accumulator, micro_batches)
+                rank_totals = [accumulator.totals()]  # Every rank has computed the whole loss.
+            else:
+                self._run_independent(accumulator, micro_batches)
+                rank_totals = self._dist.all_gather_object(accumulator.totals())
+            total = total.plus(term, accumulator.reduce(rank_totals))
+        return total
+
+    def _run_independent(self, accumulator: LossAccumulator, micro_batches: MicroBatches) -> None:
+        """Run one forward and one backward pass per micro-batch, for a loss that is a sum over tokens."""
+        algorithm = accumulator.term.algorithm
+        entropy = algorithm.entropy_coef > 0
+        for positions in micro_batches:
+            outputs = self._forward(accumulator.records, positions, entropy, algorithm.needs_reference)
+            if positions:
+                self._backward(accumulator, positions, outputs)
+            elif padding := [tensor for tensor in outputs.values() if tensor.requires_grad]:
+                torch.autograd.backward(padding, [torch.zeros_like(tensor) for tensor in padding])
+            del outputs  # They must not take up memory during the next forward pass.
+
+    def _forward(
+        self, records: Sequence[Experience], positions: list[int], entropy: bool = False, with_reference: bool = False
+    ) -> ModelOutputs:
+        """Run the models on the records at `positions`.
+
+        A rank whose micro-batch is empty must still join FSDP's collectives, so it runs the shortest record as padding.
+        """
+        micro_batch = [records[position] for position in positions]
+        if not micro_batch:
+            trained = [record for record in records if record.action_mask.any()]
+            micro_batch = [min(trained, key=lambda record: len(record.tokens))]
+        self._last_micro_batch = micro_batch
+        with torch.no_grad():
+            reference = self._reference.score(micro_batch) if self._reference and with_reference else None
+        scores = self._policy.score(micro_batch, entropy=entropy, hidden=self._value_head is not None)
+        outputs = {"logprobs": scores.logprobs}
+        if scores.entropy is not None:
+            outputs["entropy"] = scores.entropy
+        if reference:
+            outputs["reference"] = reference.logprobs
+        if self._value_head:
+            outputs["values"] = self._value_head(scores.hidden)[:, 0]
+        if reference and scores.distribution is not None and reference.distribution is not None:
+            outputs["exact_kl"] = (scores.distribution.exp() * (scores.distribution - reference.distribution)).sum(-1)
+        return outputs
+
+    def _backward(self, accumulator: LossAccumulator, positions: list[int], outputs: ModelOutputs) -> None:
+        """Compute the loss of the records at `positions`, backpropagate it, and record its metrics."""
+        loss, metrics = accumulator.compute_loss(positions, outputs)
+        logprobs = outputs["logprobs"]
+        sensitivity = logprobs.new_zeros(())
+        if loss.requires_grad and torch.is_grad_enabled():
+            logprobs.retain_grad()
+            (accumulator.term.scale * loss).backward()
+            if logprobs.grad is not None:
+                sensitivity = logprobs.grad.abs().sum()
+        accumulator.record(positions, loss, sensitivity, logprobs, metrics)
+
+    def _run_coupled(self, accumulator: LossAccumulator, micro_batches: MicroBatches) -> None:
+        """Run a loss that ties the tokens of different micro-batches together, as DPO's does.
+
+        All micro-batches are first scored without a graph, and the loss is differentiated with respect to those
+        outputs. Each micro-batch then runs again, to backpropagate its part of that gradient into the model.
+        """
+        records, algorithm = accumulator.records, accumulator.term.algorithm
+        entropy = algorithm.entropy_coef > 0
+        with torch.no_grad():
+            scored = [
+                self._forward(records, positions, entropy, algorithm.needs_reference) for positions in micro_batches
+            ]
+        devices = {name: tensor.device for name, tensor in scored[0].items()}
+        all_micro_batches = micro_batches
+        if self._dist.is_sharded:
+            all_micro_batches, scored = self._all_gather(micro_batches, scored)
+        leaves = {
+            name: torch.cat([outputs[name] for outputs in scored]).to(device).requires_grad_(name != "reference")
+            for name, device in devices.items()
+        }
+        self._backward(accumulator, list(itertools.chain(*all_micro_batches)), leaves)
+        sizes = [len(outputs["logprobs"]) for outputs in scored]
+        gradients = {name: leaf.grad.split(sizes) for name, leaf in leaves.items() if leaf.grad is not None}
+        if not gradients:
+            return
+        for positions in micro_batches:
+            outputs = self._forward(records, positions, entropy, with_reference="exact_kl" in gradients)
+            output_gradients = [
+                chunks[all_micro_batches.index(positions)] if positions else torch.zeros_like(outputs[name])
+                for name, chunks in gradients.items()
+            ]
+            torch.autograd.backward([outputs[name] for name in gradients], output_gradients)
+
+    def _all_gather(
+        self, micro_batches: MicroBatches, scored: list[ModelOutputs]
+    ) -> tuple[MicroBatches, list[ModelOutputs]]:
+        """Return the non-empty micro-batches of all ranks, and their outputs on the CPU."""
+        local = []
+        for positions, outputs in zip(micro_batches, scored, strict=True):
+            if positions:
+                local.append((positions, {name: tensor.cpu() for name, tensor in outputs.items()}))
+        gathered = list(itertools.chain(*self._dist.all_gather_object(local)))
+        return [positions for positions, _ in gathered], [outputs for _, outputs in gathered]
 
     @torch.no_grad()
-    def score(self, groups: Sequence[Group]) -> dict[str, PerRecord]:
-        """The `logprobs` of the trained tokens and, if there is a value head, the `values` before them."""
-        records = [record for group in groups for record in group.experiences]
-        parts, names = self._parts(records), ["logprobs", *(["values"] if self._head else [])]
-        scored = [self._outputs(_chosen(records, part), False, False) for part in parts]
+    def score(self, groups: Mapping[int, Group]) -> dict[str, TokenArrays]:
+        """Return the `logprobs` of the groups' trained tokens and, if there is a value head, their `values`."""
+        records = [record for group in groups.values() for record in group.experiences]
+        lengths = trained_lengths(records)
+        scored = [(positions, self._forward(records, positions)) for positions in self._micro_batches(records)]
         results = {}
-        for name in names:
+        for name in ["logprobs", "values"] if self._value_head else ["logprobs"]:
             local: dict[int, np.ndarray] = {}
-            for part, outputs in zip(parts, scored, strict=True):
-                arrays = split(outputs[name].double().cpu().numpy(), trained_lengths(_chosen(records, part)))
-                local.update(zip(part, arrays, strict=False))
-            gathered = ChainMap(*self._ranks.gather(local))
-            results[name] = by_group([gathered.get(at, np.zeros(0)) for at in range(len(records))], groups)
+            for positions, outputs in scored:
+                arrays = split(outputs[name].double().cpu().numpy(), [lengths[position] for position in positions])
+                local.update(zip(positions, arrays, strict=False))
+            gathered = ChainMap(*self._dist.all_gather_object(local))
+            results[name] = by_group([gathered.get(position, np.zeros(0)) for position in range(len(records))], groups)
         return results
 
-    def run(
-        self,
-        algorithm: Algorithm,
-        groups: Sequence[Group],
-        credit: Sequence[Mapping[str, Advantages]],
-        scale: float,
-        old_logprobs: Sequence[np.ndarray] | None = None,
-    ) -> LossOutput:
-        """Where gradients are on, add `scale` times the loss's gradient to the parameters'."""
-        loss = UpdateLoss(algorithm, groups, credit, old_logprobs, scale)
-        parts = self._parts(loss.records)
-
-        def outputs(part: list[int], reference: bool = algorithm.needs_reference) -> Outputs:
-            return self._outputs(_chosen(loss.records, part), algorithm.entropy_coef > 0, reference)
-
-        coupled = algorithm.coupled if old_logprobs else algorithm.coupled_in_first_update
-        if coupled and len(parts) * self._ranks.size > 1:
-            self._run_coupled(loss, parts, outputs)
-            return loss.outcome([loss.totals()])
-        for part in parts:
-            if part:
-                loss.add(part, outputs(part))
-            elif unused := [tensor for tensor in outputs(part).values() if tensor.requires_grad]:
-                torch.autograd.backward(unused, list(map(torch.zeros_like, unused)))
-        return loss.outcome(self._ranks.gather(loss.totals()))
-
     def shrink_micro_batches(self, cause: str) -> None:
-        """After running out of memory, halve the budget until it splits the micro-batch that failed, and keep it."""
-        failed, budget = self._running, self.budget
-        while failed and budget > 1:
-            budget //= 2
-            if len(self._policy.micro_batches(failed, budget)) == 1:
+        """Halve the micro-batch size, for good, until it splits the micro-batch that has just run out of memory."""
+        failed, max_tokens = self._last_micro_batch, self.budget
+        while failed and max_tokens > 1:
+            max_tokens //= 2
+            if len(self._policy.micro_batches(failed, max_tokens)) == 1:
                 continue
-            if self._ranks.size > 1:  # the other ranks are waiting inside a collective, and cannot be called back
+            if self._dist.is_sharded:  # The other ranks are waiting inside a collective, and cannot be called back.
                 raise OutOfMemory(
-                    f"Trainer rank {self._ranks.rank} ran out of memory, and several ranks cannot retry a step. Run "
-                    f"the same command with trainer.micro_batch_tokens={budget}; no rollout is lost. ({cause})"
+                    f"Trainer rank {self._dist.rank} ran out of memory, and several ranks cannot retry a step. Run "
+                    f"the same command with trainer.micro_batch_tokens={max_tokens}; no rollout is lost. ({cause})"
                 )
-            log.warning("The trainer ran out of memory. Retrying with micro-batches of %d tokens.", budget)
-            self.budget = budget
+            log.warning("The trainer ran out of memory. Retrying with micro-batches of %d tokens.", max_tokens)
+            self.budget = max_tokens
             return
         longest = max((len(record.tokens) for record in failed), default=0)
         raise OutOfMemory(
             f"The trainer ran out of memory on a single sequence of {longest:,} tokens, so smaller micro-batches "
-            f"cannot help. {LESS_MEMORY} {LESS_MEMORY_IN_A_NEW_RUN} ({cause})"
+            "cannot help. Set trainer.gradient_checkpointing or trainer.offload_optimizer, or use a GPU with more "
+            f"memory. {NEW_RUN_MEMORY_HINT} ({cause})"
         )
 
-    def _run_coupled(self, loss: UpdateLoss, parts: MicroBatches, outputs: Callable[..., Outputs]) -> None:
-        """The loss ties tokens of different micro-batches together.
-
-        So all are scored without a graph first, and each is then run again to carry its share of the gradient back.
-        """
-        with torch.no_grad():
-            scored = [(part, outputs(part)) for part in parts]
-        devices = {name: tensor.device for name, tensor in scored[0][1].items()}
-        if self._ranks.size > 1:
-            local = [(part, {name: t.cpu() for name, t in results.items()}) for part, results in scored if part]
-            scored = list(itertools.chain(*self._ranks.gather(local)))
-        leaves = {
-            name: torch.cat([results[name] for _, results in scored]).to(device).requires_grad_(name != "reference")
-            for name, device in devices.items()
-        }
-        sizes, places = [len(results["logprobs"]) for _, results in scored], [part for part, _ in scored]
-        loss.add([position for part in places for position in part], leaves)
-        gradients = {name: leaf.grad.split(sizes) for name, leaf in leaves.items() if leaf.grad is not None}
-        for part in parts if gradients else ():
-            again = outputs(part, "exact_kl" in gradients)
-            shares = [
-                pieces[places.index(part)] if part else torch.zeros_like(again[name])
-                for name, pieces in gradients.items()
-            ]
-            torch.autograd.backward([again[name] for name in gradients], shares)
-
-    def _parts(self, records: Sequence[Experience]) -> MicroBatches:
-        """This rank's micro-batches."""
+    def _micro_batches(self, records: Sequence[Experience]) -> MicroBatches:
+        """Return this rank's micro-batches. Records without a trained token are left out."""
         positions = [position for position, record in enumerate(records) if record.action_mask.any()]
         trained = [records[position] for position in positions]
-        parts = self._ranks.balance(lambda budget: self._policy.micro_batches(trained, budget), self.budget)
-        if self._ranks.size > 1:  # so that sequences beyond the budget run side by side
-            parts.sort(key=lambda part: -max(len(trained[index].tokens) for index in part))
-        return self._ranks.deal([[positions[index] for index in part] for part in parts])
-
-    def _outputs(self, records: list[Experience], entropy: bool, with_reference: bool) -> Outputs:
-        self._running = records
-        with torch.no_grad():
-            reference = self._reference.score(records) if self._reference and with_reference else None
-        scores = self._policy.score(records, entropy=entropy, **({"hidden": True} if self._head else {}))
-        outputs = {
-            "logprobs": scores.logprobs,
-            "entropy": scores.entropy,
-            "reference": reference and reference.logprobs,
-        }
-        if self._head:
-            outputs["values"] = self._head(scores.hidden)[:, 0]
-        if reference and scores.distribution is not None and reference.distribution is not None:
-            outputs["exact_kl"] = (scores.distribution.exp() * (scores.distribution - reference.distribution)).sum(-1)
-        return {name: tensor for name, tensor in outputs.items() if isinstance(tensor, torch.Tensor)}
-
-
-def by_group(per_record: Sequence[T], groups: Sequence[Group]) -> list[list[T]]:
-    remaining = iter(per_record)
-    return [list(itertools.islice(remaining, len(group.experiences))) for group in groups]
-
-
-def _chosen(records: Sequence[Experience], part: list[int]) -> list[Experience]:
-    """For an empty part, the spare record."""
-    if part:
-        return [records[position] for position in part]
-    return [min((record for record in records if record.action_mask.any()), key=lambda record: len(record.tokens))]
+        micro_batches = self._dist.balance_tokens(lambda size: self._policy.micro_batches(trained, size), self.budget)
+        if self._dist.is_sharded:  # Sequences longer than a micro-batch should run on different ranks at the same time.
+            micro_batches.sort(key=lambda indices: -max(len(trained[index].tokens) for index in indices))
+        return self._dist.shard([[positions[index] for index in indices] for indices in micro_batches])

@@ -1,66 +1,69 @@
-"""FSDP2: each rank holds a share of every tensor's rows, and gathers a layer's when that layer runs.
+"""Sharding with FSDP2: each rank holds some rows of every tensor, and gathers a layer's weights when the layer runs.
 
-All ranks must run the same units in the same order. So a unit is one of the text decoder's layers, or everything else
-together: that is gathered for a whole call of `score`, however often a rank's own records need the vision tower.
+All ranks must run the same FSDP units in the same order. So each text decoder layer is a unit, and everything else is
+one root unit, which stays gathered for a whole call of `score`, however often a rank's records need the vision tower.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import distribute_tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
-from rollbook.policy.base import PolicyOutput
+from rollbook.experience import Experience
+from rollbook.policy.base import Policy, PolicyOutput, is_language_model
 from rollbook.trainer.dist_context import DistContext
 
 
-def shard_policy(policy: Any, ranks: DistContext) -> None:
-    layers = policy.layers() if hasattr(policy, "layers") else []
-    root, dtype = _Root(policy.module, layers), getattr(policy, "dtype", torch.float32)
+def shard_policy(policy: Policy, dist: DistContext) -> None:
+    """Shard the policy's weights, and make its `score` run inside the root unit."""
+    layers = policy.layers() if is_language_model(policy) else []
+    root = _Root(policy.module, layers)
     for unit in (*layers, root):
-        shard(unit, ranks, dtype)
+        shard(unit, dist, policy.dtype)
     score = policy.score
 
-    def sharded_score(*arguments: Any, **options: Any) -> PolicyOutput:
-        scores: PolicyOutput = root(functools.partial(score, *arguments, **options))
-        if not torch.is_grad_enabled():  # else the backward pass does it
+    def sharded_score(records: Sequence[Experience], entropy: bool = False, hidden: bool = False) -> PolicyOutput:
+        scores = root(functools.partial(score, records, entropy=entropy, hidden=hidden))
+        if not torch.is_grad_enabled():  # Otherwise, the backward pass reshards.
             root.reshard()  # type: ignore[operator]
         return scores
 
-    policy.score = sharded_score
+    policy.score = sharded_score  # type: ignore[method-assign]
 
 
-def shard(module: torch.nn.Module, ranks: DistContext, dtype: torch.dtype = torch.float32) -> None:
-    """The ranks' gradients are added, not averaged: each token's weight already comes from the whole batch."""
+def shard(module: torch.nn.Module, dist: DistContext, dtype: torch.dtype = torch.float32) -> None:
+    """Make `module` an FSDP unit. Gradients are summed over ranks, as the loss is normalized over the whole batch."""
     precision = MixedPrecisionPolicy(None if dtype == torch.float32 else dtype, torch.float32)
-    unit = fully_shard(module, mesh=_mesh(ranks.device.type, ranks.size), mp_policy=precision)
+    unit = fully_shard(module, mesh=_mesh(dist.device.type, dist.world_size), mp_policy=precision)
     unit.set_gradient_divide_factor(1.0)
     unit.set_force_sum_reduction_for_comms(True)
 
 
-def split_like(whole: torch.Tensor, sharded: Any) -> torch.Tensor:
-    """This rank's rows, from a tensor that every rank has."""
-    return distribute_tensor(whole, sharded.device_mesh, sharded.placements, src_data_rank=None)
+def shard_like(tensor: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """Return this rank's rows of a tensor that every rank has, if `target` is sharded, or else the whole tensor."""
+    if not isinstance(target, DTensor):
+        return tensor
+    return distribute_tensor(tensor, target.device_mesh, target.placements, src_data_rank=None)
 
 
 class _Root(torch.nn.Module):
     def __init__(self, module: torch.nn.Module, layers: Sequence[torch.nn.Module]) -> None:
         super().__init__()
         self.module = module
-        inside = {each for layer in layers for each in layer.modules()}
-        self._own = [each for each in module.modules() if each not in inside]
+        in_layers = {submodule for layer in layers for submodule in layer.modules()}
+        self._outside_layers = [submodule for submodule in module.modules() if submodule not in in_layers]
 
     def forward(self, score: Callable[[], PolicyOutput]) -> PolicyOutput:
-        """A rank that has not used a parameter must still take part in summing its gradient. So each adds a zero."""
+        """Add a zero from every parameter to the scores, so that each rank joins in reducing every gradient."""
         scores = score()
-        trained = (each for module in self._own for each in module.parameters(recurse=False) if each.requires_grad)
-        zero = sum(each.flatten()[:0].sum().float() for each in trained)
-        return PolicyOutput(*(each if each is None else each + zero for each in scores))  # type: ignore[arg-type]
+        parameters = (parameter for module in self._outside_layers for parameter in module.parameters(recurse=False))
+        zero = sum(parameter.flatten()[:0].sum().float() for parameter in parameters if parameter.requires_grad)
+        return PolicyOutput._make(None if tensor is None else tensor + zero for tensor in scores)
 
 
 @functools.cache
-def _mesh(device_type: str, size: int) -> DeviceMesh:
-    return init_device_mesh(device_type, (size,))
+def _mesh(device_type: str, world_size: int) -> DeviceMesh:
+    return init_device_mesh(device_type, (world_size,))

@@ -1,85 +1,82 @@
-"""The trainer's loop: take a batch, step, commit, publish, save. A resume first redoes what the log holds."""
+"""The trainer's loop: take a batch from the buffer, train on it, commit the step, then publish and save the weights."""
 
 import logging
 import time
 from collections.abc import Sequence
 
 from rollbook.config import Config
-from rollbook.coordinator import batches, run_state
+from rollbook.coordinator import run_state
 from rollbook.coordinator.workers import Worker
 from rollbook.data.dataset import TaskDataset
 from rollbook.data.task_sampler import TaskSampler
 from rollbook.sync.publisher import Publisher
-from rollbook.trainer.baselines import check_group_size
 from rollbook.trainer.batch_loader import BatchLoader
 from rollbook.trainer.checkpoints import Checkpoints
 from rollbook.trainer.distributed import DistributedLearner
 from rollbook.trainer.evaluation import evaluate
-from rollbook.trainer.guards import Guards
+from rollbook.trainer.guards import Guards, check_group_size
 from rollbook.trainer.learner import NonFiniteError
-from rollbook.trainer.resume import recover
+from rollbook.trainer.resume import resume
 from rollbook.utils import atomic_io
 
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, worker: Worker, examples: TaskSampler | None, held_out: Sequence[TaskDataset]) -> None:
-    """Run until the last step, or until `worker.stopping` is set. Either way the state is saved."""
+def train(config: Config, worker: Worker, examples: TaskSampler | None, eval_sets: Sequence[TaskDataset]) -> None:
+    """Train until the last step, or until `worker.stopping` is set. Either way, the last step is checkpointed.
+
+    `examples` is the SFT, DPO or expert data, if any. `eval_sets` are for SFT and DPO, which run without an explorer.
+    """
     check_group_size(config)
-    feed = BatchLoader(config, worker, examples)
-    guards = Guards(config, worker, feed)
+    loader = BatchLoader(config, worker, examples)
+    guards = Guards(config, worker, loader)
     worker.doing = "loading the model"
-    with DistributedLearner(config) as team, Publisher(config, worker, team) as publisher:
-        checkpoints = Checkpoints(config, worker, team)
-        if not recover(config, worker, feed, team, checkpoints, publisher):
+    with DistributedLearner(config) as learner, Publisher(config, worker, learner) as publisher:
+        checkpoints = Checkpoints(config, worker, learner)
+        if not resume(config, worker, loader, learner, checkpoints, publisher):
             return
-        evaluate(config, worker, team, held_out, feed.last_step, final=False)
-        clock = time.monotonic()
-        while not guards.is_stalled and (batch := feed.next_batch(team.policy)):
-            step = feed.last_step + 1
+        evaluate(config, worker, learner, eval_sets, loader.last_step)
+
+        step_start = time.monotonic()
+        while not guards.is_stalled and (batch := loader.next_batch(learner.policy)):
+            step = loader.last_step + 1
             try:
-                update = team.step(batch.groups, step)
+                result = learner.step(batch.groups, step)
             except NonFiniteError as error:
-                feed.reject(batch.seqs, "non_finite", str(error))
+                loader.reject(batch.seqs, "non_finite", str(error))
                 continue
-            guards.before_commit(batch, update)
-            update.metrics.update(publisher.timings())
-            began, clock = clock, time.monotonic()
-            _report(config, worker, step, feed.commit(batch, update, clock - began))
+            guards.check_step(batch, result)
+            step_end = time.monotonic()
+            metrics = loader.commit(batch, result, publisher.timings() | {"time/step": step_end - step_start})
+            step_start = step_end
+            _log_step(config, worker.progress(step), metrics)
             if step % config.sync.interval == 0:
                 publisher.publish(step)
             if step % config.trainer.save_every == 0:
                 checkpoints.save(step)
-                feed.prune()
-            evaluate(config, worker, team, held_out, step, final=False)
-        checkpoints.save(feed.last_step)
+                loader.prune()
+            evaluate(config, worker, learner, eval_sets, step)
+
+        checkpoints.save(loader.last_step)
         if worker.stopping.is_set():
-            log.info("stopped and saved after step %d", feed.last_step)
+            log.info("The trainer has stopped and saved after step %d.", loader.last_step)
             return
-        if guards.is_stalled and feed.last_step < worker.plan.steps:
-            guards.explain_stall()
-        evaluate(config, worker, team, held_out, feed.last_step, final=True)
-        _finish(config, worker, team, publisher, feed.last_step)
+        guards.report_stall()
+        evaluate(config, worker, learner, eval_sets, loader.last_step, final=True)
+        guards.check_trained()
+        publisher.publish(loader.last_step, last=True)
+        with atomic_io.atomic_path(config.run_dir / "model") as folder:
+            learner.save(folder)
+        worker.storage.write(run_state.put, run_state.FINISHED, {"step": loader.last_step, "trainer": worker.id})
 
 
-def _finish(config: Config, worker: Worker, team: DistributedLearner, publisher: Publisher, step: int) -> None:
-    if not step:
-        reasons = ", ".join(f"{n} by {why}" for why, n in worker.storage.read(batches.drop_counts).items())
-        raise worker.abort_run(
-            f"There was nothing to train on. Groups kept from training: {reasons or 'none were stored'}."
-        )
-    publisher.publish(step, last=True)
-    with atomic_io.atomic_path(config.run_dir / "model") as partial:
-        team.save(partial)
-    worker.storage.write(run_state.put, run_state.FINISHED, {"step": step, "trainer": worker.id})
-
-
-def _report(config: Config, worker: Worker, step: int, metrics: dict[str, float]) -> None:
-    shown = {
+def _log_step(config: Config, progress: str, metrics: dict[str, float]) -> None:
+    formats = {
         "rollout/reward": "reward {:.3f}",
         "rollout/truncated": "truncated {:4.0%}",
         "train/loss": "loss {:+.3f}",
     }
-    shown |= {"train/logprob_gap": "logprob gap {:.1e}"} if config.purpose == "rollouts" else {}
-    parts = [text.format(metrics[name]) for name, text in shown.items() if name in metrics]
-    log.info("step %s  %s  %.1f s", worker.progress(step), "  ".join(parts), metrics["time/step"])
+    if config.purpose == "rollouts":
+        formats["train/logprob_gap"] = "logprob gap {:.1e}"
+    columns = [template.format(metrics[name]) for name, template in formats.items() if name in metrics]
+    log.info("step %s  %s  %.1f s", progress, "  ".join(columns), metrics["time/step"])

@@ -1,14 +1,13 @@
-"""Examples that the trainer puts in the buffer itself, as it needs them: a dataset for SFT or DPO, or expert data."""
+"""Examples that the trainer itself writes to the buffer as it needs them: an SFT or DPO dataset, or expert data."""
 
 import asyncio
 import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rollbook.buffer.write import GroupInsert, count_waiting
-from rollbook.config import Config
 from rollbook.coordinator import batches, run_state
 from rollbook.coordinator.workers import Worker
 from rollbook.data.sft import check_template, group_of
@@ -16,113 +15,94 @@ from rollbook.data.task_sampler import TaskSampler
 from rollbook.errors import ConfigError
 from rollbook.experience import Group
 from rollbook.operators.pipeline import Pipeline
+from rollbook.policy.base import Policy, is_language_model
+
+if TYPE_CHECKING:
+    from rollbook.policy.causal_lm import LanguagePolicy
 
 log = logging.getLogger(__name__)
 
 
 class OfflineData:
-    """What the feed asks of a run's written examples, with the answers of a run that has none."""
+    """Tokenizes and filters a dataset's examples, in the order of its sampler."""
 
-    def __init__(self) -> None:
-        self.cursor = 0  # counts the examples taken; it is stored in the transaction that stores them
-        self.unstored: list[GroupInsert] = []  # of the running step, to be stored with its commit
+    def __init__(self, worker: Worker, sampler: TaskSampler, pipeline: Pipeline, epochs: int | None) -> None:
+        # The cursor counts the examples taken so far. It is stored in the same transaction as they are.
+        self.cursor: int = worker.storage.read(run_state.get, run_state.NEXT_EXAMPLE) or 0
+        self._worker, self._sampler, self._pipeline = worker, sampler, pipeline
+        self._end = epochs * len(sampler) if epochs else None
+        self._unchecked_datasets = list(sampler.sets)  # The check needs the chat template, which comes with the policy.
+        self._dropped_streak: Counter[str] = Counter()  # drops since the last trainable example, by reason
+        self._event_loop = asyncio.Runner()
 
-    def refill(self, policy: Any) -> None:
-        """Put in the buffer what the next step should find there."""
-
-    def is_warm_up(self, step: int) -> bool:
-        """Whether the step takes nothing from the buffer."""
-        return False
-
-    def to_add(self, policy: Any, step: int) -> list[Group]:
-        """The groups that the step trains on beside those from the buffer."""
-        return []
-
-
-def examples_of(config: Config, worker: Worker, schedule: TaskSampler | None, pipeline: Pipeline) -> OfflineData:
-    if not schedule:
-        return OfflineData()
-    if expert := config.trainer.expert:
-        return _Expert(worker, schedule, expert.groups_per_step)
-    return _Dataset(worker, schedule, pipeline, config.tasks.epochs)
-
-
-class _Scheduled(OfflineData):
-    """Examples that are tokenized and screened in the order of a schedule."""
-
-    def __init__(self, worker: Worker, schedule: TaskSampler, pipeline: Pipeline, epochs: int | None) -> None:
-        super().__init__()
-        self.cursor = worker.storage.read(run_state.get, run_state.NEXT_EXAMPLE) or 0
-        self._worker, self._schedule, self._pipeline = worker, schedule, pipeline
-        self._end = epochs * len(schedule) if epochs else None
-        self._unchecked = list(schedule.sets)  # against the chat template, which comes with the policy
-        self._useless: Counter[str] = Counter()  # since the last one that can train, by reason
-        self._async = asyncio.Runner()
-
-    def _entries(self, policy: Any) -> Iterator[GroupInsert]:
-        """The next examples with their verdicts, those that are dropped included."""
-        if not hasattr(policy, "vocabulary"):
-            raise ConfigError("Learning from a dataset of conversations needs a language model as model.policy.")
-        while self._unchecked:
-            check_template(self._unchecked.pop(0), policy.vocabulary)
+    def _examples(self, policy: Policy) -> Iterator[GroupInsert]:
+        """Yield the next examples with their filter results, including the examples that are dropped."""
+        policy = require_language_model(policy)
+        while self._unchecked_datasets:
+            check_template(self._unchecked_datasets.pop(0), policy.vocabulary)
         while self._end is None or self.cursor < self._end:
-            group = group_of(*self._schedule.task(self.cursor), policy.vocabulary, policy.max_model_len)
-            verdict = self._async.run(self._pipeline.apply(group))
+            group = group_of(*self._sampler.task(self.cursor), policy.vocabulary, policy.max_model_len)
+            filter_result = self._event_loop.run(self._pipeline.apply(group))
             self.cursor += 1
-            of_operators = {name: count for name, count in verdict.tally.items() if "/" in name}  # it is no rollout
-            yield GroupInsert(group, replace(verdict, tally=of_operators))
+            # An example is not a rollout, so only the operators' metrics are kept.
+            operator_metrics = {name: count for name, count in filter_result.tally.items() if "/" in name}
+            yield GroupInsert(group, replace(filter_result, tally=operator_metrics))
 
-    def _count(self, useless: str | None) -> None:
-        """End the run when a whole epoch has given nothing to train on."""
-        if not useless:
-            self._useless.clear()
+    def _track_drops(self, dropped_by: str | None) -> None:
+        """Count consecutive dropped examples, and abort the run once a whole epoch has had nothing to train on."""
+        if not dropped_by:
+            self._dropped_streak.clear()
             return
-        self._useless[useless] += 1
-        streak, epoch = self._useless.total(), len(self._schedule)
+        self._dropped_streak[dropped_by] += 1
+        streak, epoch_size = self._dropped_streak.total(), len(self._sampler)
         if streak % 1000 == 0:
-            log.warning("the last %d examples were all kept from training", streak)
-        if streak >= 2 * epoch or streak == self.cursor == epoch:
-            reasons = ", ".join(f"{count} by {reason}" for reason, count in self._useless.most_common())
-            hint = " They are longer than model.max_model_len." if "response_truncated" in self._useless else ""
-            raise self._worker.abort_run(f"{streak} examples in a row were kept from training: {reasons}.{hint}")
+            log.warning("The last %d examples were all dropped.", streak)
+        if streak >= 2 * epoch_size or streak == self.cursor == epoch_size:
+            reasons = ", ".join(f"{count} by {reason}" for reason, count in self._dropped_streak.most_common())
+            hint = " They are longer than model.max_model_len." if "response_truncated" in self._dropped_streak else ""
+            raise self._worker.abort_run(f"{streak} examples in a row were dropped: {reasons}.{hint}")
 
 
-class _Dataset(_Scheduled):
-    """The data of an algorithm that generates nothing. It goes through the operators and the buffer, as rollouts do."""
+class DatasetSource(OfflineData):
+    """The dataset of an SFT or DPO run. Its examples go through the operators and the buffer, as rollouts do."""
 
-    def refill(self, policy: Any) -> None:
-        storage, plan, entries = self._worker.storage, self._worker.plan, self._entries(policy)
-        while storage.read(count_waiting, plan.groups_per_step) < plan.groups_per_step:
-            if (entry := next(entries, None)) is None:
+    def refill(self, policy: Policy) -> None:
+        """Store examples until a whole batch is waiting in the buffer, or the last epoch has ended."""
+        storage, limits, examples = self._worker.storage, self._worker.plan, self._examples(policy)
+        while storage.read(count_waiting, limits.groups_per_step) < limits.groups_per_step:
+            if (example := next(examples, None)) is None:
                 return
-            outside = storage.write(batches.store_examples, [entry], self.cursor, plan.where, durable=False)
-            self._count("buffer.where" if outside else entry.dropped_by)
+            excluded = storage.write(batches.store_examples, [example], self.cursor, limits.where, durable=False)
+            self._track_drops("buffer.where" if excluded else example.dropped_by)
 
 
-class _Expert(_Scheduled):
-    """`trainer.expert`: whole batches during the warm-up, and then a few examples in each. No operator sees them."""
+class ExpertMix(OfflineData):
+    """The `trainer.expert` data: whole batches during the SFT warm-up, then a few per batch. No operator sees it."""
 
-    def __init__(self, worker: Worker, schedule: TaskSampler, per_step: int) -> None:
+    def __init__(self, worker: Worker, sampler: TaskSampler, groups_per_step: int) -> None:
         no_operators = Pipeline([], truncated_reward=None, needs_reward=False, timeout=0)
-        super().__init__(worker, schedule, no_operators, epochs=None)
-        self._per_step = per_step
+        super().__init__(worker, sampler, no_operators, epochs=None)
+        self._groups_per_step = groups_per_step
+        self.uncommitted: list[GroupInsert] = []  # the current step's examples, which are stored when it commits
 
-    def is_warm_up(self, step: int) -> bool:
+    def is_warmup(self, step: int) -> bool:
         return step <= self._worker.plan.first_version
 
-    def to_add(self, policy: Any, step: int) -> list[Group]:
-        if not self.unstored:  # after a rejected batch they are kept
-            count = self._worker.plan.groups_per_step if self.is_warm_up(step) else self._per_step
-            self.unstored = self._take(policy, count)
-        return [entry.group for entry in self.unstored if not entry.dropped_by]
+    def groups_for(self, policy: Policy, step: int) -> list[Group]:
+        """Return a step's trainable expert examples. After a rejected batch, the same ones are returned again."""
+        count = self._worker.plan.groups_per_step if self.is_warmup(step) else self._groups_per_step
+        groups = [example.group for example in self.uncommitted if not example.dropped_by]
+        examples = self._examples(policy)
+        while len(groups) < count:
+            example = next(examples)
+            self.uncommitted.append(example)
+            self._track_drops(example.dropped_by)
+            if not example.dropped_by:
+                groups.append(example.group)
+        return groups
 
-    def _take(self, policy: Any, count: int) -> list[GroupInsert]:
-        """The next `count` examples that can train, with the dropped ones among them."""
-        taken, entries = [], self._entries(policy)
-        while count:
-            entry = next(entries)
-            taken.append(entry)
-            self._count(entry.dropped_by)
-            if not entry.dropped_by:
-                count -= 1
-        return taken
+
+def require_language_model(policy: Policy) -> "LanguagePolicy":
+    if not is_language_model(policy):
+        raise ConfigError("Learning from a dataset of conversations needs a language model as model.policy.")
+    return policy

@@ -1,7 +1,7 @@
 """AdamW on float32 master weights, for a model that computes in a lower precision.
 
 The model runs on the same rounded weights as the engine. Each micro-batch's gradient is added to the master's in
-float32 as soon as it exists, so that a sum of many micro-batches loses nothing to rounding.
+float32 as soon as it is computed, so that the sum over many micro-batches loses nothing to rounding.
 """
 
 import functools
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.optim.adamw import adamw
 
-_ALIGNMENT = 128  # Elements. Each working weight starts where a separate allocation might.
+_ALIGNMENT = 128  # in elements, so that each working weight is aligned as a separate allocation would be
 
 
 def split_masters(parameters: Mapping[str, torch.nn.Parameter], dtype: torch.dtype) -> dict[str, torch.nn.Parameter]:
@@ -22,7 +22,7 @@ def split_masters(parameters: Mapping[str, torch.nn.Parameter], dtype: torch.dty
     The rounded weights lie in one allocation, so an explorer on the same GPU maps them with one CUDA IPC handle.
     """
     masters = {}
-    for name, parameter in parameters.items():  # One at a time, so that the old weights are freed on the way.
+    for name, parameter in parameters.items():  # Each old weight is freed before the next is converted.
         masters[name] = master = torch.nn.Parameter(parameter.data.float())
         parameter.data = master.data
     sizes = [-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in parameters.values()]
@@ -40,19 +40,20 @@ def _move_gradient(master: torch.Tensor, parameter: torch.Tensor) -> None:
 
 
 class AdamW(torch.optim.AdamW):
-    """With `offload`, the two moments live in the host's memory, and visit the GPU one parameter at a time."""
+    """Fused AdamW. With `offload`, the moments stay on the host, and are copied to the GPU one parameter at a time."""
 
-    def __init__(self, groups: Sequence[dict[str, Any]], weight_decay: float, offload: bool = False) -> None:
-        super().__init__(groups, weight_decay=weight_decay, fused=True)
+    def __init__(self, param_groups: list[dict[str, Any]], weight_decay: float, offload: bool) -> None:
+        super().__init__(param_groups, weight_decay=weight_decay, fused=True)
         self._offload = offload
-        self._host_moments = _host_moments([p for group in groups for p in group["params"]]) if offload else {}
+        parameters = [parameter for group in param_groups for parameter in group["params"]]
+        self._host_moments = _host_moments(parameters) if offload else {}
 
-    def restore(self, parameter: torch.Tensor, kind: str, saved: torch.Tensor) -> None:
-        """Set one part of a parameter's state from a checkpoint: `step`, `exp_avg` or `exp_avg_sq`. It is copied."""
-        if self._offload and kind != "step":
-            self.state[parameter][kind] = self._host_moments[parameter][kind].copy_(saved)
+    def restore(self, parameter: torch.Tensor, key: str, saved: torch.Tensor) -> None:
+        """Copy one entry of a parameter's state from a checkpoint: `step`, `exp_avg` or `exp_avg_sq`."""
+        if self._offload and key != "step":
+            self.state[parameter][key] = self._host_moments[parameter][key].copy_(saved)
         else:
-            self.state[parameter][kind] = saved.to(parameter.device, copy=True)
+            self.state[parameter][key] = saved.to(parameter.device, copy=True)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -62,32 +63,32 @@ class AdamW(torch.optim.AdamW):
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    self._step_offloaded(parameter, group)
+                    self._step_offloaded(parameter, parameter.grad, group)
         if (first := self.param_groups[0]["params"][0]).is_cuda:  # A checkpoint may read the moments next.
             torch.cuda.synchronize(first.device)
 
-    def _step_offloaded(self, parameter: Any, group: dict[str, Any]) -> None:
+    def _step_offloaded(self, parameter: torch.Tensor, grad: torch.Tensor, group: dict[str, Any]) -> None:
         if not (state := self.state[parameter]):
             state["step"] = torch.zeros((), device=parameter.device)
             state.update(self._host_moments[parameter])
-        stored = state["exp_avg"], state["exp_avg_sq"]
-        first, second = (moment.to(parameter.device, non_blocking=True, copy=True) for moment in stored)
+        on_host = state["exp_avg"], state["exp_avg_sq"]
+        exp_avg, exp_avg_sq = (moment.to(parameter.device, non_blocking=True, copy=True) for moment in on_host)
         options = {name: group[name] for name in ("lr", "weight_decay", "eps", "fused", "amsgrad", "maximize")}
         options["beta1"], options["beta2"] = group["betas"]
-        adamw([parameter], [parameter.grad], [first], [second], [], [state["step"]], **options)
-        for host, updated in zip(stored, (first, second), strict=True):
-            host.copy_(updated, non_blocking=True)
+        adamw([parameter], [grad], [exp_avg], [exp_avg_sq], [], [state["step"]], **options)
+        for moment, updated in zip(on_host, (exp_avg, exp_avg_sq), strict=True):
+            moment.copy_(updated, non_blocking=True)
 
 
 def _host_moments(parameters: Sequence[torch.Tensor]) -> dict[torch.Tensor, dict[str, torch.Tensor]]:
-    """Return zeros in one pinned allocation. torch's own pinned memory rounds each tensor up to a power of two."""
+    """Return zeroed moments in one pinned allocation, since torch would round each pinned tensor up to a power of 2."""
     sizes = [2 * parameter.numel() for parameter in parameters]
     flat = torch.zeros(sum(sizes))
     if parameters[0].is_cuda:
-        runtime: Any = torch.cuda.cudart()
+        runtime = torch.cuda.cudart()
         torch.cuda.check_error(int(runtime.cudaHostRegister(flat.data_ptr(), flat.nbytes, 0)))
         weakref.finalize(flat, runtime.cudaHostUnregister, flat.data_ptr()).atexit = False
     return {
-        parameter: dict(zip(("exp_avg", "exp_avg_sq"), both.view(2, *parameter.shape), strict=True))
-        for parameter, both in zip(parameters, flat.split(sizes), strict=True)
+        parameter: dict(zip(("exp_avg", "exp_avg_sq"), moments.view(2, *parameter.shape), strict=True))
+        for parameter, moments in zip(parameters, flat.split(sizes), strict=True)
     }

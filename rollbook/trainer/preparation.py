@@ -1,14 +1,14 @@
-"""Make freshly loaded models ready to train: their precision, their sharding or their memory plan, and fast paths."""
+"""Prepare freshly loaded models for training: set their precision, shard them or plan their memory, add fast paths."""
 
 import copy
 import logging
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 
 from rollbook.config.schema import TrainerConfig
-from rollbook.policy.base import Policy
+from rollbook.errors import ConfigError
+from rollbook.policy.base import Policy, is_language_model
 from rollbook.trainer.dist_context import DistContext
 from rollbook.trainer.memory import Budget, Footprint, MemoryPlan, plan_memory, with_activations
 from rollbook.trainer.optimizer import split_masters
@@ -21,76 +21,83 @@ log = logging.getLogger(__name__)
 Parameters = dict[str, torch.nn.Parameter]
 
 
-class Prepared(NamedTuple):
-    masters: Parameters  # What the optimizer updates, in float32. They may be the model's own parameters.
-    plan: MemoryPlan
-
-
-def reference_copy(policy: Policy) -> Policy:
-    """Return a copy of the policy that shares the memory of its frozen weights."""
-    frozen = {id(p): torch.nn.Parameter(p.data, False) for p in policy.module.parameters() if not p.requires_grad}
-    return copy.deepcopy(policy, frozen)
-
-
 def prepare(
-    policy: Any, reference: Any, settings: TrainerConfig, ranks: DistContext, budget: Budget | None
-) -> Prepared:
-    """With a `budget`, the policy is a language model on one GPU."""
-    plan = MemoryPlan.as_configured(settings)
-    if ranks.size > 1:
-        _checkpoint(policy, plan)
-        _shard([policy, *filter(None, [reference])], ranks)
-        return Prepared(trained_parameters(policy), plan)
-    masters = _set_precision(policy, reference)
+    policy: Policy, reference: Policy | None, config: TrainerConfig, dist: DistContext, budget: Budget | None
+) -> tuple[Parameters, MemoryPlan]:
+    """Return the float32 master weights for the optimizer, which may be the model's own, and the memory plan.
+
+    A `budget` is passed only for a language model on one GPU.
+    """
+    memory_plan = MemoryPlan.as_configured(config)
+    models = [policy, reference] if reference else [policy]
+    if dist.is_sharded:  # FSDP keeps the float32 masters itself, and rounds a layer's weights when it gathers them.
+        from rollbook.trainer import fsdp  # FSDP is slow to import.
+
+        _apply_checkpointing(policy, memory_plan)
+        for parameter in trained_parameters(policy).values():
+            parameter.data = parameter.data.float()
+        for model in models:
+            fsdp.shard_policy(model, dist)
+        return trained_parameters(policy), memory_plan
+    masters = trained_parameters(policy)
+    if not is_language_model(policy):
+        return masters, memory_plan
+    assert reference is None or is_language_model(reference)
+    if policy.dtype != torch.float32:
+        if reference:
+            reference.round_weights()
+        masters = split_masters(masters, policy.dtype)
+        policy.round_weights()
     if budget:
-        return Prepared(masters, _fit_to_gpu(policy, reference, settings, budget))
-    _checkpoint(policy, plan)
-    if hasattr(policy, "apply_cpu_kernels"):
-        policy.apply_cpu_kernels()
-    return Prepared(masters, plan)
+        return masters, _fit_to_gpu(policy, reference, config, budget)
+    _apply_checkpointing(policy, memory_plan)
+    policy.apply_cpu_kernels()
+    return masters, memory_plan
 
 
 def trained_parameters(policy: Policy) -> Parameters:
     return {name: parameter for name, parameter in policy.module.named_parameters() if parameter.requires_grad}
 
 
-def _set_precision(policy: Any, reference: Any) -> Parameters:
-    if (dtype := getattr(policy, "dtype", torch.float32)) == torch.float32:
-        return trained_parameters(policy)
-    if reference:
-        reference.round_weights()
-    masters = split_masters(trained_parameters(policy), dtype)
-    policy.round_weights()
-    return masters
+def reference_copy(policy: Policy) -> Policy:
+    """Return a deep copy of the policy that shares the memory of its frozen weights."""
+    frozen = [parameter for parameter in policy.module.parameters() if not parameter.requires_grad]
+    return copy.deepcopy(policy, {id(parameter): torch.nn.Parameter(parameter.data, False) for parameter in frozen})
+
+
+def make_value_head(policy: Policy, dist: DistContext) -> torch.nn.Module:
+    """Return a zero-initialized value head for the policy's last hidden state. It is never synced to the explorers."""
+    if not is_language_model(policy):
+        raise ConfigError("This algorithm puts a value head on a language model. For a game, use grpo's step_weight.")
+    linear = torch.nn.Linear(policy.hidden_size, 1, device=next(policy.module.parameters()).device)
+    for parameter in linear.parameters():
+        torch.nn.init.zeros_(parameter)
+    value_head = torch.nn.Sequential(torch.nn.LayerNorm(policy.hidden_size, elementwise_affine=False), linear)
+    if dist.is_sharded:
+        from rollbook.trainer import fsdp  # FSDP is slow to import.
+
+        fsdp.shard(value_head, dist)
+    return value_head
 
 
 def _fit_to_gpu(
-    policy: "LanguagePolicy", reference: "LanguagePolicy | None", settings: TrainerConfig, budget: Budget
+    policy: "LanguagePolicy", reference: "LanguagePolicy | None", config: TrainerConfig, budget: Budget
 ) -> MemoryPlan:
+    """Plan the memory from the model's measured activations, and enable the compiled fast paths."""
     from rollbook.policy.cuda.training import FastTraining  # The compiler is slow to import.
 
     if reference:
         reference.module.requires_grad_(False)
-    needs = Footprint.of(policy.module, policy.dtype, budget.reference_size)
-    plan = plan_memory(with_activations(needs, policy), budget, settings)
-    log.info("%s", plan)
+    footprint = Footprint.of(policy.module, policy.dtype, budget.reference_size)
+    memory_plan = plan_memory(with_activations(footprint, policy), budget, config)
+    log.info("%s", memory_plan)
     fast_paths = [FastTraining(model) for model in (policy, reference) if model and model.shares_prefixes]
-    _checkpoint(policy, plan)
+    _apply_checkpointing(policy, memory_plan)
     for fast_path in fast_paths:
         fast_path.enable()
-    return plan
+    return memory_plan
 
 
-def _checkpoint(policy: Any, plan: MemoryPlan) -> None:
-    if plan.checkpoint_above is not None and hasattr(policy, "enable_gradient_checkpointing"):
-        policy.enable_gradient_checkpointing(plan.checkpoint_above)
-
-
-def _shard(policies: Sequence[Policy], ranks: DistContext) -> None:
-    """FSDP keeps the float32 masters itself, and rounds a layer's weights when it gathers them."""
-    from rollbook.trainer import fsdp  # FSDP is slow to import.
-
-    for parameter in trained_parameters(policies[0]).values():
-        parameter.data = parameter.data.float()
-    for policy in policies:
-        fsdp.shard_policy(policy, ranks)
+def _apply_checkpointing(policy: Policy, memory_plan: MemoryPlan) -> None:
+    if memory_plan.checkpoint_above is not None and is_language_model(policy):
+        policy.enable_gradient_checkpointing(memory_plan.checkpoint_above)

@@ -1,5 +1,6 @@
-"""Several gloo ranks under FSDP2 against one process."""
+"""Several gloo ranks under FSDP2 must make the same update as one process."""
 
+import functools
 import os
 
 import numpy as np
@@ -10,7 +11,7 @@ from rollbook import Group, media, plugins
 from rollbook.config.schema import LoraConfig, ModelConfig, TrainerConfig
 from rollbook.launcher.local import free_port, of_rank
 from rollbook.policy import GamePolicyConfig, LanguagePolicyConfig, prefix_tree
-from rollbook.trainer.dist_context import DistContext
+from rollbook.trainer.dist_context import DistContext, full_tensor
 from rollbook.trainer.learner import Learner, NonFiniteError
 from tests import tiny
 from tests.policy import tiny_vlm
@@ -21,12 +22,12 @@ from tests.trainer.test_learner import groups
 CPU = torch.device("cpu")
 
 
-def pictured(policy):
+def with_one_image(policy):
     """One record with an image, so that only one rank runs the vision tower."""
-    picture = media.MediaItem(np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8))
-    prompt = [5, *policy.vocabulary.processor.ids(picture).tolist(), 6]
-    seen = record(prompt, [7, 8], reward=1, logprobs=None, inputs=media.to_inputs([picture]))
-    return [Group(id="a", experiences=[seen, record([5] * 9, [9, 8], reward=0, logprobs=None)])]
+    image = media.MediaItem(np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8))
+    prompt = [5, *policy.vocabulary.processor.ids(image).tolist(), 6]
+    with_image = record(prompt, [7, 8], reward=1, logprobs=None, inputs=media.to_inputs([image]))
+    return [Group(id="a", experiences=[with_image, record([5] * 9, [9, 8], reward=0, logprobs=None)])]
 
 
 def games(_):
@@ -43,7 +44,7 @@ def single(_):
 
 CASES = {
     "grpo with a reference": {"algorithm": {"name": "grpo", "kl_coef": 0.1, "entropy_coef": 0.01}},
-    "small passes, checkpointed": {"trainer": {"micro_batch_tokens": 25, "gradient_checkpointing": True}},
+    "small micro-batches, checkpointed": {"trainer": {"micro_batch_tokens": 25, "gradient_checkpointing": True}},
     "several updates": {"trainer": {"mini_batches": 2, "epochs": 2}},
     "ppo": {"algorithm": "ppo"},
     "gspo": {"algorithm": "gspo", "trainer": {"micro_batch_tokens": 30}},
@@ -52,10 +53,10 @@ CASES = {
     "the same, coupled": {"algorithm": "gspo", "batch": single},
     "lora": {"algorithm": {"name": "grpo", "kl_coef": 0.1}, "model": {"lora": LoraConfig(rank=2)}},
     "the plain path": {"policy": LanguagePolicyConfig(share_prefixes=False)},
-    "an image on one rank": {"sees": True, "batch": pictured},
+    "an image on one rank": {"is_vlm": True, "batch": with_one_image},
     "the same, on the plain path": {
-        "sees": True,
-        "batch": pictured,
+        "is_vlm": True,
+        "batch": with_one_image,
         "policy": LanguagePolicyConfig(share_prefixes=False),
     },
     "a game": {"policy": GamePolicyConfig(network={"name": "mlp", "observations": 3, "actions": 3}), "batch": games},
@@ -65,52 +66,51 @@ CASES = {
 }
 
 
-def two_steps(case, folders, ranks):
-    """With plain gradient descent, since AdamW would hide a wrong scale."""
+def two_steps(case, folders, dist):
+    """Return the metrics, advantages and weight changes. It uses plain SGD, since AdamW would hide a wrong scale."""
     options = case.get("policy", LanguagePolicyConfig())
-    path = None if isinstance(options, GamePolicyConfig) else str(folders[case.get("sees", False)])
+    path = None if isinstance(options, GamePolicyConfig) else str(folders[case.get("is_vlm", False)])
     torch.manual_seed(0)
     policy = options.load(
         ModelConfig(path=path, policy="game" if path is None else "language", **case.get("model", {})), CPU
     )
     algorithm = plugins.build("algorithm", case.get("algorithm", "grpo"))
-    learner = Learner(policy, algorithm, TrainerConfig(learning_rate=0.05, **case.get("trainer", {})), ranks=ranks)
-    learner.optimizer = torch.optim.SGD([{"params": part["params"]} for part in learner.optimizer.param_groups])
+    learner = Learner(policy, algorithm, TrainerConfig(learning_rate=0.05, **case.get("trainer", {})), dist=dist)
+    learner.optimizer = torch.optim.SGD([{"params": group["params"]} for group in learner.optimizer.param_groups])
     batch = case["batch"](policy) if "batch" in case else groups()
     before = all_weights(learner)
     try:
         learner.measure(batch)
-        update = [learner.step(batch, step) for step in (1, 2)][-1]
+        result = [learner.step(batch, step) for step in (1, 2)][-1]
     except NonFiniteError:
         return "not finite"
-    metrics = {name: value for name, value in update.metrics.items() if not name.startswith("time/")}
-    return metrics, update.advantages, all_weights(learner) - before
+    metrics = {name: value for name, value in result.metrics.items() if not name.startswith("time/")}
+    return metrics, result.advantages, {name: weight - before[name] for name, weight in all_weights(learner).items()}
 
 
 def all_weights(learner):
-    whole = (tensor.full_tensor() if learner.ranks.size > 1 else tensor for tensor in learner.parameters.values())
-    return np.concatenate([tensor.detach().numpy().ravel() for tensor in whole])
+    return {name: full_tensor(tensor).detach().numpy().copy() for name, tensor in learner.parameters.items()}
 
 
 def as_rank(variables, folders, results):
     os.environ.update(variables)
     torch.set_num_threads(1)
-    ranks = DistContext.join("cpu")
-    found = {name: two_steps(case, folders, ranks) for name, case in CASES.items()}
-    ranks.leave()
-    results.put(found)
+    dist = DistContext.from_environment("cpu")
+    by_case = {name: two_steps(case, folders, dist) for name, case in CASES.items()}
+    dist.close()
+    results.put(by_case)
 
 
 @pytest.fixture(scope="module")
 def folders(tiny_model, tmp_path_factory):
-    return {False: tiny_model, True: tiny_vlm.save("idefics3", tmp_path_factory.mktemp("seeing"))}
+    return {False: tiny_model, True: tiny_vlm.save("idefics3", tmp_path_factory.mktemp("vlm"))}
 
 
 @pytest.fixture(scope="module", params=[2, pytest.param(3, marks=pytest.mark.slow)])
 def on_ranks(request, folders):
     size, results, master = request.param, forks.Queue(), ("127.0.0.1", free_port("127.0.0.1"))
     arguments = [(of_rank(rank, size, rank, master), folders, results) for rank in range(size)]
-    processes = [forks.Process(target=as_rank, args=each, daemon=True) for each in arguments]
+    processes = [forks.Process(target=as_rank, args=args, daemon=True) for args in arguments]
     for process in processes:
         process.start()
     yield [results.get(timeout=150) for _ in processes]
@@ -122,22 +122,27 @@ def on_ranks(request, folders):
 def test_several_ranks_make_the_update_of_one(name, on_ranks, folders):
     expected = two_steps(CASES[name], folders, DistContext())
     tolerance = {"atol": 3e-2, "rtol": 3e-2} if "bfloat16" in name else {"atol": 2e-6, "rtol": 1e-4}
-    for found in on_ranks:
+    for by_case in on_ranks:
         if expected == "not finite":
-            assert found[name] == expected
-        else:
-            torch.testing.assert_close(found[name], expected, **tolerance)
-            assert np.linalg.norm(found[name][-1] - expected[-1]) <= 0.1 * np.linalg.norm(expected[-1])
+            assert by_case[name] == expected
+            continue
+        torch.testing.assert_close(by_case[name], expected, **tolerance)
+        # In bfloat16 the tolerance above exceeds most weight changes. So each tensor's error is also compared with the
+        # norm of its own change. Rounding gives up to 0.02. The floor is for key biases, whose true gradient is 0.
+        for parameter, change in expected[-1].items():
+            error = np.linalg.norm(by_case[name][-1][parameter] - change)
+            assert error <= 0.05 * np.linalg.norm(change) + 1e-9, parameter
 
 
-@pytest.mark.parametrize(("size", "budget"), [(2, 4096), (3, 4096), (4, 700), (8, 1000)])
-def test_ranks_get_as_many_passes_and_nearly_as_many_tokens(size, budget):
+@pytest.mark.parametrize(("size", "max_tokens"), [(2, 4096), (3, 4096), (4, 700), (8, 1000)])
+def test_ranks_get_as_many_micro_batches_and_nearly_as_many_tokens(size, max_tokens):
     rng = np.random.default_rng(0)
     contexts = [rng.integers(len(tiny.TOKENS), 10**6, size=length) for length in rng.integers(5, 100, size=100)]
-    parts = DistContext(size=size).balance(lambda budget: prefix_tree.split_by_tree_nodes(contexts, budget), budget)
-    dealt = [DistContext(rank, size).deal(parts) for rank in range(size)]
-    assert sorted(position for own in dealt for part in own for position in part) == list(range(100))
-    assert len(set(map(len, dealt))) == 1
-    tokens = [[sum(len(contexts[position]) for position in part) for part in own] for own in dealt]
-    assert np.max(tokens) <= budget
+    split = functools.partial(prefix_tree.split_by_tree_nodes, contexts)
+    micro_batches = DistContext(world_size=size).balance_tokens(split, max_tokens)
+    shards = [DistContext(rank, size).shard(micro_batches) for rank in range(size)]
+    assert sorted(position for shard in shards for positions in shard for position in positions) == list(range(100))
+    assert len(set(map(len, shards))) == 1
+    tokens = [[sum(len(contexts[position]) for position in positions) for positions in shard] for shard in shards]
+    assert np.max(tokens) <= max_tokens
     assert np.max(tokens, axis=0).sum() < 1.12 * np.sum(tokens) / size

@@ -80,7 +80,7 @@ def train(project, *settings, expect=0):
     project.finish(project.start("train", *settings), expect=expect)
 
 
-def test_an_on_policy_gap_stops_the_run_before_it_trains_and_the_mended_run_goes_on(project, mine):
+def test_an_on_policy_gap_stops_the_run_before_it_trains_and_the_fixed_run_goes_on(project, mine):
     settings = [f"model.policy={mine}:Forgetful", "explorer.temperature=0.6", "tasks.eval_path=null", "trainer.steps=2"]
     mine.with_name("fault").touch()
     project.run(*settings, expect=2)
@@ -206,9 +206,7 @@ def test_a_log_is_not_redone_under_an_edited_algorithm(project, mine):
 @pytest.mark.parametrize("name", ["grpo", "rloo", "gspo", "dpo", "pairwise_opmd"])
 def test_a_redo_in_another_precision_agrees_with_the_log(name):
     logged = learner_of(name, learning_rate=1e-3, epochs=2)
-    redone = Learner(
-        tiny.policy(dtype=torch.bfloat16), logged._algorithm, logged._settings, teacher=tiny.policy(seed=1)
-    )
+    redone = Learner(tiny.policy(dtype=torch.bfloat16), logged._algorithm, logged._config, teacher=tiny.policy(seed=1))
     comparison, batch = LogComparison(), groups()[:1]
     for step in (1, 2, 3):
         comparison.check(step, logged.step(batch, step).metrics, redone.step(batch, step))
@@ -220,8 +218,8 @@ def test_a_redo_on_other_weights_is_noticed_although_an_on_policy_loss_is_near_z
     logged = Learner(tiny.policy(), GRPO(), TrainerConfig()).step(batch, 1).metrics
     other = tiny.policy()
     other.module.model.norm.weight.data *= 1.02
-    update = Learner(other, GRPO(), TrainerConfig()).step(batch, 1)
+    result = Learner(other, GRPO(), TrainerConfig()).step(batch, 1)
     with pytest.raises(RollbookError, match="cannot be redone as it was trained"):
-        LogComparison().check(1, logged, update)
+        LogComparison().check(1, logged, result)
     del logged["train/dtype_bits"]  # as in a log of an earlier release, whose loss was defined differently
-    LogComparison().check(1, logged, update)
+    LogComparison().check(1, logged, result)

@@ -1,3 +1,5 @@
+"""A learner's step under GRPO: advantages, gradients, the learning rate and non-finite losses."""
+
 import statistics
 
 import numpy as np
@@ -25,9 +27,15 @@ def groups():
     return [Group(id=str(n), experiences=records[a:b]) for n, (a, b) in enumerate([(0, 9), (9, 15), (15, 19)])]
 
 
+def backward(learner, batch_groups):
+    """Accumulate the gradient of one update on the whole batch, without an optimizer step, and return its metrics."""
+    terms, _ = learner._loss_terms(batch_groups)
+    return learner._objective.run(terms).metrics
+
+
 def gradient(learner, batch_groups):
-    update = learner.backward(batch_groups)
-    return update, {name: parameter.grad for name, parameter in learner.parameters.items()}
+    metrics = backward(learner, batch_groups)
+    return metrics, {name: parameter.grad for name, parameter in learner.parameters.items()}
 
 
 @pytest.mark.parametrize("rewards", [[0, 1, 1, 4], [2, -1, 0.5]])
@@ -37,7 +45,7 @@ def test_each_group_has_its_own_baseline(rewards):
 
 
 @pytest.mark.parametrize("rewards", [[3], [0.1, 0.1, 0.1], [-1, -1, None], [None]])
-def test_constant_single_and_unjudged_groups_get_zero(rewards):
+def test_constant_single_and_unscored_groups_get_zero(rewards):
     assert GRPO().advantages(group("a", rewards)) == [0] * len(rewards)
 
 
@@ -52,30 +60,32 @@ def test_the_gradient_is_that_of_the_papers_objective_with_kl():
     learner = Learner(tiny.policy(seed=1), GRPO(kl_coef=0.1, clip_high=0.3, importance_cap=1e9), TrainerConfig())
     model = tiny.model()
     learner.policy.module.load_state_dict(model.state_dict())
-    update, ours = gradient(learner, groups())
+    metrics, ours = gradient(learner, groups())
 
     objectives = {}
-    for each in groups():
-        for position, (r, advantage) in enumerate(zip(each.experiences, GRPO().advantages(each), strict=True)):
+    for batch_group in groups():
+        for position, (r, advantage) in enumerate(
+            zip(batch_group.experiences, GRPO().advantages(batch_group), strict=True)
+        ):
             new, base = reference(model, [r]), reference(tiny.model(seed=1), [r]).detach()
             ratio = (new - torch.tensor(r.logprobs[r.action_mask])).exp()
             surrogate = ratio * advantage  # a step's first update clips nothing, however far off the sampler was
             kl = (base - new).exp() - (base - new) - 1
-            objectives.setdefault((each.id, r.episode_id or position), []).append(surrogate - 0.1 * kl)
+            objectives.setdefault((batch_group.id, r.episode_id or position), []).append(surrogate - 0.1 * kl)
     loss = -torch.stack([torch.cat(turns).mean() for turns in objectives.values()]).mean()
     loss.backward()
-    assert update["loss"] == pytest.approx(loss.item(), rel=1e-4)
-    assert update["clipped"] == 0
+    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert metrics["clipped"] == 0
     torch.testing.assert_close(ours, {name: p.grad for name, p in model.named_parameters()}, atol=1e-5, rtol=1e-3)
 
 
 def test_importance_weights_are_truncated_and_never_overflow():
     logprobs = torch.tensor([-1.0, -1.0, -1.0], requires_grad=True)
     tokens = Tokens(logprobs, torch.tensor([-1.5, -3.0, -200.0]), -torch.ones(3))
-    loss, figures = GRPO().loss(tokens)
+    loss, metrics = GRPO().loss(tokens)
     loss.sum().backward()
     assert logprobs.grad.tolist() == pytest.approx([np.exp(0.5), 2, 2])
-    assert figures["importance_capped"].tolist() == [False, True, True]
+    assert metrics["importance_capped"].tolist() == [False, True, True]
 
 
 @pytest.mark.parametrize(("tokens", "share_prefixes"), [(1, True), (40, True), (40, False), (4096, False)])

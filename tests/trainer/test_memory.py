@@ -30,20 +30,20 @@ def plan(tmp_path, monkeypatch):
         config = Config(run_dir="unused", model=model, **sections)
         budget = memory.budget_within(config, dtype, total)
         layer = (4 * text.intermediate_size + 14 * text.hidden_size) * dtype.itemsize  # See the last test.
-        needs = replace(
+        footprint = replace(
             memory.Footprint.of(load_skeleton(config.model), dtype, budget.reference_size),
             activations=text.num_hidden_layers * layer + text.vocab_size * dtype.itemsize,
             checkpointed_activations=2 * layer + text.num_hidden_layers * text.hidden_size * dtype.itemsize,
         )
-        return memory.plan_memory(needs, budget, config.trainer)
+        return memory.plan_memory(footprint, budget, config.trainer)
 
     return make
 
 
 def test_a_small_model_on_a_large_gpu_gives_up_nothing(plan):
-    chosen = plan("qwen2.5-1.5b", H100)
-    assert (chosen.micro_batch_tokens, chosen.offload_optimizer) == (8192, False)
-    assert chosen.checkpoint_above >= chosen.micro_batch_tokens
+    memory_plan = plan("qwen2.5-1.5b", H100)
+    assert (memory_plan.micro_batch_tokens, memory_plan.offload_optimizer) == (8192, False)
+    assert memory_plan.checkpoint_above >= memory_plan.micro_batch_tokens
 
 
 @pytest.mark.parametrize(
@@ -56,9 +56,9 @@ def test_a_small_model_on_a_large_gpu_gives_up_nothing(plan):
     ],
 )
 def test_the_jobs_that_the_docs_promise_fit(plan, shape, total, options, offloads):
-    chosen = plan(shape, total, **options)
-    assert chosen.offload_optimizer == offloads
-    assert chosen.micro_batch_tokens >= 2048
+    memory_plan = plan(shape, total, **options)
+    assert memory_plan.offload_optimizer == offloads
+    assert memory_plan.micro_batch_tokens >= 2048
 
 
 def test_a_job_that_cannot_fit_is_refused_from_its_config_with_the_numbers_and_the_fix(plan):
@@ -92,5 +92,5 @@ def test_activations_are_measured_as_a_real_layer_keeps_them(monkeypatch):
     monkeypatch.setitem(tiny.ARCHITECTURES, "narrow", ("qwen2", shape | {"num_hidden_layers": 4}))  # An eighth of 1.5B.
     policy = tiny.policy("narrow", dtype=torch.bfloat16)
     policy.round_weights()
-    needs = memory.with_activations(memory.Footprint.of(policy.module, policy.dtype, 0), policy)
-    assert needs.activations == pytest.approx(4 * (4 * 1120 + 14 * 192) * 2, rel=0.15)
+    footprint = memory.with_activations(memory.Footprint.of(policy.module, policy.dtype, 0), policy)
+    assert footprint.activations == pytest.approx(4 * (4 * 1120 + 14 * 192) * 2, rel=0.15)

@@ -15,21 +15,21 @@ from tests.trainer.test_learner import gradient, groups
 CPU = torch.device("cpu")
 
 
-def learner(algorithm=None, dtype=torch.bfloat16, **settings):
+def make_learner(algorithm=None, dtype=torch.bfloat16, **settings):
     return Learner(tiny.policy(dtype=dtype), algorithm or GRPO(), TrainerConfig(**settings))
 
 
 def test_the_model_and_its_reference_are_rounded_and_the_masters_are_not():
-    trained = learner(GRPO(kl_coef=0.1))
-    models = trained.policy.module, trained._objective._reference.module
+    learner = make_learner(GRPO(kl_coef=0.1))
+    models = learner.policy.module, learner._objective._reference.module
     assert {parameter.dtype for model in models for parameter in model.parameters()} == {torch.bfloat16}
     assert len({parameter.untyped_storage().data_ptr() for parameter in models[0].parameters()}) == 1
-    torch.testing.assert_close(trained.parameters, dict(tiny.model().named_parameters()), atol=0, rtol=0)
+    torch.testing.assert_close(learner.parameters, dict(tiny.model().named_parameters()), atol=0, rtol=0)
 
 
 def test_the_gradient_is_that_of_float32_to_rounding():
     (_, rounded), (_, exact) = (
-        gradient(learner(dtype=d, micro_batch_tokens=20), groups()) for d in (torch.bfloat16, torch.float32)
+        gradient(make_learner(dtype=d, micro_batch_tokens=20), groups()) for d in (torch.bfloat16, torch.float32)
     )
     for name, expected in exact.items():
         assert rounded[name].dtype == torch.float32
@@ -42,10 +42,10 @@ def test_a_gradient_that_ran_out_of_memory_on_its_way_to_the_master_is_not_count
             raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
         move_gradient(master, parameter)
 
-    expected = learner().step(groups(), 1).metrics["train/grad_norm"]
+    expected = make_learner().step(groups(), 1).metrics["train/grad_norm"]
     failures, move_gradient = [True], optimizer._move_gradient
     monkeypatch.setattr(optimizer, "_move_gradient", fail_once)
-    retried = learner()
+    retried = make_learner()
     monkeypatch.setattr(retried._objective, "shrink_micro_batches", lambda _: None)  # So that rounding stays the same.
     assert retried.step(groups(), 1).metrics["train/grad_norm"] == expected
     assert not failures
@@ -60,22 +60,24 @@ def test_many_micro_batches_add_up_without_rounding():
 
 
 def test_steps_too_small_for_bfloat16_add_up_in_the_masters():
-    trained = learner(learning_rate=3e-4)
+    learner = make_learner(learning_rate=3e-4)
     name = "model.norm.weight"  # It starts at 1, where bfloat16's next values are 0.004 and 0.008 away.
-    working = trained.policy.module.get_parameter(name)
-    trained.step(groups(), 1)
+    working = learner.policy.module.get_parameter(name)
+    learner.step(groups(), 1)
     assert (working == 1).all()
     for step in range(2, 13):
-        trained.step(groups(), step)
+        learner.step(groups(), step)
     assert (working != 1).any()
-    assert torch.equal(working, trained.parameters[name].bfloat16())
+    assert torch.equal(working, learner.parameters[name].bfloat16())
 
 
 def test_an_offloaded_optimizer_takes_the_same_steps():
-    learners = [learner(learning_rate=1e-2, weight_decay=0.1, offload_optimizer=offload) for offload in (False, True)]
+    learners = [
+        make_learner(learning_rate=1e-2, weight_decay=0.1, offload_optimizer=offload) for offload in (False, True)
+    ]
     for step in (1, 2, 3):
-        for trained in learners:
-            trained.step(groups(), step)
+        for learner in learners:
+            learner.step(groups(), step)
     torch.testing.assert_close(learners[0].parameters, learners[1].parameters, atol=0, rtol=0)
 
 

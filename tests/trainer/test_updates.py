@@ -18,10 +18,10 @@ from tests.trainer.algorithms.test_formulas import groups
 
 
 def sgd_learner(spec="grpo", policy=None, **settings):
-    """With plain gradient descent, since AdamW would hide a wrong scale."""
+    """Return a learner that uses plain SGD, since AdamW would hide a wrong scale."""
     settings = TrainerConfig(**{"learning_rate": 0.2, "max_grad_norm": 1e9} | settings)
     learner = Learner(policy or tiny.policy(), plugins.build("algorithm", spec), settings)
-    learner.optimizer = torch.optim.SGD([{"params": part["params"]} for part in learner.optimizer.param_groups])
+    learner.optimizer = torch.optim.SGD([{"params": group["params"]} for group in learner.optimizer.param_groups])
     return learner
 
 
@@ -30,7 +30,7 @@ def single_turns():
 
 
 def count_scored(policy):
-    """Returns a list that gets the number of records in each forward pass."""
+    """Return a list that gets the number of records in each forward pass."""
     counts, score = [], policy.score
     policy.score = lambda records, **options: (counts.append(len(records)), score(records, **options))[1]
     return counts
@@ -41,9 +41,9 @@ def test_several_updates_equal_ppo_written_out(mini_batches, epochs):
     batch, model = single_turns(), tiny.model()
     old = {id(r): reference(model, [r]).detach() for group in batch for r in group.experiences}
     optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
-    for chosen in [batch[:1], batch[1:]] if mini_batches == 2 else [batch] * epochs:
+    for mini_batch in [batch[:1], batch[1:]] if mini_batches == 2 else [batch] * epochs:
         losses = []
-        for group in chosen:
+        for group in mini_batch:
             for r, advantage in zip(group.experiences, GRPO().advantages(group), strict=True):
                 ratio = (reference(model, [r]) - old[id(r)]).exp()
                 weight = (old[id(r)] - torch.tensor(r.logprobs[r.action_mask])).exp().clamp(max=2)
@@ -114,15 +114,15 @@ class HostReads(TorchFunctionMode):
 @pytest.mark.parametrize("name", ["grpo", "ppo", "pairwise_opmd"])
 def test_an_update_reads_from_the_device_once_however_many_micro_batches_it_has(name):
     learner = sgd_learner({"name": name, "kl_coef": 0.1, "entropy_coef": 0.01}, micro_batch_tokens=30)
-    shares, counts = learner._shares(groups()), count_scored(learner.policy)
-    batch = groups()
+    terms, _ = learner._loss_terms(groups())
+    counts = count_scored(learner.policy)
     with HostReads() as reads:
-        learner._run(batch, shares, range(3), is_first=True)
+        learner._objective.run(terms)
     assert len(counts) > 3 and reads.count == 1
 
 
 def with_memory_for(most_records, in_backward):
-    """A policy that runs out of memory on a larger micro-batch: if `in_backward`, when some gradients have changed."""
+    """Return a policy that runs out of memory on a larger micro-batch, with `in_backward` midway through backward."""
     policy = tiny.policy()
     score = policy.score
 
@@ -152,8 +152,8 @@ def test_out_of_memory_retries_with_smaller_micro_batches_and_changes_nothing(na
     roomy, tight = sgd_learner(spec, **settings), sgd_learner(spec, with_memory_for(4, in_backward), **settings)
     for step in (1, 2):
         caplog.clear()
-        expected, update = roomy.step(groups(), step), tight.step(groups(), step)
-        assert update.metrics["train/loss"] == pytest.approx(expected.metrics["train/loss"], abs=1e-5)
+        expected, result = roomy.step(groups(), step), tight.step(groups(), step)
+        assert result.metrics["train/loss"] == pytest.approx(expected.metrics["train/loss"], abs=1e-5)
         assert ("ran out of memory" in caplog.text) == (step == 1)
     torch.testing.assert_close(tight.parameters, roomy.parameters, atol=1e-5, rtol=1e-4)
 
@@ -167,8 +167,10 @@ def test_a_sequence_that_does_not_fit_is_an_error_that_says_what_to_change():
 
 
 def test_one_of_several_ranks_names_the_size_to_restart_with():
-    objective = ForwardBackward(with_memory_for(1, in_backward=False), None, None, 2048, DistContext(rank=1, size=2))
+    forward_backward = ForwardBackward(
+        with_memory_for(1, in_backward=False), None, None, 2048, DistContext(rank=1, world_size=2)
+    )
     with pytest.raises(torch.OutOfMemoryError):
-        objective.score(groups())
+        forward_backward.score(dict(enumerate(groups())))
     with pytest.raises(OutOfMemory, match=r"rank 1 .* trainer.micro_batch_tokens=\d+"):
-        objective.shrink_micro_batches("CUDA out of memory.")
+        forward_backward.shrink_micro_batches("CUDA out of memory.")

@@ -1,4 +1,4 @@
-"""An algorithm says how credit is given and what the loss is. None imports torch, so a config is checked quickly."""
+"""An algorithm defines the advantages and the loss. No module here imports torch, so that configs validate quickly."""
 
 from rollbook.trainer.algorithms.base import Algorithm, Tokens, by_episode
 from rollbook.trainer.algorithms.grpo import GRPO

@@ -1,9 +1,9 @@
-"""What all algorithms share: the tokens that a loss sees, how their losses are weighed, and the two regularisers."""
+"""The base of all algorithms: the inputs of a loss, its aggregation over tokens, the KL penalty and entropy bonus."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal, cast
 
 import numpy as np
 from pydantic import Field
@@ -17,54 +17,58 @@ from rollbook.utils.rounding import merge_ties
 if TYPE_CHECKING:
     from torch import Tensor
 
-Advantages = Sequence[float | np.ndarray]  # for each record, one number, or one for each token on its mask
-Metrics = dict[str, "Tensor"]  # each for every token, or one number; their means become `train/<name>` metrics
+Advantages = Sequence[float | np.ndarray]  # per record: one number, or one per token on its action mask
+Metrics = dict[str, "Tensor"]  # per-token or scalar values, whose means are logged as `train/<name>`
 Aggregate = Literal["episode_mean", "token_mean", "episode_sum"]
 
-K3_MAX_EXPONENT = 5.0  # so that one token's KL gradient is at most about 150 times `kl_coef`
+K3_MAX_EXPONENT = 5.0  # This limits one token's KL gradient to about 150 times `kl_coef`.
+_UNSET = cast("Tensor", None)
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """Trained tokens. Every tensor but `rewards` has one entry for each."""
+    """The input of a loss. Every tensor except `rewards` has one entry per trained token."""
 
     logprobs: "Tensor"  # under the current weights, with gradients
-    sampled: "Tensor"  # as the sampler reported them; for offline data, `old_logprobs`
+    sampled: "Tensor"  # the sampler's logprobs, or `old_logprobs` for offline data
     advantages: "Tensor"
-    reference: "Tensor | None" = None  # logprobs under the first weights, if the algorithm asks for them
-    exact_kl: "Tensor | None" = None  # from the reference, over all legal actions; only a game policy has it
-    entropy: "Tensor | None" = None  # if `entropy_coef` asks for it
+    reference: "Tensor | None" = None  # logprobs under the reference weights, if the algorithm `needs_reference`
+    exact_kl: "Tensor | None" = None  # the KL to the reference over all legal actions, for a game policy only
+    entropy: "Tensor | None" = None  # if `entropy_coef` is above 0
     values: "Tensor | None" = None  # if the algorithm `needs_values`
-    extras: Mapping[str, "Tensor"] = field(default_factory=dict)  # what `credit` gave beside the advantages
-    episodes: Any = None  # each token's place among the update's episodes
-    rewards: Any = None  # for each of those episodes, masked ones included
-    group_sizes: Sequence[int] = ()  # how many of them each group has
-    old_logprobs: Any = None  # the trainer's own at the start of the step; by default `logprobs` without gradients
+    extras: Mapping[str, "Tensor"] = field(default_factory=dict)  # the results of `credit` other than the advantages
+    # The trainer always sets the remaining fields. Their defaults let a test of a loss leave them out.
+    episodes: "Tensor" = _UNSET  # each token's index into the update's episodes
+    rewards: "Tensor" = _UNSET  # one per episode, including fully masked episodes
+    group_sizes: Sequence[int] = ()  # the number of episodes in each group
+    old_logprobs: "Tensor" = _UNSET  # the trainer's logprobs at the start of the step; by default, `logprobs` detached
 
     def __post_init__(self) -> None:
         if self.old_logprobs is None:
             vars(self)["old_logprobs"] = self.logprobs.detach()
 
     def importance_weights(self, cap: float) -> "tuple[Tensor, Metrics]":
-        """Truncated importance weights, which correct for a sampler that was stale or that rounded differently."""
+        """Return truncated importance weights and their metrics. They correct for sampler staleness and rounding."""
         ratio = (self.old_logprobs - self.sampled).exp()
         weights = ratio.clamp(max=cap)
         return weights, {"importance_weight": weights, "importance_capped": ratio > cap}
 
     def episode_sums(self, per_token: "Tensor") -> "Tensor":
-        """Whole sums need a `coupled` algorithm: any other may see an episode in parts."""
+        """Sum per-token values by episode. Only a `coupled` algorithm is sure to see all of an episode's tokens."""
         return per_token.new_zeros(len(self.rewards)).index_add(0, self.episodes, per_token)
 
     def by_group(self, per_episode: "Tensor") -> Sequence["Tensor"]:
-        groups: Sequence[Tensor] = per_episode.split(list(self.group_sizes))
-        return groups
+        """Split per-episode values into one tensor per group."""
+        return per_episode.split(list(self.group_sizes))
 
 
 class Algorithm(Options):
-    purpose: ClassVar[DataKind] = "rollouts"  # what the rows of `tasks.path` are for
+    """The base class of algorithms. A subclass defines `advantages` and `loss`, and its fields are its options."""
+
+    purpose: ClassVar[DataKind] = "rollouts"  # the kind of data in `tasks.path`
     needs_reward: ClassVar[bool] = True
     needs_values: ClassVar[bool] = False
-    needs_old_logprobs: ClassVar[bool] = True  # False saves a forward pass in a step of several updates
+    needs_old_logprobs: ClassVar[bool] = True  # False saves a forward pass in a step of several updates.
     coupled: ClassVar[bool] = False  # whether `loss` must see all the tokens of an update at once
 
     aggregate: Aggregate = "episode_mean"
@@ -78,79 +82,83 @@ class Algorithm(Options):
 
     @property
     def coupled_in_first_update(self) -> bool:
-        """`coupled`, for the update in which `logprobs` still equal `old_logprobs`."""
+        """Whether the loss is `coupled` in a step's first update, where `logprobs` still equal `old_logprobs`."""
         return self.coupled
 
     @abstractmethod
-    def advantages(self, group: Group) -> Advantages: ...
+    def advantages(self, group: Group) -> Advantages:
+        """Return the advantage of each record of a group, either as one number or as one per trained token."""
 
     @abstractmethod
     def loss(self, tokens: Tokens) -> "tuple[Tensor, Metrics]":
-        """Each token's loss. A `coupled` algorithm may instead return one number: the update's whole loss."""
+        """Return each token's loss, and metrics. A `coupled` algorithm may return the update's scalar loss instead."""
 
     def credit(self, groups: Sequence[Group], values: Sequence[Sequence[np.ndarray]]) -> list[dict[str, Advantages]]:
-        """For each group of a step, its advantages and anything else that `loss` needs. It runs before any update."""
+        """Return each group's advantages, and any `Tokens.extras`. This runs once per step, before the first update."""
         return [{"advantages": self.advantages(group)} for group in groups]
 
     def weights(self, groups: Sequence[Group]) -> list[float]:
-        """For each record, what its tokens' losses are multiplied by before all are summed.
+        """Return, for each record, the factor by which its tokens' losses are multiplied before all are summed.
 
-        The weights come from all the groups of an update, so its gradient does not depend on how it is split.
+        The weights come from all the groups of an update, so its gradient does not depend on the micro-batches.
         """
         weights: list[float] = []
         episode_count = token_count = 0
         for group in groups:
             records = group.experiences
-            own = [1.0] * len(records)
+            group_weights = [1.0] * len(records)
             for positions in episode_positions(records):
                 length = sum(int(np.count_nonzero(records[position].action_mask)) for position in positions)
                 episode_count += 1
                 token_count += length
                 if self.aggregate == "episode_mean":
                     for position in positions:
-                        own[position] = 1 / max(1, length)
-            weights += own
+                        group_weights[position] = 1 / max(1, length)
+            weights += group_weights
         divisor = max(1, token_count if self.aggregate == "token_mean" else episode_count)
         return [weight / divisor for weight in weights]
 
     def total(self, tokens: Tokens, weights: "Tensor") -> "tuple[Tensor, Metrics]":
-        """The weighted loss, with the KL penalty and the entropy bonus."""
-        loss, figures = self.loss(tokens)
+        """Return the weighted sum of `loss`, with the KL penalty and the entropy bonus."""
+        loss, metrics = self.loss(tokens)
         total = (loss * weights).sum() if loss.dim() else loss
         if self.kl_coef and tokens.reference is not None:
-            figures["kl"] = self._kl(tokens.logprobs - tokens.reference) if tokens.exact_kl is None else tokens.exact_kl
-            total = total + self.kl_coef * (figures["kl"] * weights).sum()
+            metrics["kl"] = self._kl(tokens.logprobs - tokens.reference) if tokens.exact_kl is None else tokens.exact_kl
+            total = total + self.kl_coef * (metrics["kl"] * weights).sum()
         if tokens.entropy is not None:
-            figures["entropy"] = tokens.entropy
+            metrics["entropy"] = tokens.entropy
             total = total - self.entropy_coef * (tokens.entropy * weights).sum()
-        return total, figures
+        return total, metrics
 
-    def _kl(self, gap: "Tensor") -> "Tensor":
+    def _kl(self, log_ratio: "Tensor") -> "Tensor":
+        """Estimate the KL to the reference per token, from log(policy / reference)."""
         if self.kl_estimator == "k3":
             # Past the clamp the value and the gradient stay at their limits, so the token is still pulled back.
-            exponent = (-gap).detach().clamp(max=K3_MAX_EXPONENT) - (gap - gap.detach())
+            exponent = (-log_ratio).detach().clamp(max=K3_MAX_EXPONENT) - (log_ratio - log_ratio.detach())
             return exponent.exp() - exponent - 1
-        squared = gap.square() / 2
-        # k1's own gradient has mean 0, and would hold nothing back. So it has that of k2, which is the KL's.
-        return squared if self.kl_estimator == "k2" else gap.detach() + squared - squared.detach()
+        squared = log_ratio.square() / 2
+        # k1's own gradient has mean 0 and would not regularize, so it takes k2's gradient, which is that of the KL.
+        return squared if self.kl_estimator == "k2" else log_ratio.detach() + squared - squared.detach()
 
 
-def by_episode(group: Group, credit: Callable[[np.ndarray], Any], without_steps: bool = False) -> list[float]:
+def by_episode(
+    group: Group, credit: Callable[[np.ndarray], Iterable[float]], without_steps: bool = False
+) -> list[float]:
     """Apply `credit` to the rewards of a group's scored episodes, and give each record its episode's result.
 
     Rewards that differ only by rounding are made equal first. If all are equal there is nothing to learn, and every
     record gets 0. With `without_steps`, `credit` gets the episodes' outcomes, which leave out their step rewards.
     """
     records, result = group.experiences, np.zeros(len(group.experiences))
-    scored, rewards, slack = [], [], 0.0
+    scored, rewards, tolerance = [], [], 0.0
     for positions in episode_positions(records):
         episode = [records[position] for position in positions]
         if (reward := step_rewards.outcome(episode) if without_steps else episode_reward(episode)) is not None:
             scored.append(positions)
             rewards.append(reward)
-            slack = max(slack, step_rewards.rounding_error(episode)) if without_steps else 0.0
-    rewards = merge_ties(rewards, slack)
+            tolerance = max(tolerance, step_rewards.rounding_error(episode)) if without_steps else 0.0
+    rewards = merge_ties(rewards, tolerance)
     if len(set(rewards)) > 1:
         for positions, value in zip(scored, credit(np.array(rewards)), strict=True):
             result[positions] = value
-    return list(result.tolist())
+    return result.tolist()

@@ -1,4 +1,4 @@
-"""GRPO: an episode's advantage is its reward against its group's, under a clipped importance ratio."""
+"""GRPO: an episode's advantage is its reward relative to its group's, and the loss is PPO's clipped surrogate."""
 
 from typing import TYPE_CHECKING
 
@@ -15,10 +15,10 @@ if TYPE_CHECKING:
 
 
 class PPOClipLoss(Algorithm):
-    """PPO's loss against the trainer's logprobs at the start of the step, times a truncated importance weight.
+    """PPO's clipped loss against the trainer's logprobs at the start of the step, times a truncated importance weight.
 
-    The clip then limits only how far this step moves the policy. How the sampler differs, by staleness or by rounding,
-    goes into the weight.
+    The clip thus limits only how far this step moves the policy. The importance weight corrects for the difference from
+    the sampler, whether it comes from staleness or from rounding.
     """
 
     clip_low: float = Field(0.2, ge=0, le=1)
@@ -26,8 +26,7 @@ class PPOClipLoss(Algorithm):
     importance_cap: float = Field(2.0, ge=1)
 
     def _log_ratio(self, tokens: Tokens) -> "Tensor":
-        log_ratio: Tensor = tokens.logprobs.detach() - tokens.old_logprobs
-        return log_ratio
+        return tokens.logprobs.detach() - tokens.old_logprobs
 
     def loss(self, tokens: Tokens) -> "tuple[Tensor, Metrics]":
         ratio = self._log_ratio(tokens).exp()
@@ -40,40 +39,39 @@ class PPOClipLoss(Algorithm):
 
 
 class GroupRelative(Algorithm):
-    """Advantages from a group's rewards alone."""
+    """Computes advantages by normalizing the rewards within each group, without a value function."""
 
     normalize_std: bool = True
-    step_weight: float = Field(0.0, ge=0)  # above 0, step rewards credit the tokens before them, not the whole episode
+    step_weight: float = Field(0.0, ge=0)  # Above 0, a step reward credits only the tokens before it.
     step_discount: float = Field(1.0, ge=0, le=1)
 
     def advantages(self, group: Group) -> Advantages:
-        outcomes = by_episode(group, self._standardised, without_steps=self.step_weight > 0)
+        outcomes = by_episode(group, self._normalize, without_steps=self.step_weight > 0)
         if not self.step_weight:
             return outcomes
         returns = _returns(group, self.step_discount)
-        together = np.concatenate(returns)
-        credit = np.zeros_like(together) if all_same(together) else self._standardised(together)
-        apart = np.split(self.step_weight * credit, np.cumsum([len(each) for each in returns[:-1]], dtype=int))
-        return [outcome + own for outcome, own in zip(outcomes, apart, strict=True)]
+        all_returns = np.concatenate(returns)
+        normalized = np.zeros_like(all_returns) if all_same(all_returns) else self._normalize(all_returns)
+        per_record = np.split(self.step_weight * normalized, np.cumsum([len(row) for row in returns[:-1]], dtype=int))
+        return [outcome + step_advantages for outcome, step_advantages in zip(outcomes, per_record, strict=True)]
 
-    def _standardised(self, values: np.ndarray) -> np.ndarray:
-        scores: np.ndarray = (values - values.mean()) / (values.std(ddof=1) + 1e-4 if self.normalize_std else 1)
-        return scores
+    def _normalize(self, values: np.ndarray) -> np.ndarray:
+        return (values - values.mean()) / (values.std(ddof=1) + 1e-4 if self.normalize_std else 1)
 
 
 class GRPO(GroupRelative, PPOClipLoss):
-    """With `normalize_std` off and `aggregate: episode_sum`, this is Dr. GRPO."""
+    """Group Relative Policy Optimization. With `normalize_std` off and `aggregate: episode_sum`, this is Dr. GRPO."""
 
 
 def _returns(group: Group, discount: float) -> list[np.ndarray]:
-    """For each record and each token on its mask, the discounted step rewards from there to its episode's end."""
+    """Return, for each record's trained tokens, the discounted sum of step rewards up to the end of the episode."""
     records, returns = group.experiences, [np.empty(0)] * len(group.experiences)
     for positions in episode_positions(records):
-        later = 0.0
+        discounted_sum = 0.0
         for position in reversed(positions):
             rewards = step_rewards.per_token(records[position])[records[position].action_mask].tolist()
             returns[position] = np.empty(len(rewards))
-            for at in reversed(range(len(rewards))):
-                later = rewards[at] + discount * later
-                returns[position][at] = later
+            for index in reversed(range(len(rewards))):
+                discounted_sum = rewards[index] + discount * discounted_sum
+                returns[position][index] = discounted_sum
     return returns

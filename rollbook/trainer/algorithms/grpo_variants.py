@@ -1,4 +1,4 @@
-"""Four algorithms that each change one thing about GRPO."""
+"""RLOO, DAPO, GSPO and CISPO, each of which changes one part of GRPO."""
 
 from typing import TYPE_CHECKING, ClassVar
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class RLOO(PPOClipLoss):
-    """The baseline is the mean of the other episodes."""
+    """REINFORCE leave-one-out: an episode's baseline is the mean reward of the other episodes in its group."""
 
     aggregate: Aggregate = "episode_sum"
 
@@ -22,14 +22,14 @@ class RLOO(PPOClipLoss):
 
 
 class DAPO(GRPO):
-    """A higher upper clip, and the same weight for every token. Its sampling and length rules are operators."""
+    """GRPO with clip-higher and a token-level loss. DAPO's dynamic sampling and length penalty are operators."""
 
     aggregate: Aggregate = "token_mean"
     clip_high: float = Field(0.28, ge=0)
 
 
 class GSPO(GRPO):
-    """One ratio for an episode: the geometric mean of its tokens'."""
+    """GRPO with one importance ratio per episode, which is the geometric mean of its tokens' ratios."""
 
     coupled: ClassVar[bool] = True
 
@@ -38,16 +38,17 @@ class GSPO(GRPO):
 
     @property
     def coupled_in_first_update(self) -> bool:
-        """Every ratio is 1, whichever part of its episode a micro-batch holds. A subclass's loss may use more."""
+        """False, since every ratio is then 1 however episodes are split, unless a subclass has changed the loss."""
         return type(self).loss is not GSPO.loss or type(self).total is not GSPO.total
 
     def _log_ratio(self, tokens: Tokens) -> "Tensor":
-        own = super()._log_ratio(tokens)
-        return (tokens.episode_sums(own) / tokens.episode_sums(own.new_ones(len(own))))[tokens.episodes]
+        log_ratio = super()._log_ratio(tokens)
+        lengths = tokens.episode_sums(log_ratio.new_ones(len(log_ratio)))
+        return (tokens.episode_sums(log_ratio) / lengths)[tokens.episodes]
 
 
 class CISPO(GroupRelative):
-    """The ratio is capped, but no token loses its gradient."""
+    """Caps the importance ratio instead of clipping the loss, so that no token loses its gradient."""
 
     aggregate: Aggregate = "token_mean"
     importance_cap: float = Field(5.0, ge=1)

@@ -17,19 +17,19 @@ class OPD(PPOClipLoss):
     needs_reward: ClassVar[bool] = False
 
     aggregate: Aggregate = "token_mean"
-    teacher: str = Field(min_length=1)  # a model with the student's tokenizer; it takes the reference's place
-    train_truncated: bool = False  # also distil the tokens that a truncated response got to; no end is taught for it
+    teacher: str = Field(min_length=1)  # a model with the student's tokenizer, used as the reference model
+    train_truncated: bool = False  # whether to distill truncated responses too, without teaching an end token
 
     @property
     def needs_reference(self) -> bool:
         return True
 
     def advantages(self, group: Group) -> Advantages:
-        """They are known only once both models have scored the tokens."""
+        """Return placeholders. `loss` computes the real advantages, once both models have scored the tokens."""
         return [0.0] * len(group.experiences)
 
     def loss(self, tokens: Tokens) -> "tuple[Tensor, Metrics]":
         assert tokens.reference is not None
         advantages = tokens.reference - tokens.logprobs.detach()
-        loss, figures = super().loss(replace(tokens, advantages=advantages))
-        return loss, figures | {"advantage": advantages}
+        loss, metrics = super().loss(replace(tokens, advantages=advantages))
+        return loss, metrics | {"advantage": advantages}

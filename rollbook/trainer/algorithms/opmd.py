@@ -1,6 +1,6 @@
-"""Online policy mirror descent, in two forms. Neither has a clip."""
+"""Online policy mirror descent (OPMD), in its baseline form and its pairwise form. Neither clips the ratio."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal, cast
 
 import numpy as np
 from pydantic import Field
@@ -21,8 +21,11 @@ class OPMD(Algorithm):
 
     def advantages(self, group: Group) -> Advantages:
         if self.baseline == "mean":
-            return by_episode(group, lambda r: r - r.mean())
-        return by_episode(group, lambda r: r - self.tau * (np.logaddexp.reduce(r / self.tau) - np.log(len(r))))
+            return by_episode(group, lambda rewards: rewards - rewards.mean())
+        return by_episode(group, lambda rewards: rewards - self._log_avg_exp(rewards))
+
+    def _log_avg_exp(self, rewards: np.ndarray) -> float:
+        return self.tau * (np.logaddexp.reduce(rewards / self.tau) - np.log(len(rewards)))
 
     def loss(self, tokens: Tokens) -> "tuple[Tensor, Metrics]":
         return -tokens.advantages * tokens.logprobs / (1 + self.tau), {}
@@ -38,10 +41,13 @@ class PairwiseOPMD(Algorithm):
         return by_episode(group, lambda rewards: rewards - rewards.mean())
 
     def loss(self, tokens: Tokens) -> "tuple[Tensor, Metrics]":
-        """The sum over K episodes' pairs of (a - b)² is K times the sum of their squared distances from the mean."""
+        """Return the squared differences of `reward - tau * log ratio`, summed over each group's pairs of episodes.
+
+        For K episodes, that sum is K times the sum of the squared distances from the mean.
+        """
         weights, metrics = tokens.importance_weights(self.importance_cap)
         log_ratios = tokens.episode_sums(weights * (tokens.logprobs - tokens.old_logprobs))
         # Subtracting the first episode's value makes equal values exactly 0, which subtracting their mean may not.
         groups = [values - values[0].detach() for values in tokens.by_group(tokens.rewards - self.tau * log_ratios)]
-        total: Any = sum(len(values) * (values - values.mean()).square().sum() for values in groups)
+        total = cast("Tensor", sum(len(values) * (values - values.mean()).square().sum() for values in groups))
         return total / len(groups) / (1 + self.tau) ** 2, metrics

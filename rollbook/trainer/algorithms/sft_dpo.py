@@ -1,7 +1,8 @@
-"""Learning from written examples: `tasks.path` names the dataset, and nothing is generated."""
+"""SFT and DPO, which train on the dataset in `tasks.path` and generate nothing."""
 
 from typing import TYPE_CHECKING, ClassVar
 
+import numpy as np
 from pydantic import Field
 
 from rollbook.config.schema import DataKind
@@ -27,7 +28,7 @@ class SFT(Algorithm):
 
 
 class DPO(Algorithm):
-    """A group's best episode is chosen, and its worst rejected. A group of equals teaches nothing."""
+    """Treats a group's best episode as chosen and its worst as rejected. A group of equal rewards teaches nothing."""
 
     purpose: ClassVar[DataKind] = "preference"
     needs_old_logprobs: ClassVar[bool] = False
@@ -40,13 +41,16 @@ class DPO(Algorithm):
         return True
 
     def advantages(self, group: Group) -> Advantages:
-        return by_episode(group, lambda r: [int(at == r.argmax()) - int(at == r.argmin()) for at in range(len(r))])
+        def signs(rewards: np.ndarray) -> list[int]:
+            return [int(index == rewards.argmax()) - int(index == rewards.argmin()) for index in range(len(rewards))]
+
+        return by_episode(group, signs)
 
     def loss(self, tokens: Tokens) -> "tuple[Tensor, Metrics]":
         import torch
 
         assert tokens.reference is not None
-        signed = tokens.episode_sums(tokens.advantages * (tokens.logprobs - tokens.reference))
-        margins = self.beta * torch.stack([own.sum() for own in tokens.by_group(signed)])
-        figures = {"margin": margins.mean(), "accuracy": (margins > 0).float().mean()}
-        return -torch.nn.functional.logsigmoid(margins).mean(), figures
+        signed_log_ratios = tokens.episode_sums(tokens.advantages * (tokens.logprobs - tokens.reference))
+        margins = self.beta * torch.stack([log_ratios.sum() for log_ratios in tokens.by_group(signed_log_ratios)])
+        metrics = {"margin": margins.mean(), "accuracy": (margins > 0).float().mean()}
+        return -torch.nn.functional.logsigmoid(margins).mean(), metrics

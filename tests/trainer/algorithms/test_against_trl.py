@@ -13,11 +13,12 @@ from tests import tiny
 from tests.policy.test_scoring import reference
 from tests.records import record
 from tests.trainer.algorithms.test_formulas import LOOSE, gradient, later_update, learner_of
+from tests.trainer.test_learner import backward
 
 CHAT = [{"role": "user", "content": "1+2"}]
 
 
-def peer(kind, folder, rows, extra=None, **settings):
+def trl_trainer(kind, folder, rows, extra=None, **settings):
     config = getattr(trl, f"{kind}Config")(
         folder, use_cpu=True, bf16=False, gradient_checkpointing=False, report_to="none", **settings
     )
@@ -33,7 +34,10 @@ def peer(kind, folder, rows, extra=None, **settings):
 
 
 def assert_same_gradient(learner, groups, trainer, loss, old_logprobs=None):
-    learner.backward(groups) if old_logprobs is None else later_update(learner, groups, old_logprobs)
+    if old_logprobs is None:
+        backward(learner, groups)
+    else:
+        later_update(learner, groups, old_logprobs)
     loss.backward()
     ours, theirs = gradient(learner.parameters.values()), gradient(trainer.model.parameters())
     assert (ours - theirs).norm() < 1e-4 * theirs.norm()
@@ -62,11 +66,11 @@ def assert_same_gradient(learner, groups, trainer, loss, old_logprobs=None):
 def test_a_policy_gradient_equals_trls(tmp_path, ours, kind, theirs):
     rng, model, records = np.random.default_rng(0), tiny.model(), []
     for length in range(1, 9):
-        made = record([5, 6, 7], rng.integers(5, 20, length), reward=rng.normal())
+        rollout = record([5, 6, 7], rng.integers(5, 20, length), reward=rng.normal())
         drift = rng.normal(0, 0.3 * (kind == "GRPO"), length)  # TRL's RLOO has one ratio a sequence, so it is on-policy
-        records.append(made.replace(logprobs=[0, 0, 0, *(reference(model, [made]).detach().numpy() + drift)]))
+        records.append(rollout.replace(logprobs=[0, 0, 0, *(reference(model, [rollout]).detach().numpy() + drift)]))
     group, learner = Group(id="g", experiences=records), learner_of(ours)
-    trainer = peer(kind, tmp_path, [{"prompt": "1"}] * 8, {"reward_funcs": lambda **_: []}, **theirs)
+    trainer = trl_trainer(kind, tmp_path, [{"prompt": "1"}] * 8, {"reward_funcs": lambda **_: []}, **theirs)
     ids, mask, sampled = (
         pad_sequence([torch.tensor(getattr(r, name)[3:]) for r in records], batch_first=True)
         for name in ("tokens", "action_mask", "logprobs")
@@ -91,7 +95,7 @@ def say(text):
 def test_sft_equals_trls(tmp_path):
     rows, learner = [{"prompt": CHAT, "completion": say(text)} for text in ("3", "1 go 2")], learner_of("sft")
     groups = [group_of(Task(prompt=CHAT + row["completion"]), "g", learner.policy.vocabulary, 99) for row in rows]
-    trainer = peer("SFT", tmp_path, rows)
+    trainer = trl_trainer("SFT", tmp_path, rows)
     assert_same_gradient(
         learner,
         groups,
@@ -105,7 +109,7 @@ def test_dpo_equals_trls(tmp_path):
     learner = learner_of("dpo")
     tasks = [Task(prompt=CHAT, answer=[row["chosen"], row["rejected"]]) for row in rows]
     groups = [group_of(task, "g", learner.policy.vocabulary, 99) for task in tasks]
-    trainer = peer("DPO", tmp_path, rows, {"ref_model": tiny.model(seed=1)})
+    trainer = trl_trainer("DPO", tmp_path, rows, {"ref_model": tiny.model(seed=1)})
     assert_same_gradient(
         learner,
         groups,

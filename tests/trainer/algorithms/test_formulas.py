@@ -1,4 +1,4 @@
-"""Each loss and its gradient, in small passes on the prefix tree, against the formula written out on a padded batch."""
+"""Each loss and its gradient, in micro-batches on the prefix tree, must equal the formula on a padded batch."""
 
 import itertools
 import math
@@ -14,6 +14,7 @@ from rollbook.trainer.learner import Learner
 from tests import tiny
 from tests.policy.test_scoring import batch, reference
 from tests.records import record
+from tests.trainer.test_learner import backward
 
 SIZES = (6, 6, 6)  # episodes in each group; the first has two turns
 
@@ -21,12 +22,12 @@ SIZES = (6, 6, 6)  # episodes in each group; the first has two turns
 def groups(drift=0.3):
     rng, model = np.random.default_rng(1), tiny.model()
     records = []
-    for each in batch():
-        logprobs = np.zeros(len(each.tokens))
-        logprobs[each.action_mask] = reference(model, [each]).detach().numpy() + rng.normal(
-            0, drift, each.action_mask.sum()
+    for sample in batch():
+        logprobs = np.zeros(len(sample.tokens))
+        logprobs[sample.action_mask] = reference(model, [sample]).detach().numpy() + rng.normal(
+            0, drift, sample.action_mask.sum()
         )
-        records.append(each.replace(reward=rng.normal(), logprobs=logprobs))
+        records.append(sample.replace(reward=rng.normal(), logprobs=logprobs))
     records[:2] = [r.replace(episode_id="e", turn=turn, reward=2.0) for turn, r in enumerate(records[:2])]
     return [Group(id=str(n), experiences=records[a:b]) for n, (a, b) in enumerate([(0, 7), (7, 13), (13, 19)])]
 
@@ -36,23 +37,23 @@ class Plain:
 
     def __init__(self, batch_groups, moved=0.0):
         self.model, other = tiny.model(), tiny.model(seed=1)
-        records = [each for group in batch_groups for each in group.experiences]
-        self.episodes = [records[:2], *([each] for each in records[2:])]
-        self.new = [reference(self.model, own) for own in self.episodes]
-        self.other = [reference(other, own).detach() for own in self.episodes]
+        records = [turn for group in batch_groups for turn in group.experiences]
+        self.episodes = [records[:2], *([turn] for turn in records[2:])]
+        self.new = [reference(self.model, episode) for episode in self.episodes]
+        self.other = [reference(other, episode).detach() for episode in self.episodes]
         self.sampled = [torch.tensor(np.concatenate([r.logprobs[r.action_mask] for r in e])) for e in self.episodes]
         self.old = [new.detach() + moved * torch.randn_like(new) for new in self.new]
-        self.rewards = torch.tensor([own[0].reward for own in self.episodes]).view(3, 6)
+        self.rewards = torch.tensor([episode[0].reward for episode in self.episodes]).view(3, 6)
         self.centred = (self.rewards - self.rewards.mean(1, keepdim=True)).flatten()
         self.scaled = self.centred / (self.rewards.std(1) + 1e-4).repeat_interleave(6)
         self.tokens = sum(map(len, self.new))
 
-    def each(self, function, advantages):
+    def per_episode(self, function, advantages):
         return [function(new, old, a) for new, old, a in zip(self.new, self.old, advantages, strict=True)]
 
     def weighted(self, function, advantages, cap=1e9):
-        """`each`, times the truncated importance weights."""
-        terms = zip(self.each(function, advantages), self.old, self.sampled, strict=True)
+        """Return `per_episode`, times the truncated importance weights."""
+        terms = zip(self.per_episode(function, advantages), self.old, self.sampled, strict=True)
         return [loss * (old - sampled).exp().clamp(max=cap) for loss, old, sampled in terms]
 
 
@@ -66,11 +67,11 @@ def per_token(new, old, advantage):
 
 def rloo(p):
     others = [(row.sum() - row[i]) / 5 for row in p.rewards for i in range(6)]
-    return sum(own.sum() for own in p.weighted(per_token, p.rewards.flatten() - torch.stack(others))) / 18
+    return sum(losses.sum() for losses in p.weighted(per_token, p.rewards.flatten() - torch.stack(others))) / 18
 
 
 def opmd(p, baseline):
-    return -sum(p.each(lambda new, _, a: a * new.sum(), (p.rewards - baseline).flatten())) / 18 / 1.5
+    return -sum(p.per_episode(lambda new, _, a: a * new.sum(), (p.rewards - baseline).flatten())) / 18 / 1.5
 
 
 def pairwise(p):
@@ -97,7 +98,7 @@ def dpo(p):
 def with_kl(estimate):
     def loss(p):
         pairs = zip(p.weighted(per_token, p.scaled), p.new, p.other, strict=True)
-        return sum((own + 0.1 * estimate(new - other)).mean() for own, new, other in pairs) / 18
+        return sum((losses + 0.1 * estimate(new - other)).mean() for losses, new, other in pairs) / 18
 
     return loss
 
@@ -106,7 +107,7 @@ LOOSE = {"importance_cap": 1e9}
 FORMULAS = {
     "dr_grpo": (
         {"name": "grpo", "normalize_std": False, "aggregate": "episode_sum", **LOOSE},
-        lambda p: sum(own.sum() for own in p.weighted(per_token, p.centred)) / 18,
+        lambda p: sum(losses.sum() for losses in p.weighted(per_token, p.centred)) / 18,
     ),
     "rloo": ({"name": "rloo", **LOOSE}, rloo),
     "dapo": (
@@ -143,40 +144,41 @@ FORMULAS = {
 }
 
 
-def learner_of(spec, budget=30, architecture="llama", **settings):
-    settings = TrainerConfig(micro_batch_tokens=budget, **settings)
+def learner_of(spec, micro_batch_tokens=30, architecture="llama", **settings):
+    settings = TrainerConfig(micro_batch_tokens=micro_batch_tokens, **settings)
     return Learner(
         tiny.policy(architecture), plugins.build("algorithm", spec), settings, teacher=tiny.policy(architecture, 1)
     )
 
 
 def gradient(parameters):
-    return torch.cat([each.grad.flatten() for each in parameters])
+    return torch.cat([parameter.grad.flatten() for parameter in parameters])
 
 
 def later_update(learner, batch_groups, old_logprobs):
     """Run backward as in an update after a step's first. `old_logprobs` are those of all the trained tokens."""
-    shares, start = learner._shares(batch_groups), 0
+    terms, _ = learner._loss_terms(batch_groups)
+    by_position, start = {}, 0
     for position, group in enumerate(batch_groups):
         ends = start + np.cumsum([r.action_mask.sum() for r in group.experiences])
-        shares[0].old_logprobs[position] = [old_logprobs[a:b].numpy() for a, b in itertools.pairwise([start, *ends])]
+        by_position[position] = [old_logprobs[a:b].numpy() for a, b in itertools.pairwise([start, *ends])]
         start = ends[-1]
-    return learner._run(batch_groups, shares, range(len(batch_groups)), is_first=False)
+    return learner._objective.run(terms, by_position).metrics
 
 
-def assert_agrees(learner, figures, model, loss):
+def assert_agrees(learner, metrics, model, loss):
     loss.backward()
-    assert figures["loss"] == pytest.approx(loss.item(), rel=1e-3, abs=1e-5)
+    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-3, abs=1e-5)
     ours, expected = gradient(learner.policy.module.parameters()), gradient(model.parameters())
     assert (ours - expected).norm() < 1e-4 * expected.norm()
 
 
-@pytest.mark.parametrize("budget", [30, 9999])
+@pytest.mark.parametrize("micro_batch_tokens", [30, 9999])
 @pytest.mark.parametrize("name", FORMULAS)
-def test_a_loss_and_its_gradient_equal_the_formula(name, budget):
+def test_a_loss_and_its_gradient_equal_the_formula(name, micro_batch_tokens):
     (spec, formula), plain = FORMULAS[name], Plain(groups())
-    learner = learner_of(spec, budget)
-    assert_agrees(learner, learner.backward(groups()), plain.model, formula(plain))
+    learner = learner_of(spec, micro_batch_tokens)
+    assert_agrees(learner, backward(learner, groups()), plain.model, formula(plain))
 
 
 @pytest.mark.parametrize("name", ["dr_grpo", "dapo", "gspo", "cispo", "pairwise_opmd", "opd"])
@@ -191,7 +193,8 @@ def test_a_later_update_is_clipped_against_the_start_of_the_step(name):
 def test_on_policy_the_pairwise_gradient_is_parallel_to_opmds():
     gradients = []
     for name in ("opmd", "pairwise_opmd"):
-        (learner := learner_of(name)).backward(groups(drift=0))
+        learner = learner_of(name)
+        backward(learner, groups(drift=0))
         gradients.append(gradient(learner.parameters.values()))
     assert torch.cosine_similarity(*gradients, dim=0) > 1 - 1e-5
 
@@ -204,7 +207,7 @@ def test_the_entropy_bonus_is_that_of_the_whole_distribution(architecture):
     )
     loss = -reference(model, records).mean() - 0.5 * torch.distributions.Categorical(logits=logits).entropy().mean()
     learner = learner_of({"name": "sft", "entropy_coef": 0.5}, architecture=architecture)
-    assert_agrees(learner, learner.backward([Group(id="g", experiences=records)]), model, loss)
+    assert_agrees(learner, backward(learner, [Group(id="g", experiences=records)]), model, loss)
 
 
 @pytest.mark.parametrize("between", [0, 9])
@@ -222,9 +225,9 @@ def test_gae_runs_across_turns_and_observation_tokens_do_not_change_it(between):
 
 def test_ppos_loss_has_whitened_advantages_and_a_clipped_value_term():
     learner, plain = learner_of({"name": "ppo", "lam": 1, "value_coef": 0.5, **LOOSE}), Plain(groups())
-    weight, bias = learner.head.values()
+    weight, bias = learner.value_parameters.values()
     weight.data.normal_(std=0.1)
-    shares = learner._shares(groups())
+    terms, _ = learner._loss_terms(groups())
     bias.data += 0.3  # as an earlier update on this batch would have, past the clip
 
     def values(r):
@@ -233,7 +236,7 @@ def test_ppos_loss_has_whitened_advantages_and_a_clipped_value_term():
         ]
         return torch.nn.functional.layer_norm(hidden, [32]) @ weight.detach()[0] + 0.3
 
-    now = torch.cat([values(r) for own in plain.episodes for r in own])
+    now = torch.cat([values(r) for episode in plain.episodes for r in episode])
     returns = torch.cat(
         [torch.full([len(new)], r.item()) for new, r in zip(plain.new, plain.rewards.flatten(), strict=True)]
     )
@@ -242,7 +245,7 @@ def test_ppos_loss_has_whitened_advantages_and_a_clipped_value_term():
     value_loss = torch.maximum((now - returns) ** 2, (before + 0.2 - returns) ** 2) / 2
     surrogate = -(torch.cat(plain.new) - torch.cat(plain.sampled)).exp() * whitened
     loss = (surrogate + 0.5 * value_loss).mean()
-    assert_agrees(learner, learner._run(groups(), shares, range(3), is_first=True), plain.model, loss)
+    assert_agrees(learner, learner._objective.run(terms).metrics, plain.model, loss)
 
 
 def test_distillation_logs_each_records_mean_advantage_and_masked_tokens_give_none():
@@ -251,9 +254,9 @@ def test_distillation_logs_each_records_mean_advantage_and_masked_tokens_give_no
     assert advantages[2:] == pytest.approx(
         [(t - s).mean().item() for s, t in zip(plain.new, plain.other, strict=True)][1:], abs=1e-4
     )
-    cut = record(finish_reason="length").replace(action_mask=[0] * 5)
-    with_cut = [*batch_groups[:2], Group(id="2", experiences=[*batch_groups[2].experiences, cut])]
-    assert learner_of({"name": "opd", "teacher": "given"}).step(with_cut, 1).advantages == [*advantages, 0]
+    truncated = record(finish_reason="length").replace(action_mask=[0] * 5)
+    with_truncated = [*batch_groups[:2], Group(id="2", experiences=[*batch_groups[2].experiences, truncated])]
+    assert learner_of({"name": "opd", "teacher": "given"}).step(with_truncated, 1).advantages == [*advantages, 0]
 
 
 def test_expert_examples_add_their_sft_loss():
@@ -263,4 +266,4 @@ def test_expert_examples_add_their_sft_loss():
     ]
     learner, plain = learner_of({"name": "dapo", **LOOSE}, expert={"path": "unused", "weight": 0.25}), Plain(groups())
     loss = FORMULAS["dapo"][1](plain) - 0.25 * reference(plain.model, batch()[:3]).mean()
-    assert_agrees(learner, learner.backward(groups() + examples), plain.model, loss)
+    assert_agrees(learner, backward(learner, groups() + examples), plain.model, loss)

@@ -11,6 +11,8 @@ from safetensors.torch import load_file
 from rollbook import open_buffer
 from tests import tiny
 from tests.records import column, group
+from tests.trainer.algorithms.test_formulas import gradient, groups, learner_of
+from tests.trainer.test_learner import backward
 
 QUICKLY = ["trainer.steps=16", "trainer.learning_rate=0.004", "trainer.save_every=99", "evaluation.samples=16"]
 
@@ -92,7 +94,7 @@ def test_sft_needs_no_explorer_counts_long_rows_and_resumes(project):
 
 def test_a_dataset_of_which_nothing_fits_is_an_error(project):
     train(project, "trainer.algorithm=sft", "model.max_model_len=6", "tasks.eval_path=null", expect=2)
-    assert "40 examples in a row were kept from training: 40 by response_truncated" in project.output()
+    assert "40 examples in a row were dropped: 40 by response_truncated" in project.output()
 
 
 def test_dpo_learns_and_keeps_or_drops_a_pair_whole(project):
@@ -103,8 +105,8 @@ def test_dpo_learns_and_keeps_or_drops_a_pair_whole(project):
     before, after = project.metric("eval/loss").values()
     assert before == pytest.approx(0.6931, abs=1e-4) and after < 0.4
     assert project.metric("eval/truncated")[0] == 0.25
-    fates = project.query("SELECT reward, dropped_by FROM experiences WHERE group_id = 'train:1:0' ORDER BY id")
-    assert [tuple(row.values()) for row in fates] == [(1, "response_truncated"), (None, "response_truncated")]
+    rows = project.query("SELECT reward, dropped_by FROM experiences WHERE group_id = 'train:1:0' ORDER BY id")
+    assert [tuple(row.values()) for row in rows] == [(1, "response_truncated"), (None, "response_truncated")]
 
 
 def test_an_sft_warm_up_comes_first_and_expert_examples_join_later_batches(project):
@@ -162,8 +164,6 @@ def test_in_bfloat16_the_master_weights_keep_updates_that_are_too_small_for_it(p
 
 
 def test_gradient_checkpointing_changes_the_memory_and_not_the_result():
-    from tests.trainer.algorithms.test_formulas import gradient, groups, learner_of
-
     kept, gradients = [0, 0], []
     for on in (0, 1):
         learner = learner_of("grpo", 9999, gradient_checkpointing=bool(on))
@@ -174,7 +174,7 @@ def test_gradient_checkpointing_changes_the_memory_and_not_the_result():
 
         batch = groups()
         with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-            learner.backward(batch)
+            backward(learner, batch)
         gradients.append(gradient(learner.parameters.values()))
     assert kept[1] < kept[0] / 3
     torch.testing.assert_close(*gradients)
@@ -201,7 +201,7 @@ def test_a_shuffled_dataset_of_which_little_fits_still_trains(project):
     assert project.step() == 12
 
 
-def test_sft_on_imported_pairs_imitates_the_chosen_side_alone(project):
+def test_sft_on_imported_pairs_imitates_the_chosen_response_alone(project):
     with open_buffer(f"sqlite:///{project.run_dir}/book.db") as buffer:
         buffer.put([group("pair", (1, 0))])
     train(project, "trainer.algorithm=sft", "tasks.path=null")

@@ -7,6 +7,7 @@ from rollbook.trainer.algorithms.grpo_variants import GSPO
 from rollbook.trainer.learner import Learner
 from tests import tiny
 from tests.trainer.algorithms.test_formulas import groups
+from tests.trainer.test_learner import backward
 
 
 class SequenceWeighted(GSPO):
@@ -20,5 +21,5 @@ def test_a_subclass_of_gspo_sees_whole_episodes_however_small_the_micro_batches(
     learners = (
         Learner(tiny.policy(), SequenceWeighted(), TrainerConfig(micro_batch_tokens=size)) for size in (1, 4096)
     )
-    split, whole = (learner.backward(groups()[:1])["loss"] for learner in learners)
+    split, whole = (backward(learner, groups()[:1])["loss"] for learner in learners)
     assert split == pytest.approx(whole, abs=1e-5)
