@@ -18,6 +18,8 @@ from tests.project import forks, until
 pytestmark = pytest.mark.gpu
 
 COMPILING = 400  # Seconds. The first run on a machine compiles its kernels.
+# On a CPU, the tiny model's logprob gap is below 0.002 in bfloat16. Weights that are one step stale give 0.07 or more.
+BFLOAT16_GAP, FLOAT32_GAP = 0.02, 0.001
 
 
 def run(project, *overrides):
@@ -35,12 +37,13 @@ def run(project, *overrides):
     ],
     ids=str,
 )
-def test_a_run_on_one_gpu_takes_turns_on_the_fast_paths_and_scores_what_it_sampled(project, overrides):
+def test_a_run_on_one_gpu_is_colocated_on_the_fast_paths_and_scores_what_it_sampled(project, overrides):
     run(project, *overrides)
     assert (project.run_dir / ".turn.lock").exists()
     assert "Decoding uses CUDA graphs and compiled layers." in project.output()
     assert "Training uses a fused output head and compiled layers." in project.output()
-    assert max(project.metric("train/logprob_gap").values()) < 0.05
+    max_gap = FLOAT32_GAP if "model.dtype=float32" in overrides else BFLOAT16_GAP
+    assert max(project.metric("train/logprob_gap").values()) < max_gap
     assert min(project.metric("memory/trainer_peak_gb").values()) > 0
 
 
@@ -53,7 +56,7 @@ def test_either_process_can_be_killed_and_the_run_goes_on(project, victim):
     workers[victim] = project.start(victim, "trainer.steps=30")
     project.finish(*workers.values(), timeout=COMPILING)
     project.check_accounts(max_staleness=0)
-    assert max(project.metric("train/logprob_gap").values()) < 0.05
+    assert max(project.metric("train/logprob_gap").values()) < BFLOAT16_GAP
 
 
 def test_the_quickstart_learns_in_bfloat16(tmp_path):
@@ -94,4 +97,4 @@ def test_a_trainer_on_two_gpus_scores_what_was_sampled_and_resumes_on_one(projec
     project.finish(*project.start_ranks(2), project.start("explore"), timeout=COMPILING)
     run(project, "trainer.steps=6")
     assert "redoing" not in project.output()
-    assert max(project.metric("train/logprob_gap").values()) < 0.05
+    assert max(project.metric("train/logprob_gap").values()) < BFLOAT16_GAP

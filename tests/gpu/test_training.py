@@ -4,6 +4,7 @@ import logging
 
 import pytest
 import torch
+from torch.nn.utils import get_total_norm
 
 from rollbook.config.schema import TrainerConfig
 from rollbook.policy import prefix_tree, tree_attention
@@ -13,9 +14,9 @@ from rollbook.trainer.learner import Learner
 from rollbook.trainer.memory import Budget
 from tests import tiny
 from tests.gpu.test_decoding import CUDA, on_cuda
-from tests.policy.test_fast_training import whole_gradient
 from tests.policy.test_scoring import batch
 from tests.records import record
+from tests.trainer.test_learner import gradient, groups
 
 pytestmark = pytest.mark.gpu
 
@@ -25,14 +26,18 @@ BUDGET = Budget(10**10, 10**10, 512)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.05)], ids=str)
 @pytest.mark.parametrize("architecture", ["qwen2", "gemma3_mixed"])
 def test_the_fast_paths_have_the_cpus_gradient_and_neither_recompile_nor_wait(architecture, dtype, tolerance, caplog):
-    expected = whole_gradient(Learner(tiny.policy(architecture), GRPO(), TrainerConfig()))
+    _, expected = gradient(Learner(tiny.policy(architecture), GRPO(), TrainerConfig()), groups())
     with caplog.at_level(logging.INFO, "rollbook"):
         learner = Learner(
             on_cuda(architecture, dtype=dtype), GRPO(), TrainerConfig(micro_batch_tokens=50), budget=BUDGET
         )
     assert "Training uses a fused output head and compiled layers." in caplog.text
     with torch._dynamo.config.patch(error_on_recompile=True):
-        assert (whole_gradient(learner) - expected).norm() <= tolerance * expected.norm()
+        _, computed = gradient(learner, groups())
+    errors = {name: computed[name].cpu() - tensor for name, tensor in expected.items()}
+    assert get_total_norm(errors.values()) <= tolerance * get_total_norm(expected.values())
+    for name, error in errors.items():  # Half of the tensors are too small to matter in the total norm.
+        assert error.norm() <= 2 * tolerance * expected[name].norm(), name
     torch.cuda.set_sync_debug_mode("error")
     try:
         learner.policy.score(batch()).logprobs.sum().backward()
@@ -58,8 +63,8 @@ def test_attention_is_packed_in_bfloat16(head_dim):
 
 
 def test_an_offloaded_optimizer_keeps_its_moments_on_the_host_and_takes_the_same_steps():
-    settings = [TrainerConfig(learning_rate=1e-3, offload_optimizer=offload) for offload in (False, True)]
-    on_device, offloaded = (Learner(on_cuda(), GRPO(), chosen) for chosen in settings)
+    configs = [TrainerConfig(learning_rate=1e-3, offload_optimizer=offload) for offload in (False, True)]
+    on_device, offloaded = (Learner(on_cuda(), GRPO(), config) for config in configs)
     for step in range(3):
         for learner in (on_device, offloaded):
             torch.manual_seed(step)
