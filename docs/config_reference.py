@@ -1,4 +1,4 @@
-"""Writes the table of keys in config.md: `python docs/config_reference.py`."""
+"""Write the table of keys in config.md: `python docs/config_reference.py`."""
 
 import json
 from pathlib import Path
@@ -13,16 +13,16 @@ HEADING = "## Keys\n"
 
 
 def rows(model: type[BaseModel], prefix: str = "") -> list[str]:
-    found = []
+    table_rows = []
     for name, field in model.model_fields.items():
         kinds = (field.annotation, *get_args(field.annotation)) if get_origin(field.annotation) is not list else ()
         section = next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
         if section is not field.annotation:
-            default = "required" if field.is_required() else f"`{json.dumps(field.default).strip(chr(34))}`"
-            found.append(f"| `{prefix}{name}` | {default} | {field.description} |")
+            default = "required" if field.is_required() else "`" + json.dumps(field.default).strip('"') + "`"
+            table_rows.append(f"| `{prefix}{name}` | {default} | {field.description} |")
         if section:
-            found += rows(section, f"{prefix}{name}.")
-    return found
+            table_rows += rows(section, f"{prefix}{name}.")
+    return table_rows
 
 
 def page() -> str:

@@ -1,6 +1,11 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` and `sql` start quickly."""
+"""The commands. Each one imports what it needs when it runs, so that `--help`, `sql` and `status` start quickly."""
 
+import atexit
+import contextlib
+import dataclasses
 import enum
+import gc
+import json
 import os
 import sys
 import traceback
@@ -10,33 +15,39 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
+from rollbook.cli import formatting
 from rollbook.errors import USER_ERROR, RollbookError, hide_passwords
+from rollbook.utils.text import escape_control_characters
 
 
-class _Commands(TyperGroup):
-    def invoke(self, ctx: Any) -> Any:
+class _PasswordHidingGroup(TyperGroup):
+    """Hides passwords in usage errors, which quote the offending argument."""
+
+    def invoke(self, ctx: Any) -> object:
         try:
             return super().invoke(ctx)
         except Exception as error:
-            if hasattr(error, "format_message"):  # a usage error, which quotes the argument at fault
+            if hasattr(error, "format_message"):
                 vars(error)["message"] = hide_passwords(vars(error)["message"])
             raise
 
 
 app = typer.Typer(
-    cls=_Commands,
+    cls=_PasswordHidingGroup,
     help="RL fine-tuning with the experience buffer at its centre.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.", show_default=False)]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE...", help="Such as trainer.steps=10.")]
-Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or a buffer's URL.", show_default=False)]
-File = Annotated[Path, typer.Argument(metavar="FILE", help="A .parquet, .jsonl or .csv file.", show_default=False)]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Launched = Annotated[bool, typer.Option(hidden=True)]
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The YAML config file.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="KEY=VALUE...", help="Settings to override, such as trainer.steps=10.")
+]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or a buffer's URL.")]
+File = Annotated[Path, typer.Argument(metavar="FILE", help="A .parquet, .jsonl or .csv file.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+Launched = Annotated[bool, typer.Option(hidden=True)]  # set by `rollbook run` for the workers that it starts
 
 
 class Format(enum.StrEnum):
@@ -51,165 +62,232 @@ class Layout(enum.StrEnum):
     preference = "preference"
 
 
-@app.command()
-def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
-    """Write a starter that runs: a config, tasks, a reward and an operator to edit."""
+@app.command("init")
+def init_command(folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to write to.")]) -> None:
+    """Write a small project that runs as it is: a config, tasks, a reward and an operator for you to edit."""
     from rollbook.cli.init import write_starter
+    from rollbook.launcher.summary import rollbook_command
 
-    write_starter(folder)
+    print(f"Wrote {', '.join(write_starter(folder))} to {folder}.")
+    print(f"Next: {rollbook_command('run', folder / 'config.yaml')}")
 
 
-@app.command()
-def run(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Start the explorers and the trainer as separate processes, or resume the run in run_dir."""
+@app.command("run")
+def run_command(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Start the explorers and the trainer as separate processes. If run_dir already holds a run, resume it."""
     from rollbook.config import load_config
     from rollbook.launcher.supervisor import launch
 
     raise typer.Exit(launch(load_config(config, overrides or [])))
 
 
-@app.command()
-def explore(config: ConfigFile, overrides: Overrides = None, launched: Launched = False) -> None:
-    """Run an explorer alone. Several may share a run."""
+@app.command("explore")
+def explore_command(config: ConfigFile, overrides: Overrides = None, launched: Launched = False) -> None:
+    """Run one explorer, which generates rollouts. Several explorers can work on the same run."""
     from rollbook.launcher.worker_main import run_worker
 
     raise typer.Exit(run_worker("explorer", config, overrides or [], launched))
 
 
-@app.command()
-def train(config: ConfigFile, overrides: Overrides = None, launched: Launched = False) -> None:
-    """Run the trainer alone, or under torchrun one of its ranks."""
+@app.command("train")
+def train_command(config: ConfigFile, overrides: Overrides = None, launched: Launched = False) -> None:
+    """Run only the trainer. Under torchrun, run one of its ranks."""
     from rollbook.launcher.worker_main import run_worker
 
     raise typer.Exit(run_worker("trainer", config, overrides or [], launched))
 
 
 @app.command("eval")
-def eval_(
+def eval_command(
     config: ConfigFile,
     overrides: Overrides = None,
-    checkpoint: Annotated[Path | None, typer.Option(metavar="DIR", help="Such as RUN/checkpoints/step-000030.")] = None,
+    checkpoint: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The checkpoint to load, such as RUN/checkpoints/step-000030.")
+    ] = None,
 ) -> None:
-    """Score model.path, or a checkpoint of it, on the held-out tasks."""
+    """Evaluate model.path, or a checkpoint that was trained from it, on the held-out tasks."""
     from rollbook.cli.eval import evaluate
+    from rollbook.config import load_config
+    from rollbook.launcher.summary import rollbook_command
 
-    evaluate(config, overrides or [], checkpoint)
+    buffer_file = evaluate(load_config(config, overrides or []), checkpoint)
+    sql_command(str(buffer_file), "SELECT name, value FROM metrics ORDER BY name")
+    print(f'To see the records: {rollbook_command("sql", buffer_file)} "SELECT * FROM experiences"')
 
 
-@app.command()
-def sql(
+@app.command("sql")
+def sql_command(
     run: Run,
     query: Annotated[str, typer.Argument(help="One SELECT over experiences, training_log, metrics or failures.")],
-    format: Annotated[Format, typer.Option(help="How to print the rows.")] = Format.table,
+    format: Annotated[Format, typer.Option(help="The output format.")] = Format.table,
 ) -> None:
-    """Query a run with read-only SQL, also while it runs."""
-    from rollbook.cli import formatting
+    """Query a run with read-only SQL. This also works while the run is in progress."""
     from rollbook.launcher import run_dir
 
     with run_dir.open_readonly(run) as storage, storage.query(query) as (columns, rows):
         formatting.PRINTERS[format.value](columns, rows)
 
 
-@app.command()
-def status(
+@app.command("status")
+def status_command(
     run: Run,
-    watch: Annotated[bool, typer.Option("--watch", help="Print it again every two seconds.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh the status every two seconds.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show where a run stands: its step, workers, groups, drops and speed."""
-    from rollbook.cli.inspect import show_status
+    """Show a run's progress: its step, workers, group counts, dropped groups and throughput."""
+    from rollbook.analysis.status import status
+    from rollbook.launcher import run_dir
 
-    show_status(run, watch, as_json)
+    def render() -> str:
+        # The buffer is opened again each time, because a queue is replaced by its saved copy when the run ends.
+        with run_dir.open_readonly(run) as storage:
+            report = storage.read(status)
+        return json.dumps(report) if as_json else escape_control_characters("\n".join(formatting.status_lines(report)))
 
-
-@app.command()
-def show(run: Run, group: Annotated[str, typer.Argument(metavar="GROUP", help="Such as train:0:0.")]) -> None:
-    """Print a group's episodes turn by turn, with what became of each."""
-    from rollbook.cli.inspect import show_group
-
-    show_group(run, group)
-
-
-@app.command()
-def doctor(run: Run, as_json: AsJson = False) -> None:
-    """Look for the faults that spoil a run. The exit code is 1 if one is serious."""
-    from rollbook.cli.inspect import show_findings
-
-    raise typer.Exit(int(show_findings(run, as_json)))
+    _skip_final_garbage_collection()
+    if watch:
+        formatting.print_repeatedly(render, as_json)
+    else:
+        print(render())
 
 
-@app.command()
-def view(run: Run, port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8765) -> None:
-    """Serve a web page of the run, to this machine only."""
-    from rollbook.cli.inspect import serve_viewer
+@app.command("show")
+def show_command(
+    run: Run, group: Annotated[str, typer.Argument(metavar="GROUP", help="The group's id, such as train:0:0.")]
+) -> None:
+    """Print a group's episodes turn by turn, and whether each was trained on or dropped."""
+    from rollbook.analysis import show
+    from rollbook.launcher import run_dir
 
-    serve_viewer(run, port)
+    _skip_final_garbage_collection()
+    with run_dir.open_readonly(run) as storage:
+        formatting.print_lines(formatting.group_lines(show.describe(storage.read(show.find, group))))
 
 
-@app.command()
-def apply(
+@app.command("doctor")
+def doctor_command(run: Run, as_json: AsJson = False) -> None:
+    """Check a run for common problems. The exit code is 1 if any of them is serious."""
+    from rollbook.analysis import doctor
+    from rollbook.launcher import run_dir
+
+    _skip_final_garbage_collection()
+    with run_dir.open_readonly(run) as storage:
+        findings = sorted(filter(None, doctor.run_checks(storage)), key=lambda finding: not finding.serious)
+    if as_json:
+        print(json.dumps([dataclasses.asdict(finding) for finding in findings], indent=1))
+    else:
+        formatting.print_lines(formatting.finding_lines(findings, len(doctor.CHECKS), run_dir.without_password(run)))
+    raise typer.Exit(1 if any(finding.serious for finding in findings) else 0)
+
+
+@app.command("view")
+def view_command(
+    run: Run, port: Annotated[int, typer.Option(min=0, max=65535, help="The port to use. 0 picks a free one.")] = 8765
+) -> None:
+    """Serve a web page for browsing a run. It can be reached from this machine only."""
+    import socket
+
+    import uvicorn
+
+    from rollbook.analysis.viewer.group_detail import TokenDecoder
+    from rollbook.analysis.viewer.server import make_app
+    from rollbook.launcher import run_dir
+
+    with run_dir.open_readonly(run):  # A wrong RUN should be reported here, and not on the page.
+        settings = run_dir.settings_of(run)
+    decoder = TokenDecoder(f"{run}/model", settings["model"]["path"]) if settings else TokenDecoder()
+    decoder.load()
+    viewer = make_app(run_dir.without_password(run), lambda: run_dir.open_readonly(run), decoder)
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise RollbookError(f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Try --port 0.") from error
+    print(f"Open http://127.0.0.1:{listener.getsockname()[1]}/ in a browser. Ctrl-C stops the viewer.", flush=True)
+    with listener, contextlib.suppress(KeyboardInterrupt):
+        uvicorn.Server(uvicorn.Config(viewer, log_level="warning", lifespan="off")).run([listener])
+
+
+@app.command("apply")
+def apply_command(
     run: Run,
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="KEY=VALUE...", help="Such as explorer.reward=mine.py:reward.")
+        list[str] | None,
+        typer.Argument(metavar="KEY=VALUE...", help="Settings to try, such as explorer.reward=mine.py:reward."),
     ] = None,
-    into: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the result there, as a new buffer.")] = None,
+    into: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the result to a new buffer in DIR.")] = None,
 ) -> None:
-    """Show what other operators or another reward would make of the stored rollouts."""
-    from rollbook.cli import replay as changing
+    """Show how other operators or another reward would change the stored rollouts."""
+    from rollbook.launcher import replay, run_dir
 
-    changing.apply(run, overrides or [], into)
+    report = replay.rescore_run(run, overrides or [], into)
+    formatting.print_lines(formatting.rescore_lines(report, into / run_dir.BUFFER_FILE if into else None))
 
 
-@app.command()
-def replay(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder.", show_default=False)],
-    into: Annotated[Path, typer.Option(metavar="DIR", help="The new run's folder.", show_default=False)],
+@app.command("replay")
+def replay_command(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="The original run's folder.")],
+    into: Annotated[Path, typer.Option(metavar="DIR", help="The new run's folder.")],
     overrides: Overrides = None,
     exclude: Annotated[
-        str | None, typer.Option(metavar="CONDITION", help="SQL on experiences: the episodes to train without.")
+        str | None, typer.Option(metavar="CONDITION", help="Leave out episodes that meet this SQL on experiences.")
     ] = None,
 ) -> None:
-    """Train again from the log, with no explorer, as a new run."""
-    from rollbook.cli import replay as changing
+    """Train a new run on the batches in a run's training log, without generating anything."""
+    from rollbook.launcher import replay, run_dir
+    from rollbook.launcher.summary import rollbook_command
+    from rollbook.launcher.worker_main import run_worker
 
-    raise typer.Exit(changing.replay(run, into, exclude, overrides or []))
+    config, planner = replay.create_replay(run, into, exclude, overrides or [])
+    formatting.print_lines(formatting.replay_lines(planner, exclude is not None))
+    config_path = into / run_dir.CONFIG
+    if exit_code := run_worker("trainer", config_path, [], launched=False):
+        print(f"To finish the replay: {rollbook_command('train', config_path)}")
+        raise typer.Exit(exit_code)
+    steps = max(config.step_limit, planner.outline.step + 10) if config.step_limit else "null"
+    print(f"To continue the run: {rollbook_command('run', config_path)} trainer.steps={steps}")
 
 
-@app.command()
-def export(
+@app.command("export")
+def export_command(
     run: Run,
     file: File,
-    where: Annotated[str | None, typer.Option(metavar="CONDITION", help="SQL on experiences.")] = None,
-    layout: Annotated[Layout, typer.Option("--as", help="Whole records, or data that TRL loads.")] = Layout.records,
+    where: Annotated[
+        str | None, typer.Option(metavar="CONDITION", help="Export only what meets this SQL on experiences.")
+    ] = None,
+    layout: Annotated[
+        Layout, typer.Option("--as", help="Write whole records, or an SFT or preference dataset that TRL can load.")
+    ] = Layout.records,
 ) -> None:
-    """Write stored records to a file."""
-    from rollbook.cli import formatting
-    from rollbook.data import export as exporting
+    """Write a run's stored records to a file."""
+    from rollbook.data.export import export
     from rollbook.launcher import run_dir
 
     with run_dir.open_readonly(run) as storage:
-        formatting.print_lines(formatting.export_lines(exporting.export(storage, file, layout.value, where), file))
+        formatting.print_lines(formatting.export_lines(export(storage, file, layout.value, where), file))
 
 
 @app.command("import")
-def import_(file: File, run: Run, overrides: Overrides = None) -> None:
-    """Store a dataset of conversations or pairs, or the records that `export` wrote. RUN is made if need be."""
-    from rollbook.cli.import_export import fill
+def import_command(file: File, run: Run, overrides: Overrides = None) -> None:
+    """Add an SFT or preference dataset, or records from `export`, to a buffer. RUN is created if it does not exist."""
+    from rollbook.launcher.import_file import import_file
 
-    fill(file, run, overrides or [])
+    formatting.print_lines(formatting.import_lines(import_file(file, run, overrides or [], report_dataset=print)))
+
+
+def _skip_final_garbage_collection() -> None:
+    """Speed up a short command. Collecting the imported modules at exit would take a fifth of the time of `status`."""
+    atexit.register(gc.freeze)
 
 
 def main() -> None:
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # a reply may hold any character
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # A response may hold any character.
     try:
         app()
     except (RollbookError, OSError) as error:
-        from rollbook.utils.text import escape_control_characters
-
         sys.stderr.write(f"error: {escape_control_characters(hide_passwords(str(error)))}\n")
         sys.stderr.flush()
         sys.stdout.flush()
-        # At once: a stuck thread of the user's must not keep the process alive.
+        # Exit at once, because a stuck thread in the user's code must not keep the process alive.
         os._exit(getattr(error, "exit_code", USER_ERROR))
     except Exception:
         sys.stderr.write(hide_passwords(traceback.format_exc()))

@@ -1,4 +1,4 @@
-"""A run's settings: the models in `sections`, and how a file and command-line overrides become them."""
+"""A run's settings: their schema, and how a YAML file and command-line overrides become a `Config`."""
 
 from rollbook.config.loader import load_config
 from rollbook.config.schema import Config

@@ -1,1 +1,1 @@
-"""`rollbook run`. `supervising` restarts and stops the sides, which `local` or `on_ray` starts."""
+"""The work behind the commands: start and supervise workers, open a run's buffer, evaluate, replay and import."""

@@ -1,4 +1,4 @@
-"""The sides as processes of this machine."""
+"""Run the workers as processes on this machine. This module also defines what a launch backend must provide."""
 
 import contextlib
 import logging
@@ -16,35 +16,36 @@ from rollbook.errors import ConfigError
 log = logging.getLogger("rollbook")
 
 COMMANDS = {"explorer": "explore", "trainer": "train"}
-_OF_A_RANK = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
+_TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
 
 
 class ProcessHandle(Protocol):
     def poll(self) -> int | None:
-        """The exit code, or minus the signal that ended it."""
+        """Return the exit code, the negated signal that ended the process, or None if it is still running."""
 
     def terminate(self) -> None: ...
 
     def kill(self) -> None:
-        """End it and everything that it started."""
+        """Kill the process and everything that it started."""
 
 
 class LaunchBackend(Protocol):
-    def start(self, role: str, number: int, worker_id: str) -> Sequence[ProcessHandle]:
-        """An explorer's one process, or the trainer's ranks in order."""
+    def start(self, role: str, index: int, worker_id: str) -> Sequence[ProcessHandle]:
+        """Start a worker, and return its processes: one for an explorer, or one per rank for the trainer."""
 
 
-class Process:
-    """In a session of its own, so that Ctrl-C reaches the launcher alone and the side's children can be found.
+class WorkerProcess:
+    """The process of an explorer or of one trainer rank.
 
-    It reads its id and the config from standard input, since the file may be edited, and ends when that closes.
+    It has its own session, so that Ctrl-C reaches only the launcher and its children can be killed as a group. It reads
+    its id and the config from standard input, because the file may be edited, and exits when that pipe closes.
     """
 
     def __init__(
         self, role: str, worker_id: str, config: Config, variables: Mapping[str, str], output: int | None = None
     ) -> None:
         command = [sys.executable, "-m", "rollbook.cli", COMMANDS[role], "--launched", "--", str(config.run_dir)]
-        env = {name: value for name, value in os.environ.items() if name not in _OF_A_RANK} | dict(variables)
+        env = {name: value for name, value in os.environ.items() if name not in _TORCHRUN_VARIABLES} | dict(variables)
         self.child = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=env, start_new_session=True
         )
@@ -69,34 +70,36 @@ class Process:
 
 class LocalBackend:
     def __init__(self, config: Config) -> None:
-        self._config, launcher = config, config.launcher
+        self._config = config
+        launcher = config.launcher
         needed = launcher.explorers * launcher.explorer.gpus
-        needed += launcher.ranks if needed and config.trainer.device != "cpu" else 0
+        if needed and config.trainer.device != "cpu":
+            needed += launcher.ranks
         self._gpus = _visible_gpus() if needed else []
         if needed > len(self._gpus):
             raise ConfigError(
                 f"The ranks and the explorers need {needed:g} GPUs, but torch sees {len(self._gpus)}. "
-                "For them to share, set launcher.explorer.gpus to 0."
+                "To let them share GPUs, set launcher.explorer.gpus to 0."
             )
 
-    def start(self, role: str, number: int, worker_id: str) -> list[Process]:
-        """Ranks take GPUs from the first on, and explorers from the last."""
+    def start(self, role: str, index: int, worker_id: str) -> list[WorkerProcess]:
+        """Start a worker. Trainer ranks use GPUs from the first one up, and explorers from the last one down."""
         launcher = self._config.launcher
         if role == "explorer":
-            count = int(launcher.explorer.gpus)
-            own = self._gpus[::-1][number * count : (number + 1) * count]
-            variables = [{"CUDA_VISIBLE_DEVICES": ",".join(own)} if count else {}]
+            gpu_count = int(launcher.explorer.gpus)
+            gpus = self._gpus[::-1][index * gpu_count : (index + 1) * gpu_count]
+            environments = [{"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpu_count else {}]
         else:
             master = "127.0.0.1", free_port("127.0.0.1")
-            variables = [of_rank(rank, launcher.ranks, rank, master) for rank in range(launcher.ranks)]
-        processes = [Process(role, worker_id, self._config, each) for each in variables]
-        log.info("%s: process %s", role, ", ".join(str(each.child.pid) for each in processes))
+            environments = [of_rank(rank, launcher.ranks, rank, master) for rank in range(launcher.ranks)]
+        processes = [WorkerProcess(role, worker_id, self._config, variables) for variables in environments]
+        log.info("Started the %s as process %s", role, ", ".join(str(process.child.pid) for process in processes))
         return processes
 
 
-def of_rank(rank: int, size: int, local_rank: int, master: tuple[str, int]) -> dict[str, str]:
-    """The variables that torchrun would set."""
-    return dict(zip(_OF_A_RANK, map(str, (rank, size, local_rank, *master)), strict=False))
+def of_rank(rank: int, world_size: int, local_rank: int, master: tuple[str, int]) -> dict[str, str]:
+    """Return the environment variables that torchrun would set for one rank."""
+    return dict(zip(_TORCHRUN_VARIABLES, map(str, (rank, world_size, local_rank, *master)), strict=False))
 
 
 def free_port(host: str) -> int:
@@ -107,5 +110,6 @@ def free_port(host: str) -> int:
 def _visible_gpus() -> list[str]:
     import torch
 
-    count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return named.split(",")[:count] if named else list(map(str, range(count)))
+    count = torch.cuda.device_count()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[:count] if visible else list(map(str, range(count)))

@@ -1,4 +1,4 @@
-"""What each of a run's processes sets up first: its log, and how it answers signals."""
+"""The logging and the signal handlers that every process of a run sets up first."""
 
 import logging
 import os
@@ -13,23 +13,26 @@ log = logging.getLogger("rollbook")
 
 
 class _Formatter(logging.Formatter):
+    """Hides passwords and escapes control characters, in tracebacks too."""
+
     def format(self, record: logging.LogRecord) -> str:
         return escape_control_characters(hide_passwords(super().format(record)))
 
 
 def start_logging(config: Config, name: str) -> None:
-    """Progress goes to the terminal. `logs/<name>.log` has it too, and the tracebacks."""
+    """Log progress to the terminal and to `logs/<name>.log`. Only the file also gets tracebacks."""
     log.setLevel(logging.DEBUG)
     log.propagate = False
-    terminal, file = logging.StreamHandler(), logging.FileHandler(config.run_dir / "logs" / f"{name}.log", "a", "utf-8")
+    terminal = logging.StreamHandler()
     terminal.setLevel(logging.INFO)
     terminal.setFormatter(_Formatter(f"%(asctime)s {name:8} %(message)s", "%H:%M:%S"))
+    file = logging.FileHandler(config.run_dir / "logs" / f"{name}.log", "a", "utf-8")
     file.setFormatter(_Formatter("%(asctime)s %(process)d %(levelname)s %(message)s"))
     log.handlers = [terminal, file]
 
 
 def stop_on_signals(stopping: threading.Event) -> list[int]:
-    """SIGTERM or Ctrl-C sets `stopping`, and a second Ctrl-C ends the process. The list gains each signal."""
+    """Set `stopping` on SIGTERM or Ctrl-C, and exit on a second Ctrl-C. The returned list collects the signals."""
     received: list[int] = []
 
     def handle(number: int, _: object) -> None:

@@ -1,6 +1,7 @@
-"""A run's folder and its buffer belong together. Refuse a command that would pair either with another.
+"""Open the buffer of a run, given its config or the RUN argument of a command, and prepare the run's folder.
 
-From a config, or from the RUN that a command names, to the run's folder and its open buffer.
+A folder and its buffer belong together. The checks here reject a command that would pair either of them with another,
+so that a copy of a run never writes into the original.
 """
 
 import hashlib
@@ -10,43 +11,42 @@ import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from rollbook import plugins
-from rollbook.buffer.storages import SCHEMES, QueueStorageConfig, SqliteStorage, connect, scheme_of
+from rollbook.buffer.storages import SCHEMES, QueueStorageConfig, SqliteStorage, connect, database_file, scheme_of
 from rollbook.buffer.storages.base import Storage
 from rollbook.config import Config, run_folder
 from rollbook.config.resume import SECTIONS, canonical_spec, resume_invariants
-from rollbook.config.run_folder import CONFIG, Move, is_written_by_rollbook
+from rollbook.config.run_folder import CONFIG, Move
 from rollbook.coordinator import batches, run_state, workers
-from rollbook.errors import ConfigError, RollbookError, hide_passwords
-from rollbook.launcher import copied_runs
+from rollbook.errors import ConfigError, RollbookError, StorageError, hide_passwords
 from rollbook.utils import atomic_io, yaml12
 
-if TYPE_CHECKING:
-    from rollbook.config import Config
+log = logging.getLogger("rollbook")
 
-BUFFER_FILE = "book.db"  # the SQLite buffer, or a queue's last saved image
+BUFFER_FILE = "book.db"  # the SQLite buffer, or the last snapshot of a queue
+_WRITTEN_IN_PLACE = (BUFFER_FILE, "book", "checkpoints", "weights", "logs", "evals", "tensorboard")
+_QUEUE_IS_NOT_DURABLE = "A queue lives in memory, and would lose what this command writes. Use sql or file storage."
+
+
+class _StorageConfig(Protocol):
+    def open(self, url: str, read_only: bool) -> Storage: ...
 
 
 @contextmanager
-def open_for_run(config: "Config") -> Iterator[Storage]:
-    """The buffer of a run, for one of its sides."""
-    from rollbook.buffer.storages import queue  # here and below: `status` starts sooner without it
-
+def open_for_run(config: Config) -> Iterator[Storage]:
+    """Open a run's buffer for an explorer, the trainer or the launcher."""
     component, url = _locate(config.buffer.storage, config.buffer.url, config.run_dir)
-    storage: Storage | None
-    if not _needs_host(component):
-        storage = component.open(url, False)
-    elif not (storage := queue.hosted(url.removeprefix("queue://"), _queue_link(config.run_dir))):
+    storage = _hosted_queue(url, config.run_dir) if _is_local_queue(component) else component.open(url, False)
+    if not storage:
         raise ConfigError(
             "A queue lives in memory, so separate processes need something to hold it. Use `rollbook run`, "
             "or set buffer.storage to {name: queue, ray_address: auto} with Ray running."
         )
-    assert storage
     with closing(storage):
         storage.restore(config.run_dir / BUFFER_FILE)
-        _check_log_is_there(config, storage)
+        _check_log_covers_checkpoints(config, storage)
         try:
             yield storage
         finally:
@@ -54,168 +54,114 @@ def open_for_run(config: "Config") -> Iterator[Storage]:
 
 
 @contextmanager
-def hold_queue(config: "Config") -> Iterator[None]:
-    """Hold the run's queue in this process, if it has one that is not on Ray."""
+def host_queue(config: Config) -> Iterator[None]:
+    """Serve the run's buffer from this process, if it is an in-memory queue that is not on Ray."""
     from rollbook.buffer.storages import queue
 
     component, url = _locate(config.buffer.storage, config.buffer.url, config.run_dir)
-    name, link = url.removeprefix("queue://"), _queue_link(config.run_dir)
-    if not _needs_host(component):
+    if not _is_local_queue(component):
         yield
         return
-    if queue.hosted(name, link):
+    if _hosted_queue(url, config.run_dir):
         raise RollbookError(f"The run in {config.run_dir} already has a trainer, under another `rollbook run`.")
-    with queue.host(name, link) as storage:
+    with queue.host(url.removeprefix("queue://"), _queue_link(config.run_dir)) as storage:
         storage.restore(config.run_dir / BUFFER_FILE)
         yield
 
 
 def open_readonly(run: str) -> closing[Storage]:
-    """The buffer behind a URL, an SQLite file or a run's folder, read-only."""
-    folder = Path(run).resolve()
+    """Open the buffer behind a URL, an SQLite file or a run's folder for reading."""
+    path = Path(run).resolve()
     if "://" in run:
         return closing(connect(run, read_only=True))
-    if folder.is_file():
-        return closing(SqliteStorage(folder, read_only=True))
+    if path.is_file():
+        return closing(SqliteStorage(path, read_only=True))
     settings = settings_of(run)
-    if settings is None and not (folder / BUFFER_FILE).exists():
+    if settings is None and not (path / BUFFER_FILE).exists():
         raise ConfigError(f"{run} holds no run. Name a run's folder (its run_dir), or a buffer's URL.")
     buffer = (settings or {}).get("buffer", {})
-    component, url = _locate(buffer.get("storage", "sql"), buffer.get("url"), folder)
+    component, url = _locate(buffer.get("storage", "sql"), buffer.get("url"), path)
     if not isinstance(component, QueueStorageConfig):
-        return _unless_another_runs(component.open(url, True), buffer, folder)
-    from rollbook.buffer.storages import queue
-
-    live: Storage | None
+        return _checked_for_sharing(component.open(url, True), buffer, path)
     try:
-        live = queue.hosted(url, _queue_link(folder)) if _needs_host(component) else component.open(url, True)
+        live_queue = _hosted_queue(url, path) if _is_local_queue(component) else component.open(url, True)
     except RollbookError:
-        live = None
-    return closing(live or SqliteStorage(folder / BUFFER_FILE, read_only=True))
+        live_queue = None
+    return closing(live_queue or SqliteStorage(path / BUFFER_FILE, read_only=True))
 
 
 def open_for_import(run: str) -> closing[Storage]:
-    """The buffer behind a URL, an SQLite file or a folder, for writing. It is made if there is none."""
-    path, buffer = Path(run).resolve(), (settings_of(run) or {}).get("buffer", {})
+    """Open the buffer behind a URL, an SQLite file or a folder for writing, and create it if it does not exist."""
+    path = Path(run).resolve()
+    buffer = (settings_of(run) or {}).get("buffer", {})
     if run.startswith("queue://"):
-        raise _not_in_a_queue()
+        raise ConfigError(_QUEUE_IS_NOT_DURABLE)
     if "://" in run:
         return closing(connect(run))
     if path.is_file():
         return closing(SqliteStorage(path))
     if not path.exists() and (hide_passwords(run) != run or scheme_of(run) in SCHEMES):
         raise ConfigError(f"'{run}' is neither a folder nor a URL. A buffer's URL has :// after its scheme.")
-    return _unless_another_runs(_open_on_disk(buffer.get("storage", "sql"), buffer.get("url"), path), buffer, path)
+    return _checked_for_sharing(_open_durable(buffer.get("storage", "sql"), buffer.get("url"), path), buffer, path)
 
 
 @contextmanager
-def open_empty(config: "Config") -> Iterator[Storage]:
-    """The buffer of a run that does not exist yet."""
-    with closing(_open_on_disk(config.buffer.storage, config.buffer.url, config.run_dir)) as storage:
+def open_empty(config: Config) -> Iterator[Storage]:
+    """Open the buffer for a new run, and reject one that already holds groups or steps."""
+    with closing(_open_durable(config.buffer.storage, config.buffer.url, config.run_dir)) as storage:
         if storage.read(batches.newest_group_pk) or storage.read(run_state.last_step):
             raise ConfigError(f"{storage.name} is in use already. Set buffer.url to an empty buffer.")
         yield storage
 
 
 def settings_of(run: str) -> dict[str, Any] | None:
-    """What a run's folder says of its settings. None if RUN is a buffer alone."""
+    """Return the settings saved in a run's folder, or None if RUN names only a buffer."""
     return None if "://" in run else run_folder.settings_in(Path(run))
 
 
-def url_of(config: "Config") -> str:
-    return _locate(config.buffer.storage, config.buffer.url, config.run_dir)[1]
-
-
 def without_password(run: str) -> str:
-    """RUN as it may be shown."""
+    """Return RUN in a form that is safe to print."""
     if not scheme_of(run).startswith("postgres"):
         return run
     return hide_passwords(re.sub(r"(?<=://)([^:/]*):.*@", r"\1@", run).partition("?")[0])
 
 
-def make_folder(config: "Config") -> None:
-    """Make `run_dir`, unless the run would overwrite files there that are not its own."""
+def make_folder(config: Config) -> None:
+    """Create `run_dir`, unless the run would overwrite files there that are not its own."""
+    folder = config.run_dir
     for name in (CONFIG, "model", "weights"):
-        if (config.run_dir / name).exists() and not is_written_by_rollbook(config.run_dir / CONFIG):
-            raise ConfigError(f"{config.run_dir} holds a '{name}' that is not from a run. Use another run_dir.")
-    if move := run_folder.move_of(config.run_dir):
-        copied_runs.refuse_shared_files(config.run_dir, move.origin)
+        if (folder / name).exists() and not run_folder.is_written_by_rollbook(folder / CONFIG):
+            raise ConfigError(f"{folder} holds a '{name}' that is not from a run. Use another run_dir.")
+    move = run_folder.move_of(folder)
+    if move and run_folder.settings_in(move.origin) is not None:
+        for name in _WRITTEN_IN_PLACE:  # `cp -r` keeps symbolic links, and `cp -al` makes hard links.
+            if run_folder.same_file(folder / name, move.origin / name):
+                raise ConfigError(
+                    f"{folder / name} is a link to the same data as {move.origin / name}, so this run would write "
+                    "into that one. Copy the run with `cp -rL`."
+                )
     try:
-        (config.run_dir / "logs").mkdir(parents=True, exist_ok=True)
+        (folder / "logs").mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise ConfigError(f"Cannot make run_dir {config.run_dir}: {error.strerror}.") from error
+        raise ConfigError(f"Cannot make run_dir {folder}: {error.strerror}.") from error
 
 
-def write_config(config: "Config") -> None:
+def write_config(config: Config) -> None:
+    """Save the config in the run's folder. If it may hold a password, only its owner can read the file."""
     from filelock import FileLock
 
     text = run_folder.HEADER + yaml12.dump(config.model_dump(mode="json"))
+    is_secret = "@" in (config.buffer.url or "") or hide_passwords(text) != text
     with FileLock(config.run_dir / f".{CONFIG}.lock"), atomic_io.atomic_path(config.run_dir / CONFIG) as partial:
-        partial.touch(0o600 if "@" in (config.buffer.url or "") or hide_passwords(text) != text else 0o666)
+        partial.touch(0o600 if is_secret else 0o666)
         partial.write_text(text, encoding="utf-8")
 
 
-def _check_log_is_there(config: "Config", storage: Storage) -> None:
-    """A checkpoint is never ahead of its own log. If one is, this is another buffer than the run's."""
-    saved = run_folder.checkpoint_steps(config.run_dir)
-    if saved and saved[-1] > (logged := storage.read(run_state.last_step)):
-        newest = run_folder.checkpoint_path(config.run_dir, saved[-1])
-        raise ConfigError(
-            f"{newest} is ahead of the log in {storage.name}, which ends at step {logged}. "
-            "Set buffer.storage and buffer.url to this run's buffer, or use a new run_dir."
-        )
-
-
-def _queue_link(folder: Path) -> Path:
-    """It is named for the folder's place, so that a copy of a running run does not lead to the original's queue."""
-    return folder / f".queue-{hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:12]}"
-
-
-def _unless_another_runs(storage: Storage, buffer: dict[str, Any], folder: Path) -> closing[Storage]:
-    """The original of a copy may have moved since, and then only the buffer knows where it is."""
-    try:
-        if (
-            buffer.get("url")
-            and run_folder.move_of(folder)
-            and (owner := storage.read(run_state.get, run_state.RUN_DIR))
-        ):
-            copied_runs.refuse_shared_buffer(folder, buffer["storage"], buffer["url"], Path(owner))
-    except BaseException:
-        storage.close()
-        raise
-    return closing(storage)
-
-
-def _locate(storage: plugins.Spec, url: str | None, run_dir: Path) -> tuple[Any, str]:
-    """The storage and the URL of a run's buffer. A copy that would reach its original's is refused unopened."""
-    component = plugins.build("storage", storage)
-    url = url or component.default_url(run_dir)
-    if move := run_folder.move_of(run_dir):
-        copied_runs.refuse_shared_buffer(run_dir, storage, url, move.origin)
-    return component, url
-
-
-def _open_on_disk(storage: plugins.Spec, url: str | None, run_dir: Path) -> Storage:
-    component, url = _locate(storage, url, run_dir)
-    if isinstance(component, QueueStorageConfig):
-        raise _not_in_a_queue()
-    opened: Storage = component.open(url, False)
-    return opened
-
-
-def _not_in_a_queue() -> ConfigError:
-    return ConfigError("A queue lives in memory, and would lose what this command writes. Use sql or file storage.")
-
-
-def _needs_host(component: Any) -> bool:
-    return isinstance(component, QueueStorageConfig) and component.ray_address is None
-
-
-log = logging.getLogger("rollbook")
-
-
 def check_buffer_owner(config: Config, storage: Storage) -> None:
-    """Either may move: a folder keeps its config.yaml, and a buffer keeps the name of its folder."""
+    """Reject a buffer that belongs to another run's folder, and a folder whose run began in another buffer.
+
+    Either may have moved, so the check compares the folder's config.yaml with the folder that the buffer remembers.
+    """
     owner = storage.read(run_state.get, run_state.RUN_DIR)
     if owner and not Move(Path(owner), config.run_dir).happened:
         return
@@ -224,38 +170,125 @@ def check_buffer_owner(config: Config, storage: Storage) -> None:
             raise ConfigError(f"{storage.name} holds the run in {owner}. A new run_dir needs a buffer.url of its own.")
         return
     if owner:
-        copied_runs.refuse_shared_buffer(config.run_dir, config.buffer.storage, url_of(config), Path(owner))
+        component, url = _locate(config.buffer.storage, config.buffer.url, config.run_dir)
+        _reject_shared_buffer(config.run_dir, component, url, Path(owner))
     move = run_folder.move_of(config.run_dir)
-    if move and owner == str(move.origin):  # the buffer was copied or moved too, wherever it now is
+    if move and owner == str(move.origin):  # The buffer was copied or moved too, so its URL may be a new one.
         return
-    before, now = settings["buffer"], config.buffer
-    if (canonical_spec("storage", before["storage"]), before["url"]) != (
-        canonical_spec("storage", now.storage),
-        now.url,
-    ):
+    saved = settings["buffer"]
+    same_storage = canonical_spec("storage", saved["storage"]) == canonical_spec("storage", config.buffer.storage)
+    if not same_storage or saved["url"] != config.buffer.url:
         raise ConfigError(
-            f"The run in {config.run_dir} began in another buffer than {storage.name}. Set buffer.storage and "
-            f"buffer.url as its {CONFIG} has them, or use a new run_dir."
+            f"The run in {config.run_dir} began in another buffer, not in {storage.name}. Set buffer.storage and "
+            f"buffer.url to the values in its {CONFIG}, or use a new run_dir."
         )
 
 
 def follow_move(config: Config, storage: Storage) -> None:
-    """Before a moved or copied run starts, update what its buffer remembers of the old place."""
+    """Update the paths that the buffer of a moved or copied run remembers. This must happen before the run starts."""
     if move := run_folder.move_of(config.run_dir):
-        for role in SECTIONS:  # a model that lies in the project has moved with it, and is no other model for that
-            before, now = (
-                move.apply(storage.read(run_state.get, f"{role}_settings") or {}),
-                resume_invariants(config, role),
-            )
-            storage.write(workers.amend_settings, role, {key: now[key] for key in now if before.get(key) == now[key]})
+        for role in SECTIONS:  # A model inside the project has a new path, but it is still the same model.
+            stored = move.apply(storage.read(run_state.get, f"{role}_settings") or {})
+            moved = {key: value for key, value in resume_invariants(config, role).items() if stored.get(key) == value}
+            storage.write(workers.amend_settings, role, moved)
     owner = storage.read(run_state.get, run_state.RUN_DIR)
     if owner and run_folder.holds_run(config.run_dir) and Move(Path(owner), config.run_dir).happened:
         is_copy = run_folder.holds_run(Path(owner))
         if storage.write(workers.change_folder, owner, str(config.run_dir), is_copy):
             log.info("This run was %s from %s, and continues here.", "copied" if is_copy else "moved", owner)
-            if is_copy:  # or the copy would log into the original's W&B run
+            if is_copy:  # Otherwise the copy would log into the original's W&B run.
                 (config.run_dir / ".wandb-id").unlink(missing_ok=True)
 
 
-def record_buffer_owner(config: Config, storage: Storage) -> None:
-    storage.write(run_state.put, run_state.RUN_DIR, str(config.run_dir))
+def _locate(storage: plugins.Spec, url: str | None, folder: Path) -> tuple[_StorageConfig, str]:
+    """Return a run's storage and buffer URL. A copy that names the original's buffer is rejected before it opens it."""
+    component = plugins.build("storage", storage)
+    url = url or component.default_url(folder)
+    if move := run_folder.move_of(folder):
+        _reject_shared_buffer(folder, component, url, move.origin)
+    return component, url
+
+
+def _open_durable(storage: plugins.Spec, url: str | None, folder: Path) -> Storage:
+    component, url = _locate(storage, url, folder)
+    if isinstance(component, QueueStorageConfig):
+        raise ConfigError(_QUEUE_IS_NOT_DURABLE)
+    return component.open(url, False)
+
+
+def _is_local_queue(component: _StorageConfig) -> bool:
+    return isinstance(component, QueueStorageConfig) and component.ray_address is None
+
+
+def _hosted_queue(url: str, folder: Path) -> Storage | None:
+    """Connect to the queue that the run's launcher serves, or return None if no launcher does."""
+    from rollbook.buffer.storages import queue  # Importing it at the top would slow down `rollbook status`.
+
+    return queue.hosted(url.removeprefix("queue://"), _queue_link(folder))
+
+
+def _queue_link(folder: Path) -> Path:
+    """Return the link to the queue's socket. Its name depends on `folder`, so a copied run ignores the original's."""
+    return folder / f".queue-{hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:12]}"
+
+
+def _check_log_covers_checkpoints(config: Config, storage: Storage) -> None:
+    """Reject a buffer whose training log ends before the newest checkpoint, which a run's own log never does."""
+    saved_steps = run_folder.checkpoint_steps(config.run_dir)
+    if saved_steps and saved_steps[-1] > (logged_step := storage.read(run_state.last_step)):
+        newest = run_folder.checkpoint_path(config.run_dir, saved_steps[-1])
+        raise ConfigError(
+            f"{newest} is ahead of the log in {storage.name}, which ends at step {logged_step}. "
+            "Set buffer.storage and buffer.url to this run's buffer, or use a new run_dir."
+        )
+
+
+def _checked_for_sharing(storage: Storage, buffer: dict[str, Any], folder: Path) -> closing[Storage]:
+    """Return the open buffer of a run, unless the run is a copy and the buffer is still the original's.
+
+    `_locate` misses this if the original has moved since it was copied. Only the buffer knows where it is now.
+    """
+    try:
+        if buffer.get("url") and run_folder.move_of(folder):
+            owner = storage.read(run_state.get, run_state.RUN_DIR)
+            if owner:
+                _reject_shared_buffer(folder, plugins.build("storage", buffer["storage"]), buffer["url"], Path(owner))
+    except BaseException:
+        storage.close()
+        raise
+    return closing(storage)
+
+
+def _reject_shared_buffer(folder: Path, component: _StorageConfig, url: str, other_folder: Path) -> None:
+    """Raise if the run in `other_folder` uses the buffer at `url`, which the run in `folder` is about to open."""
+    other_settings = None if run_folder.same_file(folder, other_folder) else run_folder.settings_in(other_folder)
+    if other_settings is None or _is_local_queue(component):  # Each launcher serves a queue of its own.
+        return
+    buffer = other_settings.get("buffer", {})
+    other_url = buffer.get("url") or plugins.build("storage", buffer.get("storage", "sql")).default_url(other_folder)
+    if _same_buffer(url, other_url):
+        raise ConfigError(
+            f"{folder} has no buffer of its own: the one that it names belongs to the run in {other_folder}. Use that "
+            f"folder. Or copy the buffer too, and start the copy with: rollbook run {folder / CONFIG} "
+            "buffer.url=URL_OF_THE_COPY"
+        )
+
+
+def _same_buffer(url: str, other_url: str) -> bool:
+    if url == other_url:
+        return True
+    if (file := database_file(url)) and (other_file := database_file(other_url)):
+        return run_folder.same_file(file, other_file)
+    if not (scheme_of(url).startswith("postgres") and scheme_of(other_url).startswith("postgres")):
+        return False
+    try:
+        return _database_identity(url) == _database_identity(other_url)
+    except StorageError:  # One of the two databases holds no buffer, or is gone.
+        return False
+
+
+def _database_identity(url: str) -> tuple[object, ...]:
+    """Identify a PostgreSQL database, which two different URLs can both lead to."""
+    query = "SELECT extract(epoch FROM pg_postmaster_start_time()), current_database(), current_schema()"
+    with closing(connect(url, read_only=True)) as storage, storage.query(query) as (_, rows):
+        return tuple(next(iter(rows)))

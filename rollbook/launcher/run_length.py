@@ -1,4 +1,4 @@
-"""How long a run is when `tasks.epochs` has a say in it."""
+"""Work out a run's length from `trainer.steps` and `tasks.epochs`, and warn when the steps cut the epochs short."""
 
 import logging
 
@@ -11,8 +11,9 @@ from rollbook.data.task_sampler import RunDatasets
 log = logging.getLogger("rollbook")
 
 
-def run_limits(config: Config, capacity: int | None = None, tasks: RunDatasets | None = None) -> RunLimits:
-    steps, generates = config.step_limit or NO_LIMIT, config.purpose == "rollouts"
+def run_limits(config: Config, capacity: int | None = None, datasets: RunDatasets | None = None) -> RunLimits:
+    steps = config.step_limit or NO_LIMIT
+    generates = config.purpose == "rollouts"
     return RunLimits(
         steps=steps,
         groups_per_step=config.trainer.groups_per_step,
@@ -21,41 +22,39 @@ def run_limits(config: Config, capacity: int | None = None, tasks: RunDatasets |
         capacity=capacity,
         where=config.buffer.where,
         epochs=config.tasks.epochs if config.train_sets() and generates else 0,
-        examples=(config.tasks.epochs or 0) * len(tasks.train) if tasks and not generates else 0,
+        examples=(config.tasks.epochs or 0) * len(datasets.train) if datasets and not generates else 0,
         first_version=min(config.trainer.expert.warmup_steps, steps) if config.trainer.expert else 0,
         lockstep=config.sync.lockstep,
     )
 
 
 def with_schedule_end(config: Config) -> Config:
-    """Set `decay_steps` for a learning rate that decays over `tasks.epochs`. That takes the number of tasks."""
+    """Fill in `decay_steps` for a learning rate that decays over `tasks.epochs`. This reads and counts the tasks."""
     if config.trainer.schedule == "constant" or config.trainer.decay_steps is not None:
         return config
-    tasks = RunDatasets.read(config)
-    steps = run_limits(config, tasks=tasks).steps_for_epochs(len(tasks.train))
+    datasets = RunDatasets.read(config)
+    steps = run_limits(config, datasets=datasets).steps_for_epochs(len(datasets.train))
     return config.model_copy(update={"trainer": config.trainer.model_copy(update={"decay_steps": steps})})
 
 
-def warn_if_steps_end_first(plan: RunLimits, task_count: int) -> None:
-    needed = plan.steps_for_epochs(task_count)
-    if needed and plan.steps < needed - (plan.max_uses - 1):
+def warn_if_steps_end_first(limits: RunLimits, task_count: int) -> None:
+    """Warn, when a run starts, if `trainer.steps` will end it before `tasks.epochs` does."""
+    needed = limits.steps_for_epochs(task_count)
+    if needed and limits.steps < needed - (limits.max_uses - 1):
         log.warning(
-            "trainer.steps is %d, but tasks.epochs needs about %d steps, so the steps will end the run first. "
-            "Set trainer.steps=null to train on every task.",
-            *(plan.steps, needed),
+            f"trainer.steps is {limits.steps}, but tasks.epochs needs about {needed} steps, so the step limit will end "
+            "the run first. Set trainer.steps=null to train on every task."
         )
 
 
-def warn_if_steps_ended_first(config: Config, plan: RunLimits, storage: Storage) -> None:
-    """For a trainer that has finished."""
-    has_other_end = config.tasks.epochs or not config.train_sets()
-    if (
-        has_other_end
-        and storage.read(run_state.last_step) >= plan.steps
-        and (left := storage.read(batches.groups_left, plan))
-    ):
+def warn_if_steps_ended_first(config: Config, limits: RunLimits, storage: Storage) -> None:
+    """Warn, when the trainer has finished, if `trainer.steps` left part of the epochs or of the buffer untrained."""
+    tasks_are_endless = config.train_sets() and not config.tasks.epochs
+    if tasks_are_endless or storage.read(run_state.last_step) < limits.steps:
+        return
+    if groups_left := storage.read(batches.groups_left, limits):
+        source = "tasks.epochs" if config.train_sets() else "the buffer"
         log.warning(
-            "The run stopped at its limit of %d step(s), with %s of %s not trained on. "
-            "Raise trainer.steps to continue it.",
-            *(plan.steps, f"{left:,} group(s)", "tasks.epochs" if config.train_sets() else "the buffer"),
+            f"The run stopped at its limit of {limits.steps} step(s), with {groups_left:,} group(s) of {source} not "
+            "trained on. Raise trainer.steps to continue it."
         )

@@ -1,4 +1,4 @@
-"""Start the sides, restart one that crashes, and end them together."""
+"""`rollbook run`: start the explorers and the trainer, restart any that crashes, and stop them together."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from rollbook import plugins
 from rollbook.config import Config
-from rollbook.coordinator import workers
+from rollbook.coordinator.workers import unregister
 from rollbook.data.task_sampler import read_datasets_for
 from rollbook.errors import USER_ERROR, ConfigError, StorageError, require_extra
 from rollbook.launcher import run_dir, run_length, summary
@@ -21,128 +21,140 @@ from rollbook.trainer.baselines import check_group_size
 
 log = logging.getLogger("rollbook")
 
-GRACE = {"trainer": 600.0, "explorer": 10.0}  # seconds to stop in; the trainer finishes its step and saves
-RANKS_GRACE = 3.0  # for the other ranks to say why they end, once one has
-DELIBERATE = (USER_ERROR, 128 + signal.SIGTERM, 128 + signal.SIGINT)
+STOP_SECONDS = {"trainer": 600.0, "explorer": 10.0}  # The trainer needs time to finish its step and save.
+RANK_EXIT_SECONDS = 3.0  # Once one rank has failed, the others get this long to report why they are exiting.
+NO_RESTART_CODES = (USER_ERROR, 128 + signal.SIGTERM, 128 + signal.SIGINT)
 
 
 class ManagedWorker:
     """One explorer, or the trainer with all its ranks."""
 
-    def __init__(self, config: Config, place: LaunchBackend, role: str, number: int) -> None:
-        self.role, self._config, self._place, self._number = role, config, place, number
-        self.name = f"explorer {number}" if role == "explorer" and config.launcher.explorers > 1 else role
+    def __init__(self, config: Config, backend: LaunchBackend, role: str, index: int) -> None:
+        self._config = config
+        self._backend = backend
+        self._index = index
+        self.role = role
+        self.name = f"explorer {index}" if role == "explorer" and config.launcher.explorers > 1 else role
         self.restarts = 0
         self.start()
 
     def start(self) -> None:
         self._id = uuid.uuid4().hex
-        self._processes: Sequence[ProcessHandle] = self._place.start(self.role, self._number, self._id)
+        self._processes: Sequence[ProcessHandle] = self._backend.start(self.role, self._index, self._id)
 
     def poll(self) -> int | None:
-        """Its exit code, once every process has finished or one has failed."""
-        codes = [each.poll() for each in self._processes]
+        """Return the worker's exit code once all of its processes have finished or one has failed, and else None."""
+        codes = self._exit_codes()
         if not any(codes):
             return None if None in codes else 0
-        self.wait(RANKS_GRACE)
-        codes += [each.poll() for each in self._processes]
-        return next((code for code in codes if code in DELIBERATE), next(filter(None, codes)))
+        self.wait(RANK_EXIT_SECONDS)
+        failures = [code for code in codes + self._exit_codes() if code]
+        return next((code for code in failures if code in NO_RESTART_CODES), failures[0])
 
     def terminate(self) -> None:
-        self._processes[0].terminate()  # rank 0 stops the others
+        self._processes[0].terminate()  # Rank 0 stops the other ranks.
 
     def wait(self, seconds: float) -> None:
+        """Wait for all processes to exit. If rank 0 fails, the others get only `RANK_EXIT_SECONDS` more."""
         deadline = time.monotonic() + seconds
-        while None in (codes := [each.poll() for each in self._processes]) and time.monotonic() < deadline:
-            deadline = min(deadline, time.monotonic() + RANKS_GRACE) if codes[0] else deadline
+        while None in (codes := self._exit_codes()) and time.monotonic() < deadline:
+            if codes[0]:
+                deadline = min(deadline, time.monotonic() + RANK_EXIT_SECONDS)
             time.sleep(0.05)
 
     def kill(self) -> None:
-        """On another machine the run would take a minute to notice, so what the side held is freed here."""
+        """Kill the worker and release its tasks and leases. From another machine, its death takes a minute to show."""
         for process in self._processes:
             process.kill()
         try:
             with run_dir.open_for_run(self._config) as storage:
-                storage.write(workers.unregister, self._id)
+                storage.write(unregister, self._id)
         except StorageError as error:
             log.warning("%s", error)
 
+    def _exit_codes(self) -> list[int | None]:
+        return [process.poll() for process in self._processes]
+
 
 def launch(config: Config, roles: Sequence[str] = ("explorer", "trainer")) -> int:
-    """Return the exit code: 0, that of the side that failed, or 128 plus the signal that stopped the run."""
+    """Run the workers to the end. Return 0, a nonzero code if a worker failed, or 128 plus the stopping signal."""
     counts = {"explorer": config.launcher.explorers if config.purpose == "rollouts" else 0, "trainer": 1}
     counts = {role: counts[role] for role in roles if counts[role]}
     if counts.get("explorer", 0) > 1 and plugins.split("engine", config.explorer.engine)[1].get("url"):
         raise ConfigError("Explorers cannot share a vLLM server. Start others with `rollbook explore` and another url.")
-    for role in counts:  # so that a bad file is reported once, before anything starts
+    # The workers repeat these checks. Making them here reports a mistake once, before anything starts.
+    for role in counts:
         read_datasets_for(role, config)
-    if "trainer" in counts:  # before an explorer stores a group, which would pin the setting
+    if "trainer" in counts:  # Once an explorer has stored a group, group_size can no longer be corrected.
         check_group_size(config)
     config = run_length.with_schedule_end(config)
     run_dir.make_folder(config)
     start_logging(config, "launcher")
-    with _place(config, counts) as place, run_dir.hold_queue(config):
-        with run_dir.open_for_run(config) as storage:  # likewise a buffer that cannot be reached, or is another run's
+    with _open_backend(config, counts) as backend, run_dir.host_queue(config):
+        with run_dir.open_for_run(config) as storage:
             run_dir.check_buffer_owner(config, storage)
-        log.info("run folder %s", config.run_dir)
-        received = stop_on_signals(stopping := threading.Event())
-        sides = [
-            ManagedWorker(config, place, role, number) for role, count in counts.items() for number in range(count)
-        ]
+        log.info("The run directory is %s", config.run_dir)
+        stopping = threading.Event()
+        signals = stop_on_signals(stopping)
+        workers = [ManagedWorker(config, backend, role, index) for role in counts for index in range(counts[role])]
         try:
-            code = _supervise(config, sides, stopping)
+            exit_code = _supervise(config, workers, stopping)
         finally:
-            _stop(sides, announce=bool(received))
-        if received:
-            log.info("stopped by %s. The same command resumes the run.", signal.Signals(received[0]).name)
-            return 128 + received[0]
-        if not code:
+            if signals and any(worker.role == "trainer" for worker in workers):
+                log.info("The run stops once the trainer has finished its step and saved. Ctrl-C twice stops it now.")
+            _stop(workers)
+        if signals:
+            log.info("The run was stopped by %s. The same command resumes it.", signal.Signals(signals[0]).name)
+            return 128 + signals[0]
+        if not exit_code:
             with run_dir.open_for_run(config) as storage:
                 summary.show(config, storage)
-    return code
+    return exit_code
 
 
-def _place(config: Config, counts: dict[str, int]) -> AbstractContextManager[LaunchBackend]:
+def _open_backend(config: Config, counts: dict[str, int]) -> AbstractContextManager[LaunchBackend]:
     if config.launcher.name == "local":
         return nullcontext(LocalBackend(config))
     require_extra("ray")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    if config.launcher.address is None:  # else it would listen on the machine's own address; it reads this on import
+    if config.launcher.address is None:  # This keeps a local Ray on loopback. Ray reads the variable on import.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     from rollbook.launcher.ray import ray_backend
 
     return ray_backend(config, counts)
 
 
-def _supervise(config: Config, sides: list[ManagedWorker], stopping: threading.Event) -> int:
-    """Wait until the trainer and an explorer have finished, a side has failed for good, or `stopping` is set."""
-    unfinished = {side.role for side in sides}
-    while unfinished and not stopping.wait(0.1):
-        for side in list(sides):
-            if (code := side.poll()) is None:
+def _supervise(config: Config, workers: list[ManagedWorker], stopping: threading.Event) -> int:
+    """Restart crashed workers, and remove finished ones from `workers`. Return the run's exit code.
+
+    This returns when the trainer and one explorer have finished, a worker has failed for good, or `stopping` is set.
+    """
+    unfinished_roles = {worker.role for worker in workers}
+    while unfinished_roles and not stopping.wait(0.1):
+        for worker in list(workers):
+            if (code := worker.poll()) is None:
                 continue
-            side.kill()
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with exit code {code}"
-            if code and code not in DELIBERATE and side.restarts < config.max_restarts and not stopping.is_set():
-                side.restarts += 1
-                log.warning("the %s %s; restart %d of %d", side.name, how, side.restarts, config.max_restarts)
-                side.start()
+            worker.kill()
+            failed = code != 0 and not stopping.is_set()
+            ending = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with exit code {code}"
+            if failed and code not in NO_RESTART_CODES and worker.restarts < config.max_restarts:
+                worker.restarts += 1
+                log.warning("The %s %s; restart %d of %d.", worker.name, ending, worker.restarts, config.max_restarts)
+                worker.start()
                 continue
-            sides.remove(side)
-            unfinished.discard(side.role)
-            if code and not stopping.is_set():
-                path = config.run_dir / "logs" / f"{side.role}.log"
-                log.error("the %s %s, so the run stops. Its log is %s", side.name, how, path)
-                return code if code in DELIBERATE else 1
+            workers.remove(worker)
+            unfinished_roles.discard(worker.role)
+            if failed:
+                log_file = config.run_dir / "logs" / f"{worker.role}.log"
+                log.error("The %s %s, so the run stops. Its log is %s", worker.name, ending, log_file)
+                return code if code in NO_RESTART_CODES else 1
     return 0
 
 
-def _stop(sides: list[ManagedWorker], announce: bool) -> None:
-    if announce and any(side.role == "trainer" for side in sides):
-        log.info("stopping once the trainer has finished its step and saved; Ctrl-C twice ends it at once")
-    began = time.monotonic()
-    for side in sides:
-        side.terminate()
-    for side in sides:
-        side.wait(began + GRACE[side.role] - time.monotonic())
-        side.kill()
+def _stop(workers: list[ManagedWorker]) -> None:
+    start_time = time.monotonic()
+    for worker in workers:
+        worker.terminate()
+    for worker in workers:
+        worker.wait(start_time + STOP_SECONDS[worker.role] - time.monotonic())
+        worker.kill()

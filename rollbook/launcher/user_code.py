@@ -1,4 +1,4 @@
-"""Notice that the user's own code has been edited since a run last started."""
+"""Detect edits to the user's plugin code between two starts of a run."""
 
 import ast
 import hashlib
@@ -6,7 +6,6 @@ import importlib.util
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from rollbook import plugins
 from rollbook.buffer.storages.base import Storage
@@ -17,26 +16,28 @@ from rollbook.data.task_sampler import RunDatasets
 log = logging.getLogger("rollbook")
 
 
-def record_edits(config: Config, role: str, tasks: RunDatasets | None, storage: Storage) -> None:
+def record_edits(config: Config, role: str, datasets: RunDatasets | None, storage: Storage) -> None:
+    """Store a hash of the code of each component that this worker runs, and warn about those that have changed."""
     digests: dict[str, str] = {}
-    for kind, spec in _components(config, role, tasks):
-        if files := sorted({file for source in _sources(spec) for file in _with_imports(source)}):
-            plugins.check(kind, spec)  # which loads the code, so that the version that runs is the one recorded
+    for kind, spec in _components(config, role, datasets):
+        if files := sorted({file for source in _source_files(spec) for file in _with_imports(source)}):
+            plugins.check(kind, spec)  # This imports the code now, so the version that is hashed is the one that runs.
             function = plugins.split(kind, spec)[1].get("function")
             label = plugins.label("function", function) if isinstance(function, str) and ":" in function else None
             name = f"{kind}/{label or plugins.label(kind, spec)}"
             contents = sorted(file.read_bytes().replace(b"\r\n", b"\n") for file in files)
             digests[name] = hashlib.sha256(repr([digests.get(name), contents]).encode()).hexdigest()[:12]
     for name in storage.write(code_edits.record, digests):
+        step = storage.read(run_state.last_step)
         log.warning(
-            "The code of the %s has been edited since this run last started. The new code applies after step %d; "
-            "stored groups stay as they are. The metric %s%s marks the first step that it affects.",
-            *(name.replace("/", " ", 1), storage.read(run_state.last_step), code_edits.METRIC, name),
+            f"The code of the {name.replace('/', ' ', 1)} has been edited since this run last started. "
+            f"The new code applies after step {step}; stored groups stay as they are. "
+            f"The metric {code_edits.METRIC}{name} marks the first step that it affects."
         )
 
 
-def _components(config: Config, role: str, tasks: RunDatasets | None) -> Iterator[tuple[str, plugins.Spec]]:
-    """The components that this side runs, each once."""
+def _components(config: Config, role: str, datasets: RunDatasets | None) -> Iterator[tuple[str, plugins.Spec]]:
+    """Yield the kind and the spec of each distinct component that this worker runs."""
     has_explorer = config.purpose == "rollouts" and config.train_sets()
     kinds = ("workflow", "reward") if role == "explorer" else ("algorithm", "strategy")
     runs_operators = role == "explorer" or not has_explorer
@@ -45,18 +46,18 @@ def _components(config: Config, role: str, tasks: RunDatasets | None) -> Iterato
         if (kind in kinds or (kind == "operator" and runs_operators)) and (kind, spec) not in seen:
             seen.append((kind, spec))
             yield kind, spec
-    if role == "explorer" and tasks:
-        named_by_rows = {task.workflow for rows in tasks if rows.settings.workflow_key for task in rows}
+    if role == "explorer" and datasets:
+        named_by_rows = {task.workflow for dataset in datasets if dataset.settings.workflow_key for task in dataset}
         yield from (("workflow", name) for name in sorted(filter(None, named_by_rows)))
 
 
-def _sources(value: Any) -> Iterator[Path]:
-    """The files of a component, and of the tools, environments and functions among its options."""
+def _source_files(value: object) -> Iterator[Path]:
+    """Yield the source files of a component, and of the tools, environments and functions among its options."""
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             is_text = isinstance(item, str) and isinstance(key, str) and key not in ("name", "function", "env")
             if not is_text or ".py:" in item:
-                yield from _sources(item)
+                yield from _source_files(item)
     elif isinstance(value, str):
         source, _, name = value.rpartition(":")
         if not name.isidentifier():
@@ -66,19 +67,20 @@ def _sources(value: Any) -> Iterator[Path]:
         elif all(map(str.isidentifier, source.split("."))) and source.partition(".")[0] != "rollbook":
             try:
                 module = importlib.util.find_spec(source)
-            except (ImportError, ValueError):  # it is text that only looks like a module's name
+            except (ImportError, ValueError):  # The text only looks like a module's name.
                 return
             if module and module.origin and module.origin.endswith(".py"):
                 yield Path(module.origin)
 
 
 def _with_imports(source: Path) -> set[Path]:
-    """A file, and those in its project that it imports, directly or not. Installed libraries are left out."""
+    """Return a file and the project files that it imports, directly or not. Installed libraries are left out."""
     root = source.parent
     while (root / "__init__.py").is_file() and root != root.parent:
         root = root.parent
     roots = {source.parent, root}
-    files, pending = set(), [source]
+    files = set()
+    pending = [source]
     while pending:
         if (file := pending.pop()) in files or not file.is_file():
             continue
@@ -94,10 +96,10 @@ def _with_imports(source: Path) -> set[Path]:
 
 
 def _imports(file: Path) -> Iterator[tuple[int, str]]:
-    """The number of leading dots and the dotted name of each import."""
+    """Yield the number of leading dots and the dotted name of each import in a file."""
     try:
         tree = ast.parse(file.read_bytes())
-    except (SyntaxError, ValueError):  # importing the file will report it
+    except (SyntaxError, ValueError):  # Importing the file will report the error.
         return
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

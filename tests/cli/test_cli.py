@@ -9,7 +9,7 @@ import pytest
 
 import rollbook
 from rollbook import open_buffer
-from rollbook.cli.init import sums
+from rollbook.cli.init import addition_tasks
 from rollbook.config import load_config
 from tests.records import group
 
@@ -22,7 +22,7 @@ def cli(*arguments, cwd=None, python=()):
 
 
 @pytest.fixture
-def book(tmp_path):
+def buffer_dir(tmp_path):
     with open_buffer(f"sqlite:///{tmp_path}/book.db") as buffer:
         buffer.put([group("a", [-1.0], response=HOSTILE)])
     return tmp_path
@@ -33,17 +33,17 @@ def test_the_public_api_is_small():
     assert rollbook.__all__ == exported
 
 
-def test_help_and_sql_import_nothing_heavy(book):
-    for arguments in (["--help"], ["sql", book, "SELECT 1"]):
+def test_help_and_sql_import_nothing_heavy(buffer_dir):
+    for arguments in (["--help"], ["sql", buffer_dir, "SELECT 1"]):
         result = cli(*arguments, python=["-X", "importtime"])
         imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
         assert (result.returncode, "typer" in imported) == (0, True)
         assert not imported & {"torch", "transformers", "ray", "pyarrow"}
 
 
-def test_text_stays_text_in_every_format(book):
+def test_text_stays_text_in_every_format(buffer_dir):
     table, as_csv, as_json = (
-        cli("sql", book, "SELECT response, reward FROM experiences", "--format", name).stdout
+        cli("sql", buffer_dir, "SELECT response, reward FROM experiences", "--format", name).stdout
         for name in ("table", "csv", "json")
     )
     assert "[red]a[/red] \\x1b[2J" in table
@@ -61,11 +61,11 @@ def test_text_stays_text_in_every_format(book):
         (["run", "nowhere"], "Cannot read the config"),
     ],
 )
-def test_a_mistake_gets_a_short_message_and_no_traceback(book, arguments, message):
-    result = cli(*arguments, cwd=book)
+def test_a_mistake_gets_a_short_message_and_no_traceback(buffer_dir, arguments, message):
+    result = cli(*arguments, cwd=buffer_dir)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert message in result.stderr
-    assert not (book / "nowhere").exists()
+    assert not (buffer_dir / "nowhere").exists()
 
 
 def test_init_writes_a_valid_config_and_never_overwrites(tmp_path):
@@ -77,8 +77,8 @@ def test_init_writes_a_valid_config_and_never_overwrites(tmp_path):
 
 
 def test_no_held_out_sum_is_in_the_training_file_either_way_round():
-    files = {name: Path("configs/sums", name).read_text() for name in sums()}
-    assert files == sums()
+    files = {name: Path("configs/sums", name).read_text() for name in addition_tasks()}
+    assert files == addition_tasks()
     train, held_out = (
         {frozenset(json.loads(line)["question"][8:-1].split(" + ")) for line in text.splitlines()}
         for text in files.values()

@@ -6,7 +6,7 @@ from rollbook import RollbookError, plugins
 from rollbook.config import load_config
 from rollbook.config.resume import resume_invariants
 
-LEAST = "run_dir: out\nmodel: {path: some/model}\n"
+MINIMAL = "run_dir: out\nmodel: {path: some/model}\n"
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def load(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def load(text="", *overrides):
-        Path("project/config.yaml").write_text(LEAST + text)
+        Path("project/config.yaml").write_text(MINIMAL + text)
         return load_config(Path("project/config.yaml"), overrides)
 
     return load
@@ -46,8 +46,8 @@ def test_overrides_reach_keys_and_the_options_of_components(load):
 
 
 def test_staleness_follows_the_interval_unless_it_is_set(load):
-    given = [[], ["sync.interval=3"], ["sync.max_staleness=null"], ["sync.interval=3", "sync.max_staleness=4"]]
-    assert [load("", *each).sync.max_staleness for each in given] == [0, 2, None, 4]
+    cases = [[], ["sync.interval=3"], ["sync.max_staleness=null"], ["sync.interval=3", "sync.max_staleness=4"]]
+    assert [load("", *overrides).sync.max_staleness for overrides in cases] == [0, 2, None, 4]
 
 
 def test_a_users_function_and_class_take_options(load):

@@ -3,14 +3,14 @@ run_dir: RUN_DIR
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
   max_model_len: 256
-  max_response_tokens: 16  # enough for a sum; raise it for your own tasks, since a reply that is cut off is not judged
+  max_response_tokens: 16  # This is enough for a sum. Raise it for your own tasks: truncated responses are not scored.
 tasks:
   path: train.jsonl
   eval_path: eval.jsonl
 explorer:
   reward: my_reward.py:reward
   group_size: 8
-  truncated_reward: 0.0  # a reply that is cut off scores 0; with null it is not judged at all
+  truncated_reward: 0.0  # A truncated response gets a reward of 0. With null, it gets no reward at all.
 operators:
   - mask_response_truncated
   - {name: my_operators.py:drop_short, characters: 1}

@@ -1,7 +1,7 @@
-"""An operator takes one group's records and returns those to keep. What it leaves out stays stored, as dropped."""
+"""An operator takes one group's records and returns the ones to train on. The rest are stored as dropped."""
 
 from rollbook import Experience
 
 
 def drop_short(experiences: list[Experience], characters: int = 1) -> list[Experience]:
-    return [e for e in experiences if len(e.response.strip()) >= characters]
+    return [record for record in experiences if len(record.response.strip()) >= characters]

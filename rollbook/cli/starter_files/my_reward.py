@@ -1,4 +1,4 @@
-"""A reward scores one finished reply. It returns a number, None for "not judged", or named parts to be summed."""
+"""A reward scores one finished response. It returns a number, a dict of numbers to sum, or None for no reward."""
 
 from rollbook import Task
 from rollbook.explorer.rewards import math
