@@ -24,10 +24,18 @@ PLUGINS = Path(__file__).with_name("plugins.py")
 forks = multiprocessing.get_context("forkserver")
 forks.set_forkserver_preload(
     [
-        *("rollbook.launcher.worker_main", "rollbook.explorer.loop", "rollbook.engines.torch.engine"),
-        *("rollbook.trainer.loop", "rollbook.buffer.storages.file", "rollbook.buffer.storages.postgres"),
-        *("alembic.command", "rollbook.trainer.fsdp", "torch._dynamo", "transformers.models.llama.modeling_llama"),
-        *("transformers.models.auto.tokenization_auto", "transformers.models.auto.modeling_auto"),
+        "rollbook.launcher.worker_main",
+        "rollbook.explorer.loop",
+        "rollbook.engines.torch.engine",
+        "rollbook.trainer.loop",
+        "rollbook.buffer.storages.file",
+        "rollbook.buffer.storages.postgres",
+        "alembic.command",
+        "rollbook.trainer.fsdp",
+        "torch._dynamo",
+        "transformers.models.llama.modeling_llama",
+        "transformers.models.auto.tokenization_auto",
+        "transformers.models.auto.modeling_auto",
     ]
 )
 
@@ -35,7 +43,7 @@ forks.set_forkserver_preload(
 def _command(arguments, output, variables=()):
     import torch
 
-    gc.freeze()  # else each collection would walk, and so copy, all that the fork server has imported
+    gc.freeze()  # Otherwise each collection would touch, and so copy, everything that the fork server has imported.
     os.environ.update(variables, OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
     descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -89,22 +97,24 @@ class Project:
         return process
 
     def start_ranks(self, size, *overrides):
-        """A trainer of several processes, as torchrun would start them."""
+        """Start a trainer with several ranks, as torchrun would."""
         master = "127.0.0.1", free_port("127.0.0.1")
         return [self.start("train", *overrides, variables=of_rank(rank, size, rank, master)) for rank in range(size)]
 
     def finish(self, *processes, expect=0, timeout=90):
         deadline = time.monotonic() + timeout
-        while {each.exitcode for each in processes} in ({None}, {None, expect}) and time.monotonic() < deadline:
+        while time.monotonic() < deadline:
+            if {process.exitcode for process in processes} not in ({None}, {None, expect}):
+                break
             time.sleep(0.02)
-        assert {each.exitcode for each in processes} == {expect}, self.output()
+        assert {process.exitcode for process in processes} == {expect}, self.output()
 
     def run(self, *overrides, expect=0):
-        """Both sides, as from two terminals."""
+        """Run a trainer and an explorer to the end, as a user would from two terminals."""
         self.finish(self.start("train", *overrides), self.start("explore", *overrides), expect=expect)
 
     def launch(self, *overrides):
-        """`rollbook run`, with nothing imported beforehand."""
+        """Start `rollbook run` in a fresh interpreter."""
         with (self.folder / "run.out").open("a") as output:
             command = [sys.executable, "-m", "rollbook.cli", "run", self.config, *overrides]
             self._processes.append(subprocess.Popen(command, stdout=output, stderr=output, cwd=self.folder))
@@ -130,14 +140,14 @@ class Project:
         }
 
     def batches(self):
-        """The ids of each step's groups."""
+        """Return the ids of each step's groups."""
         steps = {}
         for row in self.query("SELECT step, group_id FROM training_log ORDER BY step, experience_id"):
             steps.setdefault(row["step"], {})[row["group_id"]] = None
         return [list(groups) for groups in steps.values()]
 
     def history(self):
-        """Which records trained which step, with all that should repeat from run to run."""
+        """Return which records trained which step, with every value that should be the same when a run is repeated."""
         return self.query(
             "SELECT t.step, e.episode_id, e.policy_version, e.response, e.reward, t.advantage "
             "FROM training_log t JOIN experiences e ON e.id = t.experience_id ORDER BY t.step, e.id"
@@ -149,9 +159,9 @@ class Project:
         return {name: tensor.clone() for name, tensor in load_file(self.run_dir / "model/model.safetensors").items()}
 
     def check_accounts(self, max_staleness, max_uses=1):
-        """Every task that was handed out is stored once, and no group trains too often, too late or in part.
+        """Check that every task that was handed out is stored once, and no group trains too often, too late or in part.
 
-        Each question is one query, so it can be asked while a side is running.
+        Each check reads with a single query, so this also works while a worker is running.
         """
         rows = self.query(
             "SELECT e.*, t.uses, t.steps, t.first FROM experiences e LEFT JOIN ("
@@ -159,7 +169,7 @@ class Project:
             "FROM training_log GROUP BY experience_id) t ON t.experience_id = e.id WHERE split = 'train'"
         )
         assert len({(row["episode_id"], row["turn"]) for row in rows}) == len(rows)
-        fates = {}
+        group_uses = {}
         for row in rows:
             assert (row["status"] == "dropped") == bool(row["dropped_by"])
             assert (row["uses"] or 0) == (row["steps"] or 0) == row["use_count"] <= max_uses
@@ -167,7 +177,10 @@ class Project:
             if row["uses"] and max_staleness is not None:
                 assert 0 <= row["first"] - 1 - row["policy_version"] <= max_staleness
             if not row["dropped_by"]:
-                assert fates.setdefault(row["group_id"], (row["first"], row["uses"])) == (row["first"], row["uses"])
+                assert group_uses.setdefault(row["group_id"], (row["first"], row["uses"])) == (
+                    row["first"],
+                    row["uses"],
+                )
         steps = list(self.metric("train/loss"))
         assert sorted(steps) == list(range(1, len(steps) + 1))
 

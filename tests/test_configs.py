@@ -1,12 +1,16 @@
 """Every config that ships runs. One that `TABLE` does not list runs for two steps on the tiny model."""
 
 import json
+import math
 from importlib import resources
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file
 
-from rollbook.config import load_config
+from rollbook import plugins
+from rollbook.config import Config, load_config
+from rollbook.data.dataset import TaskDataset
 from tests.manual import ROOT, STEPS, Needs, Reader, RunBy, With, source_of
 
 
@@ -43,10 +47,12 @@ TABLE = {
     ),
 }
 
-FOUND = [path for folder in ("configs", "examples") for path in sorted((ROOT / folder).rglob("*.y*ml"))]
-CONFIGS = {name: TABLE.get(name, With()) for name in (path.relative_to(ROOT).as_posix() for path in FOUND)}
-HERE = [
-    pytest.param(name, marks=[pytest.mark.slow] * how.slow) for name, how in CONFIGS.items() if isinstance(how, With)
+CONFIG_PATHS = [path for folder in ("configs", "examples") for path in sorted((ROOT / folder).rglob("*.y*ml"))]
+CONFIGS = {name: TABLE.get(name, With()) for name in (path.relative_to(ROOT).as_posix() for path in CONFIG_PATHS)}
+RUN_HERE = [
+    pytest.param(name, marks=[pytest.mark.slow] * coverage.slow)
+    for name, coverage in CONFIGS.items()
+    if isinstance(coverage, With)
 ]
 
 
@@ -54,7 +60,7 @@ def test_the_table_names_only_configs_that_exist():
     assert TABLE.keys() <= CONFIGS.keys()
 
 
-@pytest.mark.parametrize("name", HERE)
+@pytest.mark.parametrize("name", RUN_HERE)
 def test_a_config_runs(name, tmp_path, tiny_model):
     with Reader(tmp_path, tiny_model) as reader:
         overrides = [f"run_dir={reader.run_dir}", *reader.prepare(CONFIGS[name])]
@@ -62,16 +68,30 @@ def test_a_config_runs(name, tmp_path, tiny_model):
             (few := tmp_path / held_out.name).write_text("".join(held_out.read_text().splitlines(True)[:4]))
             overrides.append(f"tasks.eval_path={few}")
         settings = reader.run_small(ROOT / name, *overrides)
-        if CONFIGS[name].model == "tiny":  # the others earn no reward
+        losses = reader.metric("train/loss")
+        assert list(losses) == list(range(1, STEPS + 1)) and all(map(math.isfinite, losses.values()))
+        if CONFIGS[name].model == "tiny":  # The other models earn no reward, so they have no gradient.
             assert max(reader.metric("train/grad_norm").values()) > 0
+            if settings.model.path:
+                base = load_file(tiny_model / "model.safetensors")
+                assert any(
+                    (weight.numpy() != base[key]).any() for key, weight in reader.weights().items() if key in base
+                )
         if settings.tasks.eval_path:
             assert list(reader.metric("eval/reward") or reader.metric("eval/loss")) == [0, STEPS]
 
 
-@pytest.mark.parametrize("name", [name for name, how in CONFIGS.items() if not isinstance(how, With)])
+@pytest.mark.parametrize("name", [name for name, coverage in CONFIGS.items() if not isinstance(coverage, With)])
 def test_a_config_that_runs_elsewhere_is_valid_and_its_test_exists(name):
-    how = CONFIGS[name]
-    assert load_config(ROOT / name).trainer.steps > 0
-    if how.test:
-        source = source_of(how.test)
-        assert name in source or not isinstance(how, RunBy)
+    coverage = CONFIGS[name]
+    config = load_config(ROOT / name)
+    assert config.trainer.steps > 0
+    assert Config.model_validate_json(config.model_dump_json()).model_dump() == config.model_dump()  # as workers get it
+    for task_set in config.train_sets() + config.eval_sets():
+        if isinstance(task_set.path, Path):
+            assert len(TaskDataset(task_set, config.purpose)) > 0
+    if isinstance(coverage, Needs):
+        assert plugins.label("engine", config.explorer.engine) == coverage.what.lower()
+    if coverage.test:
+        source = source_of(coverage.test)
+        assert name in source or not isinstance(coverage, RunBy)

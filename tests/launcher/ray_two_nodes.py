@@ -17,6 +17,7 @@ import psutil
 import ray
 
 from tests import postgres
+from tests.launcher.test_ray import begin_scenario
 from tests.project import Project, until
 
 HEAD, OTHER = "10.77.0.1", "10.77.0.2"
@@ -32,7 +33,7 @@ def reward(response, task):
     assert ray.get_runtime_context().get_actor_id()
     return count_ones(response)
 """
-BESIDE_IT = """
+SIBLING_MODULE = """
 def count_ones(text):
     return text.count("1") - 0.01 * len(text)
 
@@ -51,14 +52,14 @@ def running(command, log):
         try:
             yield process
         finally:
-            end(process)
+            kill_tree(process)
 
 
-def end(process):
+def kill_tree(process):
     with contextlib.suppress(psutil.NoSuchProcess):
-        for each in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
+        for descendant in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
             with contextlib.suppress(psutil.NoSuchProcess):
-                each.send_signal(signal.SIGKILL)
+                descendant.send_signal(signal.SIGKILL)
 
 
 def ip(words):
@@ -90,7 +91,7 @@ def cluster(folder):
         yield other
 
 
-def refused(project, cause, *settings):
+def assert_rejected(project, cause, *settings):
     assert project.launch(f"launcher={{name: ray, address: '{ADDRESS}'}}", *settings).wait(120) == 2, project.output()
     assert cause in project.output().splitlines()[-1] and "Traceback" not in project.output(), project.output()
 
@@ -98,12 +99,16 @@ def refused(project, cause, *settings):
 def main(model, folder):
     (private := folder / "private").mkdir()
     (private / "mine.py").write_text(REWARD)
-    (private / "scoring.py").write_text(BESIDE_IT)
+    (private / "scoring.py").write_text(SIBLING_MODULE)
+    begin_scenario("the cluster starts")
     with cluster(folder) as other, postgres.server(HEAD) as database, Project(folder / "project", model) as project:
         url = f"buffer.url={database.new_database()}"
-        refused(project, "its buffer is an SQLite file")
-        refused(project, f"{OTHER}: it does not see", url, f"run_dir={private}/run")
+        begin_scenario("an SQLite buffer is rejected")
+        assert_rejected(project, "its buffer is an SQLite file")
+        begin_scenario("a run_dir that one node cannot see is rejected")
+        assert_rejected(project, f"{OTHER}: it does not see", url, f"run_dir={private}/run")
 
+        begin_scenario("workers and plugin files reach both nodes")
         # With half of the head taken, each node gets one rank and one explorer.
         taken = ray.util.placement_group([{"CPU": 3, f"node:{HEAD}": 0.001}])
         ray.get(taken.ready())
@@ -117,8 +122,10 @@ def main(model, folder):
         until(lambda: project.step() >= 6 or launcher.poll() is not None, 240)
         hosts = project.query("SELECT host FROM workers WHERE role = 'explorer'")
         assert len({row["host"] for row in hosts}) == 2 and project.output().count(f"on {OTHER}") == 2, project.output()
-        ip("link set near down")  # so that it says no goodbye
-        end(other)
+
+        begin_scenario("the run survives the loss of a node")
+        ip("link set near down")  # The node must vanish without closing its connections.
+        kill_tree(other)
         ray.util.remove_placement_group(taken)
 
         assert launcher.wait(300) == 0, project.output()
@@ -131,3 +138,4 @@ def main(model, folder):
 
 if __name__ == "__main__":
     main(sys.argv[1], Path(sys.argv[2]))
+    begin_scenario("done")

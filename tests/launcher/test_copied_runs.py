@@ -1,4 +1,4 @@
-"""A copied or moved run is itself, and notices what has been replaced under it."""
+"""A copied or moved run is independent of the original, and a run notices replaced weights and edited code."""
 
 import os
 import shutil
@@ -25,7 +25,7 @@ def contents(folder):
 
 
 def train_games(project, url, steps=2):
-    """A quick run without a language model."""
+    """Train a quick run without a language model."""
     with open_buffer(url) as buffer:
         buffer.put(archive.games())
     archive.train(project, url, steps)
@@ -94,13 +94,13 @@ def test_a_copy_with_an_outside_buffer_needs_a_copy_of_that(project, rollbook, s
     assert project.output().count("has no buffer of its own") == 3
 
     switch_to(project, shutil.copytree(original, project.folder / "fork"))
-    own = new_url()
+    copied_url = new_url()
     if storage == "sqlite":
-        subprocess.run(["cp", url.removeprefix("sqlite:///"), own.removeprefix("sqlite:///")], check=True)
+        subprocess.run(["cp", url.removeprefix("sqlite:///"), copied_url.removeprefix("sqlite:///")], check=True)
     else:
         dump = subprocess.run(["pg_dump", "--no-owner", url], check=True, capture_output=True).stdout
-        subprocess.run(["psql", "-q", own], input=dump, check=True, capture_output=True)
-    project.finish(project.start("train", "trainer.steps=3", f"buffer.url={own}"))
+        subprocess.run(["psql", "-q", copied_url], input=dump, check=True, capture_output=True)
+    project.finish(project.start("train", "trainer.steps=3", f"buffer.url={copied_url}"))
     assert project.step() == 3
     switch_to(project, original)
     assert project.step() == 2
@@ -163,8 +163,8 @@ def test_replaced_base_weights_are_refused_until_they_are_restored(home, tmp_pat
     shutil.rmtree(home.folder / "base")
     home.finish(home.start("train"), expect=2)  # a start without weights must not forget their fingerprint
     replace_weights(shutil.copytree(tiny_model, home.folder / "base"))
-    for side in ("train", "explore"):
-        home.finish(home.start(side), expect=2)
+    for command in ("train", "explore"):
+        home.finish(home.start(command), expect=2)
     assert home.output().count("are not those that this run has used") == 2
     held_out, checkpoint = f"tasks.eval_path={home.folder}/eval.jsonl", home.run_dir / "checkpoints/step-000002"
     home.finish(home.start("eval", held_out, f"--checkpoint={checkpoint}"), expect=2)
@@ -176,7 +176,7 @@ def test_replaced_base_weights_are_refused_until_they_are_restored(home, tmp_pat
     home.run("trainer.steps=3")
 
 
-def test_a_side_whose_base_weights_or_teacher_differ_is_refused(project, tiny_model):
+def test_a_worker_whose_base_weights_or_teacher_differ_is_refused(project, tiny_model):
     student, teacher = (shutil.copytree(tiny_model, project.folder / name) for name in ("student", "teacher"))
     settings = [f"model.path={student}", f"trainer.algorithm={{name: opd, teacher: {teacher}}}", "trainer.steps=1"]
     trainer = project.start("train", *settings)
