@@ -1,4 +1,4 @@
-"""Tiny random models of real architectures, and a tokenizer of 21 tokens so that replies often end by chance."""
+"""Tiny random models of real architectures, and a tokenizer of 21 tokens so that responses often end by chance."""
 
 import torch
 import transformers
@@ -42,12 +42,12 @@ ARCHITECTURES = ON_THE_TREE | OFF_THE_TREE
 
 
 def tokenizer(template=TEMPLATE):
-    inner = Tokenizer(models.BPE({token: id_ for id_, token in enumerate(TOKENS)}, [("g", "o")], unk_token="<unk>"))
-    inner.add_special_tokens(SPECIAL)
-    inner.decoder = decoders.Fuse()
-    inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    backend = Tokenizer(models.BPE({token: id_ for id_, token in enumerate(TOKENS)}, [("g", "o")], unk_token="<unk>"))
+    backend.add_special_tokens(SPECIAL)
+    backend.decoder = decoders.Fuse()
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
     names = {"bos_token": "<s>", "eos_token": "<|end|>", "pad_token": "<|end|>", "unk_token": "<unk>"}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=template, **names)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **names)
 
 
 def config(architecture="llama"):
@@ -60,16 +60,16 @@ def config(architecture="llama"):
 
 def model(architecture="llama", seed=0):
     torch.manual_seed(seed)
-    made = transformers.AutoModelForCausalLM.from_config(config(architecture)).eval()
-    for parameter in made.parameters() if architecture.startswith("qwen") else ():
-        parameter.data += 0.1 * torch.randn_like(parameter) * (parameter.dim() == 1)  # so that biases and norms matter
-    made.generation_config.update(eos_token_id=[END, OTHER_END], do_sample=True, top_k=1, temperature=0.1)
-    return made
+    hf_model = transformers.AutoModelForCausalLM.from_config(config(architecture)).eval()
+    for parameter in hf_model.parameters() if architecture.startswith("qwen") else ():
+        parameter.data += 0.1 * torch.randn_like(parameter) * (parameter.dim() == 1)  # Make biases and norms matter.
+    hf_model.generation_config.update(eos_token_id=[END, OTHER_END], do_sample=True, top_k=1, temperature=0.1)
+    return hf_model
 
 
 def policy(architecture="llama", seed=0, template=TEMPLATE, **options):
-    made = model(architecture, seed)
-    return LanguagePolicy(made, ChatTokenizer(tokenizer(template), made.generation_config), **options)
+    hf_model = model(architecture, seed)
+    return LanguagePolicy(hf_model, ChatTokenizer(tokenizer(template), hf_model.generation_config), **options)
 
 
 def published(module, path, version):

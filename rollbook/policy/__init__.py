@@ -1,4 +1,4 @@
-"""The models that both sides run. This module imports no torch, so that a config is checked quickly."""
+"""The models that the explorer and the trainer run. This module imports no torch, so a config is validated quickly."""
 
 import os
 from collections.abc import Callable
@@ -21,10 +21,10 @@ __all__ = ["load_player"]
 
 
 class LanguagePolicyConfig(Options):
-    """A transformers model that predicts the next token."""
+    """The policy is a transformers model that predicts the next token."""
 
-    share_prefixes: bool = True  # false takes the plain padded path
-    freeze_vision: bool = False  # train the text decoder and the output head alone
+    share_prefixes: bool = True  # If false, the model runs on padded batches instead of a prefix tree.
+    freeze_vision: bool = False  # If true, only the text decoder and the output head train.
     processor: dict[str, Any] = {}  # noqa: RUF012  # settings for a vision-language model's processor
 
     def load(self, model: "ModelConfig", device: "torch.device") -> Policy:
@@ -34,13 +34,13 @@ class LanguagePolicyConfig(Options):
 
 
 class GamePolicyConfig(Options):
-    """A network that maps observations and legal moves to logits. `model.path`, if set, holds its first weights."""
+    """The policy is a network from observations and legal moves to logits. `model.path` may hold initial weights."""
 
     network: Any
 
     @field_validator("network")
     @classmethod
-    def _is_named(cls, spec: Any) -> Any:
+    def _check_spec(cls, spec: plugins.Spec) -> plugins.Spec:
         plugins.split("network", spec)
         return spec
 
@@ -51,9 +51,13 @@ class GamePolicyConfig(Options):
 
 
 def load_player(folder: str | os.PathLike[str]) -> Callable[[np.ndarray, np.ndarray], int]:
-    """A trained game policy, as a function from an observation and the legal moves to its likeliest action."""
+    """Load a trained game policy as a function from an observation and the legal moves to the likeliest action."""
     from rollbook.policy.game import GamePolicy
 
     policy = GamePolicy.saved_in(Path(folder))
     policy.module.requires_grad_(False)
-    return lambda seen, legal: int(policy.distribution(np.array([seen]), np.array([legal], np.bool_), 1.0).argmax())
+
+    def play(observation: np.ndarray, legal: np.ndarray) -> int:
+        return int(policy.distribution(np.array([observation]), np.array([legal], np.bool_), 1.0).argmax())
+
+    return play

@@ -1,4 +1,4 @@
-"""A causal language model as a policy: on the prefix tree where that is exact, else padded in the plain way."""
+"""A causal language model as a policy. It runs on a prefix tree where that is exact, or else on padded batches."""
 
 import functools
 import logging
@@ -9,19 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
-from transformers import GradientCheckpointingLayer
+from transformers import GradientCheckpointingLayer, PreTrainedConfig, PreTrainedModel
 
 from rollbook import media
 from rollbook.errors import ConfigError
 from rollbook.experience import Experience
-from rollbook.policy import prefix_tree, tree_support
+from rollbook.policy import prefix_tree, reference
 from rollbook.policy.base import PolicyOutput
 from rollbook.policy.cpu import decode, train
 from rollbook.policy.devices import to_device
-from rollbook.policy.head import plain_scores, targets_of
+from rollbook.policy.head import chunked_scores, targets_of
 from rollbook.policy.lora import Adapter
 from rollbook.policy.tokenizer import ChatTokenizer
-from rollbook.policy.vision.encoder import Places, VisionEncoder
+from rollbook.policy.tree_attention import Branch, KVCacheWrite
+from rollbook.policy.vision.encoder import MediaSpans, VisionEncoder
 from rollbook.utils.token_arrays import SharedSequences
 
 log = logging.getLogger(__name__)
@@ -30,59 +31,58 @@ log = logging.getLogger(__name__)
 class LanguagePolicy:
     def __init__(
         self,
-        model: Any,
-        vocabulary: ChatTokenizer,
+        model: PreTrainedModel,
+        tokenizer: ChatTokenizer,
         max_model_len: int | None = None,
         share_prefixes: bool = True,
         dtype: torch.dtype = torch.float32,
         adapter: Adapter | None = None,
     ) -> None:
-        """`dtype` is the compute precision. The model's weights are in that, or in float32."""
-        self.module, self.vocabulary = model.eval(), vocabulary  # dropout stays off, or training would score otherwise
+        """Wrap a model that computes in `dtype`. Its weights must be in that dtype or in float32."""
+        self.module = model.eval()  # Dropout stays off, or the trainer's logprobs would differ from the sampler's.
+        self.vocabulary, self.dtype, self._adapter = tokenizer, dtype, adapter
         self.size: int = len(model.get_input_embeddings().weight)
         self.hidden_size: int = model.get_output_embeddings().in_features
-        self.max_model_len, self.dtype, self._adapter = context_of(model.config, max_model_len), dtype, adapter
-        self._autocasts = dtype != torch.float32  # Until the weights themselves are rounded.
+        self.max_model_len = context_length(model.config, max_model_len)
+        self._use_autocast = dtype != torch.float32  # This holds until the weights themselves are cast.
         self.checkpoint_above: int | None = None
         self._is_checkpointing = False
-        self.packs_attention = True  # Where the device and the dtype allow it.
+        self.allow_varlen = True
         self.fused_head: Callable[..., torch.Tensor] | None = None
-        self.sight = VisionEncoder(model, vocabulary.processor) if vocabulary.processor else None
-        obstacle = tree_support.enable_tree(model, self.sight) if share_prefixes else "share_prefixes is off"
+        self.vision = VisionEncoder(model, tokenizer.processor) if tokenizer.processor else None
+        obstacle = reference.enable_tree(model, self.vision) if share_prefixes else "share_prefixes is off"
         self.shares_prefixes = obstacle is None
         if obstacle:
-            log.info("this model takes the plain path, without shared prefixes: %s", obstacle)
-        if self.sight:  # a sampled placeholder would stand for a picture that is not there
+            log.info("This model runs on padded batches, without prefix sharing, because %s.", obstacle)
+        if self.vision:  # A sampled placeholder token would stand for an image that does not exist.
             head = model.get_output_embeddings()
-            head.register_buffer(
-                "never_sampled", torch.tensor(self.sight.processor.placeholders).to(model.device), False
-            )
+            placeholders = torch.tensor(self.vision.processor.placeholders).to(model.device)
+            head.register_buffer("never_sampled", placeholders, persistent=False)
             head.register_forward_hook(lambda module, _, logits: logits.index_fill(-1, module.never_sampled, -1e9))
-        self.position_rows = self.sight.position_rows if self.sight else 1
+        self.position_rows = self.vision.position_rows if self.vision else 1
 
     def save(self, folder: Path) -> None:
         (self._adapter.save if self._adapter else self.module.save_pretrained)(folder)
         self.vocabulary.save(folder)
 
-    def leave_tree(self) -> None:
-        """Take the plain padded path from now on."""
+    def disable_prefix_sharing(self) -> None:
         prefix_tree.decoder_of(self.module).set_attn_implementation("sdpa")
         self.shares_prefixes = False
 
     def round_weights(self) -> None:
-        """Hold every weight in the compute precision. Buffers, such as RoPE's frequencies, keep their own."""
+        """Cast every parameter to the compute precision. Buffers, such as RoPE's frequencies, keep their dtype."""
         for parameter in self.module.parameters():
             parameter.data = parameter.data.to(self.dtype)
-        self._autocasts = False
+        self._use_autocast = False
 
     def prepare_for_inference(self) -> None:
         self.round_weights()
         if self.module.device.type == "cpu" and self.dtype == torch.float32:
-            decode.speed_up(self.module)
+            decode.patch_model(self.module)
 
     def apply_cpu_kernels(self) -> None:
         if self.module.device.type == "cpu" and self.dtype == torch.float32:
-            train.speed_up(self.module)
+            train.patch_model(self.module)
 
     def enable_gradient_checkpointing(self, above: int = 0) -> None:
         """Use gradient checkpointing for micro-batches of more than `above` tokens.
@@ -95,49 +95,50 @@ class LanguagePolicy:
                     layer.forward = functools.partial(self._run_layer, layer.forward)
         self.checkpoint_above = above
 
-    def _run_layer(self, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    def _run_layer(self, forward: Callable[..., object], *args: Any, **kwargs: Any) -> object:
         if self._is_checkpointing and torch.is_grad_enabled():
-            return checkpoint(forward, *arguments, use_reentrant=False, **options)
-        return forward(*arguments, **options)
+            return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+        return forward(*args, **kwargs)
 
-    def _begin_micro_batch(self, tokens: int) -> None:
-        self._is_checkpointing = self.checkpoint_above is not None and tokens > self.checkpoint_above
+    def _choose_checkpointing(self, token_count: int) -> None:
+        self._is_checkpointing = self.checkpoint_above is not None and token_count > self.checkpoint_above
 
-    def layers(self) -> list[Any]:
-        """The text decoder's, each of which runs exactly once in a call of `score` on a micro-batch."""
+    def layers(self) -> list[GradientCheckpointingLayer]:
+        """Return the text decoder's layers. Each runs exactly once when `score` is called on a micro-batch."""
         return prefix_tree.layers_of(self.module)
 
-    def places(self, tokens: np.ndarray, inputs: Mapping[str, np.ndarray]) -> Places:
-        """Where a sequence's images and videos are. Raises ValueError if the two do not belong together."""
-        if self.sight:
-            return self.sight.processor.locate(tokens, media.from_inputs(inputs))
+    def places(self, tokens: np.ndarray, inputs: Mapping[str, np.ndarray]) -> MediaSpans:
+        """Return where the images and videos in `inputs` start among `tokens`. Raise ValueError if they don't match."""
+        if self.vision:
+            return self.vision.processor.locate(tokens, media.from_inputs(inputs))
         if inputs:
             raise ValueError("this model takes text only")
         return []
 
-    def keys(self, tokens: np.ndarray, places: Places) -> np.ndarray:
-        """What tells one prefix from another."""
-        return self.sight.keys(tokens, places) if self.sight else tokens
+    def keys(self, tokens: np.ndarray, spans: MediaSpans) -> np.ndarray:
+        """Return the ids by which prefixes are compared: the tokens, with a distinct id for each image or video."""
+        return self.vision.prefix_keys(tokens, spans) if self.vision else tokens
 
-    def position_shift(self, places: Places) -> np.ndarray:
-        """Return how far each row of position ids is from a token's index, for the text after these media."""
-        return self.sight.position_shift(places) if self.sight else np.zeros(1, np.int64)
+    def position_shift(self, spans: MediaSpans) -> np.ndarray:
+        """Return position id minus token index for the text after these media, for each row of position ids."""
+        return self.vision.position_shift(spans) if self.vision else np.zeros(1, np.int64)
 
     def random_tokens(self, count: int, seed: int) -> np.ndarray:
-        """Return text tokens for a start-up check. Low ids are the common ones, which a model knows well."""
-        ids = np.setdiff1d(np.arange(min(self.size, 5000)), self.sight.processor.placeholders if self.sight else [])
-        return np.random.default_rng(seed).choice(ids, count)
+        """Return random text tokens for a start-up check. They have low ids, which are the common tokens."""
+        placeholders = self.vision.processor.placeholders if self.vision else []
+        return np.random.default_rng(seed).choice(np.setdiff1d(np.arange(min(self.size, 5000)), placeholders), count)
 
     def hidden_states(
-        self, branches: Sequence[prefix_tree.Branch], places: Sequence[Places], keep: prefix_tree.Keep | None = None
+        self, branches: Sequence[Branch], spans: Sequence[MediaSpans], write_cache: KVCacheWrite | None = None
     ) -> torch.Tensor:
-        inputs = self.sight.decoder_inputs(branches, places) if self.sight and any(places) else None
-        return prefix_tree.hidden_states(self.module, branches, keep, inputs, self.packs_attention)
+        """Run the model on a prefix tree, and return the last hidden state of each new node: [nodes, hidden]."""
+        inputs = self.vision.decoder_inputs(branches, spans) if self.vision and any(spans) else None
+        return prefix_tree.hidden_states(self.module, branches, write_cache, inputs, self.allow_varlen)
 
-    def arguments(self, tokens: np.ndarray, places: Places) -> dict[str, Any]:
-        """One sequence, for the model's own forward pass."""
-        if self.sight and places:
-            return self.sight.tensors(tokens, [medium for _, medium in places])
+    def arguments(self, tokens: np.ndarray, spans: MediaSpans) -> dict[str, Any]:
+        """Return the keyword arguments with which the model's own forward pass runs on one sequence."""
+        if self.vision and spans:
+            return self.vision.forward_kwargs(tokens, [item for _, item in spans])
         return {"input_ids": torch.tensor(tokens[None], device=self.module.device).long()}
 
     def validate_record(self, record: Experience) -> str | None:
@@ -155,74 +156,72 @@ class LanguagePolicy:
 
     def micro_batches(self, records: Sequence[Experience], budget: int) -> list[list[int]]:
         contexts = SharedSequences(map(self._context, records))
-        return (
-            prefix_tree.split_by_tree_nodes(contexts, budget)
-            if self.shares_prefixes
-            else prefix_tree.split_by_padded_tokens(records, contexts, budget)
-        )
+        if self.shares_prefixes:
+            return prefix_tree.split_by_tree_nodes(contexts, budget)
+        return prefix_tree.split_by_padded_tokens(records, contexts, budget)
 
     def score(self, records: Sequence[Experience], entropy: bool = False, hidden: bool = False) -> PolicyOutput:
         if not self.shares_prefixes and len(records) > 1 and any(record.inputs for record in records):
-            apart = zip(*(self.score([record], entropy, hidden) for record in records), strict=True)
-            return PolicyOutput(*(None if own[0] is None else torch.cat(own) for own in apart))  # type: ignore[arg-type]
-        before = [np.flatnonzero(record.action_mask) - 1 for record in records]  # the positions that predict them
-        with torch.autocast(self.module.device.type, self.dtype, enabled=self._autocasts):
+            # Records with media cannot be padded into one batch, so each is scored alone.
+            fields = zip(*(self.score([record], entropy, hidden) for record in records), strict=True)
+            return PolicyOutput(*(None if parts[0] is None else torch.cat(parts) for parts in fields))  # type: ignore[arg-type]
+        positions = [np.flatnonzero(record.action_mask) - 1 for record in records]  # These predict the trained tokens.
+        with torch.autocast(self.module.device.type, self.dtype, enabled=self._use_autocast):
             if self.shares_prefixes:
-                states, rows = self._on_tree(records, before)
+                states, rows = self._forward_tree(records, positions)
                 targets = targets_of(records, rows)
                 if self.fused_head:
                     scores = self.fused_head(states, targets, entropy, self._is_checkpointing)
                 else:
-                    scores = plain_scores(states, self.module.get_output_embeddings(), targets, entropy, self.size)
+                    scores = chunked_scores(states, self.module.get_output_embeddings(), targets, entropy, self.size)
             else:
-                logits, states, rows = self._padded(records, before)
-                scores = plain_scores(logits, lambda chunk: chunk, targets_of(records, rows), entropy, self.size)
-        states = states[to_device(np.concatenate(rows), states.device)].float() if hidden else states
-        return PolicyOutput(scores[0], scores[1] if entropy else None, hidden=states if hidden else None)
-
-    def _on_tree(
-        self, records: Sequence[Experience], before: list[np.ndarray]
-    ) -> tuple[torch.Tensor, list[np.ndarray]]:
-        """Hidden states, and the rows of them that each record needs."""
-        contexts = SharedSequences(map(self._context, records))
-        order = prefix_tree.tree_order(contexts)
-        branches = prefix_tree.merge(SharedSequences(contexts[position] for position in order))
-        self._begin_micro_batch(sum(len(branch.tokens) for branch in branches))
-        paths = dict(zip(order, branches, strict=True))
-        states = self.hidden_states(branches, [self.places(records[p].tokens, records[p].inputs) for p in order])
-        return states, [paths[position].path[predicting] for position, predicting in enumerate(before)]
+                logits, states, rows = self._forward_padded(records, positions)
+                scores = chunked_scores(logits, lambda chunk: chunk, targets_of(records, rows), entropy, self.size)
+        token_states = states[to_device(np.concatenate(rows), states.device)].float() if hidden else None
+        return PolicyOutput(scores[0], scores[1] if entropy else None, hidden=token_states)
 
     def _context(self, record: Experience) -> np.ndarray:
-        """The keys of the tokens that must be computed: those before the last one on the mask."""
+        """Return the prefix keys of the tokens that must be computed, which are those before the last trained token."""
         keys = self.keys(record.tokens, self.places(record.tokens, record.inputs))
         return keys[: np.flatnonzero(record.action_mask)[-1]]
 
-    def _padded(
-        self, records: Sequence[Experience], before: list[np.ndarray]
+    def _forward_tree(
+        self, records: Sequence[Experience], positions: list[np.ndarray]
+    ) -> tuple[torch.Tensor, list[np.ndarray]]:
+        """Return the hidden states [nodes, hidden], and for each record the rows that hold its `positions`."""
+        contexts = SharedSequences(map(self._context, records))
+        order = prefix_tree.tree_order(contexts)
+        branches = prefix_tree.merge(SharedSequences(contexts[index] for index in order))
+        self._choose_checkpointing(sum(len(branch.tokens) for branch in branches))
+        spans = [self.places(records[index].tokens, records[index].inputs) for index in order]
+        branch_of = dict(zip(order, branches, strict=True))
+        rows = [branch_of[index].path[positions[index]] for index in range(len(records))]
+        return self.hidden_states(branches, spans), rows
+
+    def _forward_padded(
+        self, records: Sequence[Experience], positions: list[np.ndarray]
     ) -> tuple[torch.Tensor, torch.Tensor, list[np.ndarray]]:
-        """The model's own logits, the hidden states behind them, and the rows that each record needs."""
+        """Return the model's own logits and hidden states, and for each record the rows that hold its `positions`."""
         if records[0].inputs:
-            arguments = self.arguments(records[0].tokens, self.places(records[0].tokens, records[0].inputs))
-        else:  # padding is on the right, where a causal model's real tokens cannot see it
+            kwargs = self.arguments(records[0].tokens, self.places(records[0].tokens, records[0].inputs))
+        else:  # The padding is on the right, where a causal model's real tokens cannot see it.
             contexts = [to_device(self._context(record).astype(np.int64), self.module.device) for record in records]
-            arguments = {"input_ids": torch.nn.utils.rnn.pad_sequence(contexts, batch_first=True)}
-        self._begin_micro_batch(arguments["input_ids"].numel())
-        columns = np.arange(arguments["input_ids"].shape[1])
+            kwargs = {"input_ids": torch.nn.utils.rnn.pad_sequence(contexts, batch_first=True)}
+        self._choose_checkpointing(kwargs["input_ids"].numel())
+        columns = np.arange(kwargs["input_ids"].shape[1])
         if self.module._supports_logits_to_keep():
-            columns = np.unique(np.concatenate(before))
-            arguments["logits_to_keep"] = to_device(columns, self.module.device)
-        states: list[torch.Tensor] = []
-        with self.module.get_output_embeddings().register_forward_pre_hook(lambda _, given: states.append(given[0])):
-            logits = self.module(**arguments, use_cache=False).logits
-        return (
-            logits.flatten(0, 1),
-            states[0].flatten(0, 1),
-            [row * len(columns) + np.searchsorted(columns, p) for row, p in enumerate(before)],
-        )
+            columns = np.unique(np.concatenate(positions))
+            kwargs["logits_to_keep"] = to_device(columns, self.module.device)
+        head_inputs: list[torch.Tensor] = []
+        with self.module.get_output_embeddings().register_forward_pre_hook(lambda _, args: head_inputs.append(args[0])):
+            logits = self.module(**kwargs, use_cache=False).logits  # [records, columns, vocab_size]
+        rows = [index * len(columns) + np.searchsorted(columns, positions[index]) for index in range(len(records))]
+        return logits.flatten(0, 1), head_inputs[0].flatten(0, 1), rows
 
 
-def context_of(config: Any, max_model_len: int | None) -> int:
-    own_limit = getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
-    if max_model_len and max_model_len > own_limit:
-        raise ConfigError(f"model.max_model_len is {max_model_len}, but the model's context is {own_limit} tokens.")
-    return max_model_len or own_limit
+def context_length(config: PreTrainedConfig, max_model_len: int | None) -> int:
+    """Return `max_model_len`, which must fit the model's context, or else the length of that context."""
+    model_limit = getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
+    if max_model_len and max_model_len > model_limit:
+        raise ConfigError(f"model.max_model_len is {max_model_len}, but the model's context is {model_limit} tokens.")
+    return max_model_len or model_limit

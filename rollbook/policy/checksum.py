@@ -1,4 +1,4 @@
-"""A checksum of named tensors that depends on every name, dtype and shape, and on where each value lies.
+"""A checksum of named tensors that depends on every name, dtype and shape, and on the position of each value.
 
 A tensor's bytes are read as a grid of 64-bit words, and each row and each column of the grid is summed. Two words that
 change places differ in row or in column, so some sum changes. The sums are then hashed with their positions. All of it
@@ -13,9 +13,9 @@ from collections.abc import Mapping
 
 import torch
 
-_ROW_WORDS = 257  # Odd, or flipping the top bit of every word would leave the sums of the rows as they were.
+_ROW_WORDS = 257  # This must be odd, or flipping the top bit of every word would not change the row sums.
 _ROW_BYTES = 8 * _ROW_WORDS
-_CACHED_ROWS = 256  # about 512 KiB for each CPU thread, so that the second sum reads from the cache
+_CACHED_ROWS = 256  # This is about 512 KiB per CPU thread, so that the second sum reads from the cache.
 
 # SplitMix64's constants, as signed integers.
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
@@ -23,7 +23,7 @@ _MIXING_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2*
 
 
 class Checksum:
-    """Takes tensors one at a time and in any order, and keeps no reference to them."""
+    """Computes the checksum of tensors that are added one at a time, in any order. It keeps no reference to them."""
 
     def __init__(self) -> None:
         self._layout: list[tuple[str, str, list[int]]] = []
@@ -34,7 +34,7 @@ class Checksum:
         self._sums[name] = _grid_sums(_aligned_bytes(tensor))
 
     def value(self) -> str:
-        """This is the only point at which the host waits for the device."""
+        """Return the checksum as hex digits. Only this method makes the host wait for the device."""
         sums = [part for name in sorted(self._sums) for part in self._sums[name]]
         total = 0
         if sums:
@@ -51,7 +51,7 @@ def checksum(tensors: Mapping[str, torch.Tensor]) -> str:
 
 
 def matches(tensors: Mapping[str, torch.Tensor], expected: str | int) -> bool:
-    """An integer is a checksum of format 1, which was the plain sum of all words."""
+    """Return whether the tensors have this checksum. An integer is one of format 1: the plain sum of all words."""
     return (_sum_of_words(tensors) if isinstance(expected, int) else checksum(tensors)) == expected
 
 
@@ -66,8 +66,9 @@ def _aligned_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _grid_sums(data: torch.Tensor) -> list[torch.Tensor]:
-    """The sum of each row, then the sum of each column, then each byte that is left over after the last whole row."""
-    sums, grid_bytes = [], data.numel() // _ROW_BYTES * _ROW_BYTES
+    """Return the row sums of the grid of words, its column sums, and the bytes left over after the last full row."""
+    sums = []
+    grid_bytes = data.numel() // _ROW_BYTES * _ROW_BYTES
     if grid_bytes:
         grid = data[:grid_bytes].view(torch.int64).view(-1, _ROW_WORDS)
         columns = None
@@ -85,7 +86,7 @@ def _mix(words: torch.Tensor) -> torch.Tensor:
     """Hash each word together with its position, in place."""
     words.add_(torch.arange(len(words), device=words.device).mul_(_INCREMENT))
     for shift, multiplier in _MIXING_ROUNDS:
-        words.bitwise_xor_((words >> shift).bitwise_and_(2 ** (64 - shift) - 1))  # torch's shift copies the sign bit
+        words.bitwise_xor_((words >> shift).bitwise_and_(2 ** (64 - shift) - 1))  # The mask undoes sign extension.
         words.mul_(multiplier)
     return words
 

@@ -1,34 +1,35 @@
-"""Copies to a device that do not wait for it, and the state of a GPU's memory.
+"""Helpers for devices: copies that do not block, a GPU's memory statistics, and estimates of a model's memory use."""
 
-Estimates of a language model's memory from its config, for the engine and the trainer to plan with.
-"""
-
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-CONCURRENT_ENGINE_SHARE = 0.2  # Of a GPU, for the engine's cache and activations while the trainer works beside it.
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+# The engine's KV cache and activations get this share of a GPU on which the trainer runs at the same time.
+CONCURRENT_ENGINE_SHARE = 0.2
 
 
-def kv_bytes_per_token(config: Any, element_size: int) -> int:
-    """This takes every layer for an attention layer, so it is too high for recurrent ones."""
+def kv_bytes_per_token(config: "PreTrainedConfig", element_size: int) -> int:
+    """Estimate the KV cache's size per token. Every layer counts as attention, so it is too high for recurrent ones."""
     heads = getattr(config, "num_attention_heads", None) or 1
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    # Latent attention gives the size of a key, which is no smaller than a value, under a name of its own.
+    # Models with latent attention call the size of a key `qk_head_dim`. Their values are no larger.
     head_dim = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or config.hidden_size // heads
     return int(2 * config.num_hidden_layers * kv_heads * head_dim * element_size)
 
 
-def prefill_bytes_per_token(config: Any, element_size: int) -> int:
-    """Return what one layer holds at once without gradients: three of the MLP's activations, and the norm's copies."""
+def prefill_bytes_per_token(config: "PreTrainedConfig", element_size: int) -> int:
+    """Estimate a layer's peak memory per token without gradients: three MLP activations, and the norm's copies."""
     intermediate_size = getattr(config, "intermediate_size", None)
-    widest = intermediate_size if isinstance(intermediate_size, int) else 4 * config.hidden_size
-    return int((3 * widest + 10 * config.hidden_size) * element_size)
+    mlp_width = intermediate_size if isinstance(intermediate_size, int) else 4 * config.hidden_size
+    return int((3 * mlp_width + 10 * config.hidden_size) * element_size)
 
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """An ordinary copy to a GPU waits for all the work that is queued there. A copy from pinned memory does not."""
+    """Copy an array to a device. It goes through pinned memory, so that it does not wait for a GPU's queued work."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
@@ -44,14 +45,14 @@ def total_bytes(device: torch.device) -> int:
 
 
 def take_peak_bytes(device: torch.device) -> int:
-    """Return the most that this process has had allocated on a GPU since the last call."""
+    """Return this process's peak allocation on a GPU since the last call, and reset the peak."""
     peak = torch.cuda.max_memory_allocated(device)
     torch.cuda.reset_peak_memory_stats(device)
     return peak
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """torch has a class for a GPU's failed allocation, and only a message for a CPU's."""
+    """Return whether an allocation failed. torch has an exception class for that on a GPU, but not on a CPU."""
     return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
 
 

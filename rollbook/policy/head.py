@@ -1,4 +1,4 @@
-"""From hidden states to the logprobs of the trained tokens, with the logits made a chunk at a time."""
+"""Compute the logprobs of trained tokens from hidden states, with only a chunk of the logits in memory at a time."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -12,56 +12,61 @@ from rollbook.experience import Experience
 from rollbook.policy.devices import to_device
 from rollbook.policy.sampling import SamplingParams, entropy, token_logprobs
 
-CHUNK_LOGITS = 2**25  # Logits that are made at once.
-KEPT_CHUNKS = 3  # Later chunks are not kept for the backward pass, but made again.
+CHUNK_LOGITS = 2**25  # the number of logits in one chunk
+KEPT_CHUNKS = 3  # Autograd keeps this many chunks for the backward pass, which recomputes the others.
 
-Head = Callable[[torch.Tensor], torch.Tensor]
+Head = Callable[[torch.Tensor], torch.Tensor]  # from hidden states [rows, hidden] to logits [rows, vocab_size]
 
 
 class Targets(NamedTuple):
     """The trained tokens of a micro-batch that were sampled with the same parameters."""
 
     sampling: SamplingParams
-    positions: np.ndarray  # Among all the micro-batch's trained tokens.
-    rows: np.ndarray  # Of the hidden state that predicts each.
+    positions: np.ndarray  # each token's index among all the trained tokens of the micro-batch
+    rows: np.ndarray  # the row of the hidden state that predicts each token
     tokens: np.ndarray
 
 
 def targets_of(records: Sequence[Experience], rows: Sequence[np.ndarray]) -> list[Targets]:
+    """Group the records' trained tokens by sampling parameters. `rows[i]` are the rows that predict record i's."""
     all_rows = np.concatenate(rows)
     tokens = np.concatenate([record.tokens[record.action_mask] for record in records]).astype(np.int64)
-    alike: dict[SamplingParams, list[np.ndarray]] = defaultdict(list)
+    ranges: dict[SamplingParams, list[np.ndarray]] = defaultdict(list)
     start = 0
     for record, record_rows in zip(records, rows, strict=True):
         sampling = SamplingParams(record.temperature, record.top_p, record.top_k)
-        alike[sampling].append(np.arange(start, start := start + len(record_rows)))
-    joined = {sampling: np.concatenate(positions) for sampling, positions in alike.items()}
-    return [Targets(sampling, index, all_rows[index], tokens[index]) for sampling, index in joined.items()]
+        ranges[sampling].append(np.arange(start, start + len(record_rows)))
+        start += len(record_rows)
+    positions = {sampling: np.concatenate(ranges[sampling]) for sampling in ranges}
+    return [Targets(sampling, index, all_rows[index], tokens[index]) for sampling, index in positions.items()]
 
 
 def in_token_order(scores: Sequence[torch.Tensor], positions: Sequence[np.ndarray]) -> torch.Tensor:
+    """Concatenate the chunks' scores along the token axis, and sort them by their positions in the micro-batch."""
     order = to_device(np.argsort(np.concatenate(positions)), scores[0].device)
     return torch.cat(list(scores), dim=1).index_select(1, order)
 
 
-def plain_scores(
-    states: torch.Tensor, head: Head, targets: Sequence[Targets], with_entropy: bool, vocabulary_size: int
+def chunked_scores(
+    states: torch.Tensor, head: Head, targets: Sequence[Targets], with_entropy: bool, vocab_size: int
 ) -> torch.Tensor:
-    """Return [1, tokens] of logprobs, or [2, tokens] with the entropies. Each distinct row's logits are made once."""
+    """Return the logprobs as [1, tokens], or [2, tokens] with the entropies. Tokens with one row share its logits."""
 
     def score(chunk: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor, sampling: SamplingParams) -> torch.Tensor:
-        logprobs = token_logprobs(logits := head(chunk), rows, tokens, sampling)
+        logits = head(chunk)
+        logprobs = token_logprobs(logits, rows, tokens, sampling)
         return torch.stack([logprobs, entropy(logits, sampling)[rows]]) if with_entropy else logprobs[None]
 
+    chunk_rows = max(1, CHUNK_LOGITS // vocab_size)
+    kept_chunks = 1 if with_entropy else KEPT_CHUNKS  # With the entropy, autograd keeps three times as much per chunk.
     scores: list[torch.Tensor] = []
-    positions, chunk_rows = [], max(1, CHUNK_LOGITS // vocabulary_size)
+    positions = []
     for target in targets:
-        distinct, rows = np.unique(target.rows, return_inverse=True)
-        for index, chunk in enumerate(states[to_device(distinct, states.device)].split(chunk_rows)):
-            inside = rows // chunk_rows == index
-            rows_in_chunk = to_device(rows[inside] % chunk_rows, states.device)
-            arguments = (chunk, rows_in_chunk, to_device(target.tokens[inside], states.device), target.sampling)
-            is_kept = len(scores) < (1 if with_entropy else KEPT_CHUNKS)  # The entropy keeps three times as much.
-            scores.append(score(*arguments) if is_kept else checkpoint(score, *arguments, use_reentrant=False))
-            positions.append(target.positions[inside])
+        distinct_rows, rows = np.unique(target.rows, return_inverse=True)
+        for index, chunk in enumerate(states[to_device(distinct_rows, states.device)].split(chunk_rows)):
+            in_chunk = rows // chunk_rows == index
+            rows_in_chunk = to_device(rows[in_chunk] % chunk_rows, states.device)
+            args = (chunk, rows_in_chunk, to_device(target.tokens[in_chunk], states.device), target.sampling)
+            scores.append(score(*args) if len(scores) < kept_chunks else checkpoint(score, *args, use_reentrant=False))
+            positions.append(target.positions[in_chunk])
     return in_token_order(scores, positions)

@@ -1,4 +1,4 @@
-"""Put the configured policy on its device, in the same state in every process."""
+"""Load the configured policy onto its device. This module imports no transformers, which a game does not need."""
 
 import os
 from typing import Any
@@ -10,46 +10,47 @@ from rollbook.config import Config
 from rollbook.config.schema import ModelConfig
 from rollbook.errors import ConfigError
 
+_ALL_THREADS = torch.get_num_threads()
+
 
 def load_policy(config: Config, device: torch.device) -> Any:
-    if "OMP_NUM_THREADS" not in os.environ:  # more threads than cores slow each process many times over
-        torch.set_num_threads(max(1, _ALL_THREADS // _working_at_once(config)))
-    torch.manual_seed(config.seed)  # a policy that starts from random weights starts from the same ones on both sides
+    if "OMP_NUM_THREADS" not in os.environ:  # More threads than cores would slow every process many times over.
+        torch.set_num_threads(max(1, _ALL_THREADS // _concurrent_processes(config)))
+    torch.manual_seed(config.seed)  # Randomly initialised weights must be the same in the explorer and the trainer.
     return plugins.build("policy", config.model.policy).load(config.model, device)
 
 
 def load_teacher(config: Config, path: str, student: Any) -> Any:
+    """Load the frozen teacher for distillation, and check that it can score the student's tokens."""
     model = config.model.model_copy(update={"path": path, "lora": None, "max_model_len": None})
     teacher = load_policy(config.model_copy(update={"model": model}), student.module.device)
     if teacher.vocabulary.tokenizer.get_vocab() != student.vocabulary.tokenizer.get_vocab():
-        raise ConfigError(f"The teacher {path} has another tokenizer than model.path, so it cannot score its tokens.")
+        raise ConfigError(f"The teacher {path} must have the same tokenizer as model.path, to score its tokens.")
     if teacher.max_model_len < student.max_model_len:
         raise ConfigError(f"The teacher's context is {teacher.max_model_len} tokens. Set model.max_model_len to that.")
     teacher.module.requires_grad_(False)
     return teacher
 
 
-def choose_device(name: str, offset: int = 0) -> torch.device:
-    """`offset` is a trainer's rank on its machine: its ranks take one GPU each, from the one that is named."""
+def choose_device(name: str, local_rank: int = 0) -> torch.device:
+    """Return the device that a setting names. A trainer's ranks take consecutive GPUs from that one on."""
     count = torch.cuda.device_count()
     if name == "cpu" or (name == "auto" and not count):
         return torch.device("cpu")
-    if (index := int(name.partition(":")[2] or 0) + offset) >= count:
+    index = int(name.partition(":")[2] or 0) + local_rank
+    if index >= count:
         raise ConfigError(f"The device cuda:{index} was asked for, but torch sees {count} CUDA devices.")
     return torch.device("cuda", index)
 
 
 def dtype_for(model: ModelConfig, device: torch.device) -> torch.dtype:
-    """Of the arithmetic."""
+    """Return the compute precision. `auto` means bfloat16 on a GPU that supports it natively, and otherwise float32."""
     if model.dtype != "auto":
         return torch.bfloat16 if model.dtype == "bfloat16" else torch.float32
-    is_fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if is_fast else torch.float32
+    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bfloat16 else torch.float32
 
 
-def _working_at_once(config: Config) -> int:
-    explorers, ranks = config.launcher.explorers if config.purpose == "rollouts" else 0, config.launcher.ranks
-    return max(explorers, ranks) if config.sync.lockstep else explorers + ranks
-
-
-_ALL_THREADS = torch.get_num_threads()
+def _concurrent_processes(config: Config) -> int:
+    explorers = config.launcher.explorers if config.purpose == "rollouts" else 0
+    return max(explorers, config.launcher.ranks) if config.sync.lockstep else explorers + config.launcher.ranks

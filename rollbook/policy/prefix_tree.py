@@ -1,9 +1,13 @@
-"""Split a batch's sequences into passes of about so many computed tokens.
+"""Run a transformers model on a prefix tree, so that a prefix that several sequences share is computed once.
 
-Run a transformers model on a prefix tree, so that what sequences share is computed once.
+Every distinct prefix is a node, which has a slot for the keys and values of its last token. The nodes go through the
+model as one flat sequence, and attention lets each node see only the slots on its path from the root. Training, prefill
+and decoding all work this way. For example, the sequences ABC and ABD become the flat sequence ABCD and two branches:
 
-Every distinct prefix is a node with a slot for its keys and values. The nodes go through the model as one flat row,
-and attention lets each see only the slots on its own path. Training, prefill and decoding all use this.
+    Branch(path=[0, 1, 2], tokens=[A, B, C])
+    Branch(path=[0, 1, 3], tokens=[D])
+
+The functions at the end of this file split a batch into micro-batches, with or without the tree.
 """
 
 import functools
@@ -12,154 +16,167 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface, GradientCheckpointingLayer
+from transformers import AttentionInterface, AttentionMaskInterface, GradientCheckpointingLayer, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from rollbook.experience import Experience
 from rollbook.policy.devices import to_device
-from rollbook.policy.tree_attention import Attention, Branch
+from rollbook.policy.tree_attention import Branch, KVCacheWrite, TreeAttention
 from rollbook.utils.token_arrays import shared_prefix
 
-IMPLEMENTATION = "rollbook_tree"
+IMPLEMENTATION = "rollbook_tree"  # the name under which transformers knows tree attention
 
-# Takes a layer's number and its new keys and values, and returns those of all slots. Shapes: [heads, slots, width].
-Keep = Callable[[int, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+AttentionLayer = Any  # A model's attention module. transformers has no base class for these.
 
 
-class Unsupported(Exception):
-    """The model's attention does something that the tree does not reproduce."""
+class UnsupportedAttention(Exception):
+    """The model's attention does something that tree attention does not reproduce."""
 
 
 def merge(sequences: Sequence[np.ndarray]) -> list[Branch]:
-    """A branch for each sequence, whose slots are the nodes' places in the flat row. Sorted input shares most."""
+    """Build the tree, and return one branch for each sequence. A node's slot is its index in the flat sequence.
+
+    A sequence shares nodes only with the one before it, so the sequences should be in `tree_order`.
+    """
     branches: list[Branch] = []
-    nodes, path = 0, np.empty(0, np.int64)
+    node_count, path = 0, np.empty(0, np.int64)
     for index, sequence in enumerate(sequences):
         shared = shared_prefix(sequences[index - 1], sequence) if index else 0
-        continues = bool(branches) and shared == len(branches[-1].path)
-        if not continues or len(sequence) > len(path):  # Spare capacity lets an episode's turns share one array.
-            path = np.concatenate((path[:shared], np.empty((1 + continues) * len(sequence) - shared, np.int64)))
-        path[shared : len(sequence)] = np.arange(nodes, nodes + len(sequence) - shared)
+        extends_previous = bool(branches) and shared == len(branches[-1].path)
+        if not extends_previous or len(sequence) > len(path):
+            # Spare capacity lets the paths of an episode's turns be views of one array.
+            capacity = 2 * len(sequence) if extends_previous else len(sequence)
+            path = np.concatenate((path[:shared], np.empty(capacity - shared, np.int64)))
+        path[shared : len(sequence)] = np.arange(node_count, node_count + len(sequence) - shared)
         branches.append(Branch(path[: len(sequence)], sequence[shared:].copy()))
-        nodes += len(sequence) - shared
+        node_count += len(sequence) - shared
     return branches
 
 
-def decoder_of(model: Any) -> Any:
-    """The part of a model between its embeddings and its output head."""
+def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
+    """Return the text decoder, which is the model without its output head and without a vision tower."""
     return model.base_model if model.config.get_text_config() is model.config else model.get_decoder()
 
 
-def layers_of(model: Any) -> list[Any]:
+def layers_of(model: PreTrainedModel) -> list[GradientCheckpointingLayer]:
     """Return the text decoder's layers."""
     return [module for module in decoder_of(model).modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def hidden_states(
-    model: Any,
+    model: PreTrainedModel,
     branches: Sequence[Branch],
-    keep: Keep | None = None,
+    write_cache: KVCacheWrite | None = None,
     inputs: dict[str, torch.Tensor] | None = None,
-    may_pack: bool = True,
+    allow_varlen: bool = True,
 ) -> torch.Tensor:
-    """The last hidden state of each node to be computed, one branch after another: [nodes, hidden].
+    """Run the text decoder on the branches' tokens, and return their last hidden states in order: [nodes, hidden].
 
-    `inputs` are the decoder's arguments in place of the branches' tokens and positions.
+    With images, the caller passes embeddings and position ids as `inputs`, and they replace the tokens and positions.
     """
-    device = model.device
     if inputs is None:
-        arrays = {"input_ids": [each.tokens for each in branches], "position_ids": [b.positions for b in branches]}
-        inputs = {name: to_device(np.concatenate(ids), device).long()[None] for name, ids in arrays.items()}
+        tokens = np.concatenate([branch.tokens for branch in branches])
+        positions = np.concatenate([branch.positions for branch in branches])
+        arrays = {"input_ids": tokens, "position_ids": positions}
+        inputs = {name: to_device(array, model.device).long()[None] for name, array in arrays.items()}
     output = decoder_of(model)(
         **inputs,
-        attention_mask=torch.ones(1, 1, 1, 1, device=device),  # with four axes, the model builds no mask of its own
+        attention_mask=torch.ones(1, 1, 1, 1, device=model.device),  # Given a 4D mask, the model builds none itself.
         use_cache=False,
-        tree=(Attention(branches, may_pack), keep),
+        tree=TreeAttention(branches, write_cache, allow_varlen),
     )
-    hidden: torch.Tensor = output.last_hidden_state[0]
-    return hidden
+    return output.last_hidden_state[0]
 
 
-def window_of(attention: Any) -> int | None:
-    """A layer's sliding window, by its config."""
-    kinds = getattr(attention.config, "layer_types", None)
-    slides = kinds[attention.layer_idx] == "sliding_attention" if kinds else True
-    return (getattr(attention.config, "sliding_window", None) or None) if slides else None
+def sliding_window_of(attention: AttentionLayer) -> int | None:
+    """Return the sliding window that the model's config gives this attention layer, or None for full attention."""
+    layer_types = getattr(attention.config, "layer_types", None)
+    if layer_types and layer_types[attention.layer_idx] != "sliding_attention":
+        return None
+    return getattr(attention.config, "sliding_window", None) or None
 
 
 def attend(
-    module: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
+    module: AttentionLayer,
+    query: torch.Tensor,  # [1, heads, nodes, head_dim]
+    key: torch.Tensor,  # [1, kv_heads, nodes, head_dim]
     value: torch.Tensor,
-    mask: Any,
-    tree: Any = None,
-    **options: Any,
+    mask: torch.Tensor | None,
+    tree: TreeAttention | None = None,
+    **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
+    """Compute one layer's attention when transformers calls for it. Without a `tree`, this is ordinary SDPA."""
     if tree is None:
-        return sdpa_attention_forward(module, query, key, value, mask, **options)
-    attention, keep = tree
-    window = _window(module, options)
-    keys, values = keep(module.layer_idx, key[0], value[0]) if keep else (key[0], value[0])
-    return attention(query[0], keys, values, window, options.get("scaling"))[None], None
+        return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
+    for feature in ("softcap", "s_aux", "position_bias"):
+        if kwargs.get(feature) is not None:
+            raise UnsupportedAttention(f"its attention uses {feature}")
+    # The start-up probe is too short to reveal a wrong window, so the layer and its config must agree on it.
+    window = sliding_window_of(module)
+    if (kwargs.get("sliding_window") or None) != window:
+        raise UnsupportedAttention("its layers do not report their sliding window")
+    layer = getattr(module, "layer_idx", 0)  # Only the KV cache needs it, and not every architecture has it.
+    return tree(layer, query[0], key[0], value[0], window, kwargs.get("scaling"))[None], None
 
 
-def _window(module: Any, options: dict[str, Any]) -> int | None:
-    """The layer's sliding window. A short probe cannot see one, so the layer and its config must agree on it."""
-    for name in ("softcap", "s_aux", "position_bias"):
-        if options.get(name) is not None:
-            raise Unsupported(f"its attention uses {name}")
-    if (options.get("sliding_window") or None) != (window := window_of(module)):
-        raise Unsupported("its layers do not report their sliding window")
-    return window
+def register_attention(name: str, function: Callable[..., tuple[torch.Tensor, None]]) -> None:
+    """Make `function` available to every transformers model as the attention implementation `name`."""
+    AttentionInterface.register(name, function)
+    AttentionMaskInterface.register(name, sdpa_mask)
 
 
-AttentionInterface.register(IMPLEMENTATION, attend)
-AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
+register_attention(IMPLEMENTATION, attend)
 
 
 def tree_order(contexts: Sequence[np.ndarray]) -> list[int]:
-    """Any order of the bytes puts sequences with a common prefix side by side.
+    """Return the contexts' indices in an order that puts contexts with a common prefix next to each other.
 
-    They are compared in pairs, because sort keys would hold a copy of every turn's context at once.
+    Sorting by bytes does that. Pairs are compared, because sort keys would hold a copy of every context at once.
     """
 
     def compare(left: int, right: int) -> int:
-        first, second = contexts[left].tobytes(), contexts[right].tobytes()
-        return (first > second) - (first < second)
+        left_bytes, right_bytes = contexts[left].tobytes(), contexts[right].tobytes()
+        return (left_bytes > right_bytes) - (left_bytes < right_bytes)
 
     return sorted(range(len(contexts)), key=functools.cmp_to_key(compare))
 
 
 def split_by_tree_nodes(contexts: Sequence[np.ndarray], budget: int) -> list[list[int]]:
-    """A sequence goes with the one that extends it, at no cost. So a long episode is one pass, not one a turn."""
+    """Split the contexts' indices into micro-batches whose prefix trees have at most `budget` nodes, where possible.
+
+    A context that is a prefix of another adds no nodes, so it always goes with that one. All the turns of a long
+    episode therefore share one micro-batch.
+    """
     order = tree_order(contexts)
     batches: list[list[int]] = []
-    riders: list[int] = []
-    cost = 0
-    for position, following in zip(order, [*order[1:], None], strict=True):
-        context = contexts[position]
-        riders.append(position)
-        if following is not None and shared_prefix(context, contexts[following]) == len(context):
+    chain: list[int] = []  # Each of these contexts is a prefix of the next one.
+    node_count = 0
+    for index, next_index in zip(order, [*order[1:], None], strict=True):
+        context = contexts[index]
+        chain.append(index)
+        if next_index is not None and shared_prefix(context, contexts[next_index]) == len(context):
             continue
-        cost += len(context) - (shared_prefix(contexts[batches[-1][-1]], context) if batches else 0)
-        if not batches or cost > budget:
+        node_count += len(context) - (shared_prefix(contexts[batches[-1][-1]], context) if batches else 0)
+        if not batches or node_count > budget:
             batches.append([])
-            cost = len(context)
-        batches[-1] += riders
-        riders = []
+            node_count = len(context)
+        batches[-1] += chain
+        chain = []
     return batches
 
 
 def split_by_padded_tokens(
     records: Sequence[Experience], contexts: Sequence[np.ndarray], budget: int
 ) -> list[list[int]]:
-    """Sequences of like length go together. One with images or video goes alone."""
-    texts = sorted((p for p, record in enumerate(records) if not record.inputs), key=lambda p: len(contexts[p]))
+    """Split the records' indices into micro-batches of at most `budget` tokens with padding, where possible.
+
+    Records of similar length go together. A record with images or video gets a micro-batch of its own.
+    """
+    text_only = [index for index, record in enumerate(records) if not record.inputs]
     batches: list[list[int]] = []
-    for position in texts:
-        if not batches or len(contexts[position]) * (len(batches[-1]) + 1) > budget:
+    for index in sorted(text_only, key=lambda index: len(contexts[index])):
+        if not batches or len(contexts[index]) * (len(batches[-1]) + 1) > budget:
             batches.append([])
-        batches[-1].append(position)
-    return batches + [[position] for position, record in enumerate(records) if record.inputs]
+        batches[-1].append(index)
+    return batches + [[index] for index, record in enumerate(records) if record.inputs]

@@ -1,78 +1,135 @@
-"""The model's own forward pass in float32. Every faster way to run the model is checked against it at start-up."""
+"""Start-up checks that compare a faster way of running the model with the model's own forward pass in float32."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
+import numpy as np
 import torch
+from transformers import PreTrainedModel
 
+from rollbook.media import MediaItem
 from rollbook.policy import prefix_tree
+from rollbook.policy.vision.encoder import MediaSpans, VisionEncoder
+
+# A small prefix tree, the media in each of its sequences, and the model's own logits for them: [tokens, vocab_size].
+_Probe = tuple[list[prefix_tree.Branch], list[MediaSpans], torch.Tensor]
 
 
-@contextmanager
-def in_float32(model: Any) -> Iterator[None]:
-    """Compute in float32 whatever the weights' dtype, without gradients.
+def enable_tree(model: PreTrainedModel, vision: VisionEncoder | None) -> str | None:
+    """Switch the model to tree attention if that reproduces its logits. Otherwise leave it alone and return why."""
+    decoder = prefix_tree.decoder_of(model)
+    if obstacle := _obstacle_in_config(decoder):
+        return obstacle
+    with _in_float32(model):
+        branches, spans, expected = _image_probe(model, vision) if vision else _text_probe(model)
+        decoder.set_attn_implementation(prefix_tree.IMPLEMENTATION)
+        try:
+            inputs = vision.decoder_inputs(branches, spans) if vision else None
+            logits = model.get_output_embeddings()(prefix_tree.hidden_states(model, branches, inputs=inputs))
+            gap = (logits[np.concatenate([branch.path for branch in branches])] - expected).abs().max()
+            obstacle = None if gap <= 1e-4 * expected.abs().max() else "its logits differ on a prefix tree"
+        except prefix_tree.UnsupportedAttention as error:
+            obstacle = str(error)
+        except Exception as error:  # The model can be of any architecture, and need not accept the tree's arguments.
+            obstacle = f"it fails on a prefix tree ({error!r})"
+    if obstacle:
+        decoder.set_attn_implementation("sdpa")
+    return obstacle
 
-    A float32 copy of a large model may not fit, so each decoder layer is converted only while it runs.
-    """
-    layers = prefix_tree.layers_of(model)
-    in_layers = {parameter for layer in layers for parameter in layer.parameters()}
-    with torch.no_grad(), ExitStack() as whole, ExitStack() as running_layer:
 
-        def convert(layer: torch.nn.Module, _: object) -> None:
-            running_layer.enter_context(_converted(layer.parameters()))
-
-        whole.enter_context(_converted(parameter for parameter in model.parameters() if parameter not in in_layers))
-        for layer in layers:
-            whole.enter_context(layer.register_forward_pre_hook(convert))
-            whole.enter_context(layer.register_forward_hook(lambda *_: running_layer.close()))
-        yield
+def _text_probe(model: PreTrainedModel) -> _Probe:
+    """Return a probe of two random sequences with a common prefix."""
+    tokens = np.random.default_rng(0).integers(len(model.get_input_embeddings().weight), size=(2, 8))
+    tokens[1, :3] = tokens[0, :3]
+    return prefix_tree.merge(list(tokens)), [], _hf_logits(model, tokens).flatten(0, 1)
 
 
-def plain_logprobs(model: Any, tokens: list[int], count: int) -> torch.Tensor:
-    """Return the logprobs of a sequence's last `count` tokens at temperature 1, by the model's own forward pass."""
-    ids = torch.tensor(tokens, device=model.device)
-    logits: torch.Tensor = model(input_ids=ids[None, :-1], use_cache=False).logits[0, -count:]
-    return logits.float().log_softmax(-1).gather(1, ids[-count:, None])[:, 0]
+def _image_probe(model: PreTrainedModel, vision: VisionEncoder) -> _Probe:
+    """Return a probe of two sequences: text with an image in the middle, and the same text without the image."""
+    image = MediaItem(np.random.default_rng(0).integers(256, size=(64, 256, 3), dtype=np.uint8))
+    text = np.array([token for token in range(5, 16) if token not in vision.processor.placeholders])
+    tokens = np.concatenate((text[:5], vision.processor.ids(image), text[5:]))
+    spans = vision.processor.locate(tokens, [image])
+    logits_with_image = model(**vision.forward_kwargs(tokens, [image]), use_cache=False).logits[0]
+    logits = torch.cat([logits_with_image, _hf_logits(model, text[None])[0]])
+    return prefix_tree.merge([vision.prefix_keys(tokens, spans), text]), [spans, []], logits
+
+
+def _obstacle_in_config(decoder: PreTrainedModel) -> str | None:
+    """Return a reason against tree attention that a probe would miss, with its short sequences and small logits."""
+    config = decoder.config
+    if other_types := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"it has layers of type {', '.join(sorted(other_types))}"
+    if config._attn_implementation != "sdpa" or not decoder._supports_attention_backend:
+        return "its attention cannot be replaced"
+    if getattr(config, "final_logit_softcapping", None):
+        return "it soft-caps its logits"
+    if any(rope_type in str(getattr(config, "rope_parameters", None)) for rope_type in ("dynamic", "longrope")):
+        return "its position encoding depends on the longest sequence in a batch"
+    return None
 
 
 class Disagreement(Exception):
-    """A fast path computes something other than the plain model."""
+    """A fast path gives different results from the model's own forward pass."""
 
 
 def describe(error: Exception) -> str:
-    """Return one line for the log. A compiler's message can fill pages."""
+    """Summarise an exception in one line for the log, since a compiler's message can fill pages."""
     message = " ".join(str(error).split())[:300]
     return message if isinstance(error, Disagreement) else f"{type(error).__name__}: {message}"
 
 
 class Logprobs:
-    """The model's own logprobs of each sequence's last tokens, to check a fast path against.
+    """Holds the model's own logprobs of the last `counts[i]` tokens of each sequence, to check a fast path against.
 
-    Rounding differs much from model to model. So a fast path may be three times as far from the float32 result as the
-    model's own forward pass is in the compute precision, and no further.
+    Rounding error varies widely between models. So a fast path may be up to three times as far from the float32 result
+    as the model's own forward pass is in the compute precision.
     """
 
     @torch.no_grad()
-    def __init__(self, model: Any, sequences: list[list[int]], counts: list[int]) -> None:
-        def own_logprobs() -> torch.Tensor:
-            return torch.cat([plain_logprobs(model, *pair) for pair in zip(sequences, counts, strict=True)])
+    def __init__(self, model: PreTrainedModel, sequences: list[list[int]], counts: list[int]) -> None:
+        def hf_logprobs(tokens: list[int], count: int) -> torch.Tensor:
+            logits = _hf_logits(model, np.array([tokens[:-1]]))[0, -count:]
+            targets = torch.tensor(tokens[-count:], device=model.device)
+            return logits.float().log_softmax(-1).gather(1, targets[:, None])[:, 0]
 
-        rounded = own_logprobs()
-        with in_float32(model):
-            self._exact = own_logprobs()
-        self._allowed = 3 * (rounded - self._exact).abs().mean().item() + 1e-3
+        rounded = torch.cat(list(map(hf_logprobs, sequences, counts)))
+        with _in_float32(model):
+            self._exact = torch.cat(list(map(hf_logprobs, sequences, counts)))
+        self._tolerance = 3 * (rounded - self._exact).abs().mean().item() + 1e-3
 
     def check(self, logprobs: torch.Tensor) -> None:
         error = (logprobs.to(self._exact.device) - self._exact).abs().mean().item()
-        if not error <= self._allowed:
-            raise Disagreement(
-                f"its logprobs are {error:.3g} from the model's own, and rounding explains {self._allowed:.3g}"
-            )
+        if not error <= self._tolerance:  # Written this way, NaN fails too.
+            raise Disagreement(f"its logprobs are off by {error:.3g}, and rounding explains only {self._tolerance:.3g}")
+
+
+def _hf_logits(model: PreTrainedModel, tokens: np.ndarray) -> torch.Tensor:
+    return model(input_ids=torch.from_numpy(tokens).to(model.device), use_cache=False).logits
 
 
 @contextmanager
-def _converted(parameters: Iterable[torch.nn.Parameter]) -> Iterator[None]:
+def _in_float32(model: PreTrainedModel) -> Iterator[None]:
+    """Make the model compute in float32 and without gradients, whatever the dtype of its weights.
+
+    A float32 copy of a large model may not fit in memory, so each decoder layer is upcast only while it runs.
+    """
+    layers = prefix_tree.layers_of(model)
+    in_layers = {parameter for layer in layers for parameter in layer.parameters()}
+    with torch.no_grad(), ExitStack() as stack, ExitStack() as running_layer:
+
+        def upcast_layer(layer: torch.nn.Module, _: object) -> None:
+            running_layer.enter_context(_upcast(layer.parameters()))
+
+        stack.enter_context(_upcast(parameter for parameter in model.parameters() if parameter not in in_layers))
+        for layer in layers:
+            stack.enter_context(layer.register_forward_pre_hook(upcast_layer))
+            stack.enter_context(layer.register_forward_hook(lambda *_: running_layer.close()))
+        yield
+
+
+@contextmanager
+def _upcast(parameters: Iterable[torch.nn.Parameter]) -> Iterator[None]:
     originals = [(parameter, parameter.data) for parameter in parameters]
     try:
         for parameter, original in originals:

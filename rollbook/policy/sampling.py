@@ -1,4 +1,4 @@
-"""The distribution that tokens are sampled from. The engine and the trainer both take it from here, so they agree."""
+"""Apply temperature, top-k and top-p to logits. The engine and the trainer share this code, so their logprobs agree."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-SORTED_LOGITS = 2**25  # Top-k and top-p sort this many logits at a time, which bounds their memory.
+SORTED_LOGITS = 2**25  # Top-k and top-p sort this many logits at a time, which bounds their memory use.
 
 
 class SamplingParams(NamedTuple):
@@ -15,7 +15,7 @@ class SamplingParams(NamedTuple):
     top_k: int = 0
 
 
-def scaled(logits: torch.Tensor, sampling: SamplingParams) -> torch.Tensor:
+def _apply_temperature(logits: torch.Tensor, sampling: SamplingParams) -> torch.Tensor:
     """Return the logits in float32, divided by the temperature. Temperature 0 acts through `kept_tokens` instead."""
     return logits.float() if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
 
@@ -32,7 +32,7 @@ def kept_tokens(logits: torch.Tensor, sampling: SamplingParams) -> torch.Tensor 
     if sampling.top_p == 1 and not sampling.top_k:
         return None
     chunks = logits.split(max(1, SORTED_LOGITS // logits.shape[-1]))
-    return torch.cat([_top_tokens(scaled(chunk, sampling), sampling) for chunk in chunks])
+    return torch.cat([_top_k_top_p_mask(_apply_temperature(chunk, sampling), sampling) for chunk in chunks])
 
 
 def truncated(logits: torch.Tensor, sampling: SamplingParams) -> torch.Tensor:
@@ -48,37 +48,39 @@ def token_logprobs(
 
     A token that has left the top-k or top-p set since it was sampled is added to the set, so it stays finite.
     """
-    kept, logits = kept_tokens(logits, sampling), scaled(logits, sampling)
+    kept = kept_tokens(logits, sampling)
+    logits = _apply_temperature(logits, sampling)
     if kept is None:
         return _ChosenLogprobs.apply(logits, rows, tokens)
     chosen = logits[rows, tokens]
-    total = logits.masked_fill(~kept, -math.inf).logsumexp(-1)[rows]
-    return chosen - torch.where(kept[rows, tokens], total, torch.logaddexp(total, chosen))
+    log_normalizer = logits.masked_fill(~kept, -math.inf).logsumexp(-1)[rows]
+    return chosen - torch.where(kept[rows, tokens], log_normalizer, torch.logaddexp(log_normalizer, chosen))
 
 
 def entropy(logits: torch.Tensor, sampling: SamplingParams) -> torch.Tensor:
     """Return each row's entropy, after temperature but before top-k and top-p."""
-    logprobs = scaled(logits, sampling).log_softmax(-1)
+    logprobs = _apply_temperature(logits, sampling).log_softmax(-1)
     return -(logprobs.exp() * logprobs).sum(-1)
 
 
 class _ChosenLogprobs(torch.autograd.Function):
-    """`logits.log_softmax(-1)[rows, tokens]`, with a backward pass that needs no new tensor of the logits' size."""
+    """Computes `logits.log_softmax(-1)[rows, tokens]`. Its backward pass allocates no tensor of the logits' size."""
 
     @staticmethod
-    def forward(context: Any, logits: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, logits: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
         logprobs = logits.log_softmax(-1)
-        context.save_for_backward(logprobs, rows, tokens)
+        ctx.save_for_backward(logprobs, rows, tokens)
         return logprobs[rows, tokens]
 
     @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        (logprobs, rows, tokens), [gradient] = context.saved_tensors, gradients
-        by_row = gradient.new_zeros(len(logprobs)).index_add_(0, rows, gradient)
-        return logprobs.exp_().mul_(-by_row[:, None]).index_put_((rows, tokens), gradient, accumulate=True), None, None
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        logprobs, rows, tokens = ctx.saved_tensors
+        grad_by_row = grad_output.new_zeros(len(logprobs)).index_add_(0, rows, grad_output)
+        grad_logits = logprobs.exp_().mul_(-grad_by_row[:, None])
+        return grad_logits.index_put_((rows, tokens), grad_output, accumulate=True), None, None
 
 
-def _top_tokens(logits: torch.Tensor, sampling: SamplingParams) -> torch.Tensor:
+def _top_k_top_p_mask(logits: torch.Tensor, sampling: SamplingParams) -> torch.Tensor:
     largest = logits.topk(min(sampling.top_k or logits.shape[-1], logits.shape[-1])).values
     if sampling.top_p < 1:
         probabilities = functional.softmax(largest, -1)

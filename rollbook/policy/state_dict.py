@@ -1,4 +1,4 @@
-"""A module's tensors by name: in a safetensors file, with a checksum, and back into a module."""
+"""Get a module's named tensors, save and load them as safetensors with a checksum, and copy them into a module."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,42 +14,42 @@ Tensors = Mapping[str, torch.Tensor]
 
 
 class WeightLoadError(Exception):
-    """They cannot be had, or are not what was published. Syncs skip fsync, so a power cut can do that."""
+    """Weights are unreadable, or differ from those published. Weight sync skips fsync, so a power cut can cause it."""
 
 
 class MixedWeights(RollbookError):
-    """A module was left with a mix of versions. The explorer ends as after a crash, so that it is started again."""
+    """A failed load left a module with weights of two versions. The explorer exits as if crashed, and is restarted."""
 
     exit_code = 1
 
 
 def trainable_state_dict(module: torch.nn.Module, frozen: bool = False) -> dict[str, torch.Tensor]:
-    """What training can change, by name: not frozen parameters, such as those under LoRA's adapters, unless asked.
+    """Return the trainable parameters and the buffers. With `frozen`, also include those such as LoRA's base weights.
 
-    A tied one appears once, so a copy into it serves all its names.
+    A tied tensor appears only under its first name, since a copy into it updates it under all its names.
     """
-    found: dict[int, tuple[str, torch.Tensor]] = {}
+    by_identity: dict[int, tuple[str, torch.Tensor]] = {}
     for name, tensor in module.state_dict(keep_vars=True).items():
         if frozen or tensor.requires_grad or not isinstance(tensor, torch.nn.Parameter):
-            found.setdefault(id(tensor), (name, tensor))
-    return dict(found.values())
+            by_identity.setdefault(id(tensor), (name, tensor))
+    return dict(by_identity.values())
 
 
 @torch.no_grad()
 def copy_into(module: torch.nn.Module, tensors: Tensors) -> None:
     targets = trainable_state_dict(module)
-    check_shapes(targets, {name: each.shape for name, each in tensors.items()})
+    check_shapes(targets, {name: tensor.shape for name, tensor in tensors.items()})
     for name, target in targets.items():
         target.copy_(tensors[name])
 
 
 def check_shapes(targets: Tensors, shapes: Mapping[str, torch.Size]) -> None:
-    if {name: each.shape for name, each in targets.items()} != shapes:
-        raise StorageError("The stored weights do not fit the model that model.path and model.lora describe.")
+    if {name: tensor.shape for name, tensor in targets.items()} != shapes:
+        raise StorageError("The stored weights do not match the model that model.path and model.lora describe.")
 
 
 def write_tensors(tensors: Tensors, path: Path) -> str:
-    """Return their checksum."""
+    """Write the tensors to a safetensors file, and return their checksum."""
     tensors = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
     try:
         safetensors.torch.save_file(tensors, path)
@@ -59,7 +59,7 @@ def write_tensors(tensors: Tensors, path: Path) -> str:
 
 
 def read_tensors(path: Path, expected_checksum: str | int | None = None) -> dict[str, torch.Tensor]:
-    """The file is mapped into memory."""
+    """Memory-map a safetensors file, and verify its checksum if one is given."""
     try:
         tensors = safetensors.torch.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:

@@ -1,9 +1,8 @@
-"""Between messages and token ids: the tokenizer, its chat template, and what ends a reply."""
+"""Convert between chat messages and token ids, with a model's tokenizer, chat template and EOS tokens."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 
@@ -11,64 +10,75 @@ from rollbook.errors import ConfigError
 from rollbook.media import MediaItem
 from rollbook.policy.vision.processor import Processor
 
-MAX_TEXT_CHARACTERS = 8 * 2**20  # About two million tokens. A tokenizer needs over 100 bytes for each character.
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+MAX_TEXT_CHARACTERS = 8 * 2**20  # This is about two million tokens. A tokenizer needs over 100 bytes per character.
 _CHUNK_CHARACTERS = 2**16
 
-Message = Mapping[str, Any]  # its content is text, or a list of parts that each have a `type`
+Message = Mapping[str, Any]  # Its `content` is text or a list of parts.
+Part = Mapping[str, Any]  # Its `type` says whether it is text, an image or a video.
 
 
 class ChatTokenizer:
     def __init__(
-        self, tokenizer: Any, *configs: Any, chat_template: str | None = None, processor: Processor | None = None
+        self,
+        hf_tokenizer: "PreTrainedTokenizerBase",
+        *configs: object,
+        chat_template: str | None = None,
+        processor: Processor | None = None,
     ) -> None:
-        """`configs` are the model's config and generation config, each of which may name more EOS ids."""
-        self.tokenizer, self.processor = tokenizer, processor
-        self._writer = processor.inner if processor else tokenizer  # whichever owns the chat template
+        """Wrap a tokenizer. `configs` are the model's config and generation config, which may name more EOS ids."""
+        self.tokenizer, self.processor = hf_tokenizer, processor
+        self._renderer = processor.hf_processor if processor else hf_tokenizer  # the owner of the chat template
         self._template = chat_template if not chat_template or "{" in chat_template else _read_template(chat_template)
-        self._writer.chat_template = self._template or self._writer.chat_template or tokenizer.chat_template
-        named = [getattr(source, "eos_token_id", None) for source in (tokenizer, *configs)]
-        self.eos_ids = {id_ for ids in named if ids is not None for id_ in (ids if isinstance(ids, list) else [ids])}
+        self._renderer.chat_template = self._template or self._renderer.chat_template or hf_tokenizer.chat_template
+        self.eos_ids: set[int] = set()
+        for source in (hf_tokenizer, *configs):
+            if (eos := getattr(source, "eos_token_id", None)) is not None:
+                self.eos_ids.update(eos if isinstance(eos, list) else [eos])
         if processor:
-            processor.markers = {kind: self._as_written(kind, token) for kind, token in processor.markers.items()}
+            processor.markers = {kind: self._full_marker(kind, token) for kind, token in processor.markers.items()}
 
     def save(self, folder: Path) -> None:
-        self._writer.save_pretrained(folder)
+        self._renderer.save_pretrained(folder)
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = (), finished: bool = False
     ) -> str:
-        """The text after which the model replies, or that of a `finished` conversation.
+        """Apply the chat template, and add the generation prompt unless the conversation is `finished`.
 
-        Without a chat template, it is the contents run together, with an EOS after each of the assistant's.
+        Without a chat template, the contents are concatenated, with an EOS token after each assistant message.
         """
-        if not self._writer.chat_template:
-            markers, eos = self.processor.markers if self.processor else {}, self.tokenizer.eos_token or ""
-            return "".join(text_of(each, markers) + eos * (each["role"] == "assistant") for each in messages)
-        replied = itertools.accumulate((each["role"] == "assistant" for each in messages), max)
-        shaped = [
-            {**each, "content": self._content(each, later)} for each, later in zip(messages, replied, strict=True)
-        ]
+        if not self._renderer.chat_template:
+            markers = self.processor.markers if self.processor else {}
+            eos = self.tokenizer.eos_token or ""
+            return "".join(text_of(message, markers) + eos * (message["role"] == "assistant") for message in messages)
+        prepared, after_prompt = [], False
+        for message in messages:
+            after_prompt = after_prompt or message["role"] == "assistant"
+            prepared.append({**message, "content": self._template_content(message, after_prompt)})
         options = {"tools": list(tools) or None, "chat_template": self._template, "add_generation_prompt": not finished}
         try:
-            return str(self._writer.apply_chat_template(shaped, tokenize=False, **options))
+            return str(self._renderer.apply_chat_template(prepared, tokenize=False, **options))
         except jinja2.TemplateSyntaxError as error:
             raise ConfigError(f"model.chat_template is not valid Jinja: {error.message}") from error
         except TypeError as error:
-            hint = " A vision-language model's template gets each content as a list of parts." * bool(self.processor)
+            hint = " A vision-language model's template gets each content as a list of parts." if self.processor else ""
             raise ConfigError(f"The chat template fails: {error}.{hint}") from error
 
-    def _content(self, message: Message, later: bool) -> Any:
-        """After the opening, text that spells an image's marker, as a tool's output may, is only text."""
+    def _template_content(self, message: Message, after_prompt: bool) -> str | list[Part]:
+        """Return the content as the template takes it. After the prompt, text such as `<image>` is only text."""
         if not self.processor:
             return text_of(message, {})
-        defuse = self.processor.escape_media_tokens if later else str
-        return [
-            {**part, "text": defuse(part["text"])} if part["type"] == "text" else part for part in parts_of(message)
-        ]
+        escape = self.processor.escape_media_tokens if after_prompt else str
+        parts = parts_of(message)
+        return [{**part, "text": escape(part["text"])} if part["type"] == "text" else part for part in parts]
 
     def check_tools(self, tools: Sequence[Mapping[str, Any]]) -> None:
-        """Refuse a template that would keep the tools, or what they return, from the model."""
-        turns = [("user", "1"), ("assistant", "2"), ("tool", result := "the tool's result")]
+        """Raise ConfigError if the chat template would hide the tools or their results from the model."""
+        result = "the tool's result"
+        turns = [("user", "1"), ("assistant", "2"), ("tool", result)]
         try:
             text = self.render([{"role": role, "content": content} for role, content in turns], tools)
         except jinja2.TemplateError:
@@ -80,10 +90,10 @@ class ChatTokenizer:
             )
 
     def expand(self, text: str, media: Sequence[MediaItem]) -> str:
-        """Rendered text, with what stands for each of its images and videos."""
+        """Return rendered text with each image or video marker replaced by that item's placeholder tokens."""
         if media and not self.processor:
-            raise ConfigError("A message holds an image or a video, but model.path names a model of text alone.")
-        return self.processor.expand(text, media) if self.processor else text
+            raise ConfigError("A message holds an image or a video, but model.path names a text-only model.")
+        return self.processor.expand_media_tokens(text, media) if self.processor else text
 
     def overflow(self, text: str, limit: int) -> list[int] | None:
         """If the text is far longer than `limit` tokens, return the ids of its beginning without tokenizing the rest.
@@ -102,16 +112,16 @@ class ChatTokenizer:
         return None
 
     def encode_prompt(self, text: str) -> list[int]:
-        """Ids for rendered text, with one BOS if the model wants one. A chat template writes its own."""
+        """Encode rendered text with exactly one BOS token if the model uses one. A chat template writes its own."""
         bos = self.tokenizer.bos_token
-        bare = not self._writer.chat_template and not (bos and text.startswith(bos))
-        return list(self.tokenizer.encode(_encodable(text), add_special_tokens=bare, verbose=False))
+        add_bos = not self._renderer.chat_template and not (bos and text.startswith(bos))
+        return list(self.tokenizer.encode(_encodable(text), add_special_tokens=add_bos, verbose=False))
 
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(_encodable(text), add_special_tokens=False, verbose=False))
 
     def encode_continuation(self, text: str) -> list[int]:
-        """The ids that a text has after other text. At the start, some tokenizers would add a space to it."""
+        """Encode text that follows other text. At the start of a sequence, some tokenizers would add a space to it."""
         anchor = [min(self.eos_ids)] if self.eos_ids else []
         ids = self.encode(self.decode(anchor) + text)
         return ids[1:] if anchor and ids[:1] == anchor else self.encode(text)
@@ -119,34 +129,32 @@ class ChatTokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
-    def _as_written(self, kind: str, token: str) -> str:
-        """A medium's token with the special ones that the template puts around it, which may be replaced with it."""
+    def _full_marker(self, kind: str, token: str) -> str:
+        """Return an image or video token with the special tokens that the template puts around it, if there are any."""
         parts = [{"type": "text", "text": "before"}, {"type": kind}, {"type": "text", "text": "after"}]
         try:
             text = self.render([{"role": "user", "content": parts}])
-        except jinja2.TemplateError:  # it takes no such medium
+        except jinja2.TemplateError:  # The template does not accept this kind of part.
             return token
-        written = text.rpartition("before")[2].partition("after")[0].strip()
-        return (
-            written
-            if token in written and set(self.encode(written)) <= set(self.tokenizer.added_tokens_decoder)
-            else token
-        )
+        marker = text.rpartition("before")[2].partition("after")[0].strip()
+        if token in marker and set(self.encode(marker)) <= set(self.tokenizer.added_tokens_decoder):
+            return marker  # The processor's expansion may replace the surrounding tokens too.
+        return token
 
 
-def parts_of(message: Message) -> list[Mapping[str, Any]]:
+def parts_of(message: Message) -> list[Part]:
     content = message["content"]
     return content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
 
 
 def text_of(message: Message, markers: Mapping[str, str]) -> str:
-    """A message's content as text, with a marker for each image and video."""
+    """Return a message's content as text, with a marker for each image and video."""
     parts = parts_of(message)
     return "".join(part["text"] if part["type"] == "text" else markers.get(part["type"], "") for part in parts)
 
 
 def abridge(text: str) -> str:
-    """Return the beginning and the end of a text that overflowed, which is all that its record keeps."""
+    """Shorten a very long text to its beginning and its end, for storing in a record."""
     if len(text) <= 2 * _CHUNK_CHARACTERS:
         return text
     omitted = len(text) - 2 * _CHUNK_CHARACTERS
@@ -154,8 +162,8 @@ def abridge(text: str) -> str:
 
 
 def _encodable(text: str) -> str:
-    """A tokenizer refuses a lone surrogate, so it becomes a question mark. Out of memory, it aborts the process."""
-    if len(text) > MAX_TEXT_CHARACTERS:
+    """Return the text with a question mark for each lone surrogate, which a tokenizer would reject."""
+    if len(text) > MAX_TEXT_CHARACTERS:  # A tokenizer that runs out of memory aborts the process.
         raise ValueError(f"a text of {len(text):,} characters is over the limit of {MAX_TEXT_CHARACTERS:,}")
     return text.encode("utf-8", "replace").decode()
 

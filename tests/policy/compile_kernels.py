@@ -10,10 +10,10 @@ GPUS = {"H100": (90, "bf16", 227), "RTX 3090": (86, "bf16", 99), "T4": (75, "fp3
 
 
 def compile_kernel(kernel, capability, dtype):
-    sizes = paged_kernels.attention_sizes(12, 2, 128, {"bf16": 2, "fp32": 4}[dtype], parts=4)  # Qwen2.5-1.5B
+    sizes = paged_kernels.attention_sizes(12, 2, 128, {"bf16": 2, "fp32": 4}[dtype], splits=4)  # Qwen2.5-1.5B
     sizes |= {"SLOT_SIZE": 256, "SLOT_TILE": 256}
     types = dict.fromkeys(("query", "key", "value", "output"), f"*{dtype}") | {"scale": "fp32", "window": "i32"}
-    types |= dict.fromkeys(("part_outputs", "part_log_sums"), "*fp32") | dict.fromkeys(sizes, "constexpr")
+    types |= dict.fromkeys(("split_outputs", "split_log_sums"), "*fp32") | dict.fromkeys(sizes, "constexpr")
     signature = {name: types.get(name, "*i64") for name in kernel.arg_names}
     aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature.values()) if "*" in kind}
     constants = {name: sizes[name] for name in signature if name in sizes}
@@ -23,7 +23,7 @@ def compile_kernel(kernel, capability, dtype):
 
 if __name__ == "__main__":
     for name, (capability, dtype, shared_memory) in GPUS.items():
-        for kernel in (paged_kernels.store_new_token, paged_kernels.merge_parts, paged_kernels.attend):
+        for kernel in (paged_kernels.store_new_token, paged_kernels.merge_splits, paged_kernels.attend):
             binary = compile_kernel(kernel, capability, dtype)
             assert binary.asm["cubin"]
         assert binary.metadata.shared <= shared_memory * 1024, binary.metadata.shared

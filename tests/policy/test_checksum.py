@@ -1,4 +1,4 @@
-"""The checksum sees every way in which the right bytes can end up in the wrong place."""
+"""The checksum detects every way in which the right bytes can end up in the wrong place."""
 
 import contextlib
 import hashlib
@@ -66,9 +66,9 @@ def test_a_file_with_a_fault_is_refused(fault, tmp_path):
 
 
 @given(st.lists(st.integers(0, 1099), min_size=2, max_size=2, unique=True))
-def test_any_two_words_that_change_places_are_seen(places):
+def test_any_two_words_that_change_places_are_detected(indices):
     words = torch.arange(1100) * 2**50
-    assert checksum({"a": swapped(words, *places)}) != checksum({"a": words})
+    assert checksum({"a": swapped(words, *indices)}) != checksum({"a": words})
 
 
 def plain_checksum(tensors):

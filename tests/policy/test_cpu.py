@@ -1,4 +1,4 @@
-"""The savings on a CPU against the model's own passes, with either choice of library."""
+"""The CPU's fast paths agree with the model's own forward and backward passes, with oneDNN and with BLAS."""
 
 import copy
 import itertools
@@ -25,20 +25,20 @@ def instructions(request, monkeypatch):
 
 
 def assert_same_gradients(policy, plain):
-    ours, expected = policy.score(batch()).logprobs, reference(plain, batch())
-    torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-4)
-    torch.testing.assert_close(gradients(policy.module, ours), gradients(plain, expected), atol=1e-3, rtol=1e-3)
+    actual, expected = policy.score(batch()).logprobs, reference(plain, batch())
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(gradients(policy.module, actual), gradients(plain, expected), atol=1e-3, rtol=1e-3)
 
 
-def test_products_of_any_shape_and_layout():
+def test_matmuls_of_any_shape_and_layout():
     torch.manual_seed(0)
     for count, outputs, inputs in itertools.product((0, 1, 7), (1, 2, 40), (1, 3, 16)):
         weights = torch.randn(outputs, inputs), torch.randn(inputs, outputs).T, torch.randn(outputs, inputs + 2)[:, 2:]
         rows = torch.randn(count, inputs), torch.randn(inputs, count).T, torch.randn(1, 1).expand(count, inputs)
-        for weight, own in itertools.product(weights, rows):
-            torch.testing.assert_close(matmul.linear(own[None], weight)[0], own @ weight.T)
+        for weight, left in itertools.product(weights, rows):
+            torch.testing.assert_close(matmul.linear(left[None], weight)[0], left @ weight.T)
             if count:
-                torch.testing.assert_close(matmul.linear_transposed(weight, own.T), weight @ own.T)
+                torch.testing.assert_close(matmul.linear_transposed(weight, left.T), weight @ left.T)
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
@@ -51,7 +51,7 @@ def test_training_has_the_models_own_gradients(architecture):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "up_proj"], ["embed_tokens", "lm_head"]])
-def test_so_have_adapters_on_frozen_layers(targets, checkpointing):
+def test_adapters_on_frozen_layers_have_the_models_own_gradients(targets, checkpointing):
     policy, plain = tiny.policy("qwen3"), tiny.model("qwen3")
     for model in (policy.module, plain):
         torch.manual_seed(0)
@@ -65,20 +65,20 @@ def test_so_have_adapters_on_frozen_layers(targets, checkpointing):
 
 
 def test_training_keeps_fewer_activations():
-    def kept(policy):
+    def saved_bytes(policy):
         sizes = {}
 
-        def note(tensor):
+        def record_size(tensor):
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor
 
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        with torch.autograd.graph.saved_tensors_hooks(record_size, lambda tensor: tensor):
             policy.score(batch())
         return sum(sizes.values())
 
     lean = tiny.policy()
     lean.apply_cpu_kernels()
-    assert kept(lean) < 0.85 * kept(tiny.policy())
+    assert saved_bytes(lean) < 0.85 * saved_bytes(tiny.policy())
 
 
 @pytest.mark.parametrize("architecture", tiny.ON_THE_TREE)
@@ -86,13 +86,13 @@ def test_decoding_has_the_models_own_logprobs(architecture):
     policy, records = tiny.policy(architecture), batch()[:4]
     policy.prepare_for_inference()
     with torch.inference_mode():
-        ours, expected = policy.score(records).logprobs, reference(tiny.model(architecture), records)
-    torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-4)
+        actual, expected = policy.score(records).logprobs, reference(tiny.model(architecture), records)
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("instructions", [False], indirect=True)  # its own process sees neither choice
+@pytest.mark.parametrize("instructions", [False], indirect=True)  # The subprocess ignores the fixture.
 def test_a_run_of_ever_new_shapes_keeps_few_kernels():
-    """oneDNN logs whether it had a kernel. The first shape's must be gone when it comes again."""
+    """oneDNN logs each cache miss. The first shape's kernel must have been evicted when that shape comes again."""
     program = """if True:
         import torch
         from rollbook.policy.cpu import matmul

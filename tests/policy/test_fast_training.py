@@ -1,4 +1,4 @@
-"""The trainer's GPU paths, compiled for a CPU, against the plain model."""
+"""The trainer's GPU fast paths, compiled for a CPU, agree with the unoptimised model."""
 
 import logging
 
@@ -9,7 +9,7 @@ from rollbook.config.schema import TrainerConfig
 from rollbook.engines.torch.engine import TorchEngine
 from rollbook.engines.torch.sizing import Sizing
 from rollbook.policy import tree_attention
-from rollbook.policy.cuda import fused_head
+from rollbook.policy.cuda import training
 from rollbook.policy.cuda.training import FastTraining
 from rollbook.trainer.algorithms.grpo import GRPO
 from rollbook.trainer.learner import Learner
@@ -28,13 +28,13 @@ def whole_gradient(learner):
 
 
 def with_fused_head(policy):
-    policy.fused_head = fused_head.FusedHead(policy.module.get_output_embeddings(), policy.size)
+    policy.fused_head = training.FusedHead(policy.module.get_output_embeddings(), policy.size)
     return policy
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_the_fused_head_gives_the_plain_heads_logprobs_entropies_and_gradients(checkpointing, monkeypatch):
-    monkeypatch.setattr(fused_head, "CHUNK_LOGITS", 12 * len(tiny.TOKENS))
+    monkeypatch.setattr(training, "CHUNK_LOGITS", 12 * len(tiny.TOKENS))
     kinds = [{}, {"temperature": 0.6}, {"top_k": 4}, {"top_p": 0.7, "temperature": 1.4}, {"temperature": 0}]
     records, results = [batch(**kinds[number % 5])[number] for number in range(19)], []
     with without_gpu.gpu_paths(backend="eager"):
@@ -102,8 +102,8 @@ def test_more_layers_need_no_more_compilations(monkeypatch):
     ids=["logprobs", "gradient"],
 )
 def test_a_wrong_fast_path_is_turned_off_and_the_log_says_why(spoil, cause, monkeypatch, caplog):
-    monkeypatch.setattr(fused_head, "compiled", lambda function: lambda *arguments: spoil(function(*arguments)))
-    monkeypatch.setattr("rollbook.policy.cuda.training.compiled_forward", lambda layer_class, _: layer_class.forward)
+    monkeypatch.setattr(training, "compiled", lambda function: lambda *arguments: spoil(function(*arguments)))
+    monkeypatch.setattr(training, "compiled_forward", lambda layer_class, _: layer_class.forward)
     assert FastTraining(policy := tiny.policy()).enable() == ["compiled layers"]
     assert policy.fused_head is None
     assert f"Training with a fused output head is off: {cause}" in caplog.text
@@ -117,10 +117,10 @@ def test_attention_that_is_wrong_on_the_real_weights_is_replaced(process, is_pac
             return super().__call__(0 * queries, *arguments)
 
     policy = tiny.policy()
-    monkeypatch.setattr(tree_attention, "_suits_packing", lambda *_: is_packed)
-    monkeypatch.setattr(tree_attention, "Packed" if is_packed else "_masked", Wrong)
-    monkeypatch.setattr(fused_head, "compiled", lambda function: function)
-    monkeypatch.setattr("rollbook.policy.cuda.training.compiled_forward", lambda layer_class, _: layer_class.forward)
+    monkeypatch.setattr(tree_attention, "_suits_varlen", lambda *_: is_packed)
+    monkeypatch.setattr(tree_attention, "VarlenAttention" if is_packed else "_masked_backend", Wrong)
+    monkeypatch.setattr(training, "compiled", lambda function: function)
+    monkeypatch.setattr(training, "compiled_forward", lambda layer_class, _: layer_class.forward)
     with without_gpu.gpu_paths():
         FastTraining(policy).enable() if process == "trainer" else TorchEngine(policy, Sizing(8), use_bursts=True)
     assert "Packed attention is off: its logprobs" in caplog.text

@@ -25,12 +25,12 @@ def test_an_image_is_the_same_however_it_is_given(tmp_path):
     Image.fromarray(PIXELS).save(path := tmp_path / "a b.png")
     data_url = f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}"
     sources = [PIXELS, Image.fromarray(PIXELS), path, f"file://{path}", path.read_bytes(), data_url]
-    found = [
-        *(read(image=each) for each in sources),
+    items = [
+        *(read(image=source) for source in sources),
         read(path=str(path)),
         read("image_url", image_url={"url": data_url}),
     ]
-    assert len(set(found)) == 1 and np.array_equal(found[0].pixels, PIXELS)
+    assert len(set(items)) == 1 and np.array_equal(items[0].pixels, PIXELS)
 
 
 def test_an_image_looks_as_a_viewer_shows_it(tmp_path):
@@ -44,7 +44,12 @@ def test_an_image_looks_as_a_viewer_shows_it(tmp_path):
 
 def test_each_image_keeps_to_its_own_limits():
     limits = [{}, {"max_pixels": 150}, {"min_pixels": 2400}, {"min_pixels": 100, "max_pixels": 1000}]
-    assert [read(image=PIXELS, **each).pixels.shape[:2] for each in limits] == [(20, 30), (10, 15), (40, 60), (20, 30)]
+    assert [read(image=PIXELS, **limit).pixels.shape[:2] for limit in limits] == [
+        (20, 30),
+        (10, 15),
+        (40, 60),
+        (20, 30),
+    ]
 
 
 def test_frames_are_taken_evenly_from_a_whole_video(tmp_path):
@@ -65,8 +70,8 @@ def test_frames_are_taken_evenly_from_a_whole_video(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "part", "cause"),
     [
-        ("image", {"url": "https://pictures.invalid/a.png"}, "downloads nothing"),
-        ("image", {"image": b"not a picture"}, "cannot identify"),
+        ("image", {"url": "https://images.invalid/a.png"}, "downloads nothing"),
+        ("image", {"image": b"not an image"}, "cannot identify"),
         ("image", {"image": np.zeros((2, 2, 3))}, "must be uint8"),
         ("image", {"image": 7}, "must be a path"),
         ("image", {}, "names no file"),
@@ -81,38 +86,38 @@ def test_what_cannot_be_read_is_refused_with_the_cause(kind, part, cause):
         read(kind, **part)
 
 
-async def shows_a_picture(task, chat):
+async def shows_an_image(task, chat):
     await chat.send([PIXELS, "Well?"])
 
 
-def test_a_picture_for_a_text_model_ends_the_run():
-    with pytest.raises(ConfigError, match="text alone"):
-        stage.play(f"{__name__}:shows_a_picture", ["so"])
+def test_an_image_for_a_text_model_ends_the_run():
+    with pytest.raises(ConfigError, match="text-only model"):
+        stage.play(f"{__name__}:shows_an_image", ["so"])
 
 
-def test_a_rows_pictures_join_its_prompt(tmp_path):
+def test_a_rows_images_join_its_prompt(tmp_path):
     def prompt(row):
         (tmp_path / "tasks.jsonl").write_text(json.dumps(row))
         return read_tasks(tmp_path / "tasks.jsonl")[0].prompt[-1]["content"]
 
     (tmp_path / "a.png").touch()
-    picture, words = {"type": "image", "image": str(tmp_path / "a.png")}, {"type": "text", "text": "Well?"}
-    assert prompt({"prompt": "Well?", "image": "a.png"}) == [picture, words]
-    assert prompt({"prompt": "Well?<image>", "images": ["a.png"]}) == [words, picture]
+    image, words = {"type": "image", "image": str(tmp_path / "a.png")}, {"type": "text", "text": "Well?"}
+    assert prompt({"prompt": "Well?", "image": "a.png"}) == [image, words]
+    assert prompt({"prompt": "Well?<image>", "images": ["a.png"]}) == [words, image]
     for part, more in (({"type": "image"}, {"images": ["a.png"]}), ({"type": "image", "image": "a.png"}, {})):
-        assert prompt({"messages": [{"role": "user", "content": [words, part]}], **more}) == [words, picture]
+        assert prompt({"messages": [{"role": "user", "content": [words, part]}], **more}) == [words, image]
     for row, cause in (({"images": ["b.png"]}, "no file .*b.png"), ({"images": ["a.png"] * 2}, "1 place.* names 2")):
         with pytest.raises(ConfigError, match=f"line 1: .*{cause}"):
             prompt({"prompt": "<image>", **row})
 
 
-def shown(name, *arrays):
+def group_with_images(name, *arrays):
     inputs = {f"image/{number}": array for number, array in enumerate(arrays)}
     return Group(id=name, experiences=[record(inputs=inputs), record(inputs=inputs, step_rewards=[0, 0, 0, 0, 0.5])])
 
 
 def test_media_are_stored_once_come_back_exactly_and_go_with_their_last_group(url):
-    groups = [shown("a", PIXELS, PIXELS[:5]), shown("b", PIXELS.copy()), shown("c")]
+    groups = [group_with_images("a", PIXELS, PIXELS[:5]), group_with_images("b", PIXELS.copy()), group_with_images("c")]
     with open_buffer(url, keep_steps=0) as buffer:
         buffer.put(groups[:1])
         buffer.put(groups)
@@ -124,8 +129,8 @@ def test_media_are_stored_once_come_back_exactly_and_go_with_their_last_group(ur
 
 
 @pytest.mark.parametrize("storage", ["sqlite"])
-def test_a_damaged_picture_is_never_trained_on(buffer):
-    buffer.put([shown("a", PIXELS)])
+def test_a_corrupt_image_is_never_trained_on(buffer):
+    buffer.put([group_with_images("a", PIXELS)])
     buffer._storage.write(lambda db: db.driver.execute("UPDATE media SET data = substr(data, 1, 99)"))
     with pytest.raises(RollbookError, match="group a is corrupt"):
         buffer.lease(1)

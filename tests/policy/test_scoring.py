@@ -1,4 +1,4 @@
-"""The trainer's scores and gradients against a plain padded reference."""
+"""The trainer's logprobs and gradients agree with those of the model's own forward pass on a padded batch."""
 
 import logging
 
@@ -12,21 +12,22 @@ from tests.records import record
 
 
 def batch(**fields):
-    """Shared system text, shared prompts, equal replies, a reply that starts another, and an episode of three turns."""
+    """Return records with shared prefixes, equal responses, a response that starts another, and a 3-turn episode."""
     rng = np.random.default_rng(0)
 
-    def some(count):
+    def random_tokens(count):
         return rng.integers(1, len(tiny.TOKENS), size=count).tolist()
 
-    system, records = some(6), []
-    for prompt in (system + some(3), system + some(9), some(2)):
-        reply = some(7)
-        records += [record(prompt, each, **fields) for each in (reply, reply, reply[:3], reply[:2] + some(4), some(1))]
+    system, records = random_tokens(6), []
+    for prompt in (system + random_tokens(3), system + random_tokens(9), random_tokens(2)):
+        response = random_tokens(7)
+        responses = (response, response, response[:3], response[:2] + random_tokens(4), random_tokens(1))
+        records += [record(prompt, tokens, **fields) for tokens in responses]
     history = system
     for _ in range(3):
-        records.append(record(history + some(4), some(5), **fields))
+        records.append(record(history + random_tokens(4), random_tokens(5), **fields))
         history = records[-1].tokens.tolist()
-    whole = record(some(1), some(15), **fields)
+    whole = record(random_tokens(1), random_tokens(15), **fields)
     records.append(whole.replace(action_mask=whole.action_mask & (np.arange(16) % 5 < 3)))
     return [records[index] for index in rng.permutation(len(records))]
 
@@ -46,28 +47,28 @@ def reference(model, records):
 
 def gradients(module, logprobs):
     (logprobs * torch.linspace(-1, 2, len(logprobs), device=logprobs.device)).sum().backward()
-    return {name: each.grad.cpu() for name, each in module.named_parameters() if each.grad is not None}
+    return {name: weight.grad.cpu() for name, weight in module.named_parameters() if weight.grad is not None}
 
 
 @pytest.mark.parametrize("small_blocks", [False, True])
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_logprobs_and_gradients_equal_the_padded_reference(architecture, small_blocks, monkeypatch):
     if small_blocks:
-        monkeypatch.setattr(tree_attention, "BLOCK_QUERIES", 4)
+        monkeypatch.setattr(tree_attention, "MAX_BLOCK_QUERIES", 4)
         monkeypatch.setattr(head, "CHUNK_LOGITS", 7 * len(tiny.TOKENS))
     policy, plain = tiny.policy(architecture), tiny.model(architecture)
     records = batch()[:12] + batch(temperature=0.6)[12:]
-    ours, expected = policy.score(records).logprobs, reference(plain, records)
+    actual, expected = policy.score(records).logprobs, reference(plain, records)
     assert policy.shares_prefixes == (architecture in tiny.ON_THE_TREE)
-    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(gradients(policy.module, ours), gradients(plain, expected), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(gradients(policy.module, actual), gradients(plain, expected), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("architecture", tiny.OFF_THE_TREE)
-def test_the_log_says_when_a_model_takes_the_plain_path(architecture, caplog):
+def test_the_log_says_when_a_model_runs_on_padded_batches(architecture, caplog):
     with caplog.at_level(logging.INFO, "rollbook"):
         tiny.policy(architecture)
-    assert "takes the plain path" in caplog.text
+    assert "runs on padded batches" in caplog.text
 
 
 def test_each_prefix_runs_once_and_logits_come_in_chunks_at_trained_positions(monkeypatch):
@@ -104,5 +105,5 @@ def test_micro_batches_keep_to_the_budget_and_hold_each_record_once(share_prefix
 
 def test_records_that_the_model_cannot_score_are_named():
     policy = tiny.policy(max_model_len=8)
-    refusals = [policy.validate_record(each) for each in (record(), record([99]), record([1] * 7), record([]))]
-    assert refusals == [None, "token_outside_vocabulary", "max_model_len", "first_token_on_mask"]
+    reasons = [policy.validate_record(case) for case in (record(), record([99]), record([1] * 7), record([]))]
+    assert reasons == [None, "token_outside_vocabulary", "max_model_len", "first_token_on_mask"]

@@ -30,7 +30,7 @@ def defined(queries, keys, values, query_starts, key_starts, _, __, *, scale=Non
 @pytest.mark.parametrize("architecture", tiny.ON_THE_TREE)
 def test_packed_branches_give_the_plain_models_logprobs_and_gradients(architecture, monkeypatch):
     monkeypatch.setattr(varlen, "varlen_attn", defined)
-    monkeypatch.setattr(tree_attention, "_masked", tree_attention.VarlenAttention)
+    monkeypatch.setattr(tree_attention, "_masked_backend", tree_attention.VarlenAttention)
     policy, plain, requests = tiny.policy(architecture), tiny.model(architecture), many()
     assert policy.shares_prefixes
     generations = generate(TorchEngine(tiny.policy(architecture)), requests)
@@ -42,7 +42,7 @@ def test_packed_branches_give_the_plain_models_logprobs_and_gradients(architectu
 def test_the_trial_passes_a_true_kernel_and_turns_down_one_that_fails(monkeypatch, caplog):
     arguments = torch.device("cpu"), torch.bfloat16, 8, 8
     assert not tree_attention.varlen_supported.__wrapped__(*arguments)  # torch's own, which has no CPU form
-    assert "attention goes in masked blocks" in caplog.text
+    assert "Attention uses masked blocks" in caplog.text
     monkeypatch.setattr(varlen, "varlen_attn", defined)
     with torch.inference_mode():
         assert tree_attention.varlen_supported.__wrapped__(*arguments)

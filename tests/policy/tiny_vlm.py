@@ -28,36 +28,36 @@ def _smol(kind):
         "image_token": "<image>",
         "global_image_token": "<global-img>",
     }
-    words = stage.tokenizer(*tiles, "<video>", "<end_of_utterance>", **marks)
+    tokenizer = stage.tokenizer(*tiles, "<video>", "<end_of_utterance>", **marks)
     sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}  # so that images are split in tiles
-    parts = {"image_processor": getattr(transformers, f"{kind}ImageProcessor")(**sizes), "tokenizer": words}
+    parts = {"image_processor": getattr(transformers, f"{kind}ImageProcessor")(**sizes), "tokenizer": tokenizer}
     if kind == "SmolVLM":
         parts["video_processor"] = transformers.SmolVLMVideoProcessor(**sizes)
     processor = getattr(transformers, f"{kind}Processor")(**parts, image_seq_len=4)
-    text = stage.text_config(words) | {"model_type": "llama"}
-    options = {"image_token_id": words.image_token_id, "pad_token_id": 0, "scale_factor": 2}
+    text = stage.text_config(tokenizer) | {"model_type": "llama"}
+    options = {"image_token_id": tokenizer.image_token_id, "pad_token_id": 0, "scale_factor": 2}
     config = getattr(transformers, f"{kind}Config")(text_config=text, vision_config=TOWER, **options)
     return config, processor, _template("<image>", "<video>")
 
 
 def _gemma():
-    words = stage.tokenizer(boi_token="<boi>", eoi_token="<eoi>", image_token="<soft>")
+    tokenizer = stage.tokenizer(boi_token="<boi>", eoi_token="<eoi>", image_token="<soft>")
     images = transformers.Gemma3ImageProcessor(size={"height": 16, "width": 16})
-    ids = {f"{name}_token_index": getattr(words, f"{name}_token_id") for name in ("boi", "eoi", "image")}
+    ids = {f"{name}_token_index": getattr(tokenizer, f"{name}_token_id") for name in ("boi", "eoi", "image")}
     config = transformers.Gemma3Config(
-        text_config=stage.text_config(words), vision_config=TOWER, mm_tokens_per_image=4, **ids
+        text_config=stage.text_config(tokenizer), vision_config=TOWER, mm_tokens_per_image=4, **ids
     )
-    return config, transformers.Gemma3Processor(images, words, image_seq_length=4), _template("<boi>")
+    return config, transformers.Gemma3Processor(images, tokenizer, image_seq_length=4), _template("<boi>")
 
 
 def _qwen(kind):
     names = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
-    words = stage.tokenizer(*(f"<|{name}|>" for name in names.values()))
-    ids = {f"{key}_token_id": words.convert_tokens_to_ids(f"<|{name}|>") for key, name in names.items()}
+    tokenizer = stage.tokenizer(*(f"<|{name}|>" for name in names.values()))
+    ids = {f"{key}_token_id": tokenizer.convert_tokens_to_ids(f"<|{name}|>") for key, name in names.items()}
     sizes = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 64 * 256}}
     videos = transformers.Qwen3VLVideoProcessor if kind == "Qwen3VL" else transformers.Qwen2VLVideoProcessor
     processor = getattr(transformers, f"{kind}Processor")(
-        transformers.Qwen2VLImageProcessor(**sizes), words, videos(**sizes)
+        transformers.Qwen2VLImageProcessor(**sizes), tokenizer, videos(**sizes)
     )
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
     tower = {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32}
@@ -65,12 +65,12 @@ def _qwen(kind):
     tower |= (
         {"deepstack_visual_indexes": [0]} if kind == "Qwen3VL" else {"fullatt_block_indexes": [1], "window_size": 16}
     )
-    text = stage.text_config(words) | {"rope_parameters": rope}
+    text = stage.text_config(tokenizer) | {"rope_parameters": rope}
     config = getattr(transformers, f"{kind}Config")(text_config=text, vision_config=tower, **ids)
     return (
         config,
         processor,
-        _template(*(f"<|vision_start|><|{each}_pad|><|vision_end|>" for each in ("image", "video"))),
+        _template(*(f"<|vision_start|><|{media}_pad|><|vision_end|>" for media in ("image", "video"))),
     )
 
 
@@ -81,14 +81,15 @@ MAKERS = {
     "qwen2.5-vl": lambda: _qwen("Qwen2_5_VL"),
     "qwen3-vl": lambda: _qwen("Qwen3VL"),
 }
-OFF_THE_TREE = ("gemma3", "qwen3-vl")  # one sees an image's tokens both ways; one feeds images to later layers too
+# Gemma 3 attends bidirectionally within an image, and Qwen3-VL feeds images to later layers too.
+OFF_THE_TREE = ("gemma3", "qwen3-vl")
 
 
 def save(name, folder):
     torch.manual_seed(0)
     config, processor, template = MAKERS[name]()
     model = transformers.AutoModelForImageTextToText.from_config(config)
-    for parameter in model.parameters():  # some start as zeros, which would hide the picture
+    for parameter in model.parameters():  # Some start as zeros, which would hide the image.
         if parameter.dim() > 1 and not parameter.any():
             parameter.data.normal_(std=0.1)
     model.save_pretrained(folder)
@@ -98,7 +99,7 @@ def save(name, folder):
 
 
 def load(folder, **options):
-    template = (folder / "chat_template.jinja").read_text()  # else SmolVLM2's processor uses its own for video
+    template = (folder / "chat_template.jinja").read_text()  # Or SmolVLM2's processor would use its own for video.
     return LanguagePolicyConfig(**options).load(
         ModelConfig(path=str(folder), chat_template=template), torch.device("cpu")
     )

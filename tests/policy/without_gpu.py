@@ -16,7 +16,7 @@ def at_address(address, count, dtype):
 
 
 def plain_paged_attention(query, key, value, layer, addresses, starts, lengths, scale, window):
-    """What the Triton kernels must compute. Like them, it finds the pool and the page table by their addresses."""
+    """Compute what the Triton kernels must. Like them, this finds the pool and the page table by their addresses."""
     output, group = query.new_zeros(query.shape), query.shape[1] // key.shape[1]
     for row, (start, length) in enumerate(zip(starts.tolist(), lengths.tolist(), strict=True)):
         if length:

@@ -1,0 +1,1 @@
+"""Fast paths for float32 models on a CPU. They change results only by rounding."""

@@ -1,15 +1,18 @@
-"""Each step frees and allocates the same tensors. Given back to the kernel, their every page would fault anew."""
+"""Tune glibc's malloc for steps that free and allocate the same tensors again and again."""
 
 import ctypes
 import platform
 
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # glibc's names for `mallopt`
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # parameters of glibc's `mallopt`
 
 
 def keep_freed_memory() -> None:
-    """Call it once the model is loaded. What the loading has left over is given back first."""
+    """Stop malloc from returning freed memory to the kernel, after which every page would fault again on reuse.
+
+    Call this after the model is loaded. It first returns the memory that loading has freed.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.malloc_trim(0)
-        libc.mallopt(_MMAP_MAX, 0)
-        libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

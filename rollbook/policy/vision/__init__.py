@@ -1,0 +1,1 @@
+"""Images and videos: `media_io` reads them, `processor` turns them into tokens, and `encoder` into embeddings."""
