@@ -51,15 +51,17 @@ def gradients(module, logprobs):
 
 
 @pytest.mark.parametrize("small_blocks", [False, True])
-@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "qwen3_moe"])
 def test_logprobs_and_gradients_equal_the_padded_reference(architecture, small_blocks, monkeypatch):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    monkeypatch.setitem(tiny.ARCHITECTURES, "qwen3_moe", ("qwen3_moe", tiny.GROUPED | experts))
     if small_blocks:
         monkeypatch.setattr(tree_attention, "MAX_BLOCK_QUERIES", 4)
         monkeypatch.setattr(head, "CHUNK_LOGITS", 7 * len(tiny.TOKENS))
     policy, plain = tiny.policy(architecture), tiny.model(architecture)
     records = batch()[:12] + batch(temperature=0.6)[12:]
     actual, expected = policy.score(records).logprobs, reference(plain, records)
-    assert policy.shares_prefixes == (architecture in tiny.ON_THE_TREE)
+    assert policy.shares_prefixes == (architecture not in tiny.OFF_THE_TREE)
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(gradients(policy.module, actual), gradients(plain, expected), atol=1e-3, rtol=1e-3)
 
