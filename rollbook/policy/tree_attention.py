@@ -23,6 +23,7 @@ MAX_BLOCK_QUERIES = 256
 MAX_BLOCK_BRANCHES = 8
 ENOUGH_QUERIES = 64  # A block of this size takes no more branches, whose keys most of its queries could not see.
 MAX_PADDING_RATIO = 1.4  # Beyond this, padding blocks to one size costs more than the single kernel call saves.
+VARLEN_TOLERANCE = 0.03  # the varlen kernel's allowed error, as a share of the norm; bfloat16 rounding gives under 0.01
 
 # Stores a layer's new keys and values [kv_heads, nodes, head_dim] by the layer's index, and returns those of all slots.
 KVCacheWrite = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -178,26 +179,29 @@ def varlen_supported(device: torch.device, dtype: torch.dtype, head_dim: int, va
     """
     if dtype == torch.float32 or head_dim != value_head_dim:
         return False
-    paths = [range(9), [0, 1, 2, 9, 10, 11], [0, 1, 2, 9, 12]]
-    branches = [Branch(np.array(path), np.zeros(count)) for path, count in zip(paths, (9, 3, 1), strict=True)]
+    # The tree has a sequence longer than one of the kernel's tiles, a fork from it, and a single decoded token.
+    paths = [range(140), [*range(40), *range(140, 210)], [0, 1, 2, 3, 210]]
+    branches = [Branch(np.array(path), np.zeros(count)) for path, count in zip(paths, (140, 70, 1), strict=True)]
     generator = torch.Generator().manual_seed(0)
     # Hooks that change nothing keep this trial out of a gradient checkpoint that may be recording.
     outside_checkpoint = torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor)
     with torch.inference_mode(False), torch.enable_grad(), outside_checkpoint:
         queries, keys, values = (
-            torch.randn(heads, 13, head_dim, generator=generator).to(device, dtype).requires_grad_()
+            torch.randn(heads, 211, head_dim, generator=generator).to(device, dtype).requires_grad_()
             for heads in (4, 2, 2)
         )
 
         def output_and_gradients(backend: Backend, window: int | None) -> list[Tensor]:
-            output = backend(queries, keys, values, window, None)
+            output = backend(queries, keys, values, window, 0.8 * head_dim**-0.5)
             return [output, *torch.autograd.grad(output.sin().sum(), (queries, keys, values))]
 
         try:
             for window in (None, 3):
                 actual = output_and_gradients(VarlenAttention(branches, device), window)
                 expected = output_and_gradients(BlockMaskAttention(branches, device), window)
-                torch.testing.assert_close(actual, expected, atol=0.1, rtol=0.1)
+                for result, reference in zip(actual, expected, strict=True):
+                    if not (result - reference).norm() <= VARLEN_TOLERANCE * reference.norm():
+                        raise ValueError("its outputs or gradients are wrong")
         except Exception as error:
             log.warning("Attention uses masked blocks, because torch's varlen kernel fails here: %.200s", error)
             return False
