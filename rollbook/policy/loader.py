@@ -1,7 +1,7 @@
 """Load the configured policy onto its device. This module imports no transformers, which a game does not need."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -9,6 +9,9 @@ from rollbook import plugins
 from rollbook.config import Config
 from rollbook.config.schema import ModelConfig
 from rollbook.errors import ConfigError
+
+if TYPE_CHECKING:
+    from rollbook.policy.causal_lm import LanguagePolicy
 
 _ALL_THREADS = torch.get_num_threads()
 
@@ -20,7 +23,7 @@ def load_policy(config: Config, device: torch.device) -> Any:
     return plugins.build("policy", config.model.policy).load(config.model, device)
 
 
-def load_teacher(config: Config, path: str, student: Any) -> Any:
+def load_teacher(config: Config, path: str, student: "LanguagePolicy") -> "LanguagePolicy":
     """Load the frozen teacher for distillation, and check that it can score the student's tokens."""
     model = config.model.model_copy(update={"path": path, "lora": None, "max_model_len": None})
     teacher = load_policy(config.model_copy(update={"model": model}), student.module.device)
