@@ -58,13 +58,13 @@ class BatchLoader:
         return batch
 
     def _wait_for_batch(self, policy: Policy, step: int) -> LoadedBatch | None:
-        worker, poller = self._worker, Poller()
+        worker, limits, poller = self._worker, self._worker.plan, Poller()
         last_seen_pk, retry_time, waiting_for = None, 0.0, ""
 
         def describe_wait() -> str:
             return f"{waiting_for}; {worker.report_on('explorer')}"
 
-        while step <= worker.plan.steps and not worker.stopping.is_set():
+        while step <= limits.steps and not worker.stopping.is_set():
             if self._dataset:
                 self._dataset.refill(policy)
             newest_pk = self._storage.read(batches.newest_group_pk)
@@ -72,9 +72,7 @@ class BatchLoader:
                 self._doorbell.sleep(poller.pause(describe_wait))
                 continue
             last_seen_pk, retry_time = newest_pk, 0.0
-            lease = self._storage.write(
-                batches.lease_batch, worker.id, worker.plan, self._selection, step, durable=False
-            )
+            lease = self._storage.write(batches.lease_batch, worker.id, limits, self._selection, step, durable=False)
             if lease.unscreened:
                 self._run_operators(lease.unscreened)
             elif lease.batch:

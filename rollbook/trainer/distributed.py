@@ -40,10 +40,8 @@ class DistributedLearner:
     def __init__(self, config: Config, alone: bool = False) -> None:
         """With `alone`, this process is the only rank, whatever the environment variables say."""
         self._config, self._gpu_lock = config, TrainerGpuLock(config)
-        device_name = config.trainer.device
-        self._dist = (
-            DistContext(device=choose_device(device_name)) if alone else DistContext.from_environment(device_name)
-        )
+        device = config.trainer.device
+        self._dist = DistContext(device=choose_device(device)) if alone else DistContext.from_environment(device)
         self.device = self._dist.device
         self._engine_bytes = math.inf  # the memory that must be free when the trainer hands a shared GPU back
         budget = memory.checked_budget(config, self._dist)
@@ -56,9 +54,7 @@ class DistributedLearner:
         if self._dist.is_sharded:
             self.call_all(_check_base_weights, config)
         self.policy = self._learner.policy
-        self._engine_memory = None
-        if self._gpu_lock.are_taken and not self._dist.is_sharded:
-            self._engine_memory = memory.EngineMemory.of(config, self.policy)
+        self._parameter_count = memory.count_parameters(self.policy.module)
 
     def __enter__(self) -> Self:
         return self
@@ -69,8 +65,8 @@ class DistributedLearner:
             self._dist.close()
 
     def step(self, groups: Sequence[Group], step: int) -> StepResult:
-        if self._engine_memory:
-            self._engine_bytes = self._engine_memory.bytes_for(groups)
+        if self._gpu_lock.are_taken and not self._dist.is_sharded:
+            self._engine_bytes = memory.engine_bytes(self._config, self.policy, self._parameter_count, groups)
         return self.call_on_gpu(Learner.step, groups, step)
 
     def evaluate(self, groups: Sequence[Group]) -> dict[str, float]:

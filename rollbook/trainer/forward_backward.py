@@ -11,17 +11,9 @@ import torch
 from rollbook.errors import RollbookError
 from rollbook.experience import Experience, Group
 from rollbook.policy.base import Policy
+from rollbook.trainer import losses
 from rollbook.trainer.dist_context import DistContext, MicroBatches
-from rollbook.trainer.losses import (
-    LossAccumulator,
-    LossOutput,
-    LossTerm,
-    ModelOutputs,
-    TokenArrays,
-    by_group,
-    split,
-    trained_lengths,
-)
+from rollbook.trainer.losses import LossAccumulator, LossOutput, LossTerm, ModelOutputs, TokenArrays
 
 log = logging.getLogger(__name__)
 
@@ -126,18 +118,23 @@ class ForwardBackward:
         entropy = algorithm.entropy_coef > 0
         with torch.no_grad():
             scored = [
-                self._forward(records, positions, entropy, algorithm.needs_reference) for positions in micro_batches
+                (positions, self._forward(records, positions, entropy, algorithm.needs_reference))
+                for positions in micro_batches
             ]
-        devices = {name: tensor.device for name, tensor in scored[0].items()}
-        all_micro_batches = micro_batches
+        devices = {name: tensor.device for name, tensor in scored[0][1].items()}
         if self._dist.is_sharded:
-            all_micro_batches, scored = self._all_gather(micro_batches, scored)
+            local = []
+            for positions, outputs in scored:
+                if positions:
+                    local.append((positions, {name: tensor.cpu() for name, tensor in outputs.items()}))
+            scored = list(itertools.chain(*self._dist.all_gather_object(local)))
+        all_micro_batches, all_outputs = zip(*scored, strict=True)
         leaves = {
-            name: torch.cat([outputs[name] for outputs in scored]).to(device).requires_grad_(name != "reference")
+            name: torch.cat([outputs[name] for outputs in all_outputs]).to(device).requires_grad_(name != "reference")
             for name, device in devices.items()
         }
         self._backward(accumulator, list(itertools.chain(*all_micro_batches)), leaves)
-        sizes = [len(outputs["logprobs"]) for outputs in scored]
+        sizes = [len(outputs["logprobs"]) for outputs in all_outputs]
         gradients = {name: leaf.grad.split(sizes) for name, leaf in leaves.items() if leaf.grad is not None}
         if not gradients:
             return
@@ -149,31 +146,22 @@ class ForwardBackward:
             ]
             torch.autograd.backward([outputs[name] for name in gradients], output_gradients)
 
-    def _all_gather(
-        self, micro_batches: MicroBatches, scored: list[ModelOutputs]
-    ) -> tuple[MicroBatches, list[ModelOutputs]]:
-        """Return the non-empty micro-batches of all ranks, and their outputs on the CPU."""
-        local = []
-        for positions, outputs in zip(micro_batches, scored, strict=True):
-            if positions:
-                local.append((positions, {name: tensor.cpu() for name, tensor in outputs.items()}))
-        gathered = list(itertools.chain(*self._dist.all_gather_object(local)))
-        return [positions for positions, _ in gathered], [outputs for _, outputs in gathered]
-
     @torch.no_grad()
     def score(self, groups: Mapping[int, Group]) -> dict[str, TokenArrays]:
         """Return the `logprobs` of the groups' trained tokens and, if there is a value head, their `values`."""
         records = [record for group in groups.values() for record in group.experiences]
-        lengths = trained_lengths(records)
+        lengths = losses.trained_lengths(records)
         scored = [(positions, self._forward(records, positions)) for positions in self._micro_batches(records)]
         results = {}
         for name in ["logprobs", "values"] if self._value_head else ["logprobs"]:
             local: dict[int, np.ndarray] = {}
             for positions, outputs in scored:
-                arrays = split(outputs[name].double().cpu().numpy(), [lengths[position] for position in positions])
+                values = outputs[name].double().cpu().numpy()
+                arrays = losses.split(values, [lengths[position] for position in positions])
                 local.update(zip(positions, arrays, strict=False))
             gathered = ChainMap(*self._dist.all_gather_object(local))
-            results[name] = by_group([gathered.get(position, np.zeros(0)) for position in range(len(records))], groups)
+            per_record = [gathered.get(position, np.zeros(0)) for position in range(len(records))]
+            results[name] = losses.by_group(per_record, groups)
         return results
 
     def shrink_micro_batches(self, cause: str) -> None:

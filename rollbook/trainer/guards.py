@@ -167,9 +167,8 @@ def check_group_size(config: Config) -> None:
         return
     tokens, mask, step_rewards = np.zeros(3, np.int32), np.array([False, True, True]), np.array([0.0, 1.0, 0.0])
     record = Experience(tokens=tokens, action_mask=mask, step_rewards=step_rewards, finish_reason="stop")
-    if _needs_larger_groups(
-        plugins.build("algorithm", config.trainer.algorithm), [Group(id="1", experiences=[record])]
-    ):
+    algorithm = plugins.build("algorithm", config.trainer.algorithm)
+    if _needs_larger_groups(algorithm, [Group(id="1", experiences=[record])]):
         raise ConfigError(
             f"explorer.group_size is 1. {_NO_BASELINE.format(name)} Set explorer.group_size to 2 or more, {_USE_PPO}."
         )

@@ -51,7 +51,7 @@ class Footprint:
     @classmethod
     def of(cls, model: torch.nn.Module, dtype: torch.dtype, reference_size: int) -> Self:
         trained = [parameter.numel() for parameter in model.parameters() if parameter.requires_grad]
-        frozen = _parameter_count(model) - sum(trained)
+        frozen = count_parameters(model) - sum(trained)
         return cls(sum(trained), frozen + reference_size, max(trained, default=0), dtype.itemsize)
 
     @property
@@ -119,10 +119,10 @@ def budget_within(config: Config, dtype: torch.dtype, total: int) -> Budget:
     reference_size = trained if algorithm.needs_reference else 0  # The reference shares the frozen weights.
     if isinstance(algorithm, OPD):
         teacher = load_skeleton(config.model.model_copy(update={"path": algorithm.teacher, "lora": None}))
-        reference_size = _parameter_count(teacher)
+        reference_size = count_parameters(teacher)
     reserved = PROCESS_BYTES
     if config.purpose == "rollouts" and colocation.share_a_gpu(config):
-        engine_weights = _parameter_count(model) * dtype.itemsize if methods.runs_torch_engine(config) else 0
+        engine_weights = count_parameters(model) * dtype.itemsize if methods.runs_torch_engine(config) else 0
         engine_cache = 0 if colocation.is_colocated(config) else int(devices.CONCURRENT_ENGINE_SHARE * total)
         reserved += config.launcher.explorers * (PROCESS_BYTES + engine_weights + engine_cache)
     staging = trained * dtype.itemsize if methods.needs_staging_copy(config) else 0
@@ -219,29 +219,17 @@ def _does_not_fit(
     )
 
 
-@dataclass(frozen=True)
-class EngineMemory:
-    """A generous estimate of the memory that colocated explorers need to generate a batch, even after a restart.
+def engine_bytes(config: Config, policy: Policy, parameter_count: int, groups: Sequence[Group]) -> float:
+    """Return ample memory for colocated explorers to generate another batch like this one, even after a restart.
 
     While that much is free, the trainer keeps the cached memory of its activations, which is slow to allocate again.
     """
-
-    fixed_bytes: int
-    bytes_per_token: int
-
-    @classmethod
-    def of(cls, config: Config, policy: Policy) -> Self | None:
-        """Return the estimate for a language model on the torch engine, and None for anything else."""
-        if not methods.runs_torch_engine(config) or not is_language_model(policy):
-            return None
-        weights = _parameter_count(policy.module) * policy.dtype.itemsize
-        kv_bytes = devices.kv_bytes_per_token(policy.module.config.get_text_config(), policy.dtype.itemsize)
-        return cls(config.launcher.explorers * (weights + ENGINE_WORKING_BYTES), 3 * kv_bytes)
-
-    def bytes_for(self, groups: Sequence[Group]) -> int:
-        tokens = sum(len(record.tokens) for group in groups for record in group.experiences)
-        return self.fixed_bytes + tokens * self.bytes_per_token
+    if not methods.runs_torch_engine(config) or not is_language_model(policy):
+        return math.inf
+    tokens = sum(len(record.tokens) for group in groups for record in group.experiences)
+    kv_cache = tokens * devices.kv_bytes_per_token(policy.module.config.get_text_config(), policy.dtype.itemsize)
+    return 3 * kv_cache + config.launcher.explorers * (parameter_count * policy.dtype.itemsize + ENGINE_WORKING_BYTES)
 
 
-def _parameter_count(model: torch.nn.Module) -> int:
+def count_parameters(model: torch.nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
