@@ -17,7 +17,7 @@ from rollbook.errors import USER_ERROR, ConfigError, StorageError, require_extra
 from rollbook.launcher import run_dir, run_length, summary
 from rollbook.launcher.local import LaunchBackend, LocalBackend, ProcessHandle
 from rollbook.launcher.process_setup import start_logging, stop_on_signals
-from rollbook.trainer.baselines import check_group_size
+from rollbook.trainer.guards import check_group_size
 
 log = logging.getLogger("rollbook")
 
