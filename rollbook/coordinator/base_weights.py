@@ -1,25 +1,24 @@
-"""Fingerprints of the weights that a run starts from. Its log, checkpoints and adapters are valid on those alone."""
+"""Fingerprints of the weights that a run starts from. Its log, checkpoints and adapters are valid only on those."""
 
 import hashlib
 import json
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from rollbook import plugins
 from rollbook.config import Config
 from rollbook.coordinator.workers import MODEL_WEIGHTS, TEACHER_WEIGHTS
 from rollbook.errors import ConfigError
 
-READ_BYTES = 2**29  # smaller models are read whole; of larger ones, this much in blocks spread over every tensor
+READ_BYTES = 2**29  # A larger model is only sampled: this many bytes, in blocks spread over every tensor.
 BLOCK_BYTES = 2**16
 _MAX_HEADER_BYTES = 10**8  # the limit of the safetensors format
-# In the order in which transformers looks for them.
-_NAMES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+# transformers looks for the weights under these names, in this order.
+_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 @dataclass(frozen=True, order=True)
@@ -31,7 +30,7 @@ class _Tensor:
 
 
 def fingerprints_for(config: Config, role: str) -> dict[str, str]:
-    """The fingerprints that a worker's results depend on, under the keys that its pinned settings give them."""
+    """Return the fingerprints of the models that a role loads, keyed as in the settings that a resume checks."""
     is_language = plugins.split("policy", config.model.policy)[0] == "language"
     is_remote = role == "explorer" and plugins.split("engine", config.explorer.engine)[1].get("url")
     fingerprints = {MODEL_WEIGHTS: fingerprint(config.model.path, from_hub=is_language and not is_remote)}
@@ -42,7 +41,7 @@ def fingerprints_for(config: Config, role: str) -> dict[str, str]:
 
 
 def check_checkpoint(config: Config, folder: Path) -> None:
-    """Refuse to load a checkpoint onto other base weights than those that it was trained from."""
+    """Raise ConfigError if a checkpoint was trained from base weights other than those at `model.path`."""
     trained_from = json.loads((folder / "manifest.json").read_bytes()).get("base_weights")
     if trained_from and fingerprints_for(config, "explorer").get(MODEL_WEIGHTS, trained_from) != trained_from:
         raise ConfigError(
@@ -51,9 +50,10 @@ def check_checkpoint(config: Config, folder: Path) -> None:
 
 
 def fingerprint(path: str | None, from_hub: bool = True) -> str | None:
-    """It depends on the tensors alone, and not on their files' folder, dates or split into shards.
+    """Return a digest of the model weights at a local path or a hub name, or None if none can be read.
 
-    None means that no weights can be read there. Loading the model will then say why.
+    It depends only on the tensors, and not on the files' folder, dates or sharding. Read errors are left for the
+    model loader to report.
     """
     try:
         tensors = sorted(tensor for file in _weight_files(path, from_hub) for tensor in _tensors_in(file))
@@ -61,7 +61,7 @@ def fingerprint(path: str | None, from_hub: bool = True) -> str | None:
             return None
         is_small = sum(tensor.size for tensor in tensors) <= READ_BYTES
         blocks = READ_BYTES // BLOCK_BYTES if is_small else max(2, READ_BYTES // BLOCK_BYTES // len(tensors))
-        with ThreadPoolExecutor(8) as threads:  # for network file systems, where each read waits
+        with ThreadPoolExecutor(8) as threads:  # On a network file system, each read waits.
             checksums = list(threads.map(lambda tensor: _checksum(tensor, blocks), tensors))
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
@@ -75,14 +75,15 @@ def _weight_files(path: str | None, from_hub: bool) -> list[Path]:
 
     def locate(name: str) -> str | None:
         if os.path.isdir(path) or os.path.isabs(path) or not from_hub:
-            return local if os.path.isfile(local := os.path.join(path, name)) else None
-        from transformers.utils import cached_file, logging  # it finds or downloads what `from_pretrained` will load
+            local = os.path.join(path, name)
+            return local if os.path.isfile(local) else None
+        from transformers.utils import cached_file, logging  # This finds or downloads what `from_pretrained` will load.
 
         logging.disable_progress_bar()
         cached: str | None = cached_file(path, name, _raise_exceptions_for_missing_entries=False)
         return cached
 
-    for name in _NAMES:
+    for name in _FILES:
         if file := locate(name):
             if not name.endswith(".json"):
                 return [Path(file)]
@@ -93,13 +94,13 @@ def _weight_files(path: str | None, from_hub: bool) -> list[Path]:
 
 
 def _tensors_in(file: Path) -> Iterator[_Tensor]:
-    """A file in another format than safetensors is not parsed, and counts as one tensor."""
+    """Yield the tensors of a safetensors file. A file in any other format counts as one tensor."""
     if file.suffix != ".safetensors":
         yield _Tensor(file.name, file, 0, file.stat().st_size)
         return
     with file.open("rb") as stream:
         length = min(int.from_bytes(stream.read(8), "little"), _MAX_HEADER_BYTES)
-        header: Mapping[str, Any] = json.loads(stream.read(length))
+        header = json.loads(stream.read(length))
     for name, entry in header.items():
         if name != "__metadata__":
             start, end = entry["data_offsets"]
@@ -107,7 +108,7 @@ def _tensors_in(file: Path) -> Iterator[_Tensor]:
 
 
 def _checksum(tensor: _Tensor, blocks: int) -> int:
-    """Of the whole tensor if it has no more than `blocks`, or else of that many, from its first to its last."""
+    """Return the CRC of up to `blocks` blocks of a tensor, spread evenly from its first byte to its last."""
     if tensor.size <= blocks * BLOCK_BYTES:
         offsets = list(range(0, tensor.size, BLOCK_BYTES))
     else:

@@ -1,4 +1,4 @@
-"""Transactions that remember which version of the user's code ran, and mark the step at which an edit took effect."""
+"""Detect edits to the user's code between restarts, and mark the first step that each edit affects."""
 
 import sqlalchemy as sa
 
@@ -12,31 +12,35 @@ METRIC = "code_edit/"
 def record(db: Database, digests: dict[str, str]) -> list[str]:
     """Store the digests of a starting worker's components, by `kind/name`, and return the names that have changed."""
     db.serialize()
-    known, pending = (value or {} for value in run_state.get_many(db, run_state.CODE, run_state.CODE_EDITS))
-    has_work = db.execute(sa.select(groups.c.seq).limit(1)).first()
-    edited = [name for name, digest in digests.items() if has_work and known.get(name, digest) != digest]
+    stored = run_state.get(db, run_state.CODE) or {}
+    pending = run_state.get(db, run_state.CODE_EDITS) or {}
+    has_groups = run_state.has_groups(db)
+    edited = [name for name, digest in digests.items() if has_groups and stored.get(name, digest) != digest]
     for name in edited:
         pending.setdefault(name, _affected_from(db, name.partition("/")[0]))
-    run_state.put(db, run_state.CODE, known | digests)
+    run_state.put(db, run_state.CODE, stored | digests)
     run_state.put(db, run_state.CODE_EDITS, pending)
     return edited
 
 
-def taking_effect(db: Database, seqs: list[int]) -> dict[str, float]:
-    """The metrics for a step that trains these groups. Groups from before an edit may fill the steps that follow it."""
+def taking_effect(db: Database, group_pks: list[int]) -> dict[str, float]:
+    """Return a metric for each edit that first affects a step on these groups, and stop tracking those edits.
+
+    That may be several steps after the edit, because groups from before it are still waiting in the buffer.
+    """
     if not (pending := run_state.get(db, run_state.CODE_EDITS)):
         return {}
-    newest = db.execute(
-        sa.select(sa.func.max(groups.c.created_at)).where(in_list(groups.c.seq)), {"seqs": seqs}
-    ).scalar()
-    effective = [name for name, since in pending.items() if since <= (newest or 0)]
-    run_state.put(db, run_state.CODE_EDITS, {name: since for name, since in pending.items() if name not in effective})
-    return {METRIC + name: 1.0 for name in effective}
+    query = sa.select(sa.func.max(groups.c.created_at)).where(in_list(groups.c.seq, "pks"))
+    newest = db.execute(query, {"pks": group_pks}).scalar() or 0
+    run_state.put(db, run_state.CODE_EDITS, {name: since for name, since in pending.items() if since > newest})
+    return {METRIC + name: 1.0 for name, since in pending.items() if since <= newest}
 
 
 def _affected_from(db: Database, kind: str) -> float:
-    """The time from which stored groups pass through the new code."""
+    """Return the creation time of the first group that an edited component of this kind will see."""
     if kind in ("algorithm", "strategy"):
         return 0.0
-    unscreened = sa.select(sa.func.min(groups.c.created_at)).where(groups.c.state == UNFILTERED)
-    return float((kind == "operator" and db.execute(unscreened).scalar()) or db.execute(sa.select(NOW)).scalar_one())
+    oldest_unfiltered = sa.select(sa.func.min(groups.c.created_at)).where(groups.c.state == UNFILTERED)
+    if kind == "operator" and (created_at := db.execute(oldest_unfiltered).scalar()):
+        return float(created_at)
+    return float(db.execute(sa.select(NOW)).scalar_one())

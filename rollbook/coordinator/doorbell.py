@@ -1,6 +1,6 @@
 """Wake a worker on this machine as soon as the buffer has news for it, so that it need not wait for its next poll.
 
-A ring is only a hint. Workers still poll, which is all that they do across machines and on systems other than Linux.
+A ring is only a hint. Workers still poll, and across machines or on systems other than Linux they rely on that alone.
 """
 
 import asyncio
@@ -13,6 +13,8 @@ from typing import Any
 
 
 class Doorbell:
+    """A worker's wake-up socket. Other workers signal it with `ring`."""
+
     def __init__(self, worker_id: str) -> None:
         self._socket = _new_socket()
         weakref.finalize(self, self._socket.close)
@@ -20,15 +22,16 @@ class Doorbell:
             self._socket.bind(_address(worker_id))
 
     def sleep(self, seconds: float) -> None:
-        """Return after `seconds`, or as soon as the bell has rung since the previous wait."""
+        """Sleep for `seconds`, or until a ring. A ring that came since the previous wait ends this one at once."""
         poller = select.poll()
         poller.register(self._socket, select.POLLIN)
         poller.poll(1000 * seconds)
         self._clear()
 
     async def interrupt(self, pause: Coroutine[Any, Any, None]) -> None:
-        """Run `pause` until it ends or the bell rings."""
-        loop, pausing = asyncio.get_running_loop(), asyncio.create_task(pause)
+        """Await `pause`, and cancel it if a ring comes first."""
+        loop = asyncio.get_running_loop()
+        pausing = asyncio.create_task(pause)
         loop.add_reader(self._socket, pausing.cancel)
         try:
             await asyncio.wait([pausing])
@@ -59,5 +62,5 @@ def _new_socket() -> socket.socket:
 
 
 def _address(worker_id: str) -> str:
-    """An address in Linux's abstract namespace is no file, so a killed worker leaves nothing behind."""
+    """Return an address in Linux's abstract socket namespace, where a killed worker leaves no file behind."""
     return f"\0rollbook-{worker_id}"

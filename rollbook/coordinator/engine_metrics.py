@@ -11,25 +11,30 @@ from rollbook.buffer.storages.database import Database
 from rollbook.coordinator import run_state
 from rollbook.coordinator.workers import Worker
 
-_KEY = "engine_metrics"  # by explorer id: what `Engine.take_metrics` has returned since the trainer last looked
+_KEY = "engine_metrics"  # by explorer id: the sums of `Engine.take_metrics` since the trainer last took them
 _REPORT_EVERY = 1.0  # seconds, while an explorer is busy
 
 
 class Reporter:
-    """An explorer's end."""
+    """Adds one explorer's engine metrics to the run's state."""
 
     def __init__(self, worker: Worker, take_metrics: Callable[[], Mapping[str, float]]) -> None:
-        self._worker, self._take_metrics, self._due = worker, take_metrics, 0.0
+        self._worker = worker
+        self._take_metrics = take_metrics
+        self._next_report = 0.0
 
     async def report(self, now: bool) -> None:
-        """Nothing is written if the engine has been idle since the last report."""
-        if (now or time.monotonic() >= self._due) and (metrics := self._take_metrics()).get("seconds"):
-            self._due = time.monotonic() + _REPORT_EVERY
+        """Store the engine's new metrics, if it has been busy. Unless `now` is set, do so at most once a second."""
+        if not now and time.monotonic() < self._next_report:
+            return
+        metrics = self._take_metrics()
+        if metrics.get("seconds"):
+            self._next_report = time.monotonic() + _REPORT_EVERY
             await self._worker.write(add, self._worker.id, metrics, durable=False)
 
     @contextlib.asynccontextmanager
     async def leaving_out(self) -> AsyncIterator[None]:
-        """For an evaluation, whose generation is no part of a step."""
+        """Discard the metrics of what is generated in this block. An evaluation must not count toward a step."""
         await self.report(now=True)
         yield
         self._take_metrics()
@@ -40,13 +45,16 @@ def add(db: Database, explorer_id: str, metrics: Mapping[str, float]) -> None:
     by_explorer = run_state.get(db, _KEY) or {}
     totals = by_explorer.setdefault(explorer_id, {})
     for name, value in metrics.items():
-        before = totals.get(name, 0)
-        totals[name] = max(before, value) if name == "peak_memory_bytes" else before + value
+        previous = totals.get(name, 0)
+        totals[name] = max(previous, value) if name == "peak_memory_bytes" else previous + value
     run_state.put(db, _KEY, by_explorer)
 
 
 def take(db: Database) -> dict[str, float]:
-    """Explorers work side by side, so their rates add up, and the time and the memory are the largest of any."""
+    """Return and clear the metrics that explorers have reported.
+
+    Explorers work in parallel, so their rates are summed, while time and memory are the maximum over explorers.
+    """
     db.serialize()
     explorers = [totals for totals in (run_state.get(db, _KEY) or {}).values() if totals.get("seconds")]
     if not explorers:

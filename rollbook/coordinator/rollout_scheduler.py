@@ -1,6 +1,5 @@
-"""The explorer's transactions: reserve room and tasks, then store what came of them."""
+"""The explorers' transactions: claim tasks, and store their groups. `flow_control` decides how many may be claimed."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
@@ -9,9 +8,11 @@ import sqlalchemy as sa
 from rollbook.buffer import write
 from rollbook.buffer.schema import CONSUMED, NOW, READY, UNFILTERED, claims, groups, task_failures
 from rollbook.buffer.storages.database import Database
-from rollbook.coordinator import batches, run_state, workers
+from rollbook.coordinator import batches, flow_control, run_state, workers
 from rollbook.coordinator.flow_control import RunLimits
 from rollbook.utils.text import sanitize_text
+
+_CLAIMS = sa.select(claims).order_by(claims.c.task_number)
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,8 @@ class TaskClaim:
 
 @dataclass(frozen=True)
 class Reservation:
-    held: list[TaskClaim]  # all of this explorer's claims, old and new, in task order
-    filled: bool  # every task is stored, and no trainer is there to want more
+    held: list[TaskClaim]  # all of the explorer's claims, old and new, in task order
+    filled: bool  # whether every task is stored, and no trainer is running that could need more
 
 
 @dataclass(frozen=True)
@@ -41,63 +42,66 @@ class EpisodeFailure:
     traceback: str
 
 
-def start_exploring(db: Database, plan: RunLimits, task_count: int) -> object:
-    """Record the number of tasks. Return the run's `finished` mark if this plan goes beyond it, else None."""
+def start_exploring(db: Database, limits: RunLimits, task_count: int) -> object:
+    """Record the number of tasks. Return the run's `FINISHED` value if it is out of date, and otherwise None.
+
+    It is out of date if `limits` extend a finished run. The explorer must then wait for the trainer instead of exiting.
+    """
     db.serialize()
     run_state.put(db, run_state.TASK_COUNT, task_count)
     finished = run_state.get(db, run_state.FINISHED)
-    if not finished or finished["step"] >= plan.steps:
+    if not finished or finished["step"] >= limits.steps:
         return None
-    usable = write.count_groups(
-        db, 1, groups.c.state.in_((UNFILTERED, READY, CONSUMED)), groups.c.use_count < plan.max_uses
-    )
-    return finished if usable or batches.more_can_come(db, plan) else None
+    is_usable = sa.and_(groups.c.state.in_((UNFILTERED, READY, CONSUMED)), groups.c.use_count < limits.max_uses)
+    return finished if write.count_groups(db, 1, is_usable) or flow_control.more_can_come(db, limits) else None
 
 
-def reserve_tasks(db: Database, worker_id: str, plan: RunLimits, version: int, slots: int) -> Reservation:
-    """Hand an explorer up to `slots` more tasks, as far as there is room for what `version` would generate."""
+def reserve_tasks(db: Database, explorer_id: str, limits: RunLimits, version: int, free_slots: int) -> Reservation:
+    """Claim up to `free_slots` more tasks for an explorer that has loaded `version`. Tasks to rerun come first."""
     db.serialize()
-    living = {row.id: row.role for row in workers.remove_dead(db)}
-    asked, handed_out, task_count = run_state.get_many(db, run_state.PLAN, run_state.NEXT_TASK, run_state.TASK_COUNT)
+    roles = {row.id: row.role for row in workers.remove_dead(db)}
+    plan, handed_out, task_count = run_state.get_many(db, run_state.PLAN, run_state.NEXT_TASK, run_state.TASK_COUNT)
     handed_out = handed_out or 0
-    if asked and asked["trainer"] in living:  # a running trainer knows best what it needs
-        plan = RunLimits(**asked["plan"])
-    tasks_left = plan.tasks_left(handed_out, task_count)
-    in_order = sa.select(claims).order_by(claims.c.task_number)
-    mine = db.execute(in_order.where(claims.c.worker == worker_id)).all()
+    if plan and plan["trainer"] in roles:  # A running trainer's limits override the explorer's.
+        limits = RunLimits(**plan["plan"])
+    tasks_left = limits.tasks_left(handed_out, task_count)
+    held = db.execute(_CLAIMS.where(claims.c.worker == explorer_id)).all()
 
-    done, demand = run_state.last_step(db), batches.groups_needed(db, plan, version)
-    if demand is not None:
-        # A rollout that is already too old to train holds no room.
-        oldest = plan.oldest_version(done + 1)
-        in_time = db.execute(sa.select(sa.func.count()).where(claims.c.policy_version >= oldest)).scalar_one()
-        share = math.ceil(demand / max(1, list(living.values()).count("explorer")))
-        own = sum(row.policy_version >= oldest for row in mine)
-        slots = min(slots, demand - in_time - write.count_waiting(db, demand), share - own)
-    if worker_id not in living or slots < 0:
-        slots = 0
+    allowed = 0
+    if explorer_id in roles:
+        held_versions = [row.policy_version for row in held]
+        explorer_count = list(roles.values()).count("explorer")
+        allowed = flow_control.tasks_allowed(db, limits, version, free_slots, held_versions, explorer_count)
+    reruns = db.execute(_CLAIMS.where(claims.c.worker.is_(None)).limit(allowed)).all() if allowed else []
+    new_count = allowed - len(reruns)
+    if tasks_left is not None:
+        new_count = min(new_count, tasks_left)
 
-    free = db.execute(in_order.where(claims.c.worker.is_(None)).limit(slots)).all() if slots else []
-    again, held = ([TaskClaim(row.task_number, row.attempt) for row in rows] for rows in (free, mine))
-    count = slots - len(again) if tasks_left is None else min(slots - len(again), tasks_left)
-    taken = again + [TaskClaim(number, 0) for number in range(handed_out, handed_out + count)]
-    db.upsert(claims, [{**asdict(claim), "worker": worker_id, "policy_version": version} for claim in taken])
-    if count:
-        run_state.put(db, run_state.NEXT_TASK, handed_out + count)
-    alone = "trainer" not in living.values() and plan.max_staleness is None
-    filled = tasks_left == 0 and alone and not db.execute(in_order.limit(1)).first()
-    return Reservation(sorted(held + taken, key=lambda claim: claim.task_number), filled)
+    claimed = [TaskClaim(row.task_number, row.attempt) for row in reruns]
+    claimed += [TaskClaim(number, 0) for number in range(handed_out, handed_out + new_count)]
+    db.upsert(claims, [{**asdict(claim), "worker": explorer_id, "policy_version": version} for claim in claimed])
+    if new_count:
+        run_state.put(db, run_state.NEXT_TASK, handed_out + new_count)
+
+    claimed += [TaskClaim(row.task_number, row.attempt) for row in held]
+    runs_alone = "trainer" not in roles.values() and limits.max_staleness is None
+    is_done = tasks_left == 0 and runs_alone and not db.execute(_CLAIMS.limit(1)).first()
+    return Reservation(sorted(claimed, key=lambda claim: claim.task_number), is_done)
 
 
 def store_rollout(
-    db: Database, claim: TaskClaim, entry: write.GroupInsert | None, failures: Sequence[EpisodeFailure], plan: RunLimits
+    db: Database,
+    claim: TaskClaim,
+    entry: write.GroupInsert | None,
+    failures: Sequence[EpisodeFailure],
+    limits: RunLimits,
 ) -> bool:
-    """Store a task's group and end its claim, together. Return whether the group is outside `buffer.where`."""
-    outside = batches.exclude_by_where(db, plan.where, write.put(db, [entry])) if entry else 0
+    """Store a task's group and end its claim, atomically. Return whether `buffer.where` excludes the group."""
+    excluded = batches.exclude_by_where(db, limits.where, write.put(db, [entry])) if entry else 0
     db.serialize()
     db.execute(claims.delete().where(claims.c.task_number == claim.task_number, claims.c.attempt == claim.attempt))
     put_failures(db, failures)
-    return bool(outside)
+    return bool(excluded)
 
 
 def store_evaluation(
@@ -107,9 +111,10 @@ def store_evaluation(
     failures: Sequence[EpisodeFailure],
     metrics: dict[str, float],
 ) -> None:
+    """Store the results of evaluating `version`, unless another explorer has stored them first."""
     db.serialize()
     evaluated = run_state.get(db, run_state.EVALUATED)
-    if write.put(db, entries) or evaluated is None or version > evaluated:  # else another explorer was quicker
+    if write.put(db, entries) or evaluated is None or version > evaluated:
         put_failures(db, failures)
         run_state.put_metrics(db, version, metrics)
     run_state.put(db, run_state.EVALUATED, max(version, evaluated or 0))
