@@ -2,20 +2,20 @@ from rollbook import Experience
 
 
 def drop_short(experiences: list[Experience]) -> list[Experience]:
-    return [e for e in experiences if len(e.response) > 3]
+    return [record for record in experiences if len(record.response) > 3]
 
 
 class PenalizeRepeats:
-    """Take `amount` off the reward of a reply that uses one character for over a quarter of its length."""
+    """Subtracts `amount` from the reward if one character makes up over a quarter of the response."""
 
     def __init__(self, amount: float = 0.5) -> None:
         self.amount = amount
 
     def __call__(self, experiences: list[Experience]) -> list[Experience]:
-        return [self.rescore(e) for e in experiences]
+        return [self.rescore(record) for record in experiences]
 
-    def rescore(self, e: Experience) -> Experience:
-        most = max(map(e.response.count, e.response), default=0)
-        if e.reward is None or most <= len(e.response) / 4:
-            return e
-        return e.replace(reward=e.reward - self.amount, info=e.info | {"repeats": most})
+    def rescore(self, record: Experience) -> Experience:
+        repeats = max(map(record.response.count, record.response), default=0)
+        if record.reward is None or repeats <= len(record.response) / 4:
+            return record
+        return record.replace(reward=record.reward - self.amount, info=record.info | {"repeats": repeats})

@@ -1,4 +1,7 @@
-"""The one plugin mechanism: a built-in name, `module:object` or `file.py:object`, with or without options."""
+"""Find and build the components that a config names, such as algorithms, rewards and operators.
+
+A spec names one by a built-in name, `module:object` or `file.py:object`. With options, it is `{name: ..., key: value}`.
+"""
 
 import difflib
 import functools
@@ -9,7 +12,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, get_args
@@ -81,17 +84,17 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "tool_agent": "explorer.workflows:ToolAgent",
     },
 }
-_ARGUMENTS = {"operator": 1, "reward": 2, "workflow": 2}  # how many Rollbook passes to a function of this kind
+_ARGUMENT_COUNTS = {"operator": 1, "reward": 2, "workflow": 2}  # the positional arguments that Rollbook passes
 _TRL_ARGUMENTS = {"prompts", "completions", "completion_ids"}
-SUPPLIED = {"reward": ("messages", "records"), "tool": ("task",)}  # passed by name, if the function declares them
+SUPPLIED = {"reward": ("messages", "records"), "tool": ("task",)}  # keywords passed to functions that declare them
 
-COPIES = "ROLLBOOK_PLUGIN_COPIES"  # the variable that names the folder under which they have their own paths
+COPIES = "ROLLBOOK_PLUGIN_COPIES"  # the environment variable for the root folder of plugin files copied by Ray
 
 Spec = str | Mapping[str, Any]
 
 
 class Options(BaseModel):
-    """Base of config sections and built-in components: frozen, and strict about unknown keys."""
+    """The base class of config sections and built-in components. It is frozen, and rejects unknown keys."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True, hide_input_in_errors=True
@@ -99,7 +102,7 @@ class Options(BaseModel):
 
 
 def split(kind: str, spec: Spec) -> tuple[str, dict[str, Any]]:
-    """A component's name, in its usual spelling if it is built in, and its options."""
+    """Return a spec's name and options. A built-in name is normalized, so `GRPO` becomes `grpo`."""
     options = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
     name = options.pop("name", None)
     if not isinstance(name, str):
@@ -114,7 +117,7 @@ def split(kind: str, spec: Spec) -> tuple[str, dict[str, Any]]:
 
 
 def build(kind: str, spec: Spec) -> Any:
-    """Make a component: a class is called with the options, and a function has them bound."""
+    """Build a component. A class is instantiated with the options, and a function has them bound as keywords."""
     target, options = check(kind, spec)
     if not inspect.isclass(target):
         return functools.partial(target, **options) if options else target
@@ -125,7 +128,7 @@ def build(kind: str, spec: Spec) -> Any:
 
 
 def check(kind: str, spec: Spec) -> tuple[Any, dict[str, Any]]:
-    """Find a component and check its options, without running a constructor that may be costly."""
+    """Return a component's class or function and its checked options, without running a costly constructor."""
     name, options = split(kind, spec)
     target = _find(name if ":" in name else f"rollbook.{BUILT_IN[kind][name]}")
     if kind == "reward" and _has_trl_signature(target, batch=False):
@@ -136,7 +139,7 @@ def check(kind: str, spec: Spec) -> tuple[Any, dict[str, Any]]:
             target(**options)
         elif callable(target):
             _check_call(kind, target, options)
-        elif options or kind in (*_ARGUMENTS, "env", "function", "tasks", "tool"):
+        elif options or kind in (*_ARGUMENT_COUNTS, "env", "function", "tasks", "tool"):
             raise TypeError("it is neither a function nor a class.")
     except ValidationError as error:
         raise ConfigError(f"The {kind} {label(kind, spec)}: {explain(error, target)}") from error
@@ -146,7 +149,7 @@ def check(kind: str, spec: Spec) -> tuple[Any, dict[str, Any]]:
 
 
 def adapt_reward(spec: Spec, batch: bool | None) -> Spec:
-    """Wrap a reward that was written for TRL, and is named directly, in the built-in `trl`. Return others unchanged."""
+    """Wrap the spec of a reward with TRL's signature in the built-in `trl` adapter. Return other specs unchanged."""
     name, options = split("reward", spec)
     target, _ = check("reward", spec)
     if not _has_trl_signature(target, getattr(target, "batch", False) if batch is None else batch):
@@ -156,25 +159,18 @@ def adapt_reward(spec: Spec, batch: bool | None) -> Spec:
 
 
 def label(kind: str, spec: Spec) -> str:
-    """The short name under which a component appears in SQL, metrics and messages."""
+    """Return the short name under which a component appears in SQL, metrics and messages."""
     return split(kind, spec)[0].rpartition(":")[2]
 
 
 def explain(error: ValidationError, model: type[BaseModel]) -> str:
-    """A line for each mistake, naming its key."""
+    """Format a pydantic error as one line per mistake, each naming its key."""
     lines = []
     for problem in error.errors():
         path = [str(part) for part in problem["loc"]]
         key, message = ".".join(path), problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
-            keys = _keys(model)
-            elsewhere = [other for other in keys if other.rpartition(".")[2] == path[-1]]
-            beside = [other.rpartition(".")[2] for other in keys if other.split(".")[:-1] == path[:-1]]
-            if elsewhere and not difflib.get_close_matches(path[-1], beside, cutoff=0.85):
-                hint = f"Did you mean '{difflib.get_close_matches(key, elsewhere, n=1, cutoff=0)[0]}'?"
-            else:
-                hint = suggest(path[-1], beside, key.removesuffix(path[-1]))
-            lines.append(f"Unknown key '{key}'. {hint}")
+            lines.append(f"Unknown key '{key}'. {_suggest_key(path, _dotted_keys(model))}")
         elif problem["type"] == "missing":
             lines.append(f"'{key}' is required.")
         elif problem["type"] == "value_error":
@@ -184,38 +180,52 @@ def explain(error: ValidationError, model: type[BaseModel]) -> str:
     return "\n".join(lines)
 
 
-def _keys(model: type[BaseModel]) -> list[str]:
+def _suggest_key(path: list[str], known_keys: list[str]) -> str:
+    """Suggest a similar key in the same section, or else the same key in another section."""
+    key, name = ".".join(path), path[-1]
+    elsewhere = [other for other in known_keys if other.rpartition(".")[2] == name]
+    siblings = [other.rpartition(".")[2] for other in known_keys if other.split(".")[:-1] == path[:-1]]
+    if elsewhere and not difflib.get_close_matches(name, siblings, cutoff=0.85):
+        return f"Did you mean '{difflib.get_close_matches(key, elsewhere, n=1, cutoff=0)[0]}'?"
+    return suggest(name, siblings, key.removesuffix(name))
+
+
+def _dotted_keys(model: type[BaseModel]) -> list[str]:
     keys = []
     for name, field in model.model_fields.items():
         keys.append(name)
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if inspect.isclass(kind) and issubclass(kind, BaseModel):
-                keys += [f"{name}.{key}" for key in _keys(kind)]
+        for field_type in (field.annotation, *get_args(field.annotation)):
+            if inspect.isclass(field_type) and issubclass(field_type, BaseModel):
+                keys += [f"{name}.{key}" for key in _dotted_keys(field_type)]
     return keys
 
 
-def _has_trl_signature(target: Any, batch: bool) -> bool:
-    """TRL passes everything by keyword, whereas Rollbook passes a response, or a batch of them, and then the task."""
+def _has_trl_signature(target: object, batch: bool) -> bool:
+    """Guess from a reward's parameters whether it was written for TRL.
+
+    TRL passes everything by keyword, whereas Rollbook passes a response, or a batch of them, and then the task.
+    """
     if not callable(target):
         return False
     is_class = inspect.isclass(target)
     parameters = list(inspect.signature(target.__call__ if is_class else target).parameters.values())[is_class:]
     takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
     names = [parameter.name for parameter in parameters]
-    if names[:1] == ["completions"] and len(names) - takes_any_keyword > 1:  # It may name Rollbook's responses.
-        clues = (batch, names[1] == "task", not takes_any_keyword)
-        return sum(clues) < 2
+    if names[:1] == ["completions"] and len(names) - takes_any_keyword > 1:  # A Rollbook reward may use this name too.
+        signs_of_rollbook = (batch, names[1] == "task", not takes_any_keyword)
+        return sum(signs_of_rollbook) < 2
     if names[1:2] == ["task"] and names[0] not in _TRL_ARGUMENTS and "completions" not in names:
         return False  # `prompts` is then one of its options.
     required = {parameter.name for parameter in parameters if parameter.default is parameter.empty}
     return bool(_TRL_ARGUMENTS & {*names[:1], *required}) or (takes_any_keyword and len(names) == 1)
 
 
-def _check_call(kind: str, target: Any, options: dict[str, Any]) -> None:
+def _check_call(kind: str, target: Callable[..., object], options: Mapping[str, object]) -> None:
+    """Raise TypeError unless `target` can be called with Rollbook's arguments and these options."""
     signature, is_class = inspect.signature(target), inspect.isclass(target)
-    arguments = 0 if is_class else _ARGUMENTS.get(kind, 0)
-    if not any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values()):
-        known = list(signature.parameters)[arguments:]
+    argument_count = 0 if is_class else _ARGUMENT_COUNTS.get(kind, 0)
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+        known = list(signature.parameters)[argument_count:]
         for option in options.keys() - known:
             raise TypeError(f"Unknown key '{option}'. {suggest(option, known)}")
     for option, value in options.items():
@@ -224,13 +234,13 @@ def _check_call(kind: str, target: Any, options: dict[str, Any]) -> None:
     supplied = {name: None for name in SUPPLIED.get(kind, ()) if name in signature.parameters}
     bind = signature.bind_partial if kind in ("tool", "function") and not is_class else signature.bind
     try:
-        bind(*[None] * arguments, **supplied | options)
+        bind(*[None] * argument_count, **{**supplied, **options})
     except TypeError as error:
-        raise TypeError(f"{error}; Rollbook passes {arguments} argument(s) and then the options.") from error
+        raise TypeError(f"{error}; Rollbook passes {argument_count} argument(s) and then the options.") from error
 
 
 def _is_mistyped(kind: str, parameter: inspect.Parameter | None, text: str) -> bool:
-    """Whether an option that takes no text has got a string such as `no`, which YAML 1.1 read as another type."""
+    """Return whether a boolean or numeric option got a string such as `no`, which only YAML 1.1 would convert."""
     if parameter is None:  # Factories such as `gymnasium.make` pass their keyword arguments on unchecked.
         return kind == "env" and text in yaml12.FALSE_IN_1_1
     if parameter.annotation is parameter.empty:
@@ -245,18 +255,18 @@ def _find(name: str) -> Any:
     source, _, attribute = name.rpartition(":")
     try:
         module = _load_file(on_this_machine(source)) if source.endswith(".py") else importlib.import_module(source)
-    except ConfigError:  # such as a missing extra, which says what to do
+    except ConfigError:  # This one, for a missing extra for example, already says what to do.
         raise
     except Exception as error:
         raise ConfigError(f"Cannot load {source}: {describe_failure(error)}") from error
     if not hasattr(module, attribute):
-        public = [each for each in vars(module) if not each.startswith("_")]
+        public = [member for member in vars(module) if not member.startswith("_")]
         raise ConfigError(f"{source} has no '{attribute}'. {suggest(attribute, public)}")
     return getattr(module, attribute)
 
 
 def on_this_machine(source: str) -> Path:
-    """A plugin's file, or the copy of it that the Ray launcher has brought here."""
+    """Return the path of a plugin file, or of the copy that the Ray launcher has made on this machine."""
     path = Path(source).absolute()
     copy = Path(os.environ.get(COPIES, "/"), path.relative_to("/"))
     return (copy if copy.exists() else path).resolve()
@@ -268,6 +278,6 @@ def _load_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # so that the file can import its neighbours
+    sys.path.append(str(path.parent))  # This lets the file import its neighbors.
     spec.loader.exec_module(module)
     return module

@@ -12,17 +12,19 @@ from rollbook.plugins import Options
 
 
 class _Monitor(Options):
-    package: ClassVar[str]  # also the name of the extra that installs it
+    """A monitor has three methods: `start(run_dir, settings)`, `log(step, metrics)` and `close()`."""
+
+    package: ClassVar[str]  # the client library, and the name of the extra that installs it
     _client: Any = PrivateAttr(None)
 
-    def model_post_init(self, _: Any) -> None:
+    def model_post_init(self, _context: object) -> None:
         require_extra(self.package)
 
 
 class TensorBoard(_Monitor):
     package: ClassVar[str] = "tensorboard"
 
-    def start(self, run_dir: Path, settings: dict[str, Any]) -> None:
+    def start(self, run_dir: Path, settings: dict[str, object]) -> None:
         self._client = importlib.import_module("tensorboard.summary").Writer(str(run_dir / "tensorboard"))
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
@@ -41,13 +43,14 @@ class Wandb(_Monitor):
     entity: str | None = None
     mode: Literal["online", "offline"] = "online"
 
-    def start(self, run_dir: Path, settings: dict[str, Any]) -> None:
+    def start(self, run_dir: Path, settings: dict[str, object]) -> None:
         wandb = importlib.import_module("wandb")
-        if not (marker := run_dir / ".wandb-id").exists():  # so that a resumed run continues its curves
-            marker.write_text(uuid.uuid4().hex[:12])
-        options = {"id": marker.read_text(), "resume": "allow" if self.mode == "online" else None}
+        id_file = run_dir / ".wandb-id"  # With the same id, a resumed run continues its curves.
+        if not id_file.exists():
+            id_file.write_text(uuid.uuid4().hex[:12])
+        options = {"id": id_file.read_text(), "resume": "allow" if self.mode == "online" else None}
         self._client = wandb.init(dir=run_dir, name=run_dir.name, config=settings, **self.model_dump(), **options)
-        self._client.define_metric("*", step_metric="step")  # an evaluation may arrive after later steps
+        self._client.define_metric("*", step_metric="step")  # An evaluation may arrive after later steps.
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         self._client.log(metrics | {"step": step})
@@ -63,7 +66,7 @@ class SwanLab(_Monitor):
     workspace: str | None = None
     mode: Literal["online", "offline"] = "online"
 
-    def start(self, run_dir: Path, settings: dict[str, Any]) -> None:
+    def start(self, run_dir: Path, settings: dict[str, object]) -> None:
         self._client = importlib.import_module("swanlab")
         self._client.init(log_dir=str(run_dir / "swanlab"), name=run_dir.name, config=settings, **self.model_dump())
 

@@ -1,4 +1,4 @@
-"""Beside the trainer, follow the buffer's metrics and hand the new ones to each monitor."""
+"""Forward a run's new metrics from the buffer to each monitor. Threads of the trainer's process do this."""
 
 import itertools
 import json
@@ -24,95 +24,97 @@ from rollbook.utils.subprocess_worker import SubprocessWorker
 
 log = logging.getLogger(__name__)
 
-EVERY = 2.0  # seconds between looks
-TIMEOUT = 120.0  # for one call of a monitor
-TRIES = 3
-PAGE = 20_000  # rows
+POLL_INTERVAL = 2.0  # seconds
+CALL_TIMEOUT = 120.0  # seconds for one call of a monitor
+MAX_ATTEMPTS = 3
+PAGE_ROWS = 20_000
 
-Steps = list[tuple[int, dict[str, float]]]
-_monitor: Any = None  # in a monitor's process
+StepMetrics = list[tuple[int, dict[str, float]]]
+_monitor: Any = None  # the user's or built-in monitor, set only in its own process
 
 
 @contextmanager
 def run_monitors(config: Config, storage: Storage) -> Iterator[None]:
-    """If the block finishes the run, the last evaluation is waited for, as long as an explorer is there to make it."""
+    """Forward metrics during the block. If it finishes the run, also wait for a running explorer's last evaluation."""
     done = threading.Event()
     threads = [
-        threading.Thread(target=_forward, args=(config, storage, each, done), daemon=True) for each in config.monitors
+        threading.Thread(target=_forward, args=(config, storage, spec, done), daemon=True) for spec in config.monitors
     ]
     for thread in threads:
         thread.start()
     try:
         yield
-        wait = Poller()
+        poller = Poller()
         while threads and config.eval_sets() and storage.write(_evaluation_is_coming, durable=False):
-            wait.sleep("the last evaluation, to show it on the monitors")
+            poller.sleep("the last evaluation, to show it on the monitors")
     finally:
         done.set()
         for thread in threads:
-            thread.join(TIMEOUT)
+            thread.join(CALL_TIMEOUT)
 
 
 def _forward(config: Config, storage: Storage, spec: plugins.Spec, done: threading.Event) -> None:
-    """How far a monitor has got is kept in the buffer, so after a failure or a resume it carries on from there."""
-    name, host = plugins.label("monitor", spec), SubprocessWorker()
-    key = f"monitor:{json.dumps(canonical_spec('monitor', spec), sort_keys=True)}"
+    """Feed one monitor until `done` is set. Its position is kept in the buffer, so it survives failures and resumes."""
+    process = SubprocessWorker()
+    cursors_key = f"monitor:{json.dumps(canonical_spec('monitor', spec), sort_keys=True)}"
     settings = hide_passwords_in(config.model_dump(mode="json", exclude={"buffer": {"url"}}))
-    for tries in range(1, TRIES + 1):
+    for attempt in range(1, MAX_ATTEMPTS + 1):
         try:
-            host.run(TIMEOUT, _start, spec, config.run_dir, settings)
+            process.run(CALL_TIMEOUT, _start, spec, config.run_dir, settings)
             while True:
-                last = done.is_set()
-                steps, cursors = storage.read(_unseen, key)
+                was_done = done.is_set()
+                steps, cursors = storage.read(_new_metrics, cursors_key)
                 if steps:
-                    host.run(TIMEOUT, _log, steps)
-                    storage.write(run_state.put, key, cursors, durable=False)
-                elif last:
-                    host.run(TIMEOUT, _close)
+                    process.run(CALL_TIMEOUT, _log, steps)
+                    storage.write(run_state.put, cursors_key, cursors, durable=False)
+                elif was_done:
+                    process.run(CALL_TIMEOUT, _close)
                     return
-                done.wait(EVERY)
+                done.wait(POLL_INTERVAL)
         except Exception as error:
-            then = "It is started again" if tries < TRIES else "Training goes on without it"
-            log.warning("the monitor %s failed: %s. %s", name, error, then)
+            outlook = "It will be restarted" if attempt < MAX_ATTEMPTS else "Training continues without it"
+            log.warning("The monitor %s failed: %s. %s.", plugins.label("monitor", spec), error, outlook)
         finally:
-            host.close()
-        done.wait(EVERY * 5**tries)
+            process.close()
+        done.wait(POLL_INTERVAL * 5**attempt)
 
 
-def _unseen(db: Database, key: str) -> tuple[Steps, list[int]]:
-    """Training and evaluation each write a step's metrics at once and in order, so each has a cursor."""
-    cursors: list[int] = run_state.get(db, key) or [-1, -1]
-    evaluation = measurements.c.name.like("eval/%")
-    found: Steps = []
-    for side, condition in enumerate((~evaluation, evaluation)):
-        query = sa.select(measurements).where(condition, measurements.c.step > cursors[side])
-        rows = db.execute(query.order_by(measurements.c.step).limit(PAGE)).all()
-        steps = [(step, {r.name: r.value for r in own}) for step, own in itertools.groupby(rows, lambda row: row.step)]
-        if len(rows) == PAGE and len(steps) > 1:  # the last may be cut
+def _new_metrics(db: Database, cursors_key: str) -> tuple[StepMetrics, list[int]]:
+    """Return a page of the metrics that a monitor has not seen, and the cursors to store once it has.
+
+    Training and evaluation each write whole steps in order, but at their own pace, so each has a cursor.
+    """
+    cursors: list[int] = run_state.get(db, cursors_key) or [-1, -1]
+    is_evaluation = measurements.c.name.like("eval/%")
+    new_steps: StepMetrics = []
+    for index, condition in enumerate((~is_evaluation, is_evaluation)):
+        query = sa.select(measurements).where(condition, measurements.c.step > cursors[index])
+        rows = db.execute(query.order_by(measurements.c.step).limit(PAGE_ROWS)).all()
+        by_step = itertools.groupby(rows, lambda row: row.step)
+        steps = [(step, {row.name: row.value for row in step_rows}) for step, step_rows in by_step]
+        if len(rows) == PAGE_ROWS and len(steps) > 1:  # The page may end in the middle of its last step.
             steps.pop()
         if steps:
-            found += steps
-            cursors[side] = steps[-1][0]
-    return sorted(found, key=lambda each: each[0]), cursors
+            new_steps += steps
+            cursors[index] = steps[-1][0]
+    return sorted(new_steps, key=lambda step_metrics: step_metrics[0]), cursors
 
 
 def _evaluation_is_coming(db: Database) -> bool:
     db.serialize()
     finished, evaluated = run_state.get_many(db, run_state.FINISHED, run_state.EVALUATED)
-    return (
-        bool(finished)
-        and evaluated != finished["step"]
-        and any(row.role == "explorer" for row in workers.remove_dead(db))
-    )
+    if not finished or evaluated == finished["step"]:
+        return False
+    return any(row.role == "explorer" for row in workers.remove_dead(db))
 
 
-def _start(spec: plugins.Spec, run_dir: Path, settings: dict[str, Any]) -> None:
+def _start(spec: plugins.Spec, run_dir: Path, settings: dict[str, object]) -> None:
     global _monitor
     _monitor = plugins.build("monitor", spec)
     _monitor.start(run_dir, settings)
 
 
-def _log(steps: Steps) -> None:
+def _log(steps: StepMetrics) -> None:
     for step, metrics in steps:
         _monitor.log(step, metrics)
 

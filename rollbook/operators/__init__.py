@@ -1,4 +1,4 @@
-"""Operators take one group's records and return those to keep. `pipeline` runs them; `library` has the built-ins."""
+"""Operators filter or modify a group before training. `builtin` has the built-in ones, and `pipeline` runs them."""
 
 from rollbook.operators.builtin import (
     DropDuplicates,

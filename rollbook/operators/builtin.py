@@ -1,4 +1,8 @@
-"""The built-in operators. All but the mask decide by whole episodes."""
+"""The built-in operators, which are also examples for writing your own (docs/operators.md).
+
+An operator takes the records of one group and returns those to keep, changed with `replace` or as they are. A record
+is one turn, and all the turns of an episode carry the episode's reward, so most operators work on whole episodes.
+"""
 
 import hashlib
 from collections.abc import Callable
@@ -9,7 +13,7 @@ from pydantic import Field, model_validator
 
 from rollbook.experience import Experience, episode_positions, episode_reward
 from rollbook.operators import step_rewards
-from rollbook.operators.marks import sampled_tokens
+from rollbook.operators.pipeline import sampled_tokens
 from rollbook.plugins import Options
 from rollbook.utils.rounding import all_same, at_least, merge_ties
 
@@ -17,64 +21,75 @@ Records = list[Experience]
 
 
 class MaskResponseTruncated(Options):
-    """Keep a cut-off reply, and its reward in the baseline, but train on none of its tokens."""
+    """Masks a truncated episode's tokens out of the loss. Its reward still counts toward the group's baseline."""
 
-    scope: Literal["episode", "response"] = "episode"
+    scope: Literal["episode", "response"] = "episode"  # With "response", only the truncated turn is masked.
 
     def __call__(self, experiences: Records) -> Records:
-        units = _episodes(experiences) if self.scope == "episode" else [[e] for e in experiences]
-        cut = {id(e) for unit in units if any(e.truncate_status for e in unit) for e in unit}
-        return [e.replace(action_mask=np.zeros_like(e.action_mask)) if id(e) in cut else e for e in experiences]
+        records = []
+        for episode in _episodes(experiences):
+            mask_every_turn = self.scope == "episode" and _is_truncated(episode)
+            for record in episode:
+                if mask_every_turn or record.truncate_status:
+                    record = record.replace(action_mask=np.zeros_like(record.action_mask))
+                records.append(record)
+        return records
 
 
 class DropTruncated(Options):
-    """Drop cut-off episodes, so that they leave the baseline too."""
+    """Drops truncated episodes, which also removes them from the group's baseline."""
 
     def __call__(self, experiences: Records) -> Records:
-        return _keep(experiences, lambda episode: not any(e.truncate_status for e in episode))
+        return _keep_episodes(experiences, lambda episode: not _is_truncated(episode))
 
 
 class RewardRange(Options):
-    """Drop judged episodes whose reward is below `min` or above `max`."""
+    """Drops episodes whose reward is below `min` or above `max`. Episodes without a reward are kept."""
 
     min: float = -np.inf
     max: float = np.inf
 
     @model_validator(mode="after")
-    def _ordered(self) -> Self:
+    def _check_order(self) -> Self:
         if self.min > self.max:
             raise ValueError("min must not be above max.")
         return self
 
     def __call__(self, experiences: Records) -> Records:
-        return _keep(experiences, lambda episode: self._allows(episode_reward(episode)))
+        return _keep_episodes(experiences, self._is_in_range)
 
-    def _allows(self, reward: float | None) -> bool:
+    def _is_in_range(self, episode: Records) -> bool:
+        reward = episode_reward(episode)
         return reward is None or (at_least(reward, self.min) and at_least(self.max, reward))
 
 
 class DropEqualRewards(Options):
-    """Drop a group whose judged episodes all have one reward: every advantage in it would be zero."""
+    """Drops a group whose scored episodes all have the same reward, because all its advantages would be zero."""
 
     tolerance: float = Field(0.0, ge=0)
 
     def __call__(self, experiences: Records) -> Records:
-        rewards = _rewards(experiences)
+        rewards = _episode_rewards(experiences)
         return [] if len(rewards) and all_same(rewards, self.tolerance) else experiences
 
 
 class DropDuplicates(Options):
-    """Keep the first of the episodes in a group that have the same tokens."""
+    """Keeps only the first of any episodes in a group that have identical tokens and inputs."""
 
     def __call__(self, experiences: Records) -> Records:
-        first: dict[tuple[bytes, ...], Records] = {}
-        return _keep(experiences, lambda episode: first.setdefault(_content(episode), episode) is episode)
+        first_episodes: dict[tuple[bytes, ...], Records] = {}
+        for episode in _episodes(experiences):
+            # The key holds digests, because copies of every turn's context would grow with the square of the turns.
+            arrays = (array for record in episode for array in (record.tokens, *record.inputs.values()))
+            key = tuple(hashlib.sha256(array.tobytes()).digest() for array in arrays)
+            first_episodes.setdefault(key, episode)
+        return [record for episode in first_episodes.values() for record in episode]
 
 
 class LengthPenalty(Options):
-    """Take `per_token` off the reward for each token that the episode sampled."""
+    """Subtracts `per_token` from an episode's reward for each token that it sampled."""
 
-    rescales_rewards: ClassVar[bool] = False
+    rescales_rewards: ClassVar[bool] = False  # A penalty leaves the step rewards as they are.
 
     per_token: float = Field(0.001, ge=0)
 
@@ -83,7 +98,7 @@ class LengthPenalty(Options):
 
 
 class OverlongPenalty(Options):
-    """DAPO's soft limit: the penalty rises from 0 to `penalty` over the last `buffer_tokens` before `max_tokens`."""
+    """Subtracts DAPO's soft length penalty, which rises to `penalty` over the `buffer_tokens` before `max_tokens`."""
 
     rescales_rewards: ClassVar[bool] = False
 
@@ -92,36 +107,39 @@ class OverlongPenalty(Options):
     penalty: float = Field(1.0, ge=0)
 
     def __call__(self, experiences: Records) -> Records:
-        ramp = [self.max_tokens - self.buffer_tokens, self.max_tokens], [0, self.penalty]
-        return _rescore(experiences, lambda reward, episode: reward - float(np.interp(_length(episode), *ramp)))
+        return _rescore(experiences, lambda reward, episode: reward - self._penalty_at(_length(episode)))
+
+    def _penalty_at(self, length: int) -> float:
+        return float(np.interp(length, [self.max_tokens - self.buffer_tokens, self.max_tokens], [0, self.penalty]))
 
 
 class NormalizeRewards(Options):
-    """Give the group's rewards mean 0 and, with `scale`, standard deviation 1. Step rewards are scaled alike."""
+    """Normalizes a group's rewards to mean 0 and, with `scale`, standard deviation 1. Step rewards are scaled too."""
 
     scale: bool = True
 
     def __call__(self, experiences: Records) -> Records:
-        rewards = _rewards(experiences)
+        rewards = _episode_rewards(experiences)
         if all_same(rewards):
-            return _rescore(experiences, lambda *_: 0.0)
-        spread = rewards.std() if self.scale else 1.0
-        merged = dict(zip(rewards, merge_ties(rewards.tolist()), strict=True))
-        records = _rescore(experiences, lambda reward, _: (merged[reward] - rewards.mean()) / spread)
-        return [step_rewards.rescaled(record, float(1 / spread)) for record in records]
+            return _rescore(experiences, lambda reward, episode: 0.0)
+        std = rewards.std() if self.scale else 1.0
+        merged = dict(zip(rewards, merge_ties(rewards.tolist()), strict=True))  # Rounding must not become a signal.
+        records = _rescore(experiences, lambda reward, episode: (merged[reward] - rewards.mean()) / std)
+        return [step_rewards.rescaled(record, float(1 / std)) for record in records]
 
 
 class PriorityFromSpread(Options):
-    """Set the group's priority to the standard deviation of its rewards: mixed outcomes teach most."""
+    """Sets a group's priority to the standard deviation of its rewards, because mixed outcomes teach the most."""
 
     def __call__(self, experiences: Records) -> Records:
-        rewards = _rewards(experiences)
-        return [e.replace(priority=0.0 if all_same(rewards) else rewards.std()) for e in experiences]
+        rewards = _episode_rewards(experiences)
+        priority = 0.0 if all_same(rewards) else rewards.std()
+        return [record.replace(priority=priority) for record in experiences]
 
 
 def rejected_side(experiences: Records) -> Records:
-    """SFT runs this by itself, so that of an imported preference pair it imitates the chosen side alone."""
-    is_pair = [(e.reward, e.policy_version) for e in experiences] == [(1, None), (0, None)]
+    """Drop the rejected response of an imported preference pair. SFT runs this operator without being asked."""
+    is_pair = [(record.reward, record.policy_version) for record in experiences] == [(1, None), (0, None)]
     return experiences[:1] if is_pair else experiences
 
 
@@ -129,27 +147,29 @@ def _episodes(records: Records) -> list[Records]:
     return [[records[position] for position in positions] for positions in episode_positions(records)]
 
 
-def _rewards(records: Records) -> np.ndarray:
-    return np.array([reward for episode in _episodes(records) if (reward := episode_reward(episode)) is not None])
+def _episode_rewards(records: Records) -> np.ndarray:
+    rewards = [episode_reward(episode) for episode in _episodes(records)]
+    return np.array([reward for reward in rewards if reward is not None])
+
+
+def _is_truncated(episode: Records) -> bool:
+    return any(record.truncate_status for record in episode)
 
 
 def _length(episode: Records) -> int:
-    return sum(sampled_tokens(e) for e in episode)
+    return sum(sampled_tokens(record) for record in episode)
 
 
-def _content(episode: Records) -> tuple[bytes, ...]:
-    """Digests, because a copy of every turn's context would grow with the square of the turns."""
-    return tuple(hashlib.sha256(array.tobytes()).digest() for e in episode for array in (e.tokens, *e.inputs.values()))
+def _keep_episodes(records: Records, should_keep: Callable[[Records], bool]) -> Records:
+    return [record for episode in _episodes(records) if should_keep(episode) for record in episode]
 
 
-def _keep(records: Records, wanted: Callable[[Records], bool]) -> Records:
-    return [e for episode in _episodes(records) if wanted(episode) for e in episode]
-
-
-def _rescore(records: Records, score: Callable[[float, Records], float]) -> Records:
+def _rescore(records: Records, new_reward: Callable[[float, Records], float]) -> Records:
+    """Give every turn of each scored episode the reward `new_reward(reward, episode)`."""
     rescored = []
     for episode in _episodes(records):
-        if (reward := episode_reward(episode)) is not None:
-            reward = score(reward, episode)
-        rescored += [e.replace(reward=reward) for e in episode]
+        reward = episode_reward(episode)
+        if reward is not None:
+            reward = new_reward(reward, episode)
+        rescored += [record.replace(reward=reward) for record in episode]
     return rescored

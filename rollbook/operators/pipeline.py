@@ -1,11 +1,12 @@
-"""Run the configured operators on a group, between the two rules that no operator can lift."""
+"""Run the configured operators on a group, and decide which of its records can be trained on."""
 
 import functools
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
@@ -14,19 +15,36 @@ from rollbook.buffer.filter_result import CHANGEABLE, FilterResult
 from rollbook.buffer.metrics import metric_sums
 from rollbook.config import Config
 from rollbook.config.resume import canonical_spec
-from rollbook.errors import RollbookError
-from rollbook.experience import FIELDS, Experience, Group, episode_positions, episode_reward, values_equal
-from rollbook.operators import marks, step_rewards
-from rollbook.operators.step_rewards import follow_rescaling
+from rollbook.experience import (
+    FIELDS,
+    Experience,
+    Group,
+    construct_unchecked,
+    episode_positions,
+    episode_reward,
+    values_equal,
+)
+from rollbook.operators import step_rewards
+from rollbook.operators.step_rewards import RecordsByPosition
 from rollbook.utils.concurrency import call_user_code
 
 
-class OperatorError(RollbookError):
-    """An operator raised, or returned what it may not."""
+class OperatorError(errors.RollbookError):
+    """An operator raised an exception, or returned something that it may not."""
 
 
 class Pipeline:
-    """Before the operators, unfinished episodes lose their reward. After them, whatever cannot train is dropped."""
+    """Runs operators on one group at a time, between two rules that no operator can override.
+
+    1. Before the operators, an episode that did not finish loses its reward, or gets `truncated_reward` if it was
+       truncated. The explorer has done the same to the stored `raw_reward`, which is all that evaluations see. Here it
+       is done from the current config, because imported and replayed groups have not passed through that explorer.
+    2. After the operators, records that cannot be trained on are dropped: those of unfinished episodes, those that
+       lack a reward that the algorithm needs, and those of a group with no trainable tokens.
+
+    With `whole`, a group that loses any record is dropped entirely, as a preference pair must be. `train_truncated`
+    says whether truncated episodes are exempt from rule 2. By default they are if there is a `truncated_reward`.
+    """
 
     def __init__(
         self,
@@ -37,159 +55,197 @@ class Pipeline:
         whole: bool = False,
         train_truncated: bool | None = None,
     ) -> None:
-        """With `whole`, a group that loses a record is dropped altogether, as a preference pair must be.
-
-        `train_truncated` says whether a truncated episode may train. With None it may if it has a `truncated_reward`.
-        """
-        self.whole, self.train_truncated = whole, train_truncated
+        self.whole = whole
+        self.train_truncated = train_truncated
         self._operators = [(plugins.label("operator", spec), plugins.build("operator", spec)) for spec in specs]
-        self._truncated_reward, self._needs_reward, self._timeout = truncated_reward, needs_reward, timeout
-        settings = [truncated_reward, needs_reward, *([] if train_truncated is None else [train_truncated])]
-        described = json.dumps([[canonical_spec("operator", spec) for spec in specs], *settings])
-        self.signature = hashlib.sha256(described.encode()).hexdigest()[:12]
+        self._truncated_reward = truncated_reward
+        self._needs_reward = needs_reward
+        self._timeout = timeout
+        settings = [[canonical_spec("operator", spec) for spec in specs], truncated_reward, needs_reward]
+        if train_truncated is not None:
+            settings.append(train_truncated)
+        self.signature = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:12]
 
     @classmethod
-    def of(cls, config: Config) -> "Pipeline":
+    def of(cls, config: Config) -> Self:
         algorithm = plugins.build("algorithm", config.trainer.algorithm)
-        needs_reward, train_truncated = algorithm.needs_reward, getattr(algorithm, "train_truncated", None)
-        truncated_reward = config.explorer.truncated_reward if config.purpose == "rollouts" else None
-        own = ["rollbook.operators.builtin:rejected_side"] if config.purpose == "sft" else []
-        whole = config.purpose == "preference"
-        specs = [*own, *config.operators]
-        return cls(specs, truncated_reward, needs_reward, config.explorer.timeout, whole, train_truncated)
+        implicit = ["rollbook.operators.builtin:rejected_side"] if config.purpose == "sft" else []
+        return cls(
+            [*implicit, *config.operators],
+            truncated_reward=config.explorer.truncated_reward if config.purpose == "rollouts" else None,
+            needs_reward=algorithm.needs_reward,
+            timeout=config.explorer.timeout,
+            whole=config.purpose == "preference",
+            train_truncated=getattr(algorithm, "train_truncated", None),
+        )
 
     async def apply(self, group: Group) -> FilterResult:
-        generated = group.experiences
-        records = [marks.marked(record, position) for position, record in enumerate(generated)]
-        endings = {
-            tuple(positions): failure_reason([generated[p] for p in positions])
-            for positions in episode_positions(generated)
-        }
-        barred = {}
-        for positions, cause in endings.items():
-            if cause:
-                reward = self._truncated_reward if cause.endswith("truncated") else None
-                may_train = reward is not None if self.train_truncated is None else self.train_truncated
-                for position in positions:
-                    records[position] = records[position].replace(reward=reward)
-                    if not (may_train and cause.endswith("truncated")):
-                        barred[position] = cause
-        tally = metric_sums([[records[position] for position in positions] for positions in endings])
-        dropped: dict[int, str] = {}  # in the order of dropping
+        state = _GroupState(group)
+        for position, reason in state.unfinished.items():
+            reward = self._truncated_reward if reason.endswith("truncated") else None
+            state.records[position] = state.records[position].replace(reward=reward)
+        metrics = metric_sums([[state.records[position] for position in episode] for episode in state.episodes])
 
         for name, operator in self._operators:
-            given = {position: record for position, record in enumerate(records) if position not in dropped}
-            kept = await self._run(name, operator, given, group) if given else {}
-            tally.update(_counts(name, given, kept))
-            dropped.update(dict.fromkeys(given.keys() - kept.keys(), name))
-            records = [kept.get(position, record) for position, record in enumerate(records)]
+            before = state.remaining()
+            after = await self._call(name, operator, before, group) if before else {}
+            metrics.update(_operator_metrics(name, before, after))
+            state.update(name, after)
+        # A dropped group is attributed to the operator that took its last record, or else to the commonest reason.
+        group_dropped_by = None if state.remaining() else list(state.dropped_by.values())[-1]
 
-        _remember_truncation(records, endings, dropped)
-        last_operator = next(reversed(dropped.values())) if len(dropped) == len(records) else None
-        dropped |= self._unfit(records, list(endings), dropped, barred)
-        if self.whole:
-            emptied = [_why_empty(record) for record in records if not record.action_mask.any()]
-            if causes := [*dropped.values(), *emptied]:
-                dropped = dict.fromkeys(range(len(records)), causes[0]) | dropped
-        group_dropped_by = None
-        if len(dropped) == len(records):
-            group_dropped_by = last_operator or Counter(dropped.values()).most_common(1)[0][0]
-        priorities = [r.priority for p, r in enumerate(records) if r.priority is not None and p not in dropped]
+        state.mark_lost_truncations()
+        self._drop_untrainable(state)
+        remaining = state.remaining().values()
+        if not remaining and not group_dropped_by:
+            group_dropped_by = Counter(state.dropped_by.values()).most_common(1)[0][0]
+        priorities = [record.priority for record in remaining if record.priority is not None]
         return FilterResult(
-            records=records,
-            dropped_by=[dropped.get(position) for position in range(len(records))],
+            records=state.records,
+            dropped_by=[state.dropped_by.get(position) for position in range(len(state.records))],
             group_dropped_by=group_dropped_by,
             priority=max(priorities, default=group.priority),
-            tally=tally,
+            tally=metrics,
             signature=self.signature,
         )
 
     def drop(self, group: Group, reason: str) -> FilterResult:
-        """The verdict on a group that is dropped before any operator sees it."""
+        """Return the result for a group that is dropped before any operator sees it."""
         records = group.experiences
         return FilterResult(records, [reason] * len(records), reason, group.priority, {}, self.signature)
 
-    def _unfit(
-        self, records: list[Experience], members: list[tuple[int, ...]], dropped: dict[int, str], barred: dict[int, str]
-    ) -> dict[int, str]:
-        """The reason for each remaining record that cannot be part of a batch."""
-        unfit = {position: cause for position, cause in barred.items() if position not in dropped}
-        for positions in members:
-            left = [position for position in positions if position not in dropped and position not in unfit]
-            if self._needs_reward and episode_reward(records[position] for position in left) is None:
-                unfit.update(dict.fromkeys(left, "no_reward"))
-        left = [position for position in range(len(records)) if position not in dropped and position not in unfit]
-        if not any(records[position].action_mask.any() for position in left):
-            unfit.update({position: _why_empty(records[position]) for position in left})
-        return unfit
-
-    async def _run(self, name: str, operator: Any, given: dict[int, Experience], group: Group) -> dict[int, Experience]:
+    async def _call(
+        self, name: str, operator: Callable[..., object], before: RecordsByPosition, group: Group
+    ) -> RecordsByPosition:
+        """Call one operator on copies of the records, and return the records that it keeps."""
         try:
-            returned = await call_user_code(
-                operator, [record.replace() for record in given.values()], timeout=self._timeout
-            )
-            if not hasattr(returned, "__iter__"):
-                raise TypeError(f"it must return the records to keep, not {returned!r:.80}")
-            kept: dict[int, Experience] = {}
-            for record in returned:
-                position, generated = marks.origin(record) or (-1, None)
-                if position not in given or generated is not group.experiences[position] or position in kept:
-                    raise TypeError("it may return only the records that it was given, or their `replace` copies, once")
-                kept[position] = _checked(record, generated, name)
+            copies = [record.replace() for record in before.values()]
+            after = _validate(await call_user_code(operator, copies, timeout=self._timeout), before, group)
             unbound = operator.func if isinstance(operator, functools.partial) else operator  # a function with options
-            return follow_rescaling(given, kept) if getattr(unbound, "rescales_rewards", True) else kept
+            return step_rewards.follow_rescaling(before, after) if getattr(unbound, "rescales_rewards", True) else after
         except Exception as error:
             raise OperatorError(
                 f"The operator {name} failed on group {group.id}: {errors.describe_failure(error)}. "
-                "The group is stored. Mend the operator and run the same command again."
+                "The group is stored. Fix the operator and run the same command again."
             ) from error
+
+    def _drop_untrainable(self, state: "_GroupState") -> None:
+        train_truncated = self._truncated_reward is not None if self.train_truncated is None else self.train_truncated
+        for position, reason in state.unfinished.items():
+            if not (train_truncated and reason.endswith("truncated")):
+                state.drop([position], reason)
+        if self._needs_reward:
+            for episode in state.episodes:
+                if episode_reward(state.remaining(episode).values()) is None:
+                    state.drop(episode, "no_reward")
+        if not any(record.action_mask.any() for record in state.remaining().values()):
+            for position in state.remaining():
+                state.drop([position], state.why_empty(position))
+        if self.whole:
+            empty = [position for position, record in state.remaining().items() if not record.action_mask.any()]
+            if reasons := [*state.dropped_by.values(), *map(state.why_empty, empty)]:
+                state.dropped_by = dict.fromkeys(range(len(state.records)), reasons[0]) | state.dropped_by
 
 
 def failure_reason(episode: Sequence[Experience]) -> str | None:
-    """Why an episode did not finish: `error`, `abort` or its truncate status. None if it did."""
-    for broken in ("error", "abort"):
-        if any(record.finish_reason == broken for record in episode):
-            return broken
+    """Return why an episode did not finish: `error`, `abort` or its truncate status. Return None if it finished."""
+    for reason in ("error", "abort"):
+        if any(record.finish_reason == reason for record in episode):
+            return reason
     return next((record.truncate_status for record in episode if record.truncate_status), None)
 
 
-def _remember_truncation(
-    records: list[Experience], endings: dict[tuple[int, ...], str | None], dropped: dict[int, str]
-) -> None:
-    """The trainer does not see dropped turns, but must know that an episode's reward leaves out its step rewards."""
-    for positions, cause in endings.items():
-        left = [position for position in positions if position not in dropped]
-        if cause and not any(records[position].truncate_status for position in left):
-            for position in left:
-                if records[position].step_rewards is not None:
-                    info = records[position].info | {step_rewards.TRUNCATED: True}
-                    records[position] = records[position].replace(info=info)
+def sampled_tokens(record: Experience) -> int:
+    """Count the tokens that the policy sampled, including those that an operator has masked since."""
+    generated = record.generated if isinstance(record, _TrackedRecord) else record
+    return int(np.count_nonzero(generated.action_mask))
 
 
-def _checked(record: Experience, generated: Experience, name: str) -> Experience:
-    for field in FIELDS:
-        if field not in CHANGEABLE and not values_equal(getattr(record, field), getattr(generated, field)):
-            raise ValueError(f"it changed {field}, but may change only {', '.join(CHANGEABLE)}")
-    if np.any(record.action_mask & ~generated.action_mask):
-        raise ValueError("it unmasked tokens that the policy did not choose")
-    checked = record.replace()  # which validates an `info` that was changed in place
-    if not record.action_mask.any():
-        vars(checked).setdefault("_emptied_by", name)
-    return checked
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _TrackedRecord(Experience):
+    """A record as operators see it. It knows which record it is a copy of, and `replace` preserves that."""
+
+    position: int = field(repr=False)  # its index in the group
+    generated: Experience = field(repr=False)  # the record before any operator changed it
 
 
-def _why_empty(record: Experience) -> str:
-    if marks.sampled_tokens(record):
-        return str(vars(record)["_emptied_by"])
-    return record.truncate_status or "no_trainable_tokens"
+class _GroupState:
+    """One group on its way through the pipeline. Records are identified by their position in the group."""
+
+    def __init__(self, group: Group) -> None:
+        self.records: list[Experience] = [
+            construct_unchecked(_TrackedRecord, vars(record.replace()) | {"position": position, "generated": record})
+            for position, record in enumerate(group.experiences)
+        ]
+        self.episodes = episode_positions(self.records)
+        self.dropped_by: dict[int, str] = {}  # in the order of dropping
+        self.masked_by: dict[int, str] = {}  # the operator that masked a record's last trainable token
+        self.unfinished: dict[int, str] = {}  # the `failure_reason` of each record whose episode has one
+        for episode in self.episodes:
+            if reason := failure_reason([self.records[position] for position in episode]):
+                self.unfinished |= dict.fromkeys(episode, reason)
+
+    def remaining(self, episode: Sequence[int] | None = None) -> RecordsByPosition:
+        """Return the records of the group, or of one episode, that have not been dropped."""
+        positions = episode or range(len(self.records))
+        return {position: self.records[position] for position in positions if position not in self.dropped_by}
+
+    def drop(self, positions: Iterable[int], reason: str) -> None:
+        """Drop records. One that was dropped before keeps its first reason."""
+        for position in positions:
+            self.dropped_by.setdefault(position, reason)
+
+    def update(self, operator_name: str, kept: RecordsByPosition) -> None:
+        self.drop(self.remaining().keys() - kept.keys(), operator_name)
+        for position, record in kept.items():
+            self.records[position] = record
+            if not record.action_mask.any() and sampled_tokens(record):
+                self.masked_by.setdefault(position, operator_name)
+
+    def why_empty(self, position: int) -> str:
+        """Return the reason why a record has no trainable tokens."""
+        return self.masked_by.get(position) or self.records[position].truncate_status or "no_trainable_tokens"
+
+    def mark_lost_truncations(self) -> None:
+        """Mark the remaining turns of each episode whose truncated turn was dropped.
+
+        The trainer does not see dropped turns, but must know that this episode's reward leaves out its step rewards.
+        """
+        for episode in self.episodes:
+            turns = self.remaining(episode)
+            if episode[0] in self.unfinished and not any(record.truncate_status for record in turns.values()):
+                for position, record in turns.items():
+                    if record.step_rewards is not None:
+                        self.records[position] = record.replace(info=record.info | {step_rewards.TRUNCATED: True})
 
 
-def _counts(name: str, given: dict[int, Experience], kept: dict[int, Experience]) -> dict[str, int]:
-    def changed(*fields: str) -> int:
-        return sum(any(not values_equal(getattr(given[p], f), getattr(kept[p], f)) for f in fields) for p in kept)
+def _validate(returned: object, before: RecordsByPosition, group: Group) -> RecordsByPosition:
+    """Check that an operator returned its own records with only the allowed changes, and key them by position."""
+    if not isinstance(returned, Iterable):
+        raise TypeError(f"it must return the records to keep, not {returned!r:.80}")
+    kept: RecordsByPosition = {}
+    for record in returned:
+        is_known = isinstance(record, _TrackedRecord) and record.position in before
+        if not is_known or record.generated is not group.experiences[record.position] or record.position in kept:
+            raise TypeError("it may return only the records that it was given, or their `replace` copies, once")
+        for name in FIELDS:
+            if name not in CHANGEABLE and not values_equal(getattr(record, name), getattr(record.generated, name)):
+                raise ValueError(f"it changed {name}, but may change only {', '.join(CHANGEABLE)}")
+        if np.any(record.action_mask & ~record.generated.action_mask):
+            raise ValueError("it unmasked tokens that the policy did not sample")
+        kept[record.position] = record.replace()  # This validates an `info` that was changed in place.
+    return kept
+
+
+def _operator_metrics(name: str, before: RecordsByPosition, after: RecordsByPosition) -> dict[str, int]:
+    def count_changed(*fields: str) -> int:
+        return sum(
+            any(not values_equal(getattr(before[position], key), getattr(record, key)) for key in fields)
+            for position, record in after.items()
+        )
 
     return {
-        f"operator/{name}/dropped": len(given) - len(kept),
-        f"operator/{name}/masked": changed("action_mask"),
-        f"operator/{name}/changed": changed("reward", "priority", "info"),
+        f"operator/{name}/dropped": len(before) - len(after),
+        f"operator/{name}/masked": count_changed("action_mask"),
+        f"operator/{name}/changed": count_changed("reward", "priority", "info"),
     }

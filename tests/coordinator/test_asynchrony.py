@@ -1,4 +1,4 @@
-"""The sides at their own pace."""
+"""Runs in which the trainer and the explorers go at their own pace."""
 
 import asyncio
 from types import SimpleNamespace
@@ -93,7 +93,7 @@ def test_weights_that_an_explorer_is_loading_are_not_removed(project):
             publisher.publish(3)
             publisher.publish(4)
             assert on_disk() == [weights.version, 3, 4] == [1, 3, 4]
-            storage.write(unpin, explorer.id, 0)  # as if it had been given up for dead
+            storage.write(unpin, explorer.id, 0)  # as if it had been removed as dead
             held = dict(weights.read())
             for version in (5, 6):
                 module.bias.data += 1

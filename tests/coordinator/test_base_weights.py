@@ -42,7 +42,7 @@ def test_a_14b_model_costs_half_a_gibibyte_and_every_tensor_counts(tmp_path, mon
         }
     ).encode()
     read, pread = [], os.pread
-    monkeypatch.setattr(os, "pread", lambda file, length, at: read.append(length) or pread(file, length, at))
+    monkeypatch.setattr(os, "pread", lambda file, length, offset: read.append(length) or pread(file, length, offset))
     with (tmp_path / "model.safetensors").open("wb", buffering=0) as file:
         file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(8 + len(header) + size * count)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.isolation import WITHOUT_A_NETWORK
 
-MINE = """
+USER_MONITORS = """
 import json, os
 
 class Lines:
@@ -28,14 +28,14 @@ class Crashing(Lines):
 
 
 def test_a_monitor_gets_each_metric_once_across_a_resume_and_a_failing_one_stops_nothing(project):
-    (project.folder / "mine.py").write_text(MINE)
+    (project.folder / "mine.py").write_text(USER_MONITORS)
     lines, crashing = (f"{project.folder}/mine.py:{name}" for name in ("Lines", "Crashing"))
     project.run(f"monitors=[{crashing}, {lines}]", "trainer.steps=2")
     project.run(f"monitors=[{lines}]")
     logged = map(json.loads, (project.run_dir / "lines.jsonl").read_text().splitlines())
     stored = [tuple(row.values()) for row in project.query("SELECT * FROM metrics")]
     assert sorted((step, *pair) for step, metrics in logged for pair in metrics.items()) == sorted(stored)
-    assert "the monitor Crashing failed: its process ended with exit code 3" in project.output()
+    assert "The monitor Crashing failed: its process ended with exit code 3" in project.output()
 
 
 @pytest.mark.slow
@@ -46,7 +46,7 @@ def test_the_real_clients_write_their_offline_files(project):
     command = [*WITHOUT_A_NETWORK, sys.executable, "-m", "rollbook.cli", "run", project.config, monitors]
     env = os.environ | {"HOME": str(project.folder), "WANDB_ERROR_REPORTING": "false"}
     result = subprocess.run(command, env=env, cwd=project.folder, capture_output=True, text=True)
-    assert result.returncode == 0 and "the monitor" not in result.stderr.replace("on the monitors", ""), result.stderr
+    assert result.returncode == 0 and "The monitor" not in result.stderr, result.stderr
     events = EventAccumulator(str(project.run_dir / "tensorboard"), size_guidance={"tensors": 0}).Reload()
     assert [event.step for event in events.Tensors("eval/reward")] == [0, 4]
     assert [event.step for event in events.Tensors("train/loss")] == [1, 2, 3, 4]

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollbook import Group, plugins
-from rollbook.buffer import filter_result as verdicts
+from rollbook.buffer.filter_result import apply_filter_result
 from rollbook.trainer.algorithms import GRPO, by_episode
 from rollbook.trainer.algorithms.ppo import PPO
 from rollbook.utils.rounding import same_reward, same_reward_sql
-from tests.operators.test_operators import rewards, screen
+from tests.operators.test_operators import apply_operators, rewards
 from tests.records import group, record
 
 EQUAL = [(0.3, 0.1 + 0.2), (0.1, float(np.float32(0.1))), (0.0, 0.1 + 0.2 - 0.3), (1e9 + 0.1 + 0.2, 1e9 + 0.3)]
@@ -29,10 +29,12 @@ def test_algorithms_operators_and_sql_agree_on_which_rewards_are_equal(pair):
         assert db.execute(f"SELECT {same_reward_sql('?1', '?2')}", pair).fetchone() == (is_equal,)
     for spec in COMPARING:
         assert (plugins.build("algorithm", spec).advantages(rewarded) == [0, 0]) == is_equal
-    assert bool(screen(rewarded, "drop_equal_rewards").group_dropped_by) == is_equal
-    assert rewards(screen(rewarded, "normalize_rewards")) == pytest.approx([0, 0] if is_equal else [-1, 1])
-    assert (screen(rewarded, "priority_from_spread").priority == 0) == is_equal
-    assert any(screen(rewarded, {"name": "reward_range", "min": pair[0], "max": pair[0]}).dropped_by) != is_equal
+    assert bool(apply_operators(rewarded, "drop_equal_rewards").group_dropped_by) == is_equal
+    assert rewards(apply_operators(rewarded, "normalize_rewards")) == pytest.approx([0, 0] if is_equal else [-1, 1])
+    assert (apply_operators(rewarded, "priority_from_spread").priority == 0) == is_equal
+    assert (
+        any(apply_operators(rewarded, {"name": "reward_range", "min": pair[0], "max": pair[0]}).dropped_by) != is_equal
+    )
 
 
 def test_ties_count_as_ties_in_a_group_that_has_a_spread():
@@ -45,16 +47,16 @@ def test_ppo_does_not_whiten_rounding_into_advantages():
 
 
 def episode(name, outcome, step, truncated=False):
-    """Two turns, with a step reward after the first."""
+    """Build two turns, with a step reward after the first."""
     fields = {"episode_id": name, "reward": None if truncated else outcome + step}
     ending = "length" if truncated else "stop"
     return [record(step_rewards=[0, 0, 0, 0, step], **fields), record(turn=1, finish_reason=ending, **fields)]
 
 
 def as_trained(records, *operators):
-    """The group as the trainer reads it from a stored verdict."""
-    packed = screen(records, *operators, truncated_reward=0.0).pack(records)
-    return Group(id="g", experiences=list(verdicts.apply_filter_result(packed, records).values()))
+    """Return the group as the trainer reads it from a stored filter result."""
+    packed = apply_operators(records, *operators, truncated_reward=0.0).pack(records)
+    return Group(id="g", experiences=list(apply_filter_result(packed, records).values()))
 
 
 def outcomes(trained):
