@@ -25,7 +25,7 @@ MOMENTS = {"save": "checkpoints/.*.partial", "sync": "weights/.*.partial", "any 
 
 
 def wait_for_moment(project, moment, rng, trainer):
-    """Return the moment that was really hit."""
+    """Wait for a moment at which to kill, and return the kind of moment that was really reached."""
     step = project.step() + rng.choice([0, 1, 1, 2])  # with 0, the kill may hit start-up or a redo
     while project.step() < step and trainer.is_alive():
         time.sleep(0.01)
@@ -37,28 +37,28 @@ def wait_for_moment(project, moment, rng, trainer):
     return "any time"
 
 
-def survive(folder, model, url, mode, rng, most_kills):
-    """One run, with up to `most_kills` kills. Returns how many fell on each victim and moment."""
+def survive(folder, model, url, mode, rng, max_kills):
+    """Complete one run with up to `max_kills` kills. Return their counts by victim and moment."""
     interval, bound = MODES[mode]
     settings = [*SETTINGS, f"sync.interval={interval}", f"sync.max_staleness={bound}", f"seed={rng.randrange(100)}"]
     kills = collections.Counter()
     with Project(folder / "killed", model) as project, Project(folder / "unbroken", model) as unbroken:
-        sides = {command: project.start(command, *settings, f"buffer.url={url}") for command in ("train", "explore")}
-        while kills.total() < most_kills:
-            moment = wait_for_moment(project, rng.choice(list(MOMENTS)), rng, sides["train"])
+        workers = {command: project.start(command, *settings, f"buffer.url={url}") for command in ("train", "explore")}
+        while kills.total() < max_kills:
+            moment = wait_for_moment(project, rng.choice(list(MOMENTS)), rng, workers["train"])
             victims = rng.choice([["train"], ["explore"], ["train", "explore"]])
-            if not sides["train"].is_alive():
+            if not workers["train"].is_alive():
                 break
             for command in victims:
-                sides[command].kill()
+                workers[command].kill()
             for command in victims:
-                sides[command].join()
-                assert sides[command].exitcode in (0, -9), project.output()
+                workers[command].join()
+                assert workers[command].exitcode in (0, -9), project.output()
             kills["+".join(victims), moment] += 1
             if project.step():
                 project.check_accounts(bound)
-            sides |= {command: project.start(command, *settings, f"buffer.url={url}") for command in victims}
-        project.finish(*sides.values())
+            workers |= {command: project.start(command, *settings, f"buffer.url={url}") for command in victims}
+        project.finish(*workers.values())
         project.check_accounts(bound)
         assert project.step() == 24
         if bound == interval - 1:

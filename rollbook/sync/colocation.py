@@ -1,7 +1,7 @@
-"""Two sides on one GPU take turns at its memory: the engine sleeps while the trainer works.
+"""Colocation: the trainer and the explorers alternate on one GPU, and the engines sleep while the trainer works.
 
-A turn is a lock on a file in `run_dir`, which explorers share and the trainer has alone, and which ends with its
-holder's process. The trainer asks for it by locking a second file.
+The right to use the GPU is a lock on a file in `run_dir`. Explorers hold it in shared mode and the trainer exclusively,
+and it is released if its holder dies. The trainer asks the explorers for it by locking a second file.
 """
 
 import asyncio
@@ -17,79 +17,87 @@ from rollbook.config import Config
 from rollbook.utils import file_locks
 from rollbook.utils.polling import Poller
 
-_TURN, _ASKING = ".turn.lock", ".asking.lock"
-_POLL_FASTER = 5  # than for the buffer, since trying a lock costs microseconds
+_GPU_LOCK = ".turn.lock"
+_REQUEST_LOCK = ".asking.lock"
+_POLL_SPEEDUP = 5  # Locks are polled this much more often than the buffer, since a try takes only microseconds.
 
 
-class Sleeper(Protocol):
+class SleepingEngine(Protocol):
     async def sleep(self) -> None: ...
 
     async def wake(self) -> None: ...
 
 
 def is_colocated(config: Config) -> bool:
-    if config.purpose != "rollouts" or config.sync.take_turns is not None:
-        return config.purpose == "rollouts" and bool(config.sync.take_turns)
+    """Return whether the trainer and the engine alternate. By default, they do in lockstep on a shared GPU."""
+    if config.purpose != "rollouts":
+        return False
+    if config.sync.take_turns is not None:
+        return config.sync.take_turns
     return config.sync.lockstep and share_a_gpu(config)
 
 
 def share_a_gpu(config: Config) -> bool:
-    """As far as the config tells. A vLLM server is taken to have GPUs of its own."""
-    launcher, names = config.launcher, (config.explorer.device, config.trainer.device)
-    if "cpu" in names or launcher.explorer.gpus >= 1 or plugins.split("engine", config.explorer.engine)[1].get("url"):
+    """Return whether the config puts the explorer on a trainer's GPU. A vLLM server is assumed to have its own."""
+    launcher = config.launcher
+    devices = config.explorer.device, config.trainer.device
+    _, engine_options = plugins.split("engine", config.explorer.engine)
+    if "cpu" in devices or launcher.explorer.gpus >= 1 or engine_options.get("url"):
         return False
     if launcher.name == "ray" and not 0 < launcher.trainer.gpus < 1:
         return False
-    explorers, first_ranks = (int(name.partition(":")[2] or 0) for name in names)
-    return first_ranks <= explorers < first_ranks + launcher.ranks and torch.cuda.device_count() > 0
+    explorer_gpu, rank0_gpu = (int(device.partition(":")[2] or 0) for device in devices)
+    return rank0_gpu <= explorer_gpu < rank0_gpu + launcher.ranks and torch.cuda.device_count() > 0
 
 
 class TrainerGpuLock:
     def __init__(self, config: Config) -> None:
-        self._folder, self.are_taken = config.run_dir, is_colocated(config)
+        self._folder = config.run_dir
+        self.are_taken = is_colocated(config)
 
     @contextmanager
     def take(self) -> Iterator[None]:
-        """Blocks until every explorer has finished its tasks and put its engine to sleep, or has ended."""
+        """Hold the GPU for the block. First wait until every explorer has put its engine to sleep, or has ended."""
         with ExitStack() as held:
-            for name in (_ASKING, _TURN) if self.are_taken else ():
-                wait = Poller()
+            for name in (_REQUEST_LOCK, _GPU_LOCK) if self.are_taken else ():
+                poller = Poller()
                 while not (lock := file_locks.try_lock(self._folder / name, file_locks.EXCLUSIVE)):
-                    time.sleep(wait.pause("the explorer to finish its tasks and give up the GPU") / _POLL_FASTER)
+                    time.sleep(poller.pause("the explorer to finish its tasks and give up the GPU") / _POLL_SPEEDUP)
                 held.enter_context(lock)
             yield
 
 
 class ExplorerGpuLock:
-    """An explorer takes a turn when it has work for its engine, and gives it up as soon as it has none."""
+    """An explorer takes this lock when it has work for its engine, and gives it up as soon as it has none."""
 
     def __init__(self, config: Config) -> None:
         self._folder = config.run_dir if is_colocated(config) else None
-        self._turn: IO[str] | None = None
-        self._sleeping: Sleeper | None = None
-        self._changing = asyncio.Lock()
+        self._gpu_lock: IO[str] | None = None
+        self._sleeping: SleepingEngine | None = None
+        self._mutex = asyncio.Lock()
 
     async def take(self) -> None:
-        """Returns with the engine awake, when the trainer has ended its step or its process."""
-        async with self._changing:
-            wait = Poller()
-            while self._folder and not self._turn:
-                self._turn = (
-                    None if self.is_asked_for() else file_locks.try_lock(self._folder / _TURN, file_locks.SHARED)
-                )
-                if not self._turn:
-                    await asyncio.sleep(wait.pause("the trainer to give up the GPU") / _POLL_FASTER)
+        """Wait until the trainer has finished its step or has ended, and then wake the engine."""
+        async with self._mutex:
+            poller = Poller()
+            while self._folder and not self._gpu_lock:
+                if not self.is_asked_for():
+                    self._gpu_lock = file_locks.try_lock(self._folder / _GPU_LOCK, file_locks.SHARED)
+                if not self._gpu_lock:
+                    await asyncio.sleep(poller.pause("the trainer to give up the GPU") / _POLL_SPEEDUP)
             if self._sleeping:
                 await self._sleeping.wake()
                 self._sleeping = None
 
-    async def give_up(self, engine: Sleeper) -> None:
-        """The engine must be idle. It sleeps until the next `take`."""
-        async with self._changing:
-            if self._turn:
+    async def give_up(self, engine: SleepingEngine) -> None:
+        """Put an idle engine to sleep until the next `take`, and release the GPU."""
+        async with self._mutex:
+            if self._gpu_lock:
                 await engine.sleep()
-                self._turn.close()
-                self._turn, self._sleeping = None, engine
+                self._gpu_lock.close()
+                self._gpu_lock = None
+                self._sleeping = engine
 
     def is_asked_for(self) -> bool:
-        return bool(self._folder and file_locks.is_held_exclusively(self._folder / _ASKING))
+        """Return whether the trainer is waiting for the GPU or is using it."""
+        return bool(self._folder and file_locks.is_held_exclusively(self._folder / _REQUEST_LOCK))

@@ -1,4 +1,4 @@
-"""Weights as files, `weights/<version>.safetensors`, for the `checkpoint` method and for a run's last version."""
+"""The `checkpoint` transport: weights go in `weights/<version>.safetensors`. A run's last version always does."""
 
 import contextlib
 import fcntl
@@ -14,46 +14,50 @@ from rollbook.utils import atomic_io
 class WeightFiles:
     def __init__(self, run_dir: Path) -> None:
         self.folder = run_dir / "weights"
-        self._own: set[Path] = set()  # written by this process, and so laid out as the next will be
+        self._written: set[Path] = set()  # This process wrote these, so they have the layout that the next will have.
 
     def path(self, version: int) -> Path:
         return self.folder / f"{version:06d}.safetensors"
 
     def write(self, version: int, tensors: Tensors, needed: Collection[int], durable: bool) -> str:
-        """Return the checksum. A file that is no longer `needed` is written over, since new pages cost far more."""
-        spare = next(iter(self._own - set(map(self.path, needed))), None)
+        """Write a version and return its checksum.
+
+        A file whose version is no longer `needed` is overwritten, which is much faster than allocating new pages.
+        """
+        spare = next(iter(self._written - set(map(self.path, needed))), None)
         with atomic_io.atomic_path(self.path(version), durable=durable) as partial:
             checksum = (spare and _overwrite(spare, partial, tensors)) or write_tensors(tensors, partial)
-        self._own = self._own - {spare} | {self.path(version)}
+        self._written = (self._written - {spare}) | {self.path(version)}
         return checksum
 
     def remove_all_but(self, versions: Collection[int]) -> None:
         for path in set(self.folder.glob("*.safetensors")) - set(map(self.path, versions)):
             path.unlink()
-            self._own.discard(path)
+            self._written.discard(path)
 
     @contextlib.contextmanager
     def reading(self, version: int) -> Iterator[None]:
-        """Keeps a file from being written over, even if its reader is so slow that the run gives it up for dead."""
+        """Keep a version's file from being overwritten, even if the reader is so slow that it is removed as dead."""
         with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):  # it is gone, as reading it will tell, or locks do not work here
+            with contextlib.suppress(OSError):  # Locks may not work here. A missing file is reported when it is read.
                 fcntl.flock(stack.enter_context(self.path(version).open("rb")), fcntl.LOCK_SH)
             yield
 
 
 def _overwrite(spare: Path, new: Path, tensors: Tensors) -> str | None:
-    """Return the checksum, or None if `spare` is being read."""
+    """Rename `spare` to `new` and write the tensors into it. Return their checksum, or None if it is being read."""
     checksum = Checksum()
     with contextlib.ExitStack() as stack:
         try:
-            fcntl.flock(file := stack.enter_context(spare.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            file = stack.enter_context(spare.open("r+b"))
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
             return None
         spare.rename(new)
-        length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(length))
+        header_size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_size))
         for name, tensor in tensors.items():
-            file.seek(8 + length + header[name]["data_offsets"][0])
+            file.seek(8 + header_size + header[name]["data_offsets"][0])
             file.write(as_bytes(tensor).cpu().numpy().data)
             checksum.add(name, tensor)
     return checksum.value()

@@ -1,4 +1,4 @@
-"""Which way the weights of a run travel."""
+"""Choose the transport by which a run's weights reach its explorers."""
 
 from rollbook import plugins
 from rollbook.config import Config
@@ -6,7 +6,7 @@ from rollbook.sync import colocation
 
 
 def choose(config: Config) -> str:
-    """`sync.method`, with `auto` resolved."""
+    """Return `sync.method`, with `auto` resolved to `cuda_ipc` or `checkpoint`."""
     if config.sync.method != "auto":
         return config.sync.method
     can_share = config.purpose == "rollouts" and runs_torch_engine(config) and colocation.share_a_gpu(config)
@@ -18,15 +18,15 @@ def runs_torch_engine(config: Config) -> bool:
 
 
 def needs_staging_copy(config: Config) -> bool:
-    """Whether the trainer keeps a copy of the published weights on its device.
+    """Return whether the trainer must keep a copy of the published weights on its device, for `cuda_ipc`.
 
-    It needs none if explorers can read its own. That takes a trainer that never steps while they read, that publishes
-    after every step, and whose weights are whole. LoRA's adapters are small, and map faster as one buffer than as many.
+    Explorers can read the live weights instead if the trainer is colocated with them, publishes after every step, and
+    is not sharded. LoRA adapters are always copied, because they are small and map faster as one buffer than as many.
     """
-    shares_its_own = (
+    shares_live_weights = (
         colocation.is_colocated(config)
         and config.sync.interval == 1
         and config.launcher.ranks == 1
         and not config.model.lora
     )
-    return choose(config) == "cuda_ipc" and not shares_its_own
+    return choose(config) == "cuda_ipc" and not shares_live_weights

@@ -1,4 +1,4 @@
-"""How processes find each other for torch.distributed, whose own defaults would listen on every interface."""
+"""Set up connections for torch.distributed, whose defaults would listen on every network interface."""
 
 import os
 import socket
@@ -8,19 +8,19 @@ from torch.distributed import TCPStore
 
 from rollbook.errors import ConfigError
 
-# Else a failure in any NCCL group, such as an explorer's death, has torch end the process some minutes later.
+# Without these, a failure in any NCCL group, such as an explorer's death, makes torch end the process minutes later.
 NCCL_SURVIVES_A_PEER = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
 
 
 def prepare_nccl(peer: str) -> None:
-    """Before the first group is made, since the variables are read once."""
+    """Set NCCL's environment variables. Call this before creating the first group, because they are read only once."""
     on_loopback = {"NCCL_SOCKET_IFNAME": "lo"} if own_address(peer).startswith("127.") else {}
     for name, value in (NCCL_SURVIVES_A_PEER | on_loopback).items():
         os.environ.setdefault(name, value)
 
 
 def serve_store(host: str, port: int, timeout: timedelta) -> TCPStore:
-    """Port 0 takes a free one."""
+    """Start a TCPStore server that listens only on `host`. Port 0 picks a free port."""
     try:
         listener = socket.create_server((host, port))
     except OSError as error:
@@ -30,7 +30,7 @@ def serve_store(host: str, port: int, timeout: timedelta) -> TCPStore:
 
 
 def own_address(towards: str) -> str:
-    """This machine's address on the way to a host. Nothing is sent."""
+    """Return this machine's address on the route to a host. No packet is sent."""
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((towards, 1))
         return str(probe.getsockname()[0])

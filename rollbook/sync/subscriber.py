@@ -1,9 +1,9 @@
-"""An explorer loads the version that the trainer has announced, by whichever way it was published."""
+"""An explorer's half of weight sync: load the version that the trainer has announced, from whichever transport."""
 
 import asyncio
 import logging
 import time
-from typing import Any, Protocol
+from typing import Protocol
 
 from rollbook.buffer.schema import workers
 from rollbook.buffer.storages.database import Database
@@ -22,85 +22,89 @@ log = logging.getLogger(__name__)
 RETRY_AFTER = 1.0  # seconds, unless the trainer announces other weights first
 
 
-class Receiver(Protocol):
+class WeightReceiver(Protocol):
     async def load(self, weights: WeightsRef) -> None: ...
 
 
 class Subscriber:
-    """The trainer rings `doorbell` when it has announced a version."""
+    """Keeps an explorer's engine on the newest weights. The trainer rings `doorbell` when it announces a version."""
 
     def __init__(self, config: Config, worker: Worker) -> None:
-        self._files, self._worker = WeightFiles(config.run_dir), worker
-        self._loaded: tuple[int, str | int] | None = None  # the version and its checksum
-        self._damage, self._failures = "", 0
-        self._wait: Poller | None = None
         self.doorbell = Doorbell(worker.id)
+        self._worker = worker
+        self._files = WeightFiles(config.run_dir)
+        self._loaded: tuple[int, str] | None = None  # the engine's version and its checksum
+        self._last_error = ""
+        self._failure_count = 0
+        self._poller: Poller | None = None
 
     def is_behind(self, published: Announcement | None) -> bool:
         return published is not None and (published["version"], published["checksum"]) != self._loaded
 
-    async def follow(self, published: Announcement | None, receiver: Receiver) -> bool:
-        """Bring `receiver` up to the newest weights. False means that they cannot be had just now."""
+    async def follow(self, published: Announcement | None, engine: WeightReceiver) -> bool:
+        """Load the newest weights into `engine`, unless it has them. Return False if they cannot be loaded now."""
         if published is None or not self.is_behind(published):
             return True
-        worker, began = self._worker, time.monotonic()
-        worker.doing = f"loading version {published['version']}"
-        published = await worker.write(pin_published, worker.id, durable=False) or published
+        start = time.monotonic()
+        self._worker.doing = f"loading version {published['version']}"
+        published = await self._worker.write(pin_published, self._worker.id, durable=False) or published
         try:
             with self._files.reading(published["version"]):
-                await receiver.load(self._locate(published))
-            self._loaded, self._wait = (published["version"], published["checksum"]), None
+                await engine.load(self._locate(published))
+            self._loaded = published["version"], published["checksum"]
+            self._poller = None
         except WeightLoadError as error:
-            await self._report(published, str(error))
-            self._loaded, self._damage, self._failures = None, str(error), self._failures + 1
+            await self._report_failure(published, str(error))
+            self._loaded = None
+            self._last_error = str(error)
+            self._failure_count += 1
         finally:
-            await worker.write(unpin, worker.id, time.monotonic() - began, durable=False)
+            await self._worker.write(unpin, self._worker.id, time.monotonic() - start, durable=False)
         return self._loaded is not None
 
     async def pause(self) -> None:
-        """Wait after a failure, until it is worth trying again."""
+        """Wait after a failed load, until the retry is due or the trainer announces another version."""
 
-        def notice() -> str:
-            return f"the trainer to publish readable weights ({self._damage}); {self._worker.report_on('trainer')}"
+        def cause() -> str:
+            return f"the trainer to publish readable weights ({self._last_error}); {self._worker.report_on('trainer')}"
 
-        self._wait = self._wait or Poller()
-        await self.doorbell.interrupt(asyncio.sleep(RETRY_AFTER + self._wait.pause(notice)))
-
-    async def _report(self, published: Announcement, cause: str) -> None:
-        if "offer" in published:  # Only the trainer can tell a fault from an offer that it has just replaced.
-            report = {"offer": published["offer"], "cause": cause}
-            await self._worker.write(run_state.put, UNREADABLE_OFFER, report, durable=False)
-            log.debug("version %d: %s", published["version"], cause)
-        elif cause != self._damage:
-            is_broadcast = "address" in published
-            hint = (
-                "sync.host must be an address that explorers reach"
-                if is_broadcast
-                else "run_dir must be shared with it"
-            )
-            log.warning("%s. A trainer publishes it again when it starts; %s", cause, hint)
+        self._poller = self._poller or Poller()
+        await self.doorbell.interrupt(asyncio.sleep(RETRY_AFTER + self._poller.pause(cause)))
 
     def _locate(self, published: Announcement) -> WeightsRef:
         version, checksum = published["version"], published["checksum"]
         if "address" in published:
-            link = f"{self._worker.id}/{self._failures}"
+            link = f"{self._worker.id}/{self._failure_count}"  # A link that has failed cannot be used again.
             return WeightsRef(version, address=published["address"], link=link, checksum=checksum)
         if "offer" in published:
-            return WeightsRef(
-                version, shared_in=str(self._files.folder), offer_id=published["offer"], checksum=checksum
-            )
+            folder = str(self._files.folder)
+            return WeightsRef(version, shared_in=folder, offer_id=published["offer"], checksum=checksum)
         return WeightsRef(version, {str(self._files.path(version)): checksum})
 
+    async def _report_failure(self, published: Announcement, cause: str) -> None:
+        if "offer" in published:  # Only the trainer can tell a fault from an offer that it has just replaced.
+            report = {"offer": published["offer"], "cause": cause}
+            await self._worker.write(run_state.put, UNREADABLE_OFFER, report, durable=False)
+            log.debug("Version %d could not be loaded: %s", published["version"], cause)
+        elif cause != self._last_error:
+            hint = "reach sync.host" if "address" in published else "read the trainer's run_dir"
+            log.warning(
+                "The weights could not be loaded: %s. Check that this explorer can %s. "
+                "The trainer publishes them again when it restarts.",
+                cause,
+                hint,
+            )
 
-def pin_published(db: Database, worker_id: str) -> dict[str, Any] | None:
-    """The newest weights, which the trainer will not delete until this worker unpins them."""
+
+def pin_published(db: Database, worker_id: str) -> Announcement | None:
+    """Return the newest announcement. The trainer will keep that version until this worker calls `unpin`."""
     db.serialize()
-    published: dict[str, Any] | None = run_state.get(db, run_state.PUBLISHED)
+    published: Announcement | None = run_state.get(db, run_state.PUBLISHED)
     db.execute(workers.update().where(workers.c.id == worker_id).values(loading=published and published["version"]))
     return published
 
 
-def unpin(db: Database, worker_id: str, seconds: float) -> None:
+def unpin(db: Database, worker_id: str, load_seconds: float) -> None:
     db.serialize()
-    run_state.put(db, run_state.LOAD_SECONDS, seconds)
+    run_state.put(db, run_state.LOAD_SECONDS, load_seconds)
     db.execute(workers.update().where(workers.c.id == worker_id).values(loading=None))

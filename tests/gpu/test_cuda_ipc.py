@@ -80,7 +80,7 @@ def test_a_reader_keeps_its_copy_when_the_owner_is_killed_and_nothing_is_left_be
         reader.call("load", weights)
     assert reader.call("checksum") == weights.checksum
     counters = Path("/dev/shm" + json.loads((tmp_path / "shared.json").read_text())["storages"][0]["counter_file"])
-    ipc_transport.sweep(tmp_path)
+    ipc_transport.remove_leftovers(tmp_path)
     assert not counters.exists()
 
 

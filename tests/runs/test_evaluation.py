@@ -20,20 +20,23 @@ from tests.records import column, group, record
 
 def test_pass_at_k_is_the_share_of_all_draws_of_k_and_the_error_is_over_tasks():
     rewards = [[1, 0, 0, 0, 1], [0, 0, 0, 0, 0], [1, 1, 0.5, 1, 1]]
-    metrics = metrics_of([group(n, own) for n, own in enumerate(rewards)], "eval", 1)
+    metrics = metrics_of([group(n, samples) for n, samples in enumerate(rewards)], "eval", 1)
     for k in (1, 2, 4, 5):
-        draws = [max(draw) >= 1 for own in rewards for draw in itertools.combinations(own, k)]
+        draws = [max(draw) >= 1 for samples in rewards for draw in itertools.combinations(samples, k)]
         assert metrics[f"eval/pass@{k}"] == pytest.approx(statistics.mean(draws))
     assert metrics["eval/reward_se"] == pytest.approx(statistics.stdev(map(statistics.mean, rewards)) / 3**0.5)
-    cut = Group(id="g", experiences=[record(finish_reason="length", reward=1), record(reward=1)])
-    assert metrics_of([cut], "eval", 1)["eval/pass@1"] == 0.5
+    truncated = Group(id="g", experiences=[record(finish_reason="length", reward=1), record(reward=1)])
+    assert metrics_of([truncated], "eval", 1)["eval/pass@1"] == 0.5
 
 
-def test_each_source_and_each_held_out_set_has_its_own_workflow_reward_and_figures(project):
+def test_each_source_and_each_held_out_set_has_its_own_workflow_reward_and_metrics(project):
     train, held_out = project.folder / "train.jsonl", project.folder / "eval.jsonl"
-    own = {"reward": f"{PLUGINS}:constant", "workflow": "tests.explorer.workflows.test_workflows:three_turns"}
-    sources = [{"name": "plain", "path": str(train), "weight": 3}, {"name": "talk", "path": str(train), **own}]
-    sets = [{"name": "easy", "path": str(held_out), "reward": own["reward"]}, {"name": "hard", "path": str(held_out)}]
+    custom = {"reward": f"{PLUGINS}:constant", "workflow": "tests.explorer.workflows.test_workflows:three_turns"}
+    sources = [{"name": "plain", "path": str(train), "weight": 3}, {"name": "talk", "path": str(train), **custom}]
+    sets = [
+        {"name": "easy", "path": str(held_out), "reward": custom["reward"]},
+        {"name": "hard", "path": str(held_out)},
+    ]
     settings = ["tasks.path=null", "tasks.eval_path=null", f"tasks.sources={sources}", f"evaluation.sets={sets}"]
     settings += [
         "evaluation.every=2",
@@ -54,7 +57,7 @@ def test_each_source_and_each_held_out_set_has_its_own_workflow_reward_and_figur
 @pytest.mark.parametrize(("algorithm", "metric"), [("grpo", "eval/reward"), ("sft", "eval/loss")])
 def test_eval_scores_the_base_model_or_a_checkpoint_as_the_run_did(project, algorithm, metric):
     settings = [f"trainer.algorithm={algorithm}", "trainer.learning_rate=0.01", "evaluation.samples=8"]
-    project.finish(*(project.start(side, *settings) for side in ["train"] + ["explore"] * (algorithm == "grpo")))
+    project.finish(*(project.start(command, *settings) for command in ["train"] + ["explore"] * (algorithm == "grpo")))
     for number, (step, score) in enumerate(project.metric(metric).items(), 1):
         checkpoint = ["--checkpoint", f"{project.run_dir}/checkpoints/step-000004"] * (step > 0)
         project.finish(project.start("eval", *settings, *checkpoint))
@@ -89,8 +92,8 @@ def test_import_puts_a_dataset_in_a_buffer_that_a_trainer_uses_up(project, tiny_
     project.finish(project.start("import", str(project.run_dir), *keys), expect=2)
     for _ in range(2):
         project.finish(project.start("import", str(project.run_dir), f"model.path={tiny_model}", *keys))
-    for said in ("Add model.path", "1 row(s) are longer than 1,024", "Stored 3 group(s).", "3 were there already"):
-        assert said in project.output()
+    for message in ("Add model.path", "1 row(s) are longer than 1,024", "Stored 3 group(s).", "3 were there already"):
+        assert message in project.output()
     project.config = config
     project.finish(project.start("train", "trainer.algorithm=dpo", "tasks.path=null", "tasks.eval_path=null"))
     assert (

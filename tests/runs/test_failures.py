@@ -78,7 +78,7 @@ def test_records_that_the_model_cannot_score_are_dropped_with_the_reason(project
         "cut": record(finish_reason="length"),
     }
     with open_buffer(f"sqlite:///{project.run_dir}/book.db") as buffer:
-        buffer.put(Group(id=name, experiences=[each]) for name, each in odd.items())
+        buffer.put(Group(id=name, experiences=[experience]) for name, experience in odd.items())
     project.finish(project.start("train", "tasks.path=null", "explorer.truncated_reward=null", "trainer.algorithm=ppo"))
     reasons = column(project, "SELECT dropped_by FROM experiences ORDER BY id")
     assert reasons == [None, "token_outside_vocabulary", "max_model_len", "response_truncated"]
@@ -92,7 +92,7 @@ def test_a_model_that_cannot_be_loaded_is_a_short_message(project):
 
 @pytest.mark.slow
 def test_a_trainer_whose_explorer_died_says_what_it_waits_for(project):
-    trainer, explorer = (project.start(side, "trainer.steps=999") for side in ("train", "explore"))
+    trainer, explorer = (project.start(command, "trainer.steps=999") for command in ("train", "explore"))
     until(project.step)
     explorer.kill()
     until(lambda: "no explorer is running: start one with `rollbook explore`" in project.output())

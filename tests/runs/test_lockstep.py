@@ -34,7 +34,7 @@ def test_the_reward_rises(project):
     assert after > before + 0.8
 
 
-def test_the_sides_may_start_in_either_order(project, tmp_path, tiny_model):
+def test_the_workers_may_start_in_either_order(project, tmp_path, tiny_model):
     explorer = project.start("explore")
     until(lambda: "held-out reward" in project.output())
     project.finish(project.start("train"), explorer)
@@ -46,12 +46,12 @@ def test_the_sides_may_start_in_either_order(project, tmp_path, tiny_model):
 
 
 def test_the_stock_shell_reads_the_views_during_a_run(project):
-    sides = [project.start(side, "trainer.steps=1000") for side in ("train", "explore")]
+    workers = [project.start(command, "trainer.steps=1000") for command in ("train", "explore")]
     until(project.step)
     query = "SELECT count(*) FROM experiences e JOIN training_log t ON t.experience_id = e.id WHERE step = 1"
     shell = ["sqlite3", "-cmd", ".timeout 5000", project.run_dir / "book.db", query]
     assert subprocess.check_output(shell) == b"12\n"
-    assert all(side.is_alive() for side in sides)
+    assert all(worker.is_alive() for worker in workers)
 
 
 def test_ten_groups_at_four_a_step_train_as_four_four_two(project):
@@ -69,7 +69,7 @@ def test_one_overlong_task_among_ten_is_counted_and_nine_train(project):
     assert "1 by prompt_truncated" in project.output()
 
 
-def test_a_dropped_group_gives_its_room_to_the_next_task(project):
+def test_a_dropped_group_is_replaced_by_the_next_task(project):
     project.run(f"operators=[{PLUGINS}:drop_odd_tasks]", "trainer.steps=2")
     assert project.batches() == [["train:0:0", "train:2:0"], ["train:4:0", "train:6:0"]]
     project.check_accounts(0)
@@ -83,15 +83,15 @@ def test_a_dropped_group_gives_its_room_to_the_next_task(project):
         ([], "trained", True),
     ],
 )
-def test_what_becomes_of_a_cut_off_reply(project, settings, status, trainable):
+def test_what_becomes_of_a_truncated_response(project, settings, status, trainable):
     project.run(*settings)
-    cut = project.query("SELECT * FROM experiences WHERE finish_reason = 'length' AND split = 'train'")
-    assert {(row["status"], row["trainable_tokens"] > 0) for row in cut} == {(status, trainable)}
+    truncated = project.query("SELECT * FROM experiences WHERE finish_reason = 'length' AND split = 'train'")
+    assert {(row["status"], row["trainable_tokens"] > 0) for row in truncated} == {(status, trainable)}
     expected = "SELECT sum(trainable_tokens) FROM experiences WHERE status = 'trained'"
     assert [sum(project.metric("train/tokens").values())] == column(project, expected)
 
 
-def test_groups_outside_where_hold_no_room(project):
+def test_groups_outside_where_do_not_count_toward_capacity(project):
     project.run("buffer.where=prompt LIKE '1%'", "trainer.steps=2")
     assert project.batches() == [["train:1:0", "train:10:0"], ["train:11:0", "train:12:0"]]
     assert set(column(project, "SELECT status FROM experiences WHERE task_id = 'train:2'")) == {"ready"}

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 SETTINGS = ("trainer.algorithm={name: ppo, kl_coef: 0.02}", "trainer.learning_rate=1e-4", "trainer.save_every=2")
 
 
-def replies(project):
+def responses(project):
     return [(row["step"], row["episode_id"], row["response"]) for row in project.history()]
 
 
@@ -28,7 +28,7 @@ def on_one(tmp_path_factory, tiny_model):
 
 
 def assert_same_run(project, on_one):
-    assert replies(project) == replies(on_one)
+    assert responses(project) == responses(on_one)
     torch.testing.assert_close(project.weights(), on_one.weights(), atol=2e-5, rtol=0)
 
 
@@ -70,7 +70,7 @@ def test_under_torchrun(project, on_one):
 def test_when_one_rank_is_killed_the_launcher_restarts_them_all(project, on_one):
     launcher = project.launch(*SETTINGS, "trainer.steps=6", "launcher.ranks=2")
     until(lambda: project.step() >= 1, 120)
-    [rank] = [each for each in psutil.Process(launcher.pid).children() if each.environ().get("RANK") == "1"]
+    [rank] = [child for child in psutil.Process(launcher.pid).children() if child.environ().get("RANK") == "1"]
     rank.kill()
     assert launcher.wait(180) == 0, project.output()
     assert "restart 1 of 3" in project.output()

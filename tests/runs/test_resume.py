@@ -22,9 +22,9 @@ def five_steps_an_epoch(project):
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory, tiny_model):
-    with five_steps_an_epoch(Project(tmp_path_factory.mktemp("unbroken"), tiny_model)) as made:
-        made.run(*SETTINGS)
-        yield made
+    with five_steps_an_epoch(Project(tmp_path_factory.mktemp("unbroken"), tiny_model)) as project:
+        project.run(*SETTINGS)
+        yield project
 
 
 @pytest.fixture
@@ -40,11 +40,11 @@ def assert_same(project, unbroken):
 
 
 def interrupt(project, step, number, *settings):
-    sides = [project.start(side, *SETTINGS, *settings) for side in ("train", "explore")]
+    workers = [project.start(command, *SETTINGS, *settings) for command in ("train", "explore")]
     until(lambda: project.step() >= step)
-    for side in sides:
-        side.kill() if number == signal.SIGKILL else side.terminate()
-    project.finish(*sides, expect=-number if number == signal.SIGKILL else 128 + number)
+    for worker in workers:
+        worker.kill() if number == signal.SIGKILL else worker.terminate()
+    project.finish(*workers, expect=-number if number == signal.SIGKILL else 128 + number)
 
 
 @pytest.mark.parametrize("step", [1, 5])  # before the first checkpoint; an epoch's last
@@ -144,7 +144,7 @@ def test_an_explorer_that_starts_first_waits_for_a_run_that_will_continue(projec
     project.finish(project.start("explore", "tasks.epochs=1", "sync.max_staleness=null"))
     project.finish(project.start("train", "tasks.epochs=1", "sync.max_staleness=null", "trainer.steps=2"))
     explorer = project.start("explore", "tasks.epochs=1")
-    until(lambda: project.query("SELECT 1 FROM workers WHERE doing = 'waiting for room'"))
+    until(lambda: project.query("SELECT 1 FROM workers WHERE doing LIKE 'waiting for %'"))
     project.finish(project.start("train", "tasks.epochs=1"), explorer)
     assert list(project.metric("eval/reward")) == [0, 4]
 

@@ -13,7 +13,7 @@ from tests.project import forks
 
 
 def network(seed, device="cpu"):
-    """With a transposed weight, two views of one storage, an integer buffer and an empty one."""
+    """Build a module with a transposed weight, two views of one storage, an integer buffer and an empty one."""
     torch.manual_seed(seed)
     module = torch.nn.Sequential(torch.nn.Linear(300, 2000), torch.nn.Linear(5, 5)).to(device, torch.bfloat16)
     flat = torch.randn(30, device=device)
@@ -24,8 +24,8 @@ def network(seed, device="cpu"):
 
 
 def offered(exporter, folder, module):
-    total = exporter.offer({name: tensor.detach() for name, tensor in trainable_state_dict(module).items()})
-    return WeightsRef(1, shared_in=str(folder), offer_id=exporter.offer_id, checksum=total)
+    offered_checksum = exporter.offer({name: tensor.detach() for name, tensor in trainable_state_dict(module).items()})
+    return WeightsRef(1, shared_in=str(folder), offer_id=exporter.offer_id, checksum=offered_checksum)
 
 
 class Reader:
@@ -42,9 +42,9 @@ class Reader:
     def checksum(self):
         return checksum(trainable_state_dict(self._module))
 
-    def signal_itself_while_mapped(self, weights, number):
+    def signal_itself_while_mapped(self, weights, signal_number):
         with ipc_transport._mapped(Path(weights.shared_in), weights.offer_id):
-            os.kill(os.getpid(), number)
+            os.kill(os.getpid(), signal_number)
 
 
 class Owner:
@@ -56,7 +56,7 @@ class Owner:
 
 
 class Remote:
-    """An object in a process of its own."""
+    """A proxy for an object that lives in a process of its own."""
 
     def __init__(self, kind, *arguments):
         self._pipe, other_end = forks.Pipe()

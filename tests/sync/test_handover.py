@@ -1,4 +1,4 @@
-"""The doorbell, the turns at a GPU, and the engines' metrics."""
+"""The doorbell, the GPU lock of colocated workers, and the engines' metrics."""
 
 import asyncio
 import time
@@ -39,14 +39,14 @@ def test_an_engine_sleeps_through_any_number_of_steps_and_wakes_once_for_all_who
             await asyncio.sleep(0.01)
             calls.append("wake")
 
-    async def scenario(turns, trainer):
-        await turns.take()
+    async def scenario(explorer, trainer):
+        await explorer.take()
         for _ in range(3):
-            await turns.give_up(Engine())
+            await explorer.give_up(Engine())
             with trainer.take():
                 calls.append("step")
         with trainer.take():
-            waiting = asyncio.gather(turns.take(), turns.take())
+            waiting = asyncio.gather(explorer.take(), explorer.take())
             await asyncio.sleep(0.05)
             calls.append("step")
         await waiting

@@ -20,8 +20,8 @@ from tests.sync.sharing import Owner, Reader, Remote, network, offered
 
 @pytest.fixture(params=[None, CPU], ids=["in place", "staged"])
 def exporter(request, tmp_path):
-    with contextlib.closing(ipc_transport.Exporter(tmp_path, request.param)) as made:
-        yield made
+    with contextlib.closing(ipc_transport.Exporter(tmp_path, request.param)) as exporter:
+        yield exporter
 
 
 @pytest.fixture
@@ -68,7 +68,7 @@ def test_weights_that_were_replaced_or_have_changed_leave_the_module_untouched(e
 def test_memory_that_changes_during_the_copy_is_fatal(exporter, tmp_path, monkeypatch):
     weights, copy_into = offered(exporter, tmp_path, network(1)), ipc_transport.copy_into
     monkeypatch.setattr(
-        ipc_transport, "copy_into", lambda *given: (exporter.tensors["0.bias"].zero_(), copy_into(*given))
+        ipc_transport, "copy_into", lambda *arguments: (exporter.tensors["0.bias"].zero_(), copy_into(*arguments))
     )
     with pytest.raises(MixedWeights):
         weights.fetch()(network(0))
@@ -76,7 +76,7 @@ def test_memory_that_changes_during_the_copy_is_fatal(exporter, tmp_path, monkey
 
 def test_a_reader_keeps_its_copy_when_the_owner_is_killed_and_then_follows_the_next(reader, tmp_path):
     for seed in (1, 2):
-        ipc_transport.sweep(tmp_path)
+        ipc_transport.remove_leftovers(tmp_path)
         with Remote(Owner, tmp_path, "cpu") as owner:
             weights = owner.call("offer", seed)
             reader.call("load", weights)

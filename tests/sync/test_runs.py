@@ -1,4 +1,4 @@
-"""Weights by broadcast on gloo and by shared memory, and two sides that take turns at one device."""
+"""Weight sync by broadcast on gloo and by shared memory, and a trainer and an explorer colocated on one device."""
 
 import contextlib
 import os
@@ -13,13 +13,14 @@ import torch
 from rollbook.config import load_config
 from rollbook.errors import ConfigError
 from rollbook.launcher.local import LocalBackend
-from rollbook.policy.state_dict import WeightLoadError
+from rollbook.policy.checksum import checksum
+from rollbook.policy.state_dict import WeightLoadError, read_tensors
 from rollbook.sync import colocation, nccl_transport
 from rollbook.sync.weights import CPU, WeightsRef
 from tests.project import PLUGINS, Project, forks, until
 
-NCCL, IPC, TURNS = "sync.method=nccl", "sync.method=cuda_ipc", "sync.take_turns=true"
-FAILING = Path(__file__).parents[1] / "sync/failing.py"
+NCCL, IPC, COLOCATED = "sync.method=nccl", "sync.method=cuda_ipc", "sync.take_turns=true"
+COMPONENTS = Path(__file__).with_name("components.py")
 
 
 @pytest.fixture(scope="module")
@@ -33,20 +34,20 @@ def by_files(tmp_path_factory, tiny_model):
 def sender(monkeypatch):
     monkeypatch.setattr(nccl_transport, "BUCKET_BYTES", 2**20)
     monkeypatch.setattr(nccl_transport, "TIMEOUT", timedelta(seconds=3))
-    with contextlib.closing(nccl_transport.Sender("127.0.0.1", CPU)) as made:
-        yield made
+    with contextlib.closing(nccl_transport.Sender("127.0.0.1", CPU)) as sender:
+        yield sender
 
 
 def test_tensors_of_any_type_and_size_arrive_as_they_were_when_offered(sender):
     torch.manual_seed(0)
     odd = {"flags": torch.rand(3) > 0.5, "one": torch.tensor(7), "half": torch.rand(5, 3).bfloat16().T}
     tensors = odd | {"large": torch.rand(400_000), "empty": torch.zeros(0, 4), "last": torch.rand(9).double()}
-    expected = {name: each.clone() for name, each in tensors.items()}
+    expected = {name: tensor.clone() for name, tensor in tensors.items()}
     sender.offer(1, tensors)
     tensors["large"] += 1
     for _ in range(2):  # the second time over the same link
-        found = dict(WeightsRef(1, address=sender.address, link="a/0").read())
-        torch.testing.assert_close(found, expected, atol=0, rtol=0)
+        received = dict(WeightsRef(1, address=sender.address, link="a/0").read())
+        torch.testing.assert_close(received, expected, atol=0, rtol=0)
     sender.keep([2], ["a"])
     with pytest.raises(WeightLoadError, match="no longer holds that version"):
         dict(WeightsRef(1, address=sender.address, link="a/0").read())
@@ -55,18 +56,19 @@ def test_tensors_of_any_type_and_size_arrive_as_they_were_when_offered(sender):
 def test_the_sender_listens_on_loopback_alone(sender):
     sender.offer(1, {"a": torch.ones(1)})
     dict(WeightsRef(1, address=sender.address, link="a/0").read())
-    assert {each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"} == {"127.0.0.1"}
+    connections = psutil.Process().net_connections()
+    assert {connection.laddr.ip for connection in connections if connection.status == "LISTEN"} == {"127.0.0.1"}
 
 
-def _fail_mid_broadcast(address, how):
+def _fail_mid_broadcast(address, signal_number):
     for _ in WeightsRef(1, address=address, link="doomed/0").read():
-        os.kill(os.getpid(), how)
+        os.kill(os.getpid(), signal_number)
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "freezes"])
-def test_a_receiver_that_fails_mid_broadcast_holds_up_neither_the_sender_nor_another(sender, how):
+@pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "freezes"])
+def test_a_receiver_that_fails_mid_broadcast_holds_up_neither_the_sender_nor_another(sender, signal_number):
     sender.offer(1, {str(number): torch.ones(2**18) for number in range(40)})
-    doomed = forks.Process(target=_fail_mid_broadcast, args=(sender.address, how), daemon=True)
+    doomed = forks.Process(target=_fail_mid_broadcast, args=(sender.address, signal_number), daemon=True)
     doomed.start()
     until(lambda: not doomed.is_alive() or psutil.Process(doomed.pid).status() == psutil.STATUS_STOPPED)
     sender.offer(2, {"a": torch.ones(3)})
@@ -75,17 +77,29 @@ def test_a_receiver_that_fails_mid_broadcast_holds_up_neither_the_sender_nor_ano
     doomed.kill()
 
 
-@pytest.mark.parametrize("method", [(NCCL,), (IPC, TURNS), (IPC,)], ids=["broadcast", "shared in place", "staged"])
-def test_a_run_without_files_is_the_run_by_files_whichever_side_is_killed(project, by_files, method):
-    settings = (*method, "trainer.steps=12")
-    sides = {command: project.start(command, *settings) for command in ("train", "explore")}
+def pausing_after(project, step):
+    """Return the setting that pauses the trainer after it saves `step`, until the project has a file named `resume`."""
+    options = f"after: {project.run_dir}/checkpoints/step-{step:06d}, until: {project.folder}/resume"
+    return f"trainer.algorithm={{name: {COMPONENTS}:PausingGRPO, {options}}}"
+
+
+def versions_on_disk(project):
+    return [int(path.stem) for path in project.run_dir.glob("weights/[!.]*.safetensors")]
+
+
+@pytest.mark.parametrize("method", [(NCCL,), (IPC, COLOCATED), (IPC,)], ids=["broadcast", "shared in place", "staged"])
+def test_a_run_without_files_is_the_run_by_files_whichever_worker_is_killed(project, by_files, method):
+    settings = (*method, "trainer.steps=12", pausing_after(project, 9))  # The last version is always a file.
+    workers = {command: project.start(command, *settings) for command in ("train", "explore")}
     for step, victim in ((2, "explore"), (5, "train"), (8, "explore")):
         until(lambda step=step: project.step() >= step)
-        sides[victim].kill()
-        sides[victim].join()
-        assert not list(project.run_dir.glob("weights/*.safetensors")) or project.step() == 12
-        sides[victim] = project.start(victim, *settings)
-    project.finish(*sides.values())
+        workers[victim].kill()
+        workers[victim].join()
+        assert versions_on_disk(project) == []
+        workers[victim] = project.start(victim, *settings)
+    (project.folder / "resume").touch()
+    project.finish(*workers.values())
+    assert versions_on_disk(project) == [12]
     assert project.history() == by_files.history()
     assert project.metric("eval/reward") == by_files.metric("eval/reward")
     assert project.metric("time/publish") and project.metric("time/load_weights")
@@ -94,20 +108,27 @@ def test_a_run_without_files_is_the_run_by_files_whichever_side_is_killed(projec
 @pytest.mark.parametrize(
     ("failing", "message"),
     [
-        (f"trainer.algorithm={FAILING}:CannotExport", "The trainer cannot share its weights"),
-        (f"explorer.engine={FAILING}:CannotAttach", "An explorer could not load the weights"),
+        (f"trainer.algorithm={COMPONENTS}:CannotExport", "The trainer cannot share its weights"),
+        (f"explorer.engine={COMPONENTS}:CannotAttach", "An explorer could not load the weights"),
     ],
     ids=["trainer", "explorer"],
 )
 def test_where_memory_cannot_be_shared_files_serve_and_the_log_says_why(project, by_files, failing, message):
-    project.run(IPC, TURNS, failing)
+    project.run(IPC, COLOCATED, failing)
     assert project.history() == [row for row in by_files.history() if row["step"] <= 4]
     [line] = [line for line in project.output().splitlines() if "by files" in line]
     assert message in line and "Operation not permitted" in line
 
 
 def test_a_sharded_lora_trainer_shares_its_weights_at_an_interval(project):
-    settings = (IPC, TURNS, "launcher.ranks=2", "model.lora={rank: 2}", "sync.interval=2", "trainer.learning_rate=1e-2")
+    settings = (
+        IPC,
+        COLOCATED,
+        "launcher.ranks=2",
+        "model.lora={rank: 2}",
+        "sync.interval=2",
+        "trainer.learning_rate=1e-2",
+    )
     project.finish(*project.start_ranks(2, *settings), project.start("explore", *settings))
     gaps = project.metric("train/logprob_gap")
     assert max(gaps[1], gaps[3]) < 1e-5 < min(gaps[2], gaps[4]) and "by files" not in project.output()
@@ -121,28 +142,34 @@ def test_an_explorer_that_joins_late_gets_the_current_weights(project, method):
         "sync.max_staleness=null",
         "buffer.capacity=40",
         "explorer.concurrency=6",
+        f"explorer.engine={{name: {COMPONENTS}:ChecksumEngine, folder: {project.folder}}}",
+        pausing_after(project, 3),
     )
     trainer, first = project.start("train", *settings), project.start("explore", *settings)
-    until(lambda: project.step() >= 3)
-    project.start("explore", *settings)
-    until(lambda: len(project.query("SELECT 1 FROM workers WHERE role = 'explorer' AND doing != 'starting'")) == 2)
+    checkpoint = project.run_dir / "checkpoints/step-000003"
+    until(checkpoint.exists)
+    late = project.start("explore", *settings)
+    loaded = project.folder / f"{late.pid}-3"
+    late_checksum = until(lambda: loaded.exists() and loaded.read_text())
+    assert late_checksum == checksum(read_tensors(checkpoint / "weights-0.safetensors"))
+    (project.folder / "resume").touch()
     first.kill()
     step = project.step()
     until(lambda: project.query(f"SELECT 1 FROM experiences WHERE policy_version > {step + 5}"))
     trainer.terminate()
     project.finish(trainer, expect=143)
     if method == IPC:  # A trainer that is stopped leaves its version for explorers that go on without it.
-        assert [int(path.stem) for path in project.run_dir.glob("weights/[!.]*")] == [project.step()]
+        assert versions_on_disk(project) == [project.step()]
         assert "by files" not in project.output()
 
 
 def between_evaluations(log):
-    """The engine may also sleep after the first evaluation, while the trainer loads, and before the last."""
+    """Return the log without the sleeps that may follow the first evaluation and precede the last."""
     return log.read_text().removeprefix("sleep wake ").removesuffix("sleep wake ")
 
 
-def test_sides_that_take_turns_never_work_at_once_and_make_the_same_run(project, by_files):
-    log = project.folder / "turns"
+def test_colocated_workers_never_work_at_once_and_make_the_same_run(project, by_files):
+    log = project.folder / "events"
     project.run(
         *("sync.take_turns=true", "trainer.steps=12", f"explorer.engine={{name: {PLUGINS}:NotingEngine, log: {log}}}"),
         f"trainer.algorithm={{name: {PLUGINS}:NotingGRPO, log: {log}}}",
@@ -161,25 +188,25 @@ def test_sides_that_take_turns_never_work_at_once_and_make_the_same_run(project,
 
 
 def test_an_engine_wakes_for_work_that_comes_without_new_weights(project):
-    log = project.folder / "turns"
+    log = project.folder / "events"
     project.run(
-        *(TURNS, "trainer.steps=1", f"explorer.engine={{name: {PLUGINS}:NotingEngine, log: {log}}}"),
-        f"trainer.algorithm={{name: {FAILING}:FirstBatchIsNonFinite, log: {log}}}",
+        *(COLOCATED, "trainer.steps=1", f"explorer.engine={{name: {PLUGINS}:NotingEngine, log: {log}}}"),
+        f"trainer.algorithm={{name: {COMPONENTS}:FirstBatchIsNonFinite, log: {log}}}",
     )
     assert between_evaluations(log) == "sleep step wake " * 2
 
 
 def test_an_engine_sleeps_from_one_sync_to_the_next(project):
-    log = project.folder / "turns"
+    log = project.folder / "events"
     project.run(
-        *(TURNS, "sync.interval=2", f"explorer.engine={{name: {PLUGINS}:NotingEngine, log: {log}}}"),
+        *(COLOCATED, "sync.interval=2", f"explorer.engine={{name: {PLUGINS}:NotingEngine, log: {log}}}"),
         f"trainer.algorithm={{name: {PLUGINS}:NotingGRPO, log: {log}}}",
     )
     assert between_evaluations(log) == "sleep step step wake " * 2
 
 
 @pytest.mark.parametrize(
-    ("overrides", "shared", "taken"),
+    ("overrides", "shared", "colocated"),
     [
         ([], True, True),
         (["launcher.ranks=2", "explorer.device=cuda:1"], True, True),
@@ -191,10 +218,10 @@ def test_an_engine_sleeps_from_one_sync_to_the_next(project):
         (["launcher={name: ray, explorer: {gpus: 0.5}, trainer: {gpus: 0.5}}"], True, True),
     ],
 )
-def test_turns_are_taken_by_default_in_lockstep_on_one_gpu(project, overrides, shared, taken, monkeypatch):
+def test_workers_are_colocated_by_default_in_lockstep_on_one_gpu(project, overrides, shared, colocated, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     config = load_config(project.config, overrides)
-    assert (colocation.share_a_gpu(config), colocation.is_colocated(config)) == (shared, taken)
+    assert (colocation.share_a_gpu(config), colocation.is_colocated(config)) == (shared, colocated)
 
 
 def test_explorers_are_not_given_the_gpus_of_ranks(project, monkeypatch):
