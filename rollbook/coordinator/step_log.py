@@ -13,6 +13,7 @@ import sqlalchemy as sa
 
 from rollbook.buffer import schema, write
 from rollbook.buffer.schema import EVAL, acks, claims, groups, in_list, measurements, records, task_failures, uses
+from rollbook.buffer.schema import Row as Row
 from rollbook.buffer.storages.database import Database
 from rollbook.coordinator import run_state
 from rollbook.experience import MAX_GROUP_RECORDS
@@ -20,8 +21,6 @@ from rollbook.experience import MAX_GROUP_RECORDS
 CHANGED = "replay/changed"  # This metric marks each replayed step whose weights differ from the original run's.
 SKIPPED = "replay/skipped"  # This one marks each replayed step that was left with nothing to train on.
 DTYPE_BITS = "train/dtype_bits"  # A step without this metric is from a release that defined its losses differently.
-
-Row = dict[str, Any]
 
 
 # For the trainer
