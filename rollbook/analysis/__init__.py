@@ -1,1 +1,1 @@
-"""What can be learned from a stored run. Nothing here writes to the run that it reads."""
+"""Inspects, rescores and replays a stored run. Nothing here writes to the run that it reads."""

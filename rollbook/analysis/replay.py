@@ -1,215 +1,257 @@
-"""`rollbook replay`: copy a run's buffer and log as they would stand with a change, for a trainer to resume from."""
+"""`rollbook replay`: copies a run's buffer and training log with a change applied, for a trainer to resume from.
+
+A trainer that resumes from a checkpoint first retrains the later steps of the log, on exactly the logged groups. So a
+replay needs no training loop of its own, only a copy of the run as it would stand with the change: excluded or rescored
+records, or other settings. The source run's weights remain correct up to the *last valid step*, which is the step
+before the first batch that changes. Later steps are copied without their advantages, their training metrics and their
+evaluations, and are marked as changed. The trainer starts at the last checkpoint that is not after the last valid step.
+"""
 
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from rollbook.analysis.rescore import GroupRescorer, trainable_records
 from rollbook.buffer import read, write
 from rollbook.buffer.read import StoredGroup
-from rollbook.buffer.schema import DROPPED, OLDEST_CHECKPOINT, READY, UNFILTERED
+from rollbook.buffer.schema import DROPPED, OLDEST_CHECKPOINT, READY, UNFILTERED, Row
 from rollbook.buffer.storages.base import Storage
 from rollbook.coordinator import run_state, step_log
 from rollbook.coordinator.batches import STALE
-from rollbook.coordinator.step_log import LogSummary, Row, Steps
+from rollbook.coordinator.step_log import LogSummary, Steps
 from rollbook.errors import RollbookError
 from rollbook.experience import MAX_GROUP_RECORDS, episode_positions
 
 log = logging.getLogger(__name__)
 
-EXCLUDED = "excluded"
-STEPS_AT_ONCE = 50
+EXCLUDED = "excluded"  # the `dropped_by` of a record that `--exclude` removes
+STEPS_PER_TRANSACTION = 50
 
-_NOT_COPIED = (run_state.PUBLISHED, run_state.FINISHED, run_state.HALTED, run_state.PLAN, run_state.RUN_DIR)
+_STATE_NOT_COPIED = (run_state.PUBLISHED, run_state.FINISHED, run_state.HALTED, run_state.PLAN, run_state.RUN_DIR)
 
 
 @dataclass(frozen=True)
 class ReplayChange:
-    settings: dict[str, dict[str, Any]]  # what the new run is tied to, by role
-    reviser: GroupRescorer
-    revise_all: bool  # the operators or the reward are to run again
-    rescored: bool
-    exclude: str | None
+    settings: dict[str, dict[str, object]]  # the new run's settings that a resume may not change, by role
+    rescorer: GroupRescorer
+    filters_again: bool  # whether the operators run again on every group, after the reward if that is new
+    has_new_reward: bool
+    exclude: str | None  # an SQL condition on `experiences`
 
 
 class ReplayPlanner:
-    """The original run's weights hold for the new one as far as the step `valid`, which only ever falls."""
+    """Copies a run as far as `last_step`, and works out the last valid step while it copies."""
 
-    def __init__(self, source: Storage, change: ReplayChange, through: int, checkpoints: Sequence[int]) -> None:
-        self._source, self._change, self._checkpoints = source, change, checkpoints
-        self._state = source.read(step_log.read_state)
-        self.outline: LogSummary = source.read(step_log.summarize_log, through)
+    def __init__(self, source: Storage, change: ReplayChange, last_step: int, checkpoint_steps: Sequence[int]) -> None:
+        self._source, self._change, self._checkpoint_steps = source, change, checkpoint_steps
+        self._source_state = source.read(step_log.read_state)
+        self.outline: LogSummary = source.read(step_log.summarize_log, last_step)
         if not self.outline.step:
             raise RollbookError(f"{source.name} has no trained step to replay.")
         if change.exclude:
             source.check_condition(change.exclude)
-        unseen = change.revise_all and self.outline.pruned  # what they would make of pruned groups cannot be known
-        self.valid = 0 if self._differs("trainer") or unseen else self.outline.step
-        self._same_scoring = not (self._differs("explorer") or change.rescored)
-        self.excluded = self.skipped = 0  # records, and steps
-        self._seqs: dict[int, int] = {}  # from the source's to the target's
-        self._positions: dict[int, list[int]] = {}  # what is left of each group that changed
-        self._attempts: dict[int, int | None] = {}  # by task number: its next attempt, or None if it is done
-        self._examples = 0  # expert ones that were copied
-        self._evaluated: int | None = None
-        self._check_log_suffices()
+        may_change_pruned_groups = change.filters_again and self.outline.pruned
+        # The last valid step. It decreases as changed groups are found.
+        self.valid = 0 if self._settings_differ("trainer") or may_change_pruned_groups else self.outline.step
+        self.excluded = 0  # records that `--exclude` removed
+        self.skipped = 0  # steps that have nothing left to train on
+        self._keeps_evaluations = not (self._settings_differ("explorer") or change.has_new_reward)
+        self._target_pks: dict[int, int] = {}  # by source pk
+        self._trainable_positions: dict[int, list[int]] = {}  # of each trained group that changed, by source pk
+        self._next_attempts: dict[int, int | None] = {}  # by task number, with None for a task that is done
+        self._expert_groups = 0
+        self._last_evaluated_version: int | None = None
+        self._check_not_pruned()
 
     @property
     def start(self) -> int:
-        """The step of the last checkpoint that is valid, or 0 for the base model."""
-        return max((step for step in self._checkpoints if step <= self.valid), default=0)
+        """The step of the checkpoint that training starts from, or 0 for the base model."""
+        return max((step for step in self._checkpoint_steps if step <= self.valid), default=0)
 
     async def copy_to(self, target: Storage) -> None:
-        matches = dict(read.matching_records(self._source, self._change.exclude)) if self._change.exclude else {}
-        if self._change.exclude and self.outline.pruned:
-            unsearched = f"Retention has pruned steps 1 to {self.outline.pruned}, so --exclude cannot search them"
-            if not matches:
-                raise RollbookError(f"{unsearched}, and it matches no record that is left.")
-            log.warning("%s. What they trained on stays in the weights.", unsearched)
+        """Copy the groups first, because they determine the last valid step, and then the log and the run's state."""
+        exclusions = self._find_exclusions()
         for page in read.pages(self._source):
-            await self._copy_groups(page, matches, target)
-        for first in range(0, self.outline.step + 1, STEPS_AT_ONCE):
-            steps = self._source.read(step_log.read_steps, first, min(first + STEPS_AT_ONCE - 1, self.outline.step))
-            target.write(step_log.put_steps, self._changed_steps(steps), durable=False)
+            await self._copy_groups(page, exclusions, target)
+        for first_step in range(0, self.outline.step + 1, STEPS_PER_TRANSACTION):
+            last_step = min(first_step + STEPS_PER_TRANSACTION - 1, self.outline.step)
+            steps = self._source.read(step_log.read_steps, first_step, last_step)
+            target.write(step_log.put_steps, self._rewrite_steps(steps), durable=False)
         if self.skipped == self.outline.step:
             raise RollbookError("The change leaves no step with anything to train on.")
-        after = ""
-        while failures := self._source.read(step_log.read_failures, after):
+        last_episode_id = ""
+        while failures := self._source.read(step_log.read_failures, last_episode_id):
             target.write(step_log.put_failures, failures, durable=False)
-            after = failures[-1]["episode_id"]
+            last_episode_id = failures[-1]["episode_id"]
         self._copy_state(target)
 
-    async def _copy_groups(self, page: list[StoredGroup], matches: dict[int, set[int]], target: Storage) -> None:
-        reviser = self._change.reviser
-        due = [stored for stored in page if self._can_train(stored) and self._needs_verdict(stored)]
-        revised = {stored.seq: stored for stored in await reviser.revise(due)}
+    def _find_exclusions(self) -> dict[int, set[int]]:
+        """Return the positions of the records that match `--exclude`, by their group's pk."""
+        if not self._change.exclude:
+            return {}
+        exclusions = dict(read.matching_records(self._source, self._change.exclude))
+        if self.outline.pruned:
+            warning = f"Retention has pruned steps 1 to {self.outline.pruned}, so --exclude cannot search them"
+            if not exclusions:
+                raise RollbookError(f"{warning}, and it matches no record that is left.")
+            log.warning("%s. What they trained on stays in the weights.", warning)
+        return exclusions
+
+    async def _copy_groups(self, page: list[StoredGroup], exclusions: dict[int, set[int]], target: Storage) -> None:
+        trainable = [stored for stored in page if _can_train(stored) and self._should_copy(stored)]
+        to_filter = [stored for stored in trainable if self._needs_filtering(stored)]
+        filtered = {stored.seq: stored for stored in await self._change.rescorer.rescore(to_filter)}
         copies: dict[int, tuple[Row, write.GroupInsert | None]] = {}
         for old in page:
-            new = revised.get(old.seq, old)
-            if self._can_train(old):
-                new = self._without(new, matches.get(old.seq, set()))
-                self._compare(old, new)
-            if self._belongs(old):
-                entry = write.GroupInsert(new.group, new.verdict, new.evaluation) if new.group else None
-                copies[old.seq] = self._row(new), entry
-                self._note(old)
-        seqs = target.write(step_log.put_groups, list(copies.values()), durable=False)
-        self._seqs.update({seq: seqs[row["id"]] for seq, (row, _) in copies.items()})
+            if not self._should_copy(old):
+                continue
+            new = filtered.get(old.seq, old)
+            if _can_train(old):
+                new = self._exclude_episodes(new, exclusions.get(old.seq, set()))
+                self._invalidate_if_changed(old, new)
+            insert = write.GroupInsert(new.group, new.verdict, new.evaluation) if new.group else None
+            copies[old.seq] = self._target_row(new), insert
+            self._track_progress(old)
+        pks_by_id = target.write(step_log.put_groups, list(copies.values()), durable=False)
+        self._target_pks.update({source_pk: pks_by_id[row["id"]] for source_pk, (row, _) in copies.items()})
 
-    def _belongs(self, stored: StoredGroup) -> bool:
-        """Not what came of weights that the new run never has: their tasks and evaluations are run again."""
-        version = stored.row["policy_version"] or 0
+    def _should_copy(self, stored: StoredGroup) -> bool:
+        """Return whether a group belongs in the new run. A rollout or evaluation that does not is generated again."""
         if stored.damage:
             usage = self.outline.usage.get(stored.seq)
             if usage and usage.kept:
                 raise RollbookError(f"The log cannot be replayed: {stored.damage}.")
             return False
-        if stored.expert:  # it was stored with the step that took it
+        if stored.expert:  # An expert example is stored by the step that trains on it.
             return bool(stored.row["last_used"] <= self.outline.clock)
-        if stored.evaluation:  # it is stored after the groups that trained its version, so `valid` knows of them
-            return self._same_scoring and version <= self.valid
-        return stored.row["task_number"] is None or version <= self.outline.step
+        if stored.evaluation:  # It comes after the groups that trained its version, so any change to them is known.
+            return self._keeps_evaluations and (stored.row["policy_version"] or 0) <= self.valid
+        return stored.row["task_number"] is None or (stored.row["policy_version"] or 0) <= self.outline.step
 
-    def _can_train(self, stored: StoredGroup) -> bool:
-        never = stored.evaluation or (stored.row["state"] == DROPPED and not stored.row["use_count"])
-        return bool(stored.group) and not never and self._belongs(stored)
+    def _needs_filtering(self, stored: StoredGroup) -> bool:
+        """Return whether to run the operators on a group now.
 
-    def _needs_verdict(self, stored: StoredGroup) -> bool:
-        """A trainer would screen a waiting group again, which would undo an exclusion."""
-        outdated = not stored.row["use_count"] and stored.row["screened_by"] != self._change.reviser.pipeline.signature
-        return self._change.revise_all or outdated or not stored.verdict
+        That includes an unused group that other operators filtered. Otherwise the trainer would filter it again later,
+        which would undo an exclusion.
+        """
+        has_other_operators = stored.row["screened_by"] != self._change.rescorer.pipeline.signature
+        return self._change.filters_again or not stored.verdict or (has_other_operators and not stored.row["use_count"])
 
-    def _without(self, stored: StoredGroup, positions: set[int]) -> StoredGroup:
-        """An episode goes whole, since its reward would still train its other turns."""
-        before = trainable_records(stored)
-        matching = (own for own in episode_positions(stored.generated) if not positions.isdisjoint(own))
-        if not stored.verdict or not (gone := {position for own in matching for position in own} & before.keys()):
+    def _exclude_episodes(self, stored: StoredGroup, matching_positions: set[int]) -> StoredGroup:
+        """Drop every episode that has a matching record, because its reward would otherwise train its other turns."""
+        trainable = trainable_records(stored)
+        to_drop: set[int] = set()
+        for positions in episode_positions(stored.generated):
+            if not matching_positions.isdisjoint(positions):
+                to_drop.update(trainable.keys() & positions)
+        if not stored.verdict or not to_drop:
             return stored
-        self.excluded += len(gone)
-        left = (record for position, record in before.items() if position not in gone)
-        if self._change.reviser.pipeline.whole or not any(record.action_mask.any() for record in left):
-            gone = set(before)
-        reasons = [EXCLUDED if position in gone else own for position, own in enumerate(stored.verdict.dropped_by)]
-        verdict = replace(stored.verdict, dropped_by=reasons, group_dropped_by=EXCLUDED if all(reasons) else None)
-        return replace(stored, verdict=verdict)
+        self.excluded += len(to_drop)
+        remaining = (record for position, record in trainable.items() if position not in to_drop)
+        if self._change.rescorer.pipeline.whole or not any(record.action_mask.any() for record in remaining):
+            to_drop = set(trainable)
+        reasons = list(stored.verdict.dropped_by)
+        for position in to_drop:
+            reasons[position] = EXCLUDED
+        result = replace(stored.verdict, dropped_by=reasons, group_dropped_by=EXCLUDED if all(reasons) else None)
+        return replace(stored, verdict=result)
 
-    def _compare(self, old: StoredGroup, new: StoredGroup) -> None:
+    def _invalidate_if_changed(self, old: StoredGroup, new: StoredGroup) -> None:
+        """If a group that was trained on has changed, move the last valid step to before its first use."""
+        if not old.row["use_count"] or trainable_records(old) == trainable_records(new):
+            return
+        self._trainable_positions[old.seq] = list(trainable_records(new))
         usage = self.outline.usage.get(old.seq)
-        if old.row["use_count"] and trainable_records(old) != trainable_records(new):
-            self._positions[old.seq] = list(trainable_records(new))
-            if self.outline.pruned and (not usage or usage.logged < old.row["use_count"]):
-                self.valid = 0  # it trained a pruned step, and the log no longer says which
-            elif usage and usage.first_step:
-                self.valid = min(self.valid, usage.first_step - 1)
-            self._check_log_suffices()
+        if self.outline.pruned and (not usage or usage.logged < old.row["use_count"]):
+            self.valid = 0  # A pruned step used the group, and the log no longer says which.
+        elif usage and usage.first_step:
+            self.valid = min(self.valid, usage.first_step - 1)
+        self._check_not_pruned()
 
-    def _row(self, stored: StoredGroup) -> Row:
+    def _target_row(self, stored: StoredGroup) -> Row:
+        """Return a group's row in `groups` as it stood after the last replayed step, with its new filter result."""
         row: Row = stored.row | {"lease": None, "lease_until": None}
-        clock, verdict = self.outline.clock, stored.verdict
+        last_ack = self.outline.clock
         usage = self.outline.usage.get(row.pop("seq"))
-        if row["use_count"] and row["last_used"] > clock:
+        if row["use_count"] and row["last_used"] > last_ack:
             row["use_count"], row["last_used"] = (usage.kept, usage.last_ack) if usage else (0, 0)
-        row["born"], row["last_used"] = min(row["born"], clock), min(row["last_used"], clock + 1)
-        if verdict:
-            row |= {"screened_by": verdict.signature, "priority": verdict.priority}
-            if verdict.group_dropped_by and row["state"] != DROPPED:
-                row |= {"state": DROPPED, "dropped_by": verdict.group_dropped_by, "use_count": 0, "last_used": clock}
+        row["born"] = min(row["born"], last_ack)
+        row["last_used"] = min(row["last_used"], last_ack + 1)
+        if result := stored.verdict:
+            row |= {"screened_by": result.signature, "priority": result.priority}
+            if result.group_dropped_by and row["state"] != DROPPED:
+                row |= {"state": DROPPED, "dropped_by": result.group_dropped_by, "use_count": 0, "last_used": last_ack}
             elif row["state"] == UNFILTERED:
                 row["state"] = READY
         return row
 
-    def _note(self, stored: StoredGroup) -> None:
+    def _track_progress(self, stored: StoredGroup) -> None:
+        """Note which task, evaluation or expert example a copied group completes, for `_copy_state`."""
         row = stored.row
-        self._examples += stored.expert
+        self._expert_groups += stored.expert
         if stored.evaluation:
-            self._evaluated = max(self._evaluated or 0, row["policy_version"] or 0)
-        elif (number := row["task_number"]) is not None:
-            self._attempts[number] = row["attempt"] + 1 if row["dropped_by"] == STALE else None
+            self._last_evaluated_version = max(self._last_evaluated_version or 0, row["policy_version"] or 0)
+        elif row["task_number"] is not None:
+            self._next_attempts[row["task_number"]] = row["attempt"] + 1 if row["dropped_by"] == STALE else None
 
-    def _changed_steps(self, steps: Steps) -> Steps:
-        step_of = {ack["id"]: ack["step"] for ack in steps.acks}
-        uses = list(self._uses(steps, step_of))
-        changed = [step for step in step_of.values() if step > self.valid]
-        skipped = set(changed) - {step_of[ack] for ack, _, _ in uses}
+    def _rewrite_steps(self, steps: Steps) -> Steps:
+        """Return a part of the log for the new run, with markers on the steps that changed or became empty."""
+        step_of_ack = {ack["id"]: ack["step"] for ack in steps.acks}
+        uses = list(self._rewrite_uses(steps, step_of_ack))
+        changed = [step for step in step_of_ack.values() if step > self.valid]
+        skipped = set(changed) - {step_of_ack[ack] for ack, _, _ in uses}
         self.skipped += len(skipped)
-        marks = [(step_log.CHANGED, changed), (step_log.SKIPPED, skipped)]
-        metrics = [{"step": step, "name": name, "value": 1.0} for name, marked in marks for step in marked]
-        return Steps(steps.acks, uses, metrics + [row for row in steps.metrics if self._still_holds(row)])
+        metrics = [{"step": step, "name": step_log.CHANGED, "value": 1.0} for step in changed]
+        metrics += [{"step": step, "name": step_log.SKIPPED, "value": 1.0} for step in skipped]
+        metrics += filter(self._metric_still_holds, steps.metrics)
+        return Steps(steps.acks, uses, metrics)
 
-    def _uses(self, steps: Steps, step_of: dict[int, int]) -> Iterator[tuple[int, int, float | None]]:
-        for (ack, seq), own in itertools.groupby(steps.uses, key=lambda use: (use[0], use[1] // MAX_GROUP_RECORDS)):
-            advantages = {record_id % MAX_GROUP_RECORDS: advantage for _, record_id, advantage in own}
-            for position in self._positions.get(seq, advantages):
-                advantage = advantages[position] if step_of[ack] <= self.valid else None
-                yield ack, self._seqs[seq] * MAX_GROUP_RECORDS + position, advantage
+    def _rewrite_uses(self, steps: Steps, step_of_ack: dict[int, int]) -> Iterator[tuple[int, int, float | None]]:
+        """Yield the ack, the new record id and the advantage of each use. A changed step has no advantages yet."""
+        by_group = itertools.groupby(steps.uses, key=lambda use: (use[0], use[1] // MAX_GROUP_RECORDS))
+        for (ack, group_pk), uses in by_group:
+            advantages = {record_id % MAX_GROUP_RECORDS: advantage for _, record_id, advantage in uses}
+            for position in self._trainable_positions.get(group_pk, advantages):
+                advantage = advantages[position] if step_of_ack[ack] <= self.valid else None
+                yield ack, self._target_pks[group_pk] * MAX_GROUP_RECORDS + position, advantage
 
-    def _still_holds(self, metric: Row) -> bool:
-        family, changed = metric["name"].partition("/")[0], metric["step"] > self.valid
-        if family == "eval":
-            return self._same_scoring and not changed
-        return not changed or family not in ("train", "replay") or metric["name"] == "train/staleness"
+    def _metric_still_holds(self, metric: Row) -> bool:
+        prefix = metric["name"].partition("/")[0]
+        is_valid_step: bool = metric["step"] <= self.valid
+        if prefix == "eval":
+            return self._keeps_evaluations and is_valid_step
+        return is_valid_step or prefix not in ("train", "replay") or metric["name"] == "train/staleness"
 
     def _copy_state(self, target: Storage) -> None:
-        values = {key: value for key, value in self._state.items() if key not in _NOT_COPIED}
+        """Copy the run's state, so that the new run continues with the tasks whose groups were not copied."""
+        state = {key: value for key, value in self._source_state.items() if key not in _STATE_NOT_COPIED}
         for role, settings in self._change.settings.items():
-            values[f"{role}_settings"] = (values.get(f"{role}_settings") or {}) | settings
-        handed_out = max(self._attempts, default=-1) + 1
-        values |= {run_state.NEXT_TASK: handed_out, run_state.EVALUATED: self._evaluated, OLDEST_CHECKPOINT: self.start}
-        if self._examples:
-            values[run_state.NEXT_EXAMPLE] = self._examples
-        attempts = ((number, self._attempts.get(number, 0)) for number in range(handed_out))
-        target.write(step_log.put_state, values, {number: own for number, own in attempts if own is not None})
+            state[f"{role}_settings"] = (state.get(f"{role}_settings") or {}) | settings
+        next_task = max(self._next_attempts, default=-1) + 1
+        state[run_state.NEXT_TASK] = next_task
+        state[run_state.EVALUATED] = self._last_evaluated_version
+        state[OLDEST_CHECKPOINT] = self.start
+        if self._expert_groups:
+            state[run_state.NEXT_EXAMPLE] = self._expert_groups
+        attempts = ((number, self._next_attempts.get(number, 0)) for number in range(next_task))
+        unfinished_tasks = {number: attempt for number, attempt in attempts if attempt is not None}
+        target.write(step_log.put_state, state, unfinished_tasks)
 
-    def _differs(self, role: str) -> bool:
-        before = self._state.get(f"{role}_settings") or {}
+    def _settings_differ(self, role: str) -> bool:
+        before = self._source_state.get(f"{role}_settings") or {}
         return any(before.get(key, value) != value for key, value in self._change.settings[role].items())
 
-    def _check_log_suffices(self) -> None:
+    def _check_not_pruned(self) -> None:
         if self.start < self.outline.pruned:
             origin = f"the checkpoint of step {self.start}" if self.start else "the base model"
             raise RollbookError(
                 f"This replay must start from {origin}, but retention has pruned steps 1 to {self.outline.pruned}. "
                 "Only a run whose buffer.keep_steps covers them can be replayed with this change."
             )
+
+
+def _can_train(stored: StoredGroup) -> bool:
+    """Return whether a group has been trained on or may still be. A group that the source run dropped stays dropped."""
+    was_dropped_unused = stored.row["state"] == DROPPED and not stored.row["use_count"]
+    return bool(stored.group) and not stored.evaluation and not was_dropped_unused

@@ -1,4 +1,4 @@
-"""One group, episode by episode and turn by turn, with what became of each record."""
+"""`rollbook show`: describes one group by episode and turn, with how each record was filtered and trained on."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -13,86 +13,85 @@ from rollbook.buffer.read import StoredGroup
 from rollbook.buffer.schema import acks, groups, uses
 from rollbook.buffer.serialization import mask_to_edges
 from rollbook.buffer.storages.database import Database
-from rollbook.data.chat_formats import tool_calls_of
+from rollbook.data.chat_formats import stored_tool_calls
 from rollbook.errors import RollbookError
 from rollbook.experience import MAX_GROUP_RECORDS, episode_positions, episode_reward
 from rollbook.utils.text import sanitize_text
 
-Message = dict[str, str]
-
 
 @dataclass(frozen=True)
 class GroupHistory:
-    """A group, and for each of its positions the steps that used it, with its advantage in each."""
-
     stored: StoredGroup
-    uses: dict[int, list[dict[str, Any]]]
+    uses: dict[int, list[dict[str, Any]]]  # for each record's position, the `step` and `advantage` of each use
 
 
 def find(db: Database, group_id: str) -> GroupHistory:
+    """Read a group and its entries in the training log. The error for an unknown id suggests ids that exist."""
     group_id = sanitize_text(group_id)
-    seq = db.execute(sa.select(groups.c.seq).where(groups.c.id == group_id)).scalar()
-    if seq is None:
-        alike = sa.select(groups.c.id).where(groups.c.id.startswith(group_id, autoescape=True)).limit(3)
+    group_pk = db.execute(sa.select(groups.c.seq).where(groups.c.id == group_id)).scalar()
+    if group_pk is None:
+        similar = sa.select(groups.c.id).where(groups.c.id.startswith(group_id, autoescape=True)).limit(3)
         newest = sa.select(groups.c.id).order_by(groups.c.seq.desc()).limit(3)
-        others = db.execute(alike).scalars().all() or db.execute(newest).scalars().all()
-        hint = f"Groups have ids such as {', '.join(others)}." if others else "The buffer is empty."
+        other_ids = db.execute(similar).scalars().all() or db.execute(newest).scalars().all()
+        hint = f"Groups have ids such as {', '.join(other_ids)}." if other_ids else "The buffer is empty."
         raise RollbookError(f"There is no group '{group_id}'. {hint}")
-    [stored] = read.read_stored(db, [seq])
+    [stored] = read.read_stored(db, [group_pk])
     if not stored.group:
         cause = stored.damage or f"group {group_id} was pruned by retention (buffer.keep_steps)"
         raise RollbookError(f"The {cause}.")
-    first = seq * MAX_GROUP_RECORDS
+    first_record_id = group_pk * MAX_GROUP_RECORDS
+    # The log has no index by record, so the search is limited to the acks between which the group can have been used.
+    last_ack = stored.row["last_used"]
+    first_ack = last_ack if stored.row["use_count"] <= 1 else stored.row["born"]
     query = (
         sa.select(uses.c.record_id, acks.c.step, uses.c.advantage)
         .join(acks, acks.c.id == uses.c.ack)
-        .where(uses.c.record_id.between(first, first + MAX_GROUP_RECORDS - 1))
+        .where(uses.c.record_id.between(first_record_id, first_record_id + MAX_GROUP_RECORDS - 1))
+        .where(uses.c.ack.between(first_ack, last_ack))
         .order_by(uses.c.ack)
     )
-    last = stored.row["last_used"]  # the log has no index by record, but a group's own row brackets its uses
-    earliest = last if stored.row["use_count"] <= 1 else stored.row["born"]
-    used = defaultdict(list)
-    for record_id, step, advantage in db.execute(query.where(uses.c.ack.between(earliest, last))):
-        used[record_id - first].append({"step": step, "advantage": advantage})
-    return GroupHistory(stored, dict(used))
+    uses_by_position = defaultdict(list)
+    for record_id, step, advantage in db.execute(query):
+        uses_by_position[record_id - first_record_id].append({"step": step, "advantage": advantage})
+    return GroupHistory(stored, dict(uses_by_position))
 
 
-def describe(told: GroupHistory) -> dict[str, Any]:
-    """Plain data for `show` and the viewer. A turn's `position` is its record's in the group."""
-    stored, row = told.stored, told.stored.row
+def describe(history: GroupHistory) -> dict[str, Any]:
+    """Return a group as JSON data for `rollbook show` and the viewer."""
+    stored, row = history.stored, history.stored.row
     reasons = stored.dropped_by
     return {
         "id": row["id"],
         "task_id": stored.generated[0].task_id,
         "state": state_name(row["state"], row["use_count"]),
         "dropped_by": row["dropped_by"],
-        "steps": sorted({use["step"] for own in told.uses.values() for use in own} - {None}),
+        "steps": sorted({use["step"] for record_uses in history.uses.values() for use in record_uses} - {None}),
         "episodes": [
             {
                 "id": stored.generated[positions[0]].episode_id or f"{row['id']}/{positions[0]}",
                 "raw_reward": episode_reward(stored.generated[position] for position in positions),
                 "reward": episode_reward(stored.judged[position] for position in positions),
-                "turns": [_turn(told, position, reasons[position]) for position in positions],
+                "turns": [_describe_turn(history, position, reasons[position]) for position in positions],
             }
             for positions in episode_positions(stored.generated)
         ],
     }
 
 
-def _turn(told: GroupHistory, position: int, dropped_by: str | None) -> dict[str, Any]:
-    generated, judged = told.stored.generated[position], told.stored.judged[position]
-    trains = not told.stored.evaluation and (not dropped_by or position in told.uses)
-    flips = [*mask_to_edges(judged.action_mask).tolist(), len(judged.tokens)] if trains else []
-    calls = tool_calls_of(judged)
-    plain = ("turn", "prompt", "response", "finish_reason", "stop_reason", "truncate_status", "policy_version")
+def _describe_turn(history: GroupHistory, position: int, dropped_by: str | None) -> dict[str, Any]:
+    generated, filtered = history.stored.generated[position], history.stored.judged[position]
+    is_trainable = not history.stored.evaluation and (not dropped_by or position in history.uses)
+    edges = [*mask_to_edges(filtered.action_mask).tolist(), len(filtered.tokens)] if is_trainable else []
+    tool_calls = stored_tool_calls(filtered)
+    fields = ("turn", "prompt", "response", "finish_reason", "stop_reason", "truncate_status", "policy_version")
     return {
-        **{name: getattr(generated, name) for name in plain},
-        "position": position,
+        **{name: getattr(generated, name) for name in fields},
+        "position": position,  # of the turn's record in the group
         "sampled": int(np.count_nonzero(generated.action_mask)),
-        "spans": list(zip(flips[::2], flips[1::2], strict=False)),  # of the tokens that train; the end is left out
+        "spans": list(zip(edges[::2], edges[1::2], strict=False)),  # the [start, end) ranges of the trained tokens
         "dropped_by": dropped_by,
-        "uses": told.uses.get(position, []),
+        "uses": history.uses.get(position, []),
         "inputs": {name: f"{array.dtype}{list(array.shape)}" for name, array in generated.inputs.items()},
-        "tool_calls": calls,
-        "info": {key: value for key, value in judged.info.items() if key != "tool_calls" or not calls},
+        "tool_calls": tool_calls,
+        "info": {key: value for key, value in filtered.info.items() if key != "tool_calls" or not tool_calls},
     }

@@ -1,24 +1,24 @@
-"""Find out from a dataset's columns where its prompts, answers and replies are, and take them from a row."""
+"""Detects which columns of a dataset hold its prompts, answers and responses, and extracts them from each row."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 from rollbook.config.schema import DataKind, TaskSet
-from rollbook.data.chat_formats import Message, messages_of, parsed, reply_text, tools_of
+from rollbook.data import Row
+from rollbook.data.chat_formats import Message, answer_text, parse_serialized_messages, to_messages
 from rollbook.errors import ConfigError, suggest
 from rollbook.experience import EXPERT
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
-_COMPANIONS = ("system", "system_prompt", "tools", "functions", "image", "images", "video", "videos")
-_REPLIES = ("completion", "response", "output")
+_ALWAYS_READ = ("system", "system_prompt", "tools", "functions", "image", "images", "video", "videos")
+_RESPONSES = ("completion", "response", "output")
 _ANSWERS = ("answer", "ground_truth", "final_answer", "target", "label", "reward_model.ground_truth")
-# For each setting, the usual names in tiers. The first tier that has a match decides, and it must have only one.
-USUAL_NAMES: dict[str, Sequence[Sequence[str]]] = {
+# The column names that are detected for each setting, in tiers. The first tier with a match must have only one.
+STANDARD_NAMES: dict[str, Sequence[Sequence[str]]] = {
     "prompt_key": [("prompt", "question", "problem", "query", "instruction", *_CONVERSATIONS), ("input",)],
-    "answer_key": [_ANSWERS, ("solution",), _REPLIES],
-    "response_key": [_REPLIES, ("solution",), _ANSWERS, ("chosen",)],
+    "answer_key": [_ANSWERS, ("solution",), _RESPONSES],
+    "response_key": [_RESPONSES, ("solution",), _ANSWERS, ("chosen",)],
     "chosen_key": [("chosen",)],
     "rejected_key": [("rejected",)],
 }
@@ -29,161 +29,167 @@ _SETTINGS = {
 }
 
 
-@dataclass(frozen=True)
 class ColumnMapping:
-    """For `rollouts`, a row gives a prompt and an answer. For `sft`, its prompt is the whole conversation. For
-    `preference`, its answer is the chosen and the rejected messages. Turns that are not to be trained have weight 0."""
+    """Maps settings such as `prompt_key` to a dataset's columns, from the config and a sample of the rows."""
 
-    purpose: DataKind
-    columns: Mapping[str, str | None]  # by setting
-    present: Sequence[str]
-    section: str  # where the config has the settings
+    def __init__(self, dataset_name: str, sample: Sequence[Row], purpose: DataKind, settings: TaskSet) -> None:
+        self.purpose = purpose
+        self._dataset_name = dataset_name
+        self._config_section = "trainer.expert" if settings.name == EXPERT else "tasks"
+        self._all_columns = list(dict.fromkeys(column for row in sample for column in row))
+        candidates = list(dict.fromkeys([*self._all_columns, *_nested_columns(sample)]))
+        if purpose == "preference" and "prompt" in map(normalize_name, self._all_columns):
+            # Next to a prompt column, a conversation column is only a copy of the chosen response.
+            candidates = [column for column in candidates if normalize_name(column) not in _CONVERSATIONS]
+        self.columns = {key: self._find_column(key, getattr(settings, key), candidates) for key in _SETTINGS[purpose]}
+        for kind in ("chosen", "rejected"):
+            if purpose == "preference" and self.columns[f"{kind}_key"] is None:
+                raise ConfigError(f"{dataset_name} has no {kind} column. {self._advice(f'{kind}_key')}.")
 
-    @classmethod
-    def find(
-        cls, name: str, rows: Sequence[Mapping[str, Any]], purpose: DataKind, settings: TaskSet
-    ) -> "ColumnMapping":
-        present = list(dict.fromkeys(column for row in rows for column in row))
-        nested = {f"{c}.{key}": None for row in rows for c, v in row.items() if isinstance(v, dict) for key in v}
-        known = [c for c in (*present, *nested) if purpose != "preference" or not _is_spare(c, present)]
-        section = "trainer.expert" if settings.name == EXPERT else "tasks"
-        columns = {key: _column(name, known, section, key, getattr(settings, key)) for key in _SETTINGS[purpose]}
-        for side in ("chosen", "rejected"):
-            if purpose == "preference" and columns[f"{side}_key"] is None:
-                raise ConfigError(f"{name} has no {side} column. Set tasks.{side}_key to one of: {', '.join(present)}.")
-        return cls(purpose, columns, present, section)
-
-    def describe(self, row: Mapping[str, Any]) -> str:
-        """The prompt type, and the columns."""
-        prompt, *replies = (
-            isinstance(_value(normalize_keys(row), column), list | dict) for column in self.columns.values()
-        )
-        kind = "chatpair" if prompt and any(replies) else "messages" if prompt or any(replies) else "plaintext"
-        named = [f"{key.removesuffix('_key')} in '{column}'" for key, column in self.columns.items() if column]
-        if not named:
+    def describe(self, row: Row) -> str:
+        """Return a line for the log with the prompt type, the columns that are used and those that are not."""
+        row = normalize_keys(row)
+        prompt_is_chat, *is_chat = (isinstance(_cell(row, column), list | dict) for column in self.columns.values())
+        if prompt_is_chat and any(is_chat):
+            prompt_type = "chatpair"
+        else:
+            prompt_type = "messages" if prompt_is_chat or any(is_chat) else "plaintext"
+        mapped = {key.removesuffix("_key"): column for key, column in self.columns.items() if column}
+        if not mapped:
             return "no prompt"
-        used = {*_COMPANIONS, *(_plain(column).partition(".")[0] for column in self.columns.values() if column)}
+        used = {*_ALWAYS_READ, *(normalize_name(column).partition(".")[0] for column in mapped.values())}
         if "instruction" in used:  # Alpaca
             used |= {"input", "history"}
-        unused = ", ".join(column for column in self.present if _plain(column) not in used)
-        return ", ".join([kind, *named]) + (f"; not shown to the model: {unused:.200}" if unused else "")
+        unused = ", ".join(column for column in self._all_columns if normalize_name(column) not in used)
+        description = ", ".join([prompt_type, *(f"{role} in '{column}'" for role, column in mapped.items())])
+        return f"{description}; not shown to the model: {unused:.200}" if unused else description
 
-    def read(self, row: Mapping[str, Any], needs_prompt: bool) -> tuple[Any, Any, list[dict[str, Any]]]:
-        """A folded row's prompt, answer and tools. Raises ValueError with the cause."""
-        tools = tools_of(row.get("tools") or row.get("functions"))
+    def extract(self, row: Row, needs_prompt: bool) -> tuple[str | list[Message] | None, object]:
+        """Return the prompt and the answer of a row whose keys are normalized. An invalid row raises ValueError.
+
+        For `sft`, the prompt is the whole conversation and there is no answer. For `preference`, the answer is a pair:
+        the chosen messages and the rejected ones. Assistant turns that must not be trained get `"weight": 0`.
+        """
         if self.purpose == "preference":
-            return *self._pair(row), tools
+            return self._preference_pair(row)
         if self.purpose == "sft":
-            return self._conversation(row), None, tools
-        answer = _value(row, self.columns["answer_key"])
-        if not needs_prompt and _value(row, self.columns["prompt_key"]) is None:
-            return None, answer, tools
-        prompt = self._prompt(row)
-        if len(prompt) > 1 and prompt[-1]["role"] == "assistant":  # a finished conversation: withhold its last reply
-            *prompt, reply = prompt
-            answer = reply if answer is None else answer
-        answer = reply_text(answer)
-        is_text = len(prompt) == 1 and isinstance(_value(row, self.columns["prompt_key"]), str)
-        return prompt[0]["content"] if is_text else prompt, answer, tools
+            return self._conversation(row), None
+        answer = _cell(row, self.columns["answer_key"])
+        prompt_cell = _cell(row, self.columns["prompt_key"])
+        if not needs_prompt and prompt_cell is None:
+            return None, answer
+        prompt = self._prompt(row, prompt_cell)
+        if len(prompt) > 1 and prompt[-1]["role"] == "assistant":  # The model must not see the final response.
+            *prompt, final_response = prompt
+            answer = final_response if answer is None else answer
+        is_text = len(prompt) == 1 and isinstance(prompt_cell, str)
+        return prompt[0]["content"] if is_text else prompt, answer_text(answer)
 
-    def _prompt(self, row: Mapping[str, Any]) -> list[Message]:
-        if (column := self.columns["prompt_key"]) is None:
-            raise ValueError(
-                f"there is no usual prompt column. Set {self.section}.prompt_key to one of: {', '.join(self.present)}. "
-                "If that is a title above the header, delete it"
-            )
-        value, before = _value(row, column), []
-        if _plain(column) == "instruction" and isinstance(value, str):  # Alpaca
-            value = f"{value}\n\n{row['input']}" if row.get("input") not in (None, "") else value
-            if not isinstance(history := row.get("history") or [], list) or any(len(pair) != 2 for pair in history):
-                raise ValueError("'history' must be a list of pairs of a question and its reply")
-            turns = zip(itertools.cycle(("user", "assistant")), itertools.chain(*history))
-            before = [message for role, text in turns for message in messages_of("history", text, role)]
-        messages = before + messages_of(column, value, "user")
-        return _with_system(row, messages)
+    def _find_column(self, setting: str, configured: str | None, candidates: Sequence[str]) -> str | None:
+        by_name = {normalize_name(column): column for column in candidates}
+        key = f"{self._config_section}.{setting}"
+        if configured is not None:
+            if normalize_name(configured) not in by_name:
+                hint = suggest(configured, candidates)
+                raise ConfigError(f"{self._dataset_name} has no column '{configured}' ({key}). {hint}")
+            return configured
+        for tier in STANDARD_NAMES[setting]:
+            matches = [column for name, column in by_name.items() if name in tier]
+            if len(matches) > 1:
+                names = " and ".join(matches)
+                raise ConfigError(f"{self._dataset_name} has the columns {names}. Set {key} to the one to use.")
+            if matches:
+                return matches[0]
+        return None
 
-    def _conversation(self, row: Mapping[str, Any]) -> list[Message]:
-        messages, column = self._prompt(row), self.columns["response_key"]
-        finished = messages[-1]["role"] == "assistant" and _plain(self.columns["prompt_key"] or "") in _CONVERSATIONS
-        if finished or (column is None and _has_reply(messages)):
-            return messages
+    def _advice(self, setting: str) -> str:
+        return f"Set {self._config_section}.{setting} to one of: {', '.join(self._all_columns)}"
+
+    def _prompt(self, row: Row, cell: object) -> list[Message]:
+        column = self.columns["prompt_key"]
         if column is None:
             raise ValueError(
-                f"there is no reply to learn. Set {self.section}.response_key to one of: {', '.join(self.present)}"
+                f"no column has a standard name for a prompt. {self._advice('prompt_key')}. "
+                "If that is a title above the header, delete it"
             )
-        return _untrained(messages) + _after(messages, messages_of(column, _value(row, column), "assistant"))
+        history = []
+        if normalize_name(column) == "instruction" and isinstance(cell, str):  # Alpaca
+            cell = f"{cell}\n\n{row['input']}" if row.get("input") not in (None, "") else cell
+            history = _alpaca_history(row.get("history") or [])
+        return _with_system_prompt(row, history + to_messages(column, cell, "user"))
 
-    def _pair(self, row: Mapping[str, Any]) -> tuple[list[Message], list[list[Message]]]:
+    def _conversation(self, row: Row) -> list[Message]:
+        prompt_column, response_column = self.columns["prompt_key"], self.columns["response_key"]
+        messages = self._prompt(row, _cell(row, prompt_column))
+        if messages[-1]["role"] == "assistant" and normalize_name(prompt_column or "") in _CONVERSATIONS:
+            return messages
+        if response_column is None:
+            if any(message["role"] == "assistant" for message in messages):
+                return messages
+            raise ValueError(f"there is no response to train on. {self._advice('response_key')}")
+        response = to_messages(response_column, _cell(row, response_column), "assistant")
+        if response[: len(messages)] == messages:  # The response column repeats the prompt.
+            response = response[len(messages) :]
+        return _with_zero_weights(messages) + response
+
+    def _preference_pair(self, row: Row) -> tuple[list[Message], list[list[Message]]]:
         columns = (self.columns["chosen_key"] or "", self.columns["rejected_key"] or "")
-        sides = [messages_of(column, _value(row, column), "assistant") for column in columns]
-        if sides[0][0]["role"] == "assistant":
-            if len(self.present) == 2:
-                raise ValueError("a pair of texts needs a column with its prompt; or else write each side as messages")
-            prompt = self._prompt(row)
-        else:  # each side is a whole conversation, and the prompt is what they share
-            in_step = zip(sides[0][:-1], sides[1][:-1], strict=False)
-            prompt = [message for message, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], in_step)]
-            sides = [side[len(prompt) :] for side in sides]
-            prompt = prompt and _with_system(row, prompt)
-        if not prompt or any(side[0]["role"] != "assistant" for side in sides):
-            raise ValueError(f"'{columns[0]}' and '{columns[1]}' must be two replies to one prompt")
-        return _untrained(prompt), sides
+        chosen, rejected = (to_messages(column, _cell(row, column), "assistant") for column in columns)
+        if chosen[0]["role"] == "assistant":
+            if len(self._all_columns) == 2:
+                raise ValueError("a pair of texts needs a column with its prompt; or else write both as conversations")
+            prompt = self._prompt(row, _cell(row, self.columns["prompt_key"]))
+        else:  # Both are whole conversations, and the prompt is their common beginning.
+            message_pairs = zip(chosen[:-1], rejected[:-1], strict=False)
+            prompt = [message for message, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], message_pairs)]
+            chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
+            prompt = prompt and _with_system_prompt(row, prompt)
+        if not prompt or chosen[0]["role"] != "assistant" or rejected[0]["role"] != "assistant":
+            raise ValueError(f"'{columns[0]}' and '{columns[1]}' must be two responses to one prompt")
+        return _with_zero_weights(prompt), [chosen, rejected]
 
 
-def normalize_keys(row: Mapping[str, Any]) -> dict[str, Any]:
-    """The row, with names that differ only in letter case or outer spaces made one."""
-    return {_plain(name): value for name, value in row.items()}
+def normalize_name(column: str) -> str:
+    return column.strip().casefold()
 
 
-def _column(name: str, columns: Sequence[str], section: str, setting: str, given: str | None) -> str | None:
-    by_plain = {_plain(column): column for column in columns}
-    if given is not None:
-        if _plain(given) not in by_plain:
-            raise ConfigError(f"{name} has no column '{given}' ({section}.{setting}). {suggest(given, columns)}")
-        return given
-    for tier in USUAL_NAMES[setting]:
-        if len(found := [column for plain, column in by_plain.items() if plain in tier]) > 1:
-            raise ConfigError(
-                f"{name} has the columns {' and '.join(found)}. Set {section}.{setting} to the one to use."
-            )
-        if found:
-            return found[0]
-    return None
+def normalize_keys(row: Row) -> Row:
+    """Return the row with its column names in lower case and without surrounding spaces."""
+    return {normalize_name(column): value for column, value in row.items()}
 
 
-def _is_spare(column: str, present: Sequence[str]) -> bool:
-    """Beside a preference set's prompt, a conversation is only a copy of the chosen side."""
-    return _plain(column) in _CONVERSATIONS and "prompt" in map(_plain, present)
+def _nested_columns(rows: Sequence[Row]) -> list[str]:
+    """Return a name such as `extra_info.answer` for each field of each cell that is a dictionary."""
+    cells = ((column, cell) for row in rows for column, cell in row.items() if isinstance(cell, dict))
+    return [f"{column}.{field}" for column, cell in cells for field in cell]
 
 
-def _value(row: Mapping[str, Any], column: str | None) -> Any:
+def _cell(row: Row, column: str | None) -> object:
+    """Return the value of a column, or of a nested one such as `extra_info.answer`, in a row with normalized keys."""
     if column is None:
         return None
-    plain = _plain(column)
-    outer, _, inner = plain.partition(".")
-    if plain not in row and isinstance(row.get(outer), dict):
+    name = normalize_name(column)
+    outer, _, inner = name.partition(".")
+    if name not in row and isinstance(row.get(outer), dict):
         return normalize_keys(row[outer]).get(inner)
-    return parsed(column, row.get(plain))
+    return parse_serialized_messages(column, row.get(name))
 
 
-def _plain(name: str) -> str:
-    return name.strip().casefold()
+def _alpaca_history(history: Any) -> list[Message]:
+    if not isinstance(history, list) or any(len(pair) != 2 for pair in history):
+        raise ValueError("'history' must be a list of pairs of a question and its response")
+    messages = []
+    for question, response in history:
+        messages += to_messages("history", question, "user") + to_messages("history", response, "assistant")
+    return messages
 
 
-def _with_system(row: Mapping[str, Any], messages: list[Message]) -> list[Message]:
+def _with_system_prompt(row: Row, messages: list[Message]) -> list[Message]:
     system = row.get("system") or row.get("system_prompt")
     if not system or messages[0]["role"] == "system":
         return messages
-    return messages_of("system", system, "system") + messages
+    return to_messages("system", system, "system") + messages
 
 
-def _has_reply(messages: Sequence[Message]) -> bool:
-    return any(message["role"] == "assistant" for message in messages)
-
-
-def _untrained(messages: Sequence[Message]) -> list[Message]:
+def _with_zero_weights(messages: Sequence[Message]) -> list[Message]:
     return [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
-
-
-def _after(prompt: list[Message], reply: list[Message]) -> list[Message]:
-    return reply[len(prompt) :] if reply[: len(prompt)] == prompt else reply

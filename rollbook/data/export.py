@@ -1,17 +1,16 @@
-"""`rollbook export`: stored records as whole rows, or as the SFT and preference data that TRL loads."""
+"""`rollbook export`: writes stored records as whole rows, or as the SFT and preference data that TRL loads."""
 
 import itertools
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rollbook.buffer import read
 from rollbook.buffer.read import StoredGroup
 from rollbook.buffer.storages.base import Storage
-from rollbook.data import record_format, writers
+from rollbook.data import Row, record_format, writers
 from rollbook.data.chat_formats import Message, stored_conversation
-from rollbook.data.writers import Row
 from rollbook.errors import ConfigError
 from rollbook.experience import Experience, episode_positions, episode_reward
 from rollbook.operators.pipeline import failure_reason
@@ -24,97 +23,98 @@ Episode = Sequence[Experience]
 @dataclass
 class Exported:
     rows: int = 0
-    guarded: int = 0  # CSV cells of training text that gained an apostrophe
-    left_out: Counter[str] = field(default_factory=Counter)  # by what they are
+    guarded: int = 0  # CSV cells of SFT or preference text that got a leading apostrophe
+    left_out: Counter[str] = field(default_factory=Counter)  # skipped episodes and groups, by description
 
 
 def export(storage: Storage, path: Path, layout: str, where: str | None) -> Exported:
-    """Write the file whole or not at all, holding a few groups at a time."""
-    format, done = writers.format_of(path), Exported()
+    """Write the matching records to a new file, which appears only once it is complete. Few groups are in memory."""
+    file_format = writers.format_of(path)
     if path.exists() or path.is_symlink():
         raise ConfigError(f"{path} exists already, and nothing is overwritten. Name a new file.")
-    flat = format == "csv"  # which has no lists, so it takes TRL's plain-text form
-    columns = {
+    is_csv = file_format == "csv"  # CSV has no lists, so it gets TRL's plain-text format instead of messages.
+    columns: dict[str, writers.Columns] = {
         "records": record_format.COLUMNS,
-        "sft": dict.fromkeys(("prompt", "completion"), str) if flat else {"messages": "messages"},
-        "preference": dict.fromkeys(("prompt", "chosen", "rejected"), str if flat else "messages"),
-    }[layout]
+        "sft": {"prompt": str, "completion": str} if is_csv else {"messages": "messages"},
+        "preference": dict.fromkeys(("prompt", "chosen", "rejected"), str if is_csv else "messages"),
+    }
+    report = Exported()
 
     def rows() -> Iterator[Row]:
-        for stored, positions in _selected(storage, where):
+        for stored, positions in _matching_groups(storage, where):
             if layout == "records":
-                own: Iterable[Row] = record_format.rows_of(stored, sorted(positions))
+                group_rows = record_format.to_rows(stored, sorted(positions))
             else:
-                usable = _usable(stored, positions, flat, layout == "sft", done.left_out)
-                own = _sft(usable, flat) if layout == "sft" else _preference(usable, flat, done.left_out)
-            for row in own:
-                done.rows += 1
-                if flat and layout != "records":
-                    done.guarded += sum(map(writers.is_guarded, row.values()))
+                episodes = _usable_episodes(stored, positions, layout, is_csv, report)
+                group_rows = _sft_rows(episodes, is_csv) if layout == "sft" else _pair_rows(episodes, is_csv, report)
+            for row in group_rows:
+                report.rows += 1
+                if is_csv and layout != "records":
+                    report.guarded += sum(map(writers.needs_apostrophe, row.values()))
                 yield row
-        if not done.rows:
-            why = ", ".join(f"{count:,} {what}" for what, count in done.left_out.items())
-            raise ConfigError(f"There is nothing to export: {f'left out were {why}' if why else 'no record matches'}.")
+        if not report.rows:
+            skipped = ", ".join(f"{count:,} {description}" for description, count in report.left_out.items())
+            cause = f"the export skipped {skipped}" if skipped else "no record matches"
+            raise ConfigError(f"There is nothing to export: {cause}.")
 
     with atomic_io.atomic_path(path, overwrite=False) as partial:
-        writers.write(partial, format, columns, rows())
-    return done
+        writers.write(partial, file_format, columns[layout], rows())
+    return report
 
 
-def _selected(storage: Storage, where: str | None) -> Iterator[tuple[StoredGroup, set[int]]]:
+def _matching_groups(storage: Storage, where: str | None) -> Iterator[tuple[StoredGroup, set[int]]]:
+    """Yield each group that has a matching record, with the positions of those records."""
     matches = read.matching_records(storage, where or "1 = 1")
     while positions := dict(itertools.islice(matches, read.PAGE)):
         for page in read.pages(storage, positions):
             yield from ((stored, positions[stored.seq]) for stored in page if stored.group)
 
 
-def _usable(
-    stored: StoredGroup, positions: set[int], flat: bool, imitated: bool, left_out: Counter[str]
-) -> list[Episode]:
-    """The whole episodes that have a matching record and are fit to learn from."""
-    usable: list[Episode] = []
-    for own in episode_positions(stored.generated):
-        if positions.isdisjoint(own):
+def _usable_episodes(
+    stored: StoredGroup, matching_positions: set[int], layout: str, is_csv: bool, report: Exported
+) -> Iterator[Episode]:
+    """Yield the whole episodes that have a matching record and can be trained on as text, and count the others."""
+    for positions in episode_positions(stored.generated):
+        if matching_positions.isdisjoint(positions):
             continue
-        episode = [stored.judged[position] for position in own]
+        episode = [stored.judged[position] for position in positions]
         first = episode[0]
-        faults = {
+        reasons_to_skip = {
             "held-out episodes": stored.evaluation,
-            "episodes that were cut off or failed": failure_reason(episode),
+            "truncated or failed episodes": failure_reason(episode),
             "episodes with images or other inputs": any(record.inputs for record in episode),
             "episodes without text": not (first.prompt and episode[-1].response and len(first.tokens)),
-            "written conversations of several turns": len(episode) == 1 and first.info.get("num_turns", 0) > 2,
-            "rejected replies of written pairs": imitated and first.logprobs is None and first.reward == 0,
-            "episodes of several turns, which CSV cannot hold": flat and len(episode) > 1,
+            "multi-turn SFT or DPO examples": len(episode) == 1 and first.info.get("num_turns", 0) > 2,
+            "rejected responses of DPO pairs": layout == "sft" and first.logprobs is None and first.reward == 0,
+            "multi-turn episodes, which CSV cannot hold": is_csv and len(episode) > 1,
         }
-        if fault := next((name for name, present in faults.items() if present), None):
-            left_out[fault] += 1
+        if reason := next((description for description, applies in reasons_to_skip.items() if applies), None):
+            report.left_out[reason] += 1
         else:
-            usable.append(episode)
-    return usable
+            yield episode
 
 
-def _sft(usable: list[Episode], flat: bool) -> Iterator[Row]:
-    for messages in map(stored_conversation, usable):
-        if flat:
+def _sft_rows(episodes: Iterator[Episode], is_csv: bool) -> Iterator[Row]:
+    for messages in map(stored_conversation, episodes):
+        if is_csv:
             yield {"prompt": messages[0]["content"], "completion": messages[1]["content"]}
         else:
             yield {"messages": messages}
 
 
-def _preference(usable: list[Episode], flat: bool, left_out: Counter[str]) -> Iterator[Row]:
-    """For each first prompt of a group, its best episode against its worst."""
-    by_prompt: dict[str, list[tuple[float, list[Message]]]] = {}
-    for episode in usable:
+def _pair_rows(episodes: Iterator[Episode], is_csv: bool, report: Exported) -> Iterator[Row]:
+    """For each distinct first prompt in a group, yield its best episode as chosen and its worst as rejected."""
+    by_prompt: dict[str, list[tuple[float, list[Message]]]] = defaultdict(list)
+    for episode in episodes:
         if (reward := episode_reward(episode)) is None:
-            left_out["episodes that were not judged"] += 1
+            report.left_out["episodes without a reward"] += 1
         else:
-            by_prompt.setdefault(episode[0].prompt, []).append((reward, stored_conversation(episode)))
-    for rivals in by_prompt.values():
-        low, worst = min(rivals, key=lambda rival: rival[0])
-        high, best = max(rivals, key=lambda rival: rival[0])
-        if same_reward(low, high) or worst == best:
-            left_out["groups with no better and worse episode"] += 1
+            by_prompt[episode[0].prompt].append((reward, stored_conversation(episode)))
+    for candidates in by_prompt.values():
+        min_reward, worst = min(candidates, key=lambda candidate: candidate[0])
+        max_reward, best = max(candidates, key=lambda candidate: candidate[0])
+        if same_reward(min_reward, max_reward) or worst == best:
+            report.left_out["groups with no better and worse episode"] += 1
             continue
         row = {"prompt": best[:1], "chosen": best[1:], "rejected": worst[1:]}
-        yield {name: messages[0]["content"] for name, messages in row.items()} if flat else row
+        yield {name: messages[0]["content"] for name, messages in row.items()} if is_csv else row

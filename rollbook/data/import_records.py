@@ -1,77 +1,79 @@
-"""`rollbook import`: a file of whole records, as `export` writes it, into a buffer."""
+"""`rollbook import`: loads a file of whole records, as `rollbook export` writes it, into a buffer."""
 
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from rollbook.buffer import read, write
 from rollbook.buffer.storages.base import Storage
-from rollbook.data import record_format, writers
-from rollbook.data.writers import Row
-from rollbook.errors import ConfigError, StorageError, suggest
-from rollbook.experience import MAX_GROUP_RECORDS
+from rollbook.data import Row, readers, record_format, writers
+from rollbook.errors import ConfigError, StorageError
+from rollbook.experience import FIELDS, MAX_GROUP_RECORDS
 
 
 def check(path: Path) -> int:
     """Read the whole file, so that a bad row is found before anything is stored. Return its number of groups."""
-    if not (count := sum(1 for _ in entries_of(path))):
+    count = sum(1 for _ in entries_of(path))
+    if not count:
         raise ConfigError(f"{path} holds no records.")
     return count
 
 
-def store(entries: Iterator[write.GroupInsert], storage: Storage) -> int:
-    """Return how many groups were new. One whose id is taken is left as it was, so a second try is safe."""
-    stored = 0
-    while page := list(itertools.islice(entries, read.PAGE)):
-        stored += len(storage.write(write.put, page) or ())
-    return stored
+def store(groups: Iterator[write.GroupInsert], storage: Storage) -> int:
+    """Store groups and return how many were new. A group whose id is taken is skipped, so a retry is safe."""
+    new_groups = 0
+    while page := list(itertools.islice(groups, read.PAGE)):
+        new_groups += len(storage.write(write.put, page) or ())
+    return new_groups
 
 
 def entries_of(path: Path) -> Iterator[write.GroupInsert]:
-    seen = set()
-    for group_id, own in itertools.groupby(_rows(path), key=lambda placed: placed[1]["group_id"]):
-        rows, records = [], []
-        arrays: dict[Any, np.ndarray] = {}
-        for place, row in itertools.islice(own, MAX_GROUP_RECORDS + 1):
-            with _blaming(place):
-                if group_id in seen:
-                    raise ValueError(f"the rows of group {group_id} do not stand together. Sort the file by group_id")
-                records.append(record_format.records_of(row, arrays))
-            if "verdict" in row:  # The record has it by now, and it may hold a mask as long as the whole context.
+    """Yield the groups of a file of records. The rows of each group must be consecutive."""
+    seen_ids = set()
+    for group_id, group_rows in itertools.groupby(_parsed_rows(path), key=lambda located: located[1]["group_id"]):
+        rows, record_pairs = [], []
+        array_cache: dict[object, np.ndarray] = {}
+        for location, row in itertools.islice(group_rows, MAX_GROUP_RECORDS + 1):
+            with _errors_at(path, location):
+                if group_id in seen_ids:
+                    raise ValueError(f"the rows of group {group_id} are not consecutive. Sort the file by group_id")
+                record_pairs.append(record_format.to_records(row, array_cache))
+            if "verdict" in row:  # Only its presence matters now, and it may hold a mask as long as the whole context.
                 row["verdict"] = {}
-            rows.append({name: value for name, value in row.items() if name not in record_format.FIELDS})
-        seen.add(group_id)
-        with _blaming(place):
-            entry = record_format.entry_of(rows, records)
-            write.check_size(entry.group.id, entry.group.experiences)
-        yield entry
+            rows.append({name: value for name, value in row.items() if name not in FIELDS})
+        seen_ids.add(group_id)
+        with _errors_at(path, location):
+            insert = record_format.to_group(rows, record_pairs)
+            write.check_size(insert.group.id, insert.group.experiences)
+        yield insert
 
 
-def _rows(path: Path) -> Iterator[tuple[str, Row]]:
-    for place, given in writers.read(path):
-        row = {name.strip().casefold(): value for name, value in given.items() if value is not None}
-        with _blaming(place):
-            typed = _typed(row)
-        yield place, typed
+def _parsed_rows(path: Path) -> readers.LocatedRows:
+    read_file = {"parquet": readers.read_parquet, "jsonl": readers.read_json, "csv": _read_csv}[writers.format_of(path)]
+    for location, file_row in read_file(path):
+        with _errors_at(path, location):
+            row = record_format.parse_row(file_row)
+        yield location, row
 
 
-def _typed(row: Row) -> dict[str, Any]:
-    if unknown := [name for name in row if name not in record_format.COLUMNS]:
-        hint = suggest(unknown[0], record_format.COLUMNS)
-        raise ValueError(f"a record has no column '{unknown[0]:.80}', and values of your own belong in info. {hint}")
-    if missing := [name for name in record_format.REQUIRED if name not in row]:
-        raise ValueError(f"it has no {' or '.join(missing)}")
-    return {name: writers.typed(name, value, record_format.COLUMNS[name]) for name, value in row.items()}
+def _read_csv(path: Path) -> Iterator[tuple[str, Row]]:
+    """Read an exported CSV file, in which an empty cell is null and a leading apostrophe may escape a formula."""
+    for location, row in readers.read_csv(path, ("group_id",), strip_spaces=False):
+        yield location, {name: _unescape(cell) for name, cell in row.items() if cell}
+
+
+def _unescape(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and writers.needs_apostrophe(cell[1:]) else cell
 
 
 @contextmanager
-def _blaming(place: str) -> Iterator[None]:
+def _errors_at(path: Path, location: str) -> Iterator[None]:
+    """Turn a validation error into a `ConfigError` that names the file and the row."""
     try:
         yield
     except (ValueError, TypeError, StorageError) as error:
         cause = str(error).rstrip(".")
-        raise ConfigError(f"{place}: {cause}{'' if cause.endswith('?') else '.'}") from error
+        raise ConfigError(f"{path}, {location}: {cause}{'' if cause.endswith('?') else '.'}") from error

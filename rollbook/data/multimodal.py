@@ -1,65 +1,74 @@
-"""Put the images and videos that a row names into its prompt, with paths that hold in any working folder."""
+"""Inserts the images and videos that a row names into its prompt, with paths resolved from the dataset's folder."""
 
 import os
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rollbook.data import Row
+from rollbook.data.chat_formats import Message
+
 KINDS = ("image", "video")
 
+Part = dict[str, Any]  # one element of a message's content: text, an image or a video
 
-def with_media(prompt: Any, row: Mapping[str, Any], folder: Path) -> Any:
-    """A prompt with no media stays as it is. Raises ValueError for a missing file, or markers that do not add up.
 
-    The entries of the columns `images` and `videos` (or `image` and `video`) take the places of the prompt's `<image>`
-    and `<video>` markers and empty parts. If it has none, they go before the first user's message.
+def with_media(prompt: str | list[Message], row: Row, folder: Path) -> str | list[Message]:
+    """Return the prompt with the row's `images` and `videos` (or `image` and `video`) as content parts.
+
+    They fill the prompt's placeholders, which are `<image>` and `<video>` markers and parts without a source. If there
+    are none, they go before the first user message. A missing file or a wrong number of placeholders raises ValueError.
     """
-    listed = {kind: _listed(kind, row.get(f"{kind}s") or row.get(kind)) for kind in KINDS}
+    media = {kind: _media_entries(kind, row.get(f"{kind}s") or row.get(kind)) for kind in KINDS}
     messages = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-    if not any(listed.values()) and not any(isinstance(message["content"], list) for message in messages):
+    if not any(media.values()) and not any(isinstance(message["content"], list) for message in messages):
         return prompt
-    marker = "|".join(f"<{kind}>" for kind in KINDS if listed[kind])
-    contents = [_parts(message["content"], marker) for message in messages]
+    marker_pattern = "|".join(f"<{kind}>" for kind in KINDS if media[kind])
+    contents = [_split_content(message["content"], marker_pattern) for message in messages]
     for kind in reversed(KINDS):
-        gaps = [part for parts in contents for part in parts if part["type"] == kind and not _source_key(part)]
-        if not gaps:
-            first = next((at for at, message in enumerate(messages) if message["role"] == "user"), 0)
-            contents[first][:0] = gaps = [{"type": kind} for _ in listed[kind]]
-        if len(gaps) != len(listed[kind]):
-            raise ValueError(f"the prompt has {len(gaps)} place(s) for a {kind}, but the row names {len(listed[kind])}")
-        for gap, entry in zip(gaps, listed[kind], strict=True):
-            gap.update(entry)
+        slots = [part for parts in contents for part in parts if part["type"] == kind and not _source_key(part)]
+        if not slots:
+            first_user = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
+            slots = [{"type": kind} for _ in media[kind]]
+            contents[first_user] = slots + contents[first_user]
+        if len(slots) != len(media[kind]):
+            raise ValueError(f"the prompt has {len(slots)} place(s) for a {kind}, but the row names {len(media[kind])}")
+        for slot, entry in zip(slots, media[kind], strict=True):
+            slot.update(entry)
     for part in (part for parts in contents for part in parts):
         if key := _source_key(part):
-            part[key] = _anchored(part[key], folder)
+            part[key] = _resolve_source(part[key], folder)
     return [{**message, "content": parts} for message, parts in zip(messages, contents, strict=True)]
 
 
-def _listed(kind: str, value: Any) -> list[dict[str, Any]]:
-    entries = value if isinstance(value, list) else [value] if value else []
+def _media_entries(kind: str, cell: object) -> list[Part]:
+    entries = cell if isinstance(cell, list) else [cell] if cell else []
     return [entry if isinstance(entry, dict) else {kind: entry} for entry in entries]
 
 
-def _parts(content: Any, marker: str) -> list[dict[str, Any]]:
+def _split_content(content: str | list[Part] | None, marker_pattern: str) -> list[Part]:
+    """Return a message's content as new parts. Each marker in a text becomes a part without a source."""
     if isinstance(content, list):
         if not all(isinstance(part, dict) and part.get("type") in ("text", "image_url", *KINDS) for part in content):
             raise ValueError("each part of a message's content needs the `type` text, image, image_url or video")
         return [dict(part) for part in content]
-    pieces = re.split(f"({marker})", content or "") if marker else [content or ""]
-    return [
-        {"type": text[1:-1]} if at % 2 else {"type": "text", "text": text} for at, text in enumerate(pieces) if text
-    ]
+    pieces = re.split(f"({marker_pattern})", content or "") if marker_pattern else [content or ""]
+    parts = []
+    for index, piece in enumerate(pieces):  # Text and markers alternate.
+        if piece:
+            parts.append({"type": piece.strip("<>")} if index % 2 else {"type": "text", "text": piece})
+    return parts
 
 
-def _source_key(part: Mapping[str, Any]) -> str | None:
+def _source_key(part: Part) -> str | None:
+    """Return the key under which a part holds its path or URL, if it has one."""
     keys = () if part["type"] == "text" else (*KINDS, "path", "url", "image_url")
     return next((key for key in keys if part.get(key)), None)
 
 
-def _anchored(source: Any, folder: Path) -> Any:
+def _resolve_source(source: object, folder: Path) -> object:
     if isinstance(source, list):
-        return [_anchored(frame, folder) for frame in source]
+        return [_resolve_source(frame, folder) for frame in source]
     if isinstance(source, dict):
         source = source.get("url")
     if not isinstance(source, str) or "://" in source.removeprefix("file://")[:12]:

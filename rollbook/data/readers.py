@@ -1,129 +1,216 @@
-"""Rows from wherever `tasks.path` points: a file of any format, a Hugging Face dataset or a function."""
+"""Reads rows from wherever `tasks.path` points: a JSON, CSV or Parquet file, a Hugging Face dataset or a function."""
 
 import base64
+import json
 import os
+import re
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from rollbook import errors, plugins
-from rollbook.data import delimited, json_rows
-from rollbook.data.columns import USUAL_NAMES
-from rollbook.errors import ConfigError, import_extra, suggest
+from rollbook import plugins
+from rollbook.data import MAX_ROW_CHARACTERS, BadLine, Row, delimited
+from rollbook.data.columns import STANDARD_NAMES, normalize_name
+from rollbook.errors import ConfigError, describe_failure, import_extra, suggest
 from rollbook.experience import as_json
 
-_CSV = (".csv", ".tsv")
-_HEADER_NAMES = {"seed", *(name for tiers in USUAL_NAMES.values() for tier in tiers for name in tier)}
-_BINARY = "data:;base64,"
 MAX_GENERATED_ROWS = 100_000_000
+JSON_CHUNK_CHARACTERS = 2**16
 
-Origin = Path | plugins.Spec
-Row = dict[str, Any]
+Source = Path | plugins.Spec  # a file, or a function that yields rows
+LocatedRows = Iterator[tuple[str, Row]]  # each row with its location for error messages, such as "line 3"
+
+_HEADER_NAMES = {"seed", *(name for tiers in STANDARD_NAMES.values() for tier in tiers for name in tier)}
+_BYTES_PREFIX = "data:;base64,"
+_NON_SPACE = re.compile(r"\S")
+_MAY_FOLLOW = {"[": "{]", "{": ",]", ",": "{", "]": ""}  # In a JSON list of objects. "{" stands for a whole object.
 
 
-class ArrowRow(Row):
-    """A row of Parquet or of a Hugging Face dataset, without its nulls.
+def rows_of(source: Source, configured_columns: Collection[str] = ()) -> LocatedRows:
+    """Yield the rows of a dataset. A file with an unknown extension is read as JSON.
 
-    Arrow gives every row the keys of all rows, with nulls, which would change a tool's schema or a message.
-    `with_nulls` holds the columns that lost something, as they were.
+    `configured_columns` are the columns that the config names, which help to find the header of a CSV file.
     """
-
-    def __init__(self, columns: Row) -> None:
-        super().__init__(_from_arrow(columns, keep_nulls=False))
-        whole = _from_arrow(columns, keep_nulls=True)
-        self.with_nulls = {name: value for name, value in whole.items() if name not in self or value != self[name]}
-
-
-def name_of(origin: Origin) -> str:
-    return str(origin) if isinstance(origin, Path) else plugins.label("tasks", origin)
-
-
-def filled(origin: Origin, row: Row) -> Row:
-    """Without the empty cells of a CSV file, which has no other way to leave a value out."""
-    is_csv = isinstance(origin, Path) and origin.suffix.lower() in _CSV
-    return {name: value for name, value in row.items() if value} if is_csv else row
+    if not isinstance(source, Path):
+        return _limit_row_size(source, _read_function(source))
+    if _is_csv(source):
+        rows = read_csv(source, _header_names(configured_columns), strip_spaces=True)
+        return ((location, {name: cell for name, cell in row.items() if name or cell}) for location, row in rows)
+    if source.suffix.lower() == ".parquet":
+        return _limit_row_size(source, ((location, ArrowRow(row)) for location, row in read_parquet(source)))
+    return read_json(source)
 
 
-def rows_of(origin: Origin, named_columns: Collection[str] = ()) -> Iterator[tuple[str, Row]]:
-    """Each row with its place, for messages. A file whose name ends otherwise than in a known way is JSON.
-
-    `named_columns` are those that the config names, which help to find a CSV file's header.
-    """
-    if not isinstance(origin, Path):
-        return _within_limit(origin, _generated(origin))
-    if origin.suffix.lower() in _CSV:
-        rows = delimited.read_rows(origin, _header_names(named_columns), strip_spaces=True)
-        return ((f"line {n}", {name: cell for name, cell in row.items() if name or cell}) for n, row in rows)
-    if origin.suffix.lower() != ".parquet":
-        return ((f"line {number}", row) for number, row in json_rows.read_json_rows(origin))
-    from rollbook.data import writers  # PyArrow is slow to import
-
-    return _within_limit(origin, ((f"row {n}", ArrowRow(row)) for n, row in writers.read_parquet(origin)))
+def source_name(source: Source) -> str:
+    return str(source) if isinstance(source, Path) else plugins.label("tasks", source)
 
 
-def delimiter_of(origin: Origin, named_columns: Collection[str] = ()) -> str | None:
-    """Return the delimiter of a CSV or TSV file, and None for any other origin."""
-    if not isinstance(origin, Path) or origin.suffix.lower() not in _CSV:
+def without_empty_cells(source: Source, row: Row) -> Row:
+    """Drop the empty cells of a CSV row, because CSV has no other way to omit a value. Other rows are unchanged."""
+    return {name: value for name, value in row.items() if value} if _is_csv(source) else row
+
+
+def delimiter_of(source: Source, configured_columns: Collection[str]) -> str | None:
+    """Return the delimiter of a CSV or TSV file, and None for any other source."""
+    if not isinstance(source, Path) or not _is_csv(source):
         return None
-    return delimited.find_dialect(origin, _header_names(named_columns)).delimiter
+    with _open_text(source, newline="") as file:
+        return delimited.detect_dialect(file, _header_names(configured_columns)).delimiter
 
 
 def seeds(count: int, first: int = 0) -> Iterator[Row]:
-    """For environments and games that make their own problems."""
+    """Yield rows that contain only a `seed`, for environments and games that generate their own problems."""
     return ({"seed": seed} for seed in range(first, first + count))
 
 
 def huggingface(path: str, subset: str | None = None, split: str = "train") -> Iterator[Row]:
-    """A dataset on the hub, a folder of data files, or what `save_to_disk` wrote."""
+    """Yield the rows of a dataset on the Hub, a folder of data files, or a folder written by `save_to_disk`."""
     datasets = import_extra("datasets", "datasets")
-    saved = any(os.path.isfile(os.path.join(path, name)) for name in ("state.json", "dataset_dict.json"))
-    found = datasets.load_from_disk(path) if saved else datasets.load_dataset(path, subset, split=split)
-    if isinstance(found, datasets.DatasetDict):
-        if split not in found:
-            raise ConfigError(f"{path} has no split '{split}'. {suggest(split, found)}")
-        found = found[split]
-    for table in found.with_format("arrow").iter(256):  # as Arrow, so that images stay the bytes that they are
+    is_saved = any(os.path.isfile(os.path.join(path, name)) for name in ("state.json", "dataset_dict.json"))
+    dataset = datasets.load_from_disk(path) if is_saved else datasets.load_dataset(path, subset, split=split)
+    if isinstance(dataset, datasets.DatasetDict):
+        if split not in dataset:
+            raise ConfigError(f"{path} has no split '{split}'. {suggest(split, dataset)}")
+        dataset = dataset[split]
+    for table in dataset.with_format("arrow").iter(256):  # The Arrow format leaves images as undecoded bytes.
         yield from map(ArrowRow, table.to_pylist())
 
 
-def _header_names(named_columns: Collection[str]) -> set[str]:
-    return _HEADER_NAMES | {name.strip().casefold() for name in named_columns}
+def read_csv(path: Path, header_names: Collection[str], strip_spaces: bool) -> LocatedRows:
+    with _open_text(path, newline="") as file:
+        for line, row in delimited.parse(file, header_names, strip_spaces):
+            yield f"line {line}", row
 
 
-def _generated(spec: plugins.Spec) -> Iterator[tuple[str, Row]]:
-    function, options = plugins.check("tasks", spec)
+def read_parquet(path: Path) -> LocatedRows:
+    import pyarrow as pa  # PyArrow is slow to import.
+    import pyarrow.parquet as pq
+
+    number = 0
     try:
-        for number, row in enumerate(function(**options), 1):
-            if number > MAX_GENERATED_ROWS:
-                raise ValueError(f"it gives more than {MAX_GENERATED_ROWS:,} rows")
-            checked = as_json(f"row {number}", row)
-            yield f"row {number}", row if isinstance(row, ArrowRow) else checked
-    except ConfigError:
-        raise
-    except Exception as error:
-        raise ConfigError(f"The tasks {name_of(spec)} failed: {errors.describe_failure(error)}") from error
+        with pq.ParquetFile(path, pre_buffer=False) as file:
+            for batch in file.iter_batches(batch_size=64, use_threads=False):
+                # Large rows are converted one at a time, because Python's lists take many times the memory of Arrow's.
+                for piece in pa.Table.from_batches([batch]).to_batches(1 if batch.nbytes > 2**20 else None):
+                    for row in piece.to_pylist():
+                        number += 1
+                        yield f"row {number}", row
+    except (pa.ArrowException, OSError) as error:
+        raise ConfigError(f"Cannot read {path} as Parquet: {error}") from error
 
 
-def _within_limit(origin: Origin, rows: Iterator[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
-    """Apply the limit that the readers of text files apply as they read."""
-    for place, row in rows:
-        if _characters(row) > json_rows.MAX_LINE_CHARACTERS:
-            cause = f"the row is longer than {json_rows.MAX_LINE_CHARACTERS:,} characters"
-            raise ConfigError(f"{name_of(origin)}, {place}: {cause}.")
-        yield place, row
+def read_json(path: Path) -> LocatedRows:
+    """Yield the objects of a file that holds either one JSON object per line or one JSON list of objects."""
+    with _open_text(path, newline=None) as file:
+        is_list = file.read(4096).lstrip().startswith("[")
+        file.seek(0)
+        try:
+            for line, row in _JsonList(file) if is_list else _json_lines(file):
+                yield f"line {line}", row
+        except BadLine as error:
+            error.cause += ". Write one whole JSON object per line, or one list of objects"
+            raise
 
 
-def _characters(value: Any) -> int:
-    """An image or a video that a row holds as bytes is not text, and has limits of its own."""
-    if isinstance(value, dict):
-        return sum(len(key) + _characters(item) for key, item in value.items())
-    if isinstance(value, list):
-        return len(value) + sum(map(_characters, value))
-    return len(value) if isinstance(value, str) and not value.startswith(_BINARY) else 1
+def _json_lines(file: TextIO) -> Iterator[tuple[int, Row]]:
+    for line, text in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(text) > MAX_ROW_CHARACTERS:
+            raise BadLine(line, f"the row is longer than {MAX_ROW_CHARACTERS:,} characters")
+        if not text.strip():
+            continue
+        try:
+            row = json.loads(text)
+        except json.JSONDecodeError as error:
+            raise BadLine(line, f"{error.msg} at column {error.colno}") from error
+        except (ValueError, RecursionError) as error:
+            raise BadLine(line, str(error)) from error
+        if not isinstance(row, dict):
+            raise BadLine(line, f"the line holds a {type(row).__name__}")
+        yield line, row
+
+
+class _JsonList:
+    """Yields each object of one JSON list, with the line on which it starts.
+
+    `json.load` would hold the whole dataset in memory, and could not tell the line of a row that proves to be invalid.
+    """
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+        self._decoder = json.JSONDecoder()
+        self._text = ""  # a window of the file
+        self._position = 0  # of the next unread character in the window
+        self._line = 1  # of that character in the file
+
+    def __iter__(self) -> Iterator[tuple[int, Row]]:
+        allowed = "["
+        while allowed:
+            character = self._next_non_space()
+            if not character or character not in allowed:
+                raise BadLine(self._line, f"Expecting {' or '.join(map(repr, allowed))}")
+            if character == "{":
+                yield self._line, self._read_object()
+            else:
+                self._position += 1
+            allowed = _MAY_FOLLOW[character]
+        if self._next_non_space():
+            raise BadLine(self._line, "Expecting the file's end")
+
+    def _next_non_space(self) -> str:
+        """Move to the next character that is not white space and return it, or return "" at the end of the file."""
+        while not (match := _NON_SPACE.search(self._text, self._position)):
+            self._advance_to(len(self._text))
+            if not self._read_more():
+                return ""
+        self._advance_to(match.start())
+        return match[0]
+
+    def _read_object(self) -> Row:
+        while True:
+            try:
+                row: Row
+                row, end = self._decoder.raw_decode(self._text, self._position)
+            except json.JSONDecodeError as error:
+                error_line = self._line + self._text.count("\n", self._position, error.pos)
+                if self._read_more():  # The object may continue beyond the window.
+                    continue
+                ends_early = error.msg.startswith("Unterminated") or error.pos > MAX_ROW_CHARACTERS - 16
+                if len(self._text) == MAX_ROW_CHARACTERS and ends_early:
+                    raise BadLine(self._line, f"the row is longer than {MAX_ROW_CHARACTERS:,} characters") from None
+                raise BadLine(error_line, error.msg) from error
+            except (ValueError, RecursionError) as error:
+                raise BadLine(self._line, str(error)) from error
+            self._advance_to(end)
+            return row
+
+    def _advance_to(self, position: int) -> None:
+        self._line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _read_more(self) -> bool:
+        """Double the unread part of the window, up to the limit on a row. Return whether anything was added."""
+        unread = self._text[self._position :]
+        more = self._file.read(min(max(JSON_CHUNK_CHARACTERS, len(unread)), MAX_ROW_CHARACTERS - len(unread)))
+        self._text, self._position = unread + more, 0
+        return bool(more)
+
+
+class ArrowRow(Row):
+    """A row of a Parquet file or a Hugging Face dataset, with its nulls removed at every depth.
+
+    Arrow fills each row's missing keys with nulls, which would change a tool's schema or a message. `with_nulls` holds
+    the original value of each column from which a null was removed.
+    """
+
+    def __init__(self, columns: Row) -> None:
+        super().__init__(_from_arrow(columns, keep_nulls=False))
+        original = _from_arrow(columns, keep_nulls=True)
+        self.with_nulls = {name: value for name, value in original.items() if name not in self or value != self[name]}
 
 
 def _from_arrow(value: Any, keep_nulls: bool) -> Any:
-    """The value in JSON's types. A field that is NaN counts as null, as pandas means it."""
+    """Convert a value to JSON's types. A NaN field counts as null, because pandas uses it for missing values."""
     if isinstance(value, dict):
         if isinstance(value.get("bytes"), bytes) or value.keys() == {"bytes", "path"}:  # an image or a video
             return _from_arrow(value["bytes"] or value["path"], keep_nulls)
@@ -134,5 +221,59 @@ def _from_arrow(value: Any, keep_nulls: bool) -> Any:
     if isinstance(value, list | tuple):
         return [_from_arrow(item, keep_nulls) for item in value]
     if isinstance(value, bytes):
-        return f"{_BINARY}{base64.b64encode(value).decode()}"
+        return f"{_BYTES_PREFIX}{base64.b64encode(value).decode()}"
     return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def _read_function(spec: plugins.Spec) -> LocatedRows:
+    function, options = plugins.check("tasks", spec)
+    try:
+        for number, row in enumerate(function(**options), 1):
+            if number > MAX_GENERATED_ROWS:
+                raise ValueError(f"it yields more than {MAX_GENERATED_ROWS:,} rows")
+            json_row = as_json(f"row {number}", row)
+            yield f"row {number}", row if isinstance(row, ArrowRow) else json_row
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"The tasks {source_name(spec)} failed: {describe_failure(error)}") from error
+
+
+def _limit_row_size(source: Source, rows: LocatedRows) -> LocatedRows:
+    """Reject a row that is over the size limit, as the readers of text files do while they parse."""
+    for location, row in rows:
+        if _count_characters(row) > MAX_ROW_CHARACTERS:
+            cause = f"the row is longer than {MAX_ROW_CHARACTERS:,} characters"
+            raise ConfigError(f"{source_name(source)}, {location}: {cause}.")
+        yield location, row
+
+
+def _count_characters(value: object) -> int:
+    """Count the characters in a row. Images and videos stored as bytes do not count, since they have other limits."""
+    if isinstance(value, dict):
+        return sum(len(key) + _count_characters(item) for key, item in value.items())
+    if isinstance(value, list):
+        return len(value) + sum(map(_count_characters, value))
+    return len(value) if isinstance(value, str) and not value.startswith(_BYTES_PREFIX) else 1
+
+
+def _is_csv(source: Source) -> bool:
+    return isinstance(source, Path) and source.suffix.lower() in (".csv", ".tsv")
+
+
+def _header_names(configured_columns: Collection[str]) -> set[str]:
+    return _HEADER_NAMES | set(map(normalize_name, configured_columns))
+
+
+@contextmanager
+def _open_text(path: Path, newline: str | None) -> Iterator[TextIO]:
+    """Open a UTF-8 file, and turn any failure to read or parse it into a `ConfigError` that names the file."""
+    try:
+        with path.open(encoding="utf-8-sig", newline=newline) as file:
+            yield file
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise ConfigError(f'{path} is not UTF-8 text. Save it as UTF-8 (in Excel, as "CSV UTF-8").') from error
+    except BadLine as error:
+        raise ConfigError(f"{path}, line {error.line}: {error.cause}.") from error

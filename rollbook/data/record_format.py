@@ -1,7 +1,12 @@
-"""A whole record as a row of plain values, and back. The record is as generated, with its verdict beside it."""
+"""The columns of a `records` export, and the conversion of stored records to rows and back.
 
+A row holds a record as it was generated. What operators changed is in its `verdict` column.
+"""
+
+import base64
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, Field, fields
 from typing import Any, get_args
 
 import numpy as np
@@ -9,78 +14,97 @@ import numpy as np
 from rollbook.buffer.filter_result import CHANGEABLE, FilterResult, changed_fields
 from rollbook.buffer.read import StoredGroup
 from rollbook.buffer.write import GroupInsert
-from rollbook.experience import FIELDS, TOKEN_ARRAYS, Experience, Group, frozen
+from rollbook.data import Row
+from rollbook.data.columns import normalize_name
+from rollbook.data.writers import ColumnType
+from rollbook.errors import suggest
+from rollbook.experience import FIELDS, TOKEN_ARRAYS, Experience, Group
 from rollbook.utils.text import sanitize_text
-
-IMPORTED = "imported"  # no operators have this signature, so a trainer screens such groups with its own
-
-Row = dict[str, Any]
+from rollbook.utils.token_arrays import frozen
 
 
-def _kind(name: str, annotation: Any) -> Any:
-    special = {**TOKEN_ARRAYS, "inputs": "inputs", "info": "json"}
-    if name in special:
-        return special[name]
-    allowed = (annotation, *get_args(annotation))
-    return next((kind for kind in (float, int) if kind in allowed), str)
+def _column_type(field: Field[object]) -> ColumnType:
+    special: dict[str, ColumnType] = {**TOKEN_ARRAYS, "inputs": "inputs", "info": "json"}
+    allowed = (field.type, *get_args(field.type))
+    return special.get(field.name) or (float if float in allowed else int if int in allowed else str)
 
 
-_OF_FIELDS = {each.name: _kind(each.name, each.type) for each in fields(Experience)}
-_FIRST = ("task_id", "episode_id", "turn", "prompt", "response", "reward", "finish_reason")  # what people read
-COLUMNS = {
-    **dict.fromkeys(("group_id", "split"), str),
-    **{name: _OF_FIELDS[name] for name in _FIRST},
+_FIELD_TYPES = {field.name: _column_type(field) for field in fields(Experience)}
+_MOST_READ = ("task_id", "episode_id", "turn", "prompt", "response", "reward", "finish_reason")  # These come first.
+COLUMNS: dict[str, ColumnType] = {
+    "group_id": str,
+    "split": str,
+    **{name: _FIELD_TYPES[name] for name in _MOST_READ},
     "dropped_by": str,
-    **{name: kind for name, kind in _OF_FIELDS.items() if name not in TOKEN_ARRAYS},
+    **{name: kind for name, kind in _FIELD_TYPES.items() if name not in TOKEN_ARRAYS},
     "group_priority": float,
     "verdict": "json",  # the fields that operators changed
-    "exact": "json",  # the texts that their own columns cannot hold as they are
+    "exact": "json",  # the texts that their own columns cannot represent exactly
     **TOKEN_ARRAYS,
 }
-REQUIRED = ("group_id", *(each.name for each in fields(Experience) if each.default is each.default_factory is MISSING))
+_REQUIRED = [
+    "group_id",
+    *(field.name for field in fields(Experience) if field.default is field.default_factory is MISSING),
+]
+_IMPORTED = "imported"  # No pipeline has this signature, so a trainer runs its own operators on imported groups.
 
 
-def rows_of(stored: StoredGroup, positions: Iterable[int]) -> Iterator[Row]:
+def to_rows(stored: StoredGroup, positions: Iterable[int]) -> Iterator[Row]:
     reasons = stored.dropped_by
     for position in positions:
-        record, judged = stored.generated[position], stored.judged[position]
+        record = stored.generated[position]
         row = {name: getattr(record, name) for name in FIELDS}
-        texts = {name: value for name, value in row.items() if isinstance(value, str)}
-        exact = {name: text for name, text in texts.items() if sanitize_text(text) != text or _looks_absent(name, text)}
+        exact = {
+            name: value for name, value in row.items() if isinstance(value, str) and _needs_exact_copy(name, value)
+        }
         yield row | {
             **{name: sanitize_text(text) for name, text in exact.items()},
             "group_id": stored.row["id"],
             "split": "eval" if stored.evaluation else "train",
             "group_priority": stored.row["priority"],
             "dropped_by": reasons[position],
-            "inputs": [_input_row(name, array) for name, array in record.inputs.items()],
-            "verdict": changed_fields(record, judged) or None,
+            "inputs": [_encode_input(name, array) for name, array in record.inputs.items()],
+            "verdict": changed_fields(record, stored.judged[position]) or None,
             "exact": exact or None,
         }
 
 
-def records_of(row: Row, arrays: dict[Any, np.ndarray]) -> tuple[Experience, Experience]:
-    """A row's record as generated, and as operators left it. `arrays` shares equal inputs within a group."""
-    values = {name: row[name] for name in FIELDS if name in row}
+def parse_row(file_row: Row) -> Row:
+    """Check the columns of a row as a file has it, and convert each cell to its column's type. Nulls are dropped."""
+    row = {normalize_name(name): value for name, value in file_row.items() if value is not None}
+    if unknown := [name for name in row if name not in COLUMNS]:
+        hint = suggest(unknown[0], COLUMNS)
+        raise ValueError(f"a record has no column '{unknown[0]:.80}', and values of your own belong in info. {hint}")
+    if missing := [name for name in _REQUIRED if name not in row]:
+        raise ValueError(f"it has no {' or '.join(missing)}")
+    return {name: _parse_cell(name, value) for name, value in row.items()}
+
+
+def to_records(row: Row, array_cache: dict[object, np.ndarray]) -> tuple[Experience, Experience]:
+    """Return a parsed row's record as generated, and as operators left it.
+
+    `array_cache` lets the records of one group share equal inputs, such as an image.
+    """
     exact, changes = row.get("exact", {}), row.get("verdict", {})
-    if not isinstance(exact, Mapping) or not all(_OF_FIELDS.get(name) is str for name in exact):
+    if not isinstance(exact, Mapping) or not all(_FIELD_TYPES.get(name) is str for name in exact):
         raise ValueError("exact must map the names of text fields to their values")
     if not isinstance(changes, Mapping) or changes.keys() - CHANGEABLE:
         raise ValueError(f"verdict must be a JSON object with some of {', '.join(CHANGEABLE)}")
     if row.get("split", "train") not in ("train", "eval"):
         raise ValueError(f"split must be train or eval, not {row['split']!r:.80}")
-    values.update(exact, inputs=_inputs(row.get("inputs", []), arrays))
-    record = Experience(**values)
-    judged = record.replace(**changes) if changes else record
-    if (judged.action_mask > record.action_mask).any():
+    values = {name: row[name] for name in FIELDS if name in row}
+    values.update(exact, inputs=_decode_inputs(row.get("inputs", []), array_cache))
+    generated = Experience(**values)
+    filtered = generated.replace(**changes) if changes else generated
+    if (filtered.action_mask > generated.action_mask).any():
         raise ValueError("verdict unmasks tokens that the policy did not choose")
-    return record, judged
+    return generated, filtered
 
 
-def entry_of(rows: Sequence[Row], records: Sequence[tuple[Experience, Experience]]) -> GroupInsert:
-    """One group's rows, and what `records_of` made of each."""
+def to_group(rows: Sequence[Row], record_pairs: Sequence[tuple[Experience, Experience]]) -> GroupInsert:
+    """Assemble one group from its rows and from what `to_records` returned for each of them."""
     first = rows[0]
-    generated, judged = zip(*records, strict=True)
+    generated, filtered = zip(*record_pairs, strict=True)
     if len({(row.get("split", "train"), row.get("group_priority", 0.0)) for row in rows}) > 1:
         raise ValueError(f"the rows of group {first['group_id']} differ in split or group_priority")
     group = Group(id=first["group_id"], experiences=generated, priority=first.get("group_priority", 0.0))
@@ -89,27 +113,47 @@ def entry_of(rows: Sequence[Row], records: Sequence[tuple[Experience, Experience
         return GroupInsert(group, evaluation=True)
     if not any(reasons) and not any("verdict" in row for row in rows):
         return GroupInsert(group)
-    whole = max(reasons, key=reasons.count) if all(reasons) else None
-    return GroupInsert(group, FilterResult(judged, reasons, whole, group.priority, {}, IMPORTED))
+    group_reason = max(reasons, key=reasons.count) if all(reasons) else None
+    return GroupInsert(group, FilterResult(filtered, reasons, group_reason, group.priority, {}, _IMPORTED))
 
 
-def _looks_absent(name: str, text: str) -> bool:
-    """In CSV, an empty cell stands for a field's default."""
-    return not text and getattr(Experience, name) is None
+def _needs_exact_copy(name: str, text: str) -> bool:
+    """Return whether a text has characters that a file cannot hold, or is empty where CSV would read it as None."""
+    return sanitize_text(text) != text or (not text and getattr(Experience, name) is None)
 
 
-def _input_row(name: str, array: np.ndarray) -> Row:
+def _parse_cell(name: str, value: object) -> object:
+    kind = COLUMNS[name]
+    if kind is str:
+        if not isinstance(value, str):
+            raise ValueError(f"{name} must be text, not {value!r:.80}")
+        return value
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            expected = "a number, written as 1234.5" if kind in (int, float) else "JSON"
+            raise ValueError(f"{name} must be {expected}, not {value!r:.80}") from None
+    if kind in (int, float) and (isinstance(value, bool) or not isinstance(value, int | float)):
+        raise ValueError(f"{name} must be a number, not {value!r:.80}")
+    if kind is int and isinstance(value, float) and value.is_integer():  # pandas makes floats of a column with gaps.
+        return int(value)
+    return value
+
+
+def _encode_input(name: str, array: np.ndarray) -> Row:
     return {"name": name, "dtype": array.dtype.str, "shape": list(array.shape), "data": array.tobytes()}
 
 
-def _inputs(rows: Any, arrays: dict[Any, np.ndarray]) -> dict[str, np.ndarray]:
-    named = {}
+def _decode_inputs(entries: Any, array_cache: dict[object, np.ndarray]) -> dict[str, np.ndarray]:
+    inputs = {}
     try:
-        for row in rows:
-            key = row["dtype"], tuple(row["shape"]), row["data"]
-            if key not in arrays:
-                arrays[key] = frozen(np.frombuffer(row["data"], str(row["dtype"])).reshape(row["shape"]).copy())
-            named[row["name"]] = arrays[key]
+        for entry in entries:
+            data = base64.b64decode(entry["data"], validate=True) if isinstance(entry["data"], str) else entry["data"]
+            key = entry["dtype"], tuple(entry["shape"]), data
+            if key not in array_cache:
+                array_cache[key] = frozen(np.frombuffer(data, str(entry["dtype"])).reshape(entry["shape"]).copy())
+            inputs[entry["name"]] = array_cache[key]
     except (TypeError, ValueError, KeyError, SyntaxError) as error:
         raise ValueError(f"inputs must be a list of name, dtype, shape and data that agree ({error})") from error
-    return named
+    return inputs

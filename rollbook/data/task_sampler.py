@@ -1,10 +1,11 @@
-"""A run's tasks: which sets it has, and which task each task number stands for."""
+"""Loads a run's datasets, and maps each task number to a task."""
 
 import functools
 import itertools
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -13,35 +14,36 @@ from rollbook.data.dataset import TaskDataset
 from rollbook.errors import ConfigError
 from rollbook.experience import Task
 
-CYCLE = 10_000  # draws after which the order of the sets repeats
+CYCLE_DRAWS = 10_000  # The order in which datasets are interleaved repeats after about this many draws.
 
 
 class TaskSampler:
-    """The sets take turns in proportion to their weights, and each starts again when it is used up."""
+    """Interleaves datasets in proportion to their weights. Each dataset starts a new epoch when it runs out."""
 
-    def __init__(self, sets: Sequence[TaskDataset], shuffle: bool = False, seed: int = 0) -> None:
-        self.sets, self._shuffle, self._seed = sets, shuffle, seed
-        total = sum(each.settings.weight for each in sets)
-        self._quotas = [max(1, round(CYCLE * each.settings.weight / total)) for each in sets]
-        turns = [((draw + 0.5) / quota, at, draw) for at, quota in enumerate(self._quotas) for draw in range(quota)]
-        self._cycle = [(at, draw) for _, at, draw in sorted(turns)]
-        self._order = functools.lru_cache(2 * len(sets))(self._shuffled)
+    def __init__(self, datasets: Sequence[TaskDataset], shuffle: bool = False, seed: int = 0) -> None:
+        self.sets, self._shuffle, self._seed = datasets, shuffle, seed
+        total_weight = sum(dataset.settings.weight for dataset in datasets)
+        self._quotas = [max(1, round(CYCLE_DRAWS * dataset.settings.weight / total_weight)) for dataset in datasets]
+        # Each dataset's draws are spread evenly over the cycle. An entry is (dataset index, number of its draw).
+        self._cycle = [(index, draw) for index, quota in enumerate(self._quotas) for draw in range(quota)]
+        self._cycle.sort(key=lambda entry: (entry[1] + 0.5) / self._quotas[entry[0]])
+        self._cached_permutation = functools.lru_cache(2 * len(datasets))(self._permutation)
 
     def __len__(self) -> int:
-        """Tasks an epoch."""
+        """Return the number of tasks in one epoch."""
         return sum(map(len, self.sets))
 
     def task(self, number: int) -> tuple[Task, str]:
-        """The task, and its group's id."""
+        """Return the task with this number, and the id of the group that its rollouts form."""
         cycles, position = divmod(number, len(self._cycle))
-        at, draw = self._cycle[position]
-        epoch, row = divmod(cycles * self._quotas[at] + draw, len(self.sets[at]))
-        task = self.sets[at][self._order(at, epoch)[row] if self._shuffle else row]
+        index, draw = self._cycle[position]
+        epoch, row = divmod(cycles * self._quotas[index] + draw, len(self.sets[index]))
+        task = self.sets[index][self._cached_permutation(index, epoch)[row] if self._shuffle else row]
         return task, f"{task.id}:{epoch}"
 
-    def _shuffled(self, at: int, epoch: int) -> np.ndarray:
-        name = zlib.crc32(self.sets[at].settings.name.encode())
-        return np.random.default_rng([self._seed, name, epoch]).permutation(len(self.sets[at]))
+    def _permutation(self, index: int, epoch: int) -> np.ndarray:
+        name_hash = zlib.crc32(self.sets[index].settings.name.encode())
+        return np.random.default_rng([self._seed, name_hash, epoch]).permutation(len(self.sets[index]))
 
 
 @dataclass(frozen=True)
@@ -50,41 +52,41 @@ class RunDatasets:
     eval: Sequence[TaskDataset]
 
     @classmethod
-    def read(cls, config: Config) -> "RunDatasets":
+    def read(cls, config: Config) -> Self:
         if not config.train_sets():
             raise ConfigError("'tasks.path' is required: it names the tasks, or the examples to learn from.")
-        train = [_read(task_set, config, config.explorer) for task_set in config.train_sets()]
-        return cls(TaskSampler(train, config.tasks.shuffle, config.seed), read_eval_datasets(config))
+        datasets = [_read_dataset(task_set, config, config.explorer) for task_set in config.train_sets()]
+        return cls(TaskSampler(datasets, config.tasks.shuffle, config.seed), read_eval_datasets(config))
 
     def __iter__(self) -> Iterator[TaskDataset]:
         return itertools.chain(self.train.sets, self.eval)
 
     def pinned(self) -> dict[str, str]:
+        """Return each dataset's fingerprint, under the key that a resume reports if the dataset has changed."""
         keys = {"train": "tasks.path", "eval": "tasks.eval_path"}
-        fingerprints = {each.settings.name: each.fingerprint for each in self}
+        fingerprints = {dataset.settings.name: dataset.fingerprint for dataset in self}
         return {keys.get(name, f"the set {name}"): fingerprint for name, fingerprint in fingerprints.items()}
 
 
 def read_datasets_for(role: str, config: Config) -> RunDatasets | None:
-    """What one side reads. The trainer reads written examples only: its dataset, or `trainer.expert`."""
+    """Load the datasets that a worker needs. The trainer loads only SFT or DPO data, including `trainer.expert`."""
     if role == "explorer":
         return RunDatasets.read(config)
-    if config.purpose != "rollouts":
-        return (
-            RunDatasets.read(config)
-            if config.train_sets()
-            else RunDatasets(TaskSampler([]), read_eval_datasets(config))
-        )
-    if not (expert := config.trainer.expert):
-        return None
-    return RunDatasets(TaskSampler([TaskDataset(expert.as_set(), "sft")], config.tasks.shuffle, config.seed), [])
+    if config.purpose == "rollouts":
+        if not config.trainer.expert:
+            return None
+        examples = TaskDataset(config.trainer.expert.as_set(), "sft")
+        return RunDatasets(TaskSampler([examples], config.tasks.shuffle, config.seed), [])
+    if config.train_sets():
+        return RunDatasets.read(config)
+    return RunDatasets(TaskSampler([]), read_eval_datasets(config))
 
 
 def read_eval_datasets(config: Config) -> list[TaskDataset]:
-    return [_read(task_set, config, config.evaluator()) for task_set in config.eval_sets()]
+    return [_read_dataset(task_set, config, config.evaluator()) for task_set in config.eval_sets()]
 
 
-def _read(task_set: TaskSet, config: Config, explorer: ExplorerConfig) -> TaskDataset:
+def _read_dataset(task_set: TaskSet, config: Config, explorer: ExplorerConfig) -> TaskDataset:
     explorer = explorer.for_set(task_set)
     uses_math_reward = config.purpose == "rollouts" and any(spec["name"] == "math" for spec, _ in explorer.rewards())
     return TaskDataset(task_set, config.purpose, explorer.workflow, uses_math_reward)

@@ -1,4 +1,4 @@
-"""Runs that are written by hand, through the transactions that the two sides use."""
+"""Builds synthetic runs, through the same transactions that the explorer and the trainer use."""
 
 import asyncio
 import hashlib
@@ -22,18 +22,18 @@ HOSTILE = f"=1+1 {MARKUP} \x1b[2J\nepisode forged: reward 9"
 
 def store(url, groups, operators=(), truncated_reward=None, evaluation=False):
     pipeline = Pipeline(operators, truncated_reward, True, 10)
-    verdicts = [None if evaluation else asyncio.run(pipeline.apply(group)) for group in groups]
-    entries = [writing.GroupInsert(*pair, evaluation) for pair in zip(groups, verdicts, strict=True)]
+    results = [None if evaluation else asyncio.run(pipeline.apply(group)) for group in groups]
+    entries = [writing.GroupInsert(*pair, evaluation) for pair in zip(groups, results, strict=True)]
     with closing(connect(url)) as storage:
         return storage.write(writing.put, entries)
 
 
-def train(url, step, seqs, metrics=None, max_uses=1):
+def train(url, step, group_pks, metrics=None, max_uses=1):
     with closing(connect(url)) as storage:
-        loaded = storage.read(read.load_groups, seqs)
-        advantages = [each for group in loaded.groups for each in GRPO().advantages(group)]
-        storage.write(leases.hold, seqs, "story", 60)
-        storage.write(leases.ack, leases.Ack("story", seqs, loaded.record_ids, max_uses, step, advantages))
+        loaded = storage.read(read.load_groups, group_pks)
+        advantages = [advantage for group in loaded.groups for advantage in GRPO().advantages(group)]
+        storage.write(leases.hold, group_pks, "story", 60)
+        storage.write(leases.ack, leases.Ack("story", group_pks, loaded.record_ids, max_uses, step, advantages))
         storage.write(run_state.put_metrics, step, metrics or {})
 
 
@@ -48,13 +48,13 @@ def query(run, sql):
 
 
 def fingerprint(folder):
-    """Of every file but SQLite's two companions, which any reader may touch."""
+    """Return the hash of every file except SQLite's -shm and -wal files, which any reader may touch."""
     paths = (path for path in folder.rglob("*") if path.is_file() and not path.name.endswith(("-shm", "-wal")))
     return {path: hashlib.sha256(path.read_bytes()).digest() for path in paths}
 
 
 def agent_group():
-    """A two-turn episode with a picture, a video and a tool call; a cut-off one; and one that fails the task."""
+    """Return three episodes: one of two turns with an image, a video and a tool call, one truncated, and one wrong."""
     image = np.tile(np.arange(0, 240, 10, dtype=np.uint8)[None, :, None], (16, 1, 3))
     inputs = {"image/0": image, "video/1": np.stack([image, image // 2, image // 4]), "fps/1": np.array(2.0)}
     shared = {"task_id": "look", "policy_version": 0, "prompt": "What is shown?", "inputs": inputs}
@@ -66,13 +66,15 @@ def agent_group():
         **shared | {"prompt": MARKUP, "episode_id": "agent/0", "turn": 1, "response": HOSTILE},
         info={"rewards": {"right": 1.0}},
     )
-    cut = record(episode_id="agent/1", response="and", finish_reason="length", stop_reason="max_model_len", **shared)
+    truncated = record(
+        episode_id="agent/1", response="and", finish_reason="length", stop_reason="max_model_len", **shared
+    )
     wrong = record(episode_id="agent/2", response="nothing", reward=0.0, **shared)
-    return Group(id="agent", experiences=[first, second, cut, wrong], priority=2.5)
+    return Group(id="agent", experiences=[first, second, truncated, wrong], priority=2.5)
 
 
 def doors_group():
-    """Of a policy that is no language model."""
+    """Return a group from a policy that is not a language model."""
     seat = {"action_mask": [True, True], "logprobs": [-0.1, -2.0], "finish_reason": "stop", "task_id": "deal"}
     seen = {"seen": np.eye(3, dtype=np.float32)[:2]}
     return Group(id="doors", experiences=[Experience(tokens=[n, 2], reward=n, inputs=seen, **seat) for n in (0, 1)])

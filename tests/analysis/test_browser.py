@@ -33,7 +33,7 @@ class Page:
     def follow(self, text):
         self.browser.find_element("partial link text", text).click()
 
-    def each(self, selector, expression="node.textContent"):
+    def values(self, selector, expression="node.textContent"):
         return self.script(f"return [...document.querySelectorAll('{selector}')].map(node => {expression})")
 
 
@@ -63,33 +63,39 @@ def page(browser, bare):
     browser.get_log("browser")
     yield Page(browser, bare[1])
     assert [entry for entry in browser.get_log("browser") if entry["source"] != "network"] == []
-    loaded = browser.execute_script("return performance.getEntriesByType('resource').map(each => each.name)")
+    loaded = browser.execute_script("return performance.getEntriesByType('resource').map(entry => entry.name)")
     assert [name for name in loaded if not name.startswith("http://127.0.0.1:")] == []
 
 
-def test_a_real_run_from_its_curves_to_one_tasks_replies(page, finished):
+def test_a_real_run_from_its_curves_to_one_tasks_responses(page, finished):
     with viewer(finished.run_dir) as running:
         page.address = running.address
         assert "step 6 of 6" in page.open("", "rollout/reward")
-        assert page.each("figure:first-child polyline", "node.points.length") == [6]
+        assert page.values("figure:first-child polyline", "node.points.length") == [6]
 
         page.follow("Groups")
         page.wait_for("train:0:0")
-        page.find("select[name=kind] option[value=cut_off]").click()
-        cut = finished.query("SELECT group_id FROM experiences WHERE truncate_status IS NOT NULL ORDER BY id DESC")
-        expected = list(dict.fromkeys(row["group_id"] for row in cut))
-        until(lambda: page.each("td:first-child") == expected)
+        page.find("select[name=kind] option[value=truncated]").click()
+        truncated = finished.query(
+            "SELECT group_id FROM experiences WHERE truncate_status IS NOT NULL ORDER BY id DESC"
+        )
+        expected = list(dict.fromkeys(row["group_id"] for row in truncated))
+        until(lambda: page.values("td:first-child") == expected)
 
-        page.follow(name := next(each for each in expected if each.startswith("train")))
+        page.follow(name := next(group_id for group_id in expected if group_id.startswith("train")))
         page.wait_for(f"Group {name}")
         rows = finished.query(f"SELECT * FROM experiences WHERE group_id = '{name}' ORDER BY id")
-        assert page.each("article", "node.innerText.includes(`CUT OFF`)") == [bool(r["truncate_status"]) for r in rows]
-        assert page.each("article", "node.querySelectorAll(`.trains`).length") == [r["trainable_tokens"] for r in rows]
-        assert len(set(page.each("article", "node.offsetTop")[:3])) == 1  # side by side
-        assert len(set(page.each(".tokens span", "getComputedStyle(node).backgroundColor"))) > 1
+        assert page.values("article", "node.innerText.includes(`TRUNCATED`)") == [
+            bool(r["truncate_status"]) for r in rows
+        ]
+        assert page.values("article", "node.querySelectorAll(`.trained`).length") == [
+            r["trainable_tokens"] for r in rows
+        ]
+        assert len(set(page.values("article", "node.offsetTop")[:3])) == 1  # side by side
+        assert len(set(page.values(".tokens span", "getComputedStyle(node).backgroundColor"))) > 1
 
         page.open("task?id=eval:0", "4 group(s) in all")
-        assert [text.split()[1] for text in page.each("h2")] == ["6", "4", "2", "0"]
+        assert [text.split()[1] for text in page.values("h2")] == ["6", "4", "2", "0"]
 
 
 def test_curves_follow_the_run(page, bare):
@@ -98,22 +104,22 @@ def test_curves_follow_the_run(page, bare):
     assert page.wait_for("step 2: 0.75")
 
 
-def test_pictures_tool_calls_and_a_game_policy_are_shown(page):
+def test_images_tool_calls_and_a_game_policy_are_shown(page):
     text = page.open("group?id=agent", "Group agent")
-    until(lambda: page.each("img", "node.naturalWidth") == [24] * 4)  # the image, and the video's three frames
+    until(lambda: page.values("img", "node.naturalWidth") == [24] * 4)  # the image, and the video's three frames
     assert 'zoom({"by":2})' in text
-    assert "CUT OFF: max_model_len" in text
+    assert "TRUNCATED: max_model_len" in text
     page.open("group?id=doors", "Group doors")
-    assert page.each(".tokens span", "[node.textContent, node.className]")[:2] == [
-        ["0", "trains s1"],
-        ["2", "trains s3"],
+    assert page.values(".tokens span", "[node.textContent, node.className]")[:2] == [
+        ["0", "trained s1"],
+        ["2", "trained s3"],
     ]
 
 
 def test_text_is_never_markup(page):
     def check():
         assert page.wait_for(MARKUP[:40])
-        assert page.each("main script, img[src=x]") == []
+        assert page.values("main script, img[src=x]") == []
         assert page.script("return window.hacked") is None
 
     for fragment, ready in (
@@ -143,7 +149,7 @@ def test_the_list_is_filtered_and_paged(page):
     page.wait_for("63 group(s) in all")
     page.find("input[name=where]").send_keys("turn = 1\n")
     page.wait_for("1 group(s) in all")
-    assert page.each("td:first-child") == ["agent"]
+    assert page.values("td:first-child") == ["agent"]
     page.find("input[name=where]").send_keys(" AND rewrd > 0\n")
     assert page.wait_for("no such column: rewrd")
 
@@ -152,10 +158,10 @@ def test_a_finding_leads_to_its_sql_and_the_box_does_not_write(page, finished):
     with viewer(finished.run_dir) as running:
         page.address = running.address
         assert "cut_offs" in page.open("doctor", "12 checks")
-        [cut] = finished.query("SELECT count(truncate_status) AS n FROM experiences WHERE split = 'train'")
-        page.follow(f"The SQL that lists all {cut['n']}")
+        [truncated] = finished.query("SELECT count(truncate_status) AS n FROM experiences WHERE split = 'train'")
+        page.follow(f"The SQL that lists all {truncated['n']}")
         page.find("button").click()
-        page.wait_for(f"{cut['n']} row(s)")
+        page.wait_for(f"{truncated['n']} row(s)")
         page.find("textarea").clear()
         page.find("textarea").send_keys("DELETE FROM records")
         page.find("button").click()

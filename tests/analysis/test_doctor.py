@@ -15,7 +15,7 @@ from tests.project import PLUGINS
 from tests.records import group, record
 
 STEPS, GROUPS, MEMBERS = 8, 2, 4
-CUT = {"finish_reason": "length", "stop_reason": "max_model_len"}
+TRUNCATED = {"finish_reason": "length", "stop_reason": "max_model_len"}
 
 
 class Healthy:
@@ -32,8 +32,8 @@ class Healthy:
     def held_out(self, row):
         return f"unseen question {row}"
 
-    def before_training(self, url, step, seqs):
-        return seqs
+    def before_training(self, url, step, group_pks):
+        return group_pks
 
     def write(self, url):
         rng = random.Random(0)
@@ -41,39 +41,39 @@ class Healthy:
         stories.store(url, [Group(id=f"{e.task_id}@0", experiences=[e]) for e in held_out], evaluation=True)
         for step in range(1, STEPS + 1):
             groups = [self.group(step, row, rng) for row in range((step - 1) * GROUPS, step * GROUPS)]
-            seqs = self.before_training(url, step, stories.store(url, groups, self.operators, 0.0))
+            group_pks = self.before_training(url, step, stories.store(url, groups, self.operators, 0.0))
             usual = {"train/logprob_gap": 1e-6, "train/staleness": 0, "rollout/entropy": 1.2 - step / 20}
-            stories.train(url, step, seqs, usual | self.metrics(step))
+            stories.train(url, step, group_pks, usual | self.metrics(step))
 
     def group(self, step, row, rng):
         records = []
         for member in range(MEMBERS):
             names = {"task_id": f"train:{row}", "episode_id": f"train:{row}:0/{member}", "policy_version": step - 1}
             for turn in range(3):
-                texts = {"prompt": f"question {row}", "response": f"reply {rng.random()}", "reward": member % 2}
-                own = names | texts | {"turn": turn, "response_tokens": [8] * rng.randint(2, 9)}
-                records.append(record(**own | self.turn(step, member, turn)))
+                texts = {"prompt": f"question {row}", "response": f"response {rng.random()}", "reward": member % 2}
+                fields = names | texts | {"turn": turn, "response_tokens": [8] * rng.randint(2, 9)}
+                records.append(record(**fields | self.turn(step, member, turn)))
         return Group(id=f"train:{row}:0", experiences=records)
 
 
 def fault(check, serious, count, **methods):
     story = type(
-        check, (Healthy,), {name: staticmethod(own) if callable(own) else own for name, own in methods.items()}
+        check, (Healthy,), {name: staticmethod(value) if callable(value) else value for name, value in methods.items()}
     )
     return pytest.param(story, check, serious, count, id=f"{check}-{'serious' if serious else 'warning'}")
 
 
-def go_stale(url, step, seqs):
-    stories.write(url, leases.drop, seqs[1:], "stale")
-    return seqs[:1]
+def go_stale(url, step, group_pks):
+    stories.write(url, leases.drop, group_pks[1:], "stale")
+    return group_pks[:1]
 
 
-def fail(url, step, seqs):
+def fail(url, step, group_pks):
     failure = rollout_scheduler.EpisodeFailure(
         f"train:99:{step}/0", f"train:99:{step}", "train:99", "workflow", 3, "KeyError", ""
     )
     stories.write(url, rollout_scheduler.put_failures, [failure])
-    return seqs
+    return group_pks
 
 
 def keep_one_token(experiences):
@@ -81,8 +81,12 @@ def keep_one_token(experiences):
 
 
 FAULTS = [
-    fault("cut_offs", True, 8, turn=lambda step, member, turn: CUT if step > 6 and member < 2 and turn == 2 else {}),
-    fault("cut_offs", False, 8, turn=lambda step, member, turn: CUT if step < 3 and member < 2 and turn == 2 else {}),
+    fault(
+        "cut_offs", True, 8, turn=lambda step, member, turn: TRUNCATED if step > 6 and member < 2 and turn == 2 else {}
+    ),
+    fault(
+        "cut_offs", False, 8, turn=lambda step, member, turn: TRUNCATED if step < 3 and member < 2 and turn == 2 else {}
+    ),
     fault("repeated_replies", True, 8, turn=lambda step, m, _: {"response": f"go {m}"} if step > 6 and m < 2 else {}),
     fault("repeated_replies", False, 2, turn=lambda step, m, _: {"response": ""} if (step, m) == (4, 0) else {}),
     fault(
@@ -101,20 +105,22 @@ FAULTS = [
     fault("stale_training", False, 1, metrics=lambda step: {"train/staleness": 20} if step == 5 else {}),
     fault("untrained_tokens", True, 192, operators=[f"{__name__}:keep_one_token"]),
     fault("failing_tasks", True, 1, before_training=fail),
-    fault("failing_tasks", False, 2, turn=lambda *at: {"finish_reason": "abort"} if at == (4, 0, 2) else {}),
+    fault(
+        "failing_tasks", False, 2, turn=lambda *position: {"finish_reason": "abort"} if position == (4, 0, 2) else {}
+    ),
     fault("eval_in_training", True, 2, held_out=lambda row: f"question {row * 10}"),
 ]
 
 
 def findings(rollbook, run):
     result = rollbook("doctor", run, "--json", expect=None)
-    found = {finding["check"]: finding for finding in json.loads(result.out)}
-    assert result.code == any(finding["serious"] for finding in found.values())
-    return found
+    by_check = {finding["check"]: finding for finding in json.loads(result.out)}
+    assert result.code == any(finding["serious"] for finding in by_check.values())
+    return by_check
 
 
 def test_every_check_has_a_fault():
-    assert {each.values[1] for each in FAULTS} == {check.__name__ for check in CHECKS}
+    assert {case.values[1] for case in FAULTS} == {check.__name__ for check in CHECKS}
 
 
 def test_a_healthy_run_has_no_finding(url, rollbook):
@@ -126,11 +132,11 @@ def test_a_healthy_run_has_no_finding(url, rollbook):
 @pytest.mark.parametrize(("story", "check", "serious", "count"), FAULTS)
 def test_a_fault_is_found_and_its_sql_lists_it(url, rollbook, story, check, serious, count):
     story().write(url)
-    found = findings(rollbook, url)
-    assert found.keys() - {"untrained_tokens"} <= {check}
-    assert (found[check]["serious"], found[check]["count"]) == (serious, count)
-    rows = stories.query(url, found[check]["sql"])
-    assert (len(rows), rows[:3]) == (count, found[check]["examples"])
+    by_check = findings(rollbook, url)
+    assert by_check.keys() - {"untrained_tokens"} <= {check}
+    assert (by_check[check]["serious"], by_check[check]["count"]) == (serious, count)
+    rows = stories.query(url, by_check[check]["sql"])
+    assert (len(rows), rows[:3]) == (count, by_check[check]["examples"])
 
 
 @pytest.mark.parametrize("storage", ["sqlite"])
@@ -142,7 +148,7 @@ def test_a_fault_is_found_and_its_sql_lists_it(url, rollbook, story, check, seri
         {"metrics": lambda _: {"train/logprob_gap": 0.2, "train/staleness": 2}},
         {"held_out": lambda _: "question 0"},
     ],
-    ids=["the same reply but not in a row", "a game policy", "an off-policy gap", "a prompt that all tasks share"],
+    ids=["the same response but not in a row", "a game policy", "an off-policy gap", "a prompt that all tasks share"],
 )
 def test_what_only_looks_like_a_fault_is_not_one(url, rollbook, methods):
     fault("", False, 0, **methods).values[0]().write(url)
@@ -151,7 +157,7 @@ def test_what_only_looks_like_a_fault_is_not_one(url, rollbook, methods):
 
 @pytest.mark.parametrize("storage", ["sqlite"])
 def test_waiting_groups_count_as_untrained_only_once_the_run_has_finished(url, rollbook):
-    fault("", False, 0, before_training=lambda url, step, seqs: seqs[:1]).values[0]().write(url)
+    fault("", False, 0, before_training=lambda url, step, group_pks: group_pks[:1]).values[0]().write(url)
     assert findings(rollbook, url) == {}
     stories.write(url, run_state.put, run_state.FINISHED, {"step": STEPS})
     assert "never read" in findings(rollbook, url)["untrained_tokens"]["summary"]

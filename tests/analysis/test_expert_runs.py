@@ -1,4 +1,4 @@
-"""The inspecting commands on a run that also imitates written examples."""
+"""The inspecting commands on a run that also trains on examples from `trainer.expert`."""
 
 import json
 
@@ -44,15 +44,15 @@ def test_apply_and_doctor_count_the_rollouts_alone(run, project):
     assert "Groups that can train: 6 before, 6 after." in command(project, run.run_dir, "apply")
     with open_buffer(f"sqlite:///{run.run_dir}/book.db") as buffer:
         assert "no_reward_spread" in [
-            each.check for each in doctor.run_checks(buffer._storage) if each and each.serious
+            finding.check for finding in doctor.run_checks(buffer._storage) if finding and finding.serious
         ]
 
 
 def test_an_export_never_passes_a_users_turn_off_as_the_assistants(run, project):
-    said = command(
+    output = command(
         project, run.run_dir, "export", project.folder / "a.jsonl", "--as", "sft", "--where", "group_id LIKE 'expert%'"
     )
-    assert "5 written conversations of several turns" in said
+    assert "5 multi-turn SFT or DPO examples" in output
     assert [json.loads(line) for line in (project.folder / "a.jsonl").read_text().splitlines()] == [
         {"messages": CHAT[:2]}
     ] * 6

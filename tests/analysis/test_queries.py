@@ -18,11 +18,11 @@ def test_each_query_has_rows_and_their_totals_are_the_runs(project, url):
     project.run(f"buffer.url={url}", "evaluation.samples=3", *settings)
     results = [query(url, sql) for sql in blocks("docs/queries.md", "sql")]
     assert [bool(rows) for rows in results] == [True] * 12
-    versions, _, _, pushed, batch, _, cut, staleness, tokens, *_ = results
+    versions, _, _, pushed, batch, _, truncated, staleness, tokens, *_ = results
     records = query(url, "SELECT * FROM experiences WHERE split = 'train'")
     assert sum(row["records"] for row in versions) == len(records)
     assert pushed[0]["advantage"] == max(row["advantage"] for row in project.history())
     assert {row["step"] for row in batch} == {max((norms := project.metric("train/grad_norm")), key=norms.get)}
-    assert len(cut) == sum(bool(row["truncate_status"] and row["use_count"]) for row in records)
+    assert len(truncated) == sum(bool(row["truncate_status"] and row["use_count"]) for row in records)
     assert staleness == [{"staleness": 0, "records": len(project.history())}]
     assert sum(row["generated"] for row in tokens) == sum(row["response_tokens"] for row in records)

@@ -36,14 +36,14 @@ class Replay(Project):
 
 @pytest.fixture
 def new(tmp_path):
-    with Replay(tmp_path / "new") as made:
-        yield made
+    with Replay(tmp_path / "new") as replay:
+        yield replay
 
 
 @pytest.fixture
 def other(tmp_path):
-    with Replay(tmp_path / "other") as made:
-        yield made
+    with Replay(tmp_path / "other") as replay:
+        yield replay
 
 
 def same_weights(left, right):
@@ -231,7 +231,7 @@ def test_an_offline_algorithm_of_ones_own_is_replaced_by_its_kind_alone_even_onc
     mine.write_text("from rollbook.trainer.algorithms.sft_dpo import SFT\n\nclass Mine(SFT): ...\n")
     project.finish(project.start("train", f"trainer.algorithm={mine}:Mine", "trainer.steps=2"))
     refusal = rollbook("replay", project.run_dir, "--into", tmp_path / "no", "trainer.algorithm=grpo", expect=2).err
-    assert "holds written examples" in refusal
+    assert "holds SFT or DPO examples" in refusal
     mine.unlink()
     assert same_weights(new.of(project.run_dir, "trainer.algorithm=sft"), project)
 

@@ -19,12 +19,12 @@ def is_yes(response, task):
 
 
 def rank(responses, task, messages):
-    assert [own[-1]["content"] for own in messages] == responses
-    return [len(own) for own in messages]
+    assert [conversation[-1]["content"] for conversation in messages] == responses
+    return [len(conversation) for conversation in messages]
 
 
 def broken(response, task):
-    raise KeyError("no verdict")
+    raise KeyError("no score")
 
 
 def counts(out):
@@ -37,8 +37,12 @@ def test_the_same_settings_change_nothing(finished, rollbook):
 
 
 def test_drops_masks_and_signs_are_counted(url, rollbook):
-    cut = record(finish_reason="length")
-    groups = [group("a", (0.0, 1.0, 2.0, 9.0)), Group(id="b", experiences=[record(), cut]), group("c", (1.0, 1.0))]
+    truncated = record(finish_reason="length")
+    groups = [
+        group("a", (0.0, 1.0, 2.0, 9.0)),
+        Group(id="b", experiences=[record(), truncated]),
+        group("c", (1.0, 1.0)),
+    ]
     stories.store(url, groups, ["drop_equal_rewards"], truncated_reward=0.0)
     operators = "operators=[mask_response_truncated, {name: reward_range, max: 5}]"
     out = rollbook("apply", url, operators, "explorer.truncated_reward=-1").out
@@ -49,15 +53,15 @@ def test_drops_masks_and_signs_are_counted(url, rollbook):
         "masked": 1,
         "rescored": 1,
         "advantages change sign": 1,
-        "advantages become zero or cease to be": 1,
+        "advantages change to or from zero": 1,
     }
     assert "1 by reward_range" in out
     assert "Groups that can train: 2 before, 3 after." in out
 
 
-def test_a_bare_buffer_gets_a_reward_that_never_sees_a_cut_off(buffer, url, rollbook, tmp_path):
-    replies = [{"response": "yes to it"}, {"response": "no"}, {"response": "yes to it", "finish_reason": "length"}]
-    buffer.put([Group(id="a", experiences=[record(prompt="it", reward=None, **each) for each in replies])])
+def test_a_bare_buffer_gets_a_reward_that_never_sees_a_truncated_response(buffer, url, rollbook, tmp_path):
+    responses = [{"response": "yes to it"}, {"response": "no"}, {"response": "yes to it", "finish_reason": "length"}]
+    buffer.put([Group(id="a", experiences=[record(prompt="it", reward=None, **fields) for fields in responses])])
     rollbook("apply", url, f"explorer.reward={HERE}:is_yes", "--into", tmp_path / "new")
     rows = query(tmp_path / "new", "SELECT reward, dropped_by FROM experiences ORDER BY id")
     assert [tuple(row.values()) for row in rows] == [(1, None), (0, None), (None, "response_truncated")]
@@ -70,15 +74,19 @@ def test_another_reward_gives_a_buffer_that_trains_and_leaves_the_source_alone(
     with Project(tmp_path / "new", tiny_model) as new:
         out = rollbook("apply", finished.run_dir, f"explorer.reward={HERE}:opposite", "--into", new.run_dir).out
         sql = "SELECT * FROM experiences ORDER BY id"
-        for old, now in zip(finished.query(sql), new.query(sql), strict=True):
-            assert (now["episode_id"], now["response"], now["use_count"]) == (old["episode_id"], old["response"], 0)
-            assert now["reward"] == pytest.approx(old["reward"] * (1 if old["truncate_status"] else -1))
-            assert ("ones" in now["info"]) == (not old["truncate_status"])
+        for old, rescored in zip(finished.query(sql), new.query(sql), strict=True):
+            assert (rescored["episode_id"], rescored["response"], rescored["use_count"]) == (
+                old["episode_id"],
+                old["response"],
+                0,
+            )
+            assert rescored["reward"] == pytest.approx(old["reward"] * (1 if old["truncate_status"] else -1))
+            assert ("ones" in rescored["info"]) == (not old["truncate_status"])
         settings = ("tasks.path=null", "sync.max_staleness=null", "operators=[mask_response_truncated]")
         new.finish(new.start("train", *settings, "trainer.steps=100"))
         logged = "SELECT experience_id, advantage FROM training_log ORDER BY 1"
         pairs = zip(finished.query(logged), new.query(logged), strict=True)
-        flipped = sum(old["advantage"] * now["advantage"] < -1e-18 for old, now in pairs)
+        flipped = sum(old["advantage"] * rescored["advantage"] < -1e-18 for old, rescored in pairs)
     assert counts(out)["advantages change sign"] == flipped > 0
     assert fingerprint(finished.run_dir) == before
 
@@ -91,7 +99,7 @@ def test_weighted_and_batch_rewards_see_whole_conversations(url, rollbook, tmp_p
     assert [tuple(row.values()) for row in rows] == [(41, 4), (41, 4), (None, None), (21, 2)]
 
 
-def test_pictures_reach_the_new_buffer(url, rollbook, tmp_path):
+def test_images_reach_the_new_buffer(url, rollbook, tmp_path):
     original = stories.agent_group()
     stories.store(url, [original])
     rollbook("apply", url, "explorer.truncated_reward=1", "--into", tmp_path / "new")
@@ -112,11 +120,11 @@ def test_a_changed_task_file_must_be_named(copy, rollbook, finished, tmp_path):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        (f"explorer.reward={HERE}:broken", "The reward failed on group eval:0@0: KeyError: 'no verdict'"),
+        (f"explorer.reward={HERE}:broken", "The reward failed on group eval:0@0: KeyError: 'no score'"),
         ("operators=[drop_truncate]", "Did you mean 'drop_truncated'?"),
         ("explorer.truncated_reward=low", "error: explorer.truncated_reward: Input should be a valid number"),
         ("trainer.steps=3", "apply cannot set 'trainer.steps'"),
-        ("drop_truncated", "is no override"),
+        ("drop_truncated", "is not an override"),
     ],
 )
 def test_a_mistake_is_named_and_writes_nothing(finished, rollbook, tmp_path, override, message):

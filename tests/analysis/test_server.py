@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from rollbook import Group, RollbookError
-from rollbook.analysis.viewer import group_list, metrics
+from rollbook.analysis.viewer import group_list, server
 from rollbook.analysis.viewer.group_detail import TokenDecoder
 from rollbook.buffer.storages import connect
 from rollbook.buffer.storages.sandboxed_sql import sandboxed_queries
@@ -32,13 +32,15 @@ def reader(buffer, url):
         yield storage
 
 
-def select(storage, sql, most=5, seconds=5):
+def select(storage, sql, max_rows=5, seconds=5):
     with sandboxed_queries(storage, seconds, 20) as run:
-        return run(sql, most)
+        return run(sql, max_rows)
 
 
 def test_it_listens_on_loopback_only_and_checks_the_host(served):
-    listening = [each.laddr.ip for each in psutil.Process(served.pid).net_connections() if each.status == "LISTEN"]
+    listening = [
+        socket.laddr.ip for socket in psutil.Process(served.pid).net_connections() if socket.status == "LISTEN"
+    ]
     assert listening == ["127.0.0.1"]
     for path in ("/", "/api/overview"):
         assert served.request(path, headers={"Host": "localhost:9000"})[0] == 200
@@ -52,9 +54,11 @@ def test_a_taken_port_and_a_wrong_run_are_explained(served, finished, rollbook):
     assert "holds no run" in rollbook("view", finished.folder / "nowhere", expect=2).err
 
 
-def test_tokens_spell_the_reply_and_carry_their_logprobs_and_masks(served, finished):
-    cut = finished.query("SELECT group_id FROM experiences WHERE status = 'trained' AND truncate_status IS NOT NULL")
-    turns = [episode["turns"][0] for episode in served.ask("group", id=cut[0]["group_id"])["episodes"]]
+def test_tokens_decode_to_the_response_and_carry_their_logprobs_and_masks(served, finished):
+    truncated = finished.query(
+        "SELECT group_id FROM experiences WHERE status = 'trained' AND truncate_status IS NOT NULL"
+    )
+    turns = [episode["turns"][0] for episode in served.ask("group", id=truncated[0]["group_id"])["episodes"]]
     for turn in turns:
         ended = not turn["truncate_status"]
         assert "".join(turn["pieces"][: -1 if ended else None]) == turn["response"]
@@ -64,16 +68,16 @@ def test_tokens_spell_the_reply_and_carry_their_logprobs_and_masks(served, finis
         assert max(turn["logprobs"]) < 0
 
 
-def test_a_character_of_several_tokens_is_spelled_once(tmp_path):
+def test_a_character_of_several_tokens_is_decoded_once(tmp_path):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     tokenizer = Tokenizer(models.BPE({byte: n for n, byte in enumerate(pre_tokenizers.ByteLevel.alphabet())}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     ids = tokenizer.encode("q:a€b").ids
-    speller = TokenDecoder(str(tmp_path / "nowhere"), str(tmp_path))
-    assert speller.spell(record(ids[:2], ids[2:]), 0, 2) == ("q:", ["a", "", "", "€", "b"])
-    assert speller.spell(stories.doors_group().experiences[0], 0, 0) is None
+    decoder = TokenDecoder(str(tmp_path / "nowhere"), str(tmp_path))
+    assert decoder.decode(record(ids[:2], ids[2:]), 0, 2) == ("q:", ["a", "", "", "€", "b"])
+    assert decoder.decode(stories.doors_group().experiences[0], 0, 0) is None
 
 
 def test_the_sql_box_limits_rows_and_reports_mistakes(served):
@@ -88,18 +92,18 @@ def test_a_query_gives_plain_values_and_is_stopped_in_time(reader):
         ["a", "a", "b", "c", "d"],
         [[1, 2.5, None, "{100%", "01234567890123456789…"]],
     )
-    assert select(reader, ENDLESS.format("i"), most=2)[1] == [[1], [2]]
+    assert select(reader, ENDLESS.format("i"), max_rows=2)[1] == [[1], [2]]
     with pytest.raises(RollbookError, match=r"stopped after 0\.2 s"):
         select(reader, ENDLESS.format("count(*)"), seconds=0.2)
 
 
 def test_a_query_can_neither_write_nor_reach_a_file(buffer, reader, storage, tmp_path):
     buffer.put([group("a")])
-    own = "pg_read_file('PG_VERSION')"  # of the test's own server, whose user is a superuser
-    later = f"query_to_xml($$SELECT {own}$$, true, true, '')"
+    read_file = "pg_read_file('PG_VERSION')"  # of the test's own server, whose user is a superuser
+    later = f"query_to_xml($$SELECT {read_file}$$, true, true, '')"
     attempts = {
         "postgresql": [
-            f"SELECT {own}",
+            f"SELECT {read_file}",
             "SELECT pg_ls_dir('.')",
             "SELECT lo_import('PG_VERSION')",
             f"SELECT set_config('role', 'none', true), {later}",
@@ -123,17 +127,17 @@ def test_the_sql_box_serves_an_ordinary_postgresql_user(postgres):
     postgres.execute("CREATE DATABASE ordinary OWNER ordinary")
     stories.store(url := postgres.url("ordinary").replace("rollbook@", "ordinary@"), [group("a", info={"k": [1]})])
     with closing(connect(url, read_only=True)) as storage:
-        assert select(storage, "SELECT info FROM experiences", most=1)[1] == [['{"k": [1]}']]
+        assert select(storage, "SELECT info FROM experiences", max_rows=1)[1] == [['{"k": [1]}']]
         with pytest.raises(RollbookError, match="permission denied"):
             select(storage, "SELECT pg_read_file('PG_VERSION')")
 
 
 def listed(find):
-    seqs, before = find(0)
+    group_pks, before = find(0)
     while before:
         more, before = find(before)
-        seqs += more
-    return seqs
+        group_pks += more
+    return group_pks
 
 
 def test_a_search_in_parts_finds_each_group_once_newest_first(buffer, reader, monkeypatch):
@@ -142,24 +146,26 @@ def test_a_search_in_parts_finds_each_group_once_newest_first(buffer, reader, mo
     buffer.put([group(n, (0.0, n), response=texts[n % 4], task_id=f"t'{n % 3}") for n in range(1, 301)])
 
     def search(kind="", text="", where=""):
-        return listed(lambda before: group_list.search(reader, group_list.condition(kind, text, where), before))
+        return listed(lambda before: group_list.search(reader, group_list.build_condition(kind, text, where), before))
 
     assert search() == list(range(300, 0, -1))
     assert search("ready", "it's 100%") == list(range(300, 0, -4))
     assert search(text="\\", where="reward < 8 AND reward > 0 OR 1 = 0 -- low") == [7, 3]
-    assert search("cut_off") == []
-    assert listed(lambda before: group_list.of_task(reader, "t'1", before)) == list(range(298, 0, -3))
+    assert search("truncated") == []
+    assert listed(lambda before: group_list.search_task(reader, "t'1", before)) == list(range(298, 0, -3))
 
 
 def test_a_task_is_followed_across_versions(buffer, reader):
-    def own(name, task, version):
+    def task_group(name, task, version):
         return Group(id=name, experiences=[record(task_id=task, policy_version=version, response=name)])
 
-    buffer.put([own(f"train:{row}:{epoch}", f"train:{row}", epoch) for epoch in range(45) for row in (1, 10)])
+    buffer.put([task_group(f"train:{row}:{epoch}", f"train:{row}", epoch) for epoch in range(45) for row in (1, 10)])
     groups = reader.read(
-        group_list.with_replies, listed(lambda before: group_list.of_task(reader, "train:1", before)), "train:1"
+        group_list.summaries_with_responses,
+        listed(lambda before: group_list.search_task(reader, "train:1", before)),
+        "train:1",
     )
-    assert [(each["policy_version"], each["replies"][0]["response"]) for each in groups] == [
+    assert [(summary["policy_version"], summary["responses"][0]["response"]) for summary in groups] == [
         (epoch, f"train:1:{epoch}") for epoch in range(44, -1, -1)
     ]
 
@@ -172,7 +178,7 @@ def test_a_long_curve_is_thinned_and_keeps_its_spike(url, reader):
 
     stories.write(url, measure)
     stories.train(url, 1000, stories.store(url, [group("a")]))
-    assert reader.read(metrics.curves, []) == {"curves": {}, "metrics": ["mine"]}
-    points = reader.read(metrics.curves, ["mine"])["curves"]["mine"]
-    assert len(points) <= metrics.POINTS
+    assert reader.read(server.read_curves, []) == {"curves": {}, "metrics": ["mine"]}
+    points = reader.read(server.read_curves, ["mine"])["curves"]["mine"]
+    assert len(points) <= server.CURVE_POINTS
     assert [point for point in points if point[3] > 1] == [[503, 3.0, 1.0, 9.0]]

@@ -4,12 +4,12 @@ from tests.analysis import stories
 from tests.records import group
 
 
-def test_episodes_are_told_turn_by_turn_with_what_became_of_each(url, rollbook):
+def test_episodes_are_shown_turn_by_turn_with_what_became_of_each(url, rollbook):
     operators = ["mask_response_truncated", {"name": "length_penalty", "per_token": 0.1}]
-    seqs = stories.store(url, [group("other"), stories.agent_group()], operators, truncated_reward=-1.0)
-    stories.train(url, 1, seqs, max_uses=2)
-    stories.train(url, 2, seqs[:1], max_uses=2)
-    stories.train(url, 3, seqs[1:], max_uses=2)
+    group_pks = stories.store(url, [group("other"), stories.agent_group()], operators, truncated_reward=-1.0)
+    stories.train(url, 1, group_pks, max_uses=2)
+    stories.train(url, 2, group_pks[:1], max_uses=2)
+    stories.train(url, 3, group_pks[1:], max_uses=2)
     lines = rollbook("show", url, "agent").out.splitlines()
     assert lines[:4] == [
         "group agent: trained; used in step 1, 3; task look",
@@ -20,13 +20,13 @@ def test_episodes_are_told_turn_by_turn_with_what_became_of_each(url, rollbook):
     ]
     text = "\n".join(lines)
     assert "turn 1: stop; version 0; trains 3 of 3 sampled tokens [6:9]" in text
-    assert "CUT OFF, response_truncated: length (max_model_len); version 0; trains 0 of 2 sampled tokens;" in text
+    assert "truncated, response_truncated: length (max_model_len); version 0; trains 0 of 2 sampled tokens;" in text
     assert 'zoom({"by": 2}) -> "<img' in text
     assert "image/0 uint8[16, 24, 3]" in text
     assert '{"rewards": {"right": 1.0}}' in text
 
 
-def test_a_reply_can_neither_steer_the_terminal_nor_forge_a_line(url, rollbook):
+def test_a_response_can_neither_steer_the_terminal_nor_forge_a_line(url, rollbook):
     stories.store(url, [stories.agent_group()])
     out = rollbook("show", url, "agent").out
     assert "\x1b" not in out
@@ -53,8 +53,8 @@ def test_a_missing_or_pruned_group_is_explained(url, rollbook):
 def test_advantages_are_those_of_the_log(finished, rollbook):
     rows = finished.query("SELECT * FROM training_log WHERE step = 2")
     out = rollbook("show", finished.run_dir, rows[0]["group_id"]).out
-    own = [f"{row['advantage']:+.3f}" for row in rows if row["group_id"] == rows[0]["group_id"]]
-    assert [part.split()[0] for part in out.split("step 2 with advantage ")[1:]] == own
+    advantages = [f"{row['advantage']:+.3f}" for row in rows if row["group_id"] == rows[0]["group_id"]]
+    assert [part.split()[0] for part in out.split("step 2 with advantage ")[1:]] == advantages
 
 
 def test_a_password_is_never_printed():

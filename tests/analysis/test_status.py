@@ -15,15 +15,15 @@ from tests.records import group
 
 def test_groups_are_counted_by_state_and_drops_by_reason(url, rollbook):
     groups = [group(n, (1.0, 1.0) if n in (2, 3) else (0.0, 1.0)) for n in range(7)]
-    seqs = stories.store(url, groups, ["drop_equal_rewards"])
+    group_pks = stories.store(url, groups, ["drop_equal_rewards"])
     stories.store(url, [group("held out")], evaluation=True)
-    stories.train(url, 1, seqs[:2], {"train/tokens": 30, "time/step": 2})
+    stories.train(url, 1, group_pks[:2], {"train/tokens": 30, "time/step": 2})
     with open_buffer(url) as buffer:
         buffer.lease(1)
-        now = json.loads(rollbook("status", url, "--json").out)
+        status = json.loads(rollbook("status", url, "--json").out)
     counts = {"ready": 2, "leased": 1, "trained": 2, "dropped": 2, "outside_where": 0, "eval": 1, "pruned": 0}
-    assert (now["step"], now["groups"], now["drops"]) == (1, counts, {"drop_equal_rewards": 2})
-    assert now["tokens_per_second"]["trained"] == 15
+    assert (status["step"], status["groups"], status["drops"]) == (1, counts, {"drop_equal_rewards": 2})
+    assert status["tokens_per_second"]["trained"] == 15
 
     stories.write(url, retention.prune, 0)
     text = rollbook("status", url).out
@@ -37,10 +37,10 @@ def test_an_empty_buffer_has_a_status_and_no_findings(buffer, url, rollbook):
 
 
 def test_a_finished_run(finished, rollbook):
-    now = json.loads(rollbook("status", finished.run_dir, "--json").out)
-    assert (now["state"], now["step"], now["steps"], now["workers"]) == ("finished", 6, 6, [])
-    assert now["versions"] == {"published": 6, "sampled": 6, "evaluated": 6}
-    assert min(now["tokens_per_second"].values()) > 0
+    status = json.loads(rollbook("status", finished.run_dir, "--json").out)
+    assert (status["state"], status["step"], status["steps"], status["workers"]) == ("finished", 6, 6, [])
+    assert status["versions"] == {"published": 6, "sampled": 6, "evaluated": 6}
+    assert min(status["tokens_per_second"].values()) > 0
 
 
 def test_it_says_what_a_worker_waits_for_and_notices_its_death(project, rollbook):

@@ -29,7 +29,9 @@ ROW = {"group_id": "a", "tokens": [1, 2], "action_mask": [0, 1], "finish_reason"
 
 def contents(url):
     with closing(connect(url, read_only=True)) as storage:
-        return [(own.group, list(own.judged), own.dropped_by) for page in read.pages(storage) for own in page]
+        return [
+            (stored.group, list(stored.judged), stored.dropped_by) for page in read.pages(storage) for stored in page
+        ]
 
 
 def lines(path):
@@ -75,13 +77,13 @@ def test_a_real_run_reads_the_same_in_sql_after_a_round_trip(finished, rollbook,
 @given(texts=st.lists(st.text(" '=-@\"\r\n\t,;\\\0\ud800\ufeff\u2028é1a", max_size=6), min_size=3, max_size=3))
 def test_any_text_survives_every_format(tmp_path_factory, texts):
     folder = tmp_path_factory.mktemp("text")
-    made = record(prompt=texts[0], stop_reason=texts[1], info={texts[1]: texts[2]}, response=texts[2])
+    original = record(prompt=texts[0], stop_reason=texts[1], info={texts[1]: texts[2]}, response=texts[2])
     with open_buffer(url := f"queue://{folder}") as buffer:
-        buffer.put([Group(id="'=a", experiences=[made])])
+        buffer.put([Group(id="'=a", experiences=[original])])
     for suffix in SUFFIXES:
         export.export(connect(url), folder / f"one.{suffix}", "records", None)
         [entry] = import_records.entries_of(folder / f"one.{suffix}")
-        assert entry.group == Group(id="'=a", experiences=[made])
+        assert entry.group == Group(id="'=a", experiences=[original])
 
 
 def test_where_selects_records(url, rollbook, tmp_path):
@@ -109,12 +111,14 @@ def test_sft_rows_are_whole_finished_training_episodes(book, rollbook, tmp_path)
     rows = [[tuple(message.values()) for message in row["messages"]] for row in lines(tmp_path / "sft.jsonl")]
     assert rows[0] == [("user", "What is shown?"), ("assistant", "zoom(2)"), ("tool", MARKUP), ("assistant", HOSTILE)]
     assert [row[1][1] for row in rows[1:]] == ["go", "2 go", "4 go", "4 go"]
-    assert "1 episodes that were cut off or failed, 1 episodes with images or other inputs, 1 held-out episodes" in out
+    assert "1 truncated or failed episodes, 1 episodes with images or other inputs, 1 held-out episodes" in out
 
 
 def test_a_preference_row_is_a_groups_best_against_its_worst(book, rollbook, tmp_path):
     out = rollbook("export", book, tmp_path / "pairs.jsonl", "--as", "preference").out
-    rows = [{name: own[-1]["content"] for name, own in row.items()} for row in lines(tmp_path / "pairs.jsonl")]
+    rows = [
+        {name: messages[-1]["content"] for name, messages in row.items()} for row in lines(tmp_path / "pairs.jsonl")
+    ]
     assert rows == [
         {"prompt": "What is shown?", "chosen": HOSTILE, "rejected": "nothing"},
         {"prompt": "1+1", "chosen": "2 go", "rejected": "=3"},
@@ -174,7 +178,7 @@ def test_memory_does_not_follow_the_size_of_the_run(tmp_path, monkeypatch, suffi
         (["a.xlsx"], "must end in .parquet, .jsonl or .csv"),
         (["a.csv", "--where", "rewrd > 0"], "no such column: rewrd"),
         (["a.parquet", "--where", "reward > 99"], "no record matches"),
-        (["a.jsonl", "--as", "sft", "--where", "split = 'eval'"], "left out were 2 held-out episodes"),
+        (["a.jsonl", "--as", "sft", "--where", "split = 'eval'"], "skipped 2 held-out episodes"),
         (["taken.jsonl"], "exists already"),
     ],
 )
@@ -198,8 +202,9 @@ def test_a_failed_export_leaves_no_file(book, rollbook, tmp_path, monkeypatch, a
         ([ROW | {"action_mask": [1]}], "action_mask has 1 entries, but there are 2 tokens"),
         ([ROW | {"reward": float("nan")}], "reward must be a finite number"),
         ([ROW | {"reward": "1,5"}], "reward must be a number, written as 1234.5, not '1,5'"),
-        ([ROW, ROW | {"group_id": "b"}, ROW], "line 3: the rows of group a do not stand together"),
+        ([ROW, ROW | {"group_id": "b"}, ROW], "line 3: the rows of group a are not consecutive"),
         ([ROW | {"inputs": [{"name": "x", "dtype": "O", "shape": [1], "data": "AAAAAAAAAAA="}]}], "inputs must be"),
+        ([ROW | {"inputs": [{"name": "x", "dtype": "u1", "shape": [1], "data": "?"}]}], "inputs must be"),
         ([ROW | {"verdict": {"action_mask": [1, 1]}}], "unmasks tokens"),
         ([ROW | {"verdict": {"tokens": [3, 4]}}], "verdict must be"),
         ([ROW | {"split": "test"}], "split must be train or eval"),

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollbook.data import delimited, json_rows, readers
+from rollbook.data import delimited, readers
 from rollbook.data.delimited import DecimalCommas
 from rollbook.errors import ConfigError
 from tests.records import read_tasks
@@ -121,17 +121,17 @@ def test_decimal_commas_become_points_in_numbers_only():
     numbers = {"0,5": "0.5", "1,500": "1.500", "-1.234,5": "-1234.5", "1\u00a0234,5": "1234.5", "1.500": "1500"}
     numbers |= {"1,6E-19": "1.6E-19", "12,5 %": "12.5 %", "€ 3,50": "€ 3.50", "9,8 m/s2": "9.8 m/s2"}
     others = ["1,2,3", "(1,2)", "1, 2", "1,2 or 3,4", "A,B", "0.500", "3.14", "007", None]
-    commas = DecimalCommas.found_in(";", numbers)
+    commas = DecimalCommas.detect(";", numbers)
     assert {text: commas.convert(text) for text in numbers} == numbers
     assert list(map(commas.convert, others)) == others
-    assert DecimalCommas.found_in(";", ["3.141", "2"]).convert("3.141") == "3.141"
+    assert DecimalCommas.detect(";", ["3.141", "2"]).convert("3.141") == "3.141"
 
 
 def test_without_semicolons_decimal_commas_need_proof():
-    assert DecimalCommas.found_in("\t", ["0,5", "1,500", "7"]).convert("1,500") == "1.500"
-    assert DecimalCommas.found_in("\t", ["1,3", "1,500"]) is None
-    assert DecimalCommas.found_in(",", ["0,5", "1,2,3"]) is None
-    assert DecimalCommas.found_in(None, ["0,5"]) is None
+    assert DecimalCommas.detect("\t", ["0,5", "1,500", "7"]).convert("1,500") == "1.500"
+    assert DecimalCommas.detect("\t", ["1,3", "1,500"]) is None
+    assert DecimalCommas.detect(",", ["0,5", "1,2,3"]) is None
+    assert DecimalCommas.detect(None, ["0,5"]) is None
 
 
 def generated(size):
@@ -140,9 +140,9 @@ def generated(size):
 
 @pytest.mark.parametrize("kind", ["jsonl", "json", "csv", "tsv", "parquet", "function"])
 def test_every_format_has_the_same_limit_on_a_row(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(json_rows, "MAX_LINE_CHARACTERS", 1000)
-    monkeypatch.setattr(delimited, "MAX_LINE_CHARACTERS", 1000)
-    monkeypatch.setattr(json_rows, "CHUNK", 300)
+    monkeypatch.setattr(readers, "MAX_ROW_CHARACTERS", 1000)
+    monkeypatch.setattr(delimited, "MAX_ROW_CHARACTERS", 1000)
+    monkeypatch.setattr(readers, "JSON_CHUNK_CHARACTERS", 300)
 
     def read(size):
         table, path = generated(size), tmp_path / f"a.{kind}"

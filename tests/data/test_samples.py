@@ -12,12 +12,10 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    folder, words = (
-        tmp_path_factory.mktemp("model"),
-        transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"),
-    )
-    config = transformers.LlamaConfig(vocab_size=len(words), eos_token_id=words.eos_token_id, **tiny.GROUPED)
-    for part in (transformers.LlamaForCausalLM(config), words):
+    folder = tmp_path_factory.mktemp("model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **tiny.GROUPED)
+    for part in (transformers.LlamaForCausalLM(config), tokenizer):
         part.save_pretrained(folder)
     return folder
 
@@ -47,7 +45,9 @@ def test_a_published_file_trains_with_no_conversion(tmp_path, model, samples, na
         "explorer.stop=[e]",
     ]
     with Project(tmp_path, model) as project:
-        project.finish(*(project.start(side, *settings) for side in ["train"] + ["explore"] * (algorithm == "grpo")))
+        project.finish(
+            *(project.start(command, *settings) for command in ["train"] + ["explore"] * (algorithm == "grpo"))
+        )
         assert project.step() == 2 and column(project, "SELECT count(*) FROM failures") == [0]
 
 

@@ -1,44 +1,46 @@
-"""Written conversations as ids and masks."""
+"""Tokenizing SFT conversations, and the loss mask on their assistant turns."""
 
 import pytest
 
 from rollbook import RollbookError, Task
-from rollbook.data.sft import record_of
+from rollbook.data.sft import tokenize_conversation
 from rollbook.policy.tokenizer import ChatTokenizer
-from tests.data.test_columns import SYSTEM, TOOL, WITH_A_CALL, reply, user
+from tests.data.test_columns import SYSTEM, TOOL, WITH_A_CALL, assistant, user
 from tests.explorer import stage
 from tests.policy import tiny_vlm
 from tests.policy.test_vision import image, text
 
-TURNS = [SYSTEM, user("so"), reply("so"), user("and so"), reply("<think>hm</think>so so")]
-WRITTEN = "'\\n' + message.content -"
+TURNS = [SYSTEM, user("so"), assistant("so"), user("and so"), assistant("<think>hm</think>so so")]
+CONTENT = "'\\n' + message.content -"
 
 
-def spans(vocabulary, record):
-    flips = [
-        at for at in range(1, len(record.tokens) + 1) if record.action_mask[at - 1] != (*record.action_mask, 0)[at]
+def spans(tokenizer, record):
+    edges = [
+        index
+        for index in range(1, len(record.tokens) + 1)
+        if record.action_mask[index - 1] != (*record.action_mask, 0)[index]
     ]
-    return [vocabulary.decode(record.tokens[start:end]) for start, end in zip(flips[::2], flips[1::2], strict=True)]
+    return [tokenizer.decode(record.tokens[start:end]) for start, end in zip(edges[::2], edges[1::2], strict=True)]
 
 
 def encode(messages, template=stage.TEMPLATE, tools=()):
-    vocabulary = ChatTokenizer(stage.tokenizer(template=template))
-    record = record_of(vocabulary, messages, tools, 9999)
-    assert vocabulary.render(messages, tools, finished=True).startswith(vocabulary.decode(record.tokens))
-    return spans(vocabulary, record)
+    tokenizer = ChatTokenizer(stage.tokenizer(template=template))
+    record = tokenize_conversation(tokenizer, messages, tools, 9999)
+    assert tokenizer.render(messages, tools, finished=True).startswith(tokenizer.decode(record.tokens))
+    return spans(tokenizer, record)
 
 
 def test_only_the_assistants_turns_are_trained_each_with_its_eos():
     assert encode(TURNS) == encode(TURNS, None) == ["so<|im_end|>", "<think>hm</think>so so<|im_end|>"]
-    assert encode([user("a"), reply("b", weight=0), user("c"), reply("d"), user("e")]) == ["d<|im_end|>"]
+    assert encode([user("a"), assistant("b", weight=0), user("c"), assistant("d"), user("e")]) == ["d<|im_end|>"]
 
 
-def test_a_template_that_removes_earlier_thinking_or_opens_a_reply_itself_gets_the_right_mask():
+def test_a_template_that_removes_earlier_thinking_or_opens_a_response_itself_gets_the_right_mask():
     forgetful = stage.TEMPLATE.replace(
-        WRITTEN, "'\\n' + (message.content if loop.last else message.content.split('</think>')[-1]) -"
+        CONTENT, "'\\n' + (message.content if loop.last else message.content.split('</think>')[-1]) -"
     )
     opening = stage.TEMPLATE.replace("'<|im_start|>assistant\\n'", "'<|im_start|>assistant\\n<think>'")
-    assert encode([*TURNS, user("more"), reply("end")], forgetful) == [
+    assert encode([*TURNS, user("more"), assistant("end")], forgetful) == [
         "so<|im_end|>",
         "so so<|im_end|>",
         "end<|im_end|>",
@@ -55,17 +57,17 @@ def test_a_tool_call_is_trained_and_its_result_is_not():
 
 
 def test_one_question_gives_the_same_ids_for_sft_and_for_a_rollout(tmp_path):
-    for on, content in (
+    for policy, content in (
         (stage.policy(), "Well?"),
         (tiny_vlm.load(tiny_vlm.save("idefics3", tmp_path)), [image(0), text("a")]),
     ):
-        [sampled] = stage.records("single_turn", ["so"], Task(prompt=[user(content)]), on=on)
-        written = record_of(on.vocabulary, [user(content), reply("so")], (), 9999)
-        assert (written.tokens.tolist(), written.action_mask.tolist()) == (
+        [sampled] = stage.records("single_turn", ["so"], Task(prompt=[user(content)]), on=policy)
+        example = tokenize_conversation(policy.vocabulary, [user(content), assistant("so")], (), 9999)
+        assert (example.tokens.tolist(), example.action_mask.tolist()) == (
             sampled.tokens.tolist(),
             sampled.action_mask.tolist(),
         )
-        assert written.inputs.keys() == sampled.inputs.keys() and on.validate_record(written) is None
+        assert example.inputs.keys() == sampled.inputs.keys() and policy.validate_record(example) is None
 
 
 def test_a_template_that_ends_no_turn_with_an_eos_is_refused():

@@ -1,16 +1,21 @@
-"""What the checks share: a finding is the rows of one query over the public views."""
+"""What the doctor's checks share. A finding consists of the rows of one SQL query, which users can run themselves."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
-from rollbook.buffer.schema import EVAL
+from rollbook.buffer.schema import EVAL, Row
 from rollbook.buffer.storages.base import Storage
 from rollbook.experience import EXPERT
 
-EXAMPLES = 3
-_TRAINING = "split = 'train'"  # in a check's query, this stands for the records that the run is judged by
+MAX_EXAMPLES = 3
+
+# Examples from `trainer.expert` would dilute every rate. The stored format marks them only by their group's id.
+_NOT_EXPERT = f"NOT LIKE '{EXPERT}:%'"
+IS_ROLLOUT = f"split = 'train' AND group_id {_NOT_EXPERT}"  # a condition on `experiences`
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -18,21 +23,21 @@ class Finding:
     check: str
     serious: bool
     summary: str
-    count: int  # the rows of `sql`
-    examples: list[dict[str, Any]]  # the first of them
+    count: int  # the number of rows that `sql` returns
+    examples: list[Row]  # the first of those rows
     sql: str
     help: str
 
 
 @dataclass
 class QueryResult:
-    """What one pass over a query's rows keeps: memory does not grow with their number."""
+    """A summary of a query's rows, whose size does not grow with their number."""
 
     sql: str
     count: int = 0
-    examples: list[dict[str, Any]] = field(default_factory=list)
-    by_version: Counter[int] = field(default_factory=Counter)
-    sums: Counter[Any] = field(default_factory=Counter)
+    examples: list[Row] = field(default_factory=list)
+    by_version: Counter[int] = field(default_factory=Counter)  # rows, by their `version` column
+    sums: Counter[str] = field(default_factory=Counter)
 
     def finding(self, check: str, serious: bool, summary: str, help: str) -> Finding:
         return Finding(check, bool(serious), summary, self.count, self.examples, self.sql, help)
@@ -40,7 +45,7 @@ class QueryResult:
 
 @dataclass(frozen=True)
 class Rates:
-    """A share of the whole run, of its first quarter of policy versions, and of its last."""
+    """How often something happened in the whole run, in the first quarter of its policy versions, and in the last."""
 
     overall: float
     early: float
@@ -57,52 +62,52 @@ class Rates:
 
 
 class RunStats:
-    """A run under examination, with the totals by policy version that several checks need."""
+    """Runs the checks' queries, and holds the rollouts' totals by policy version, which rates are divided by."""
 
     def __init__(self, storage: Storage) -> None:
-        self.storage, self._training = storage, _TRAINING
-        if self.rows(f"SELECT 1 FROM groups WHERE id LIKE '{EXPERT}:%' LIMIT 1"):  # they would dilute every share
-            self._training += f" AND group_id NOT LIKE '{EXPERT}:%'"
+        self.storage = storage
         self.records, self.episodes, self.tokens, self.groups = (Counter[int]() for _ in range(4))
-        for version, records, episodes, tokens in self.rows(
+        for version, records, episodes, tokens in self.fetch(
             "SELECT coalesce(policy_version, 0), count(*), sum(CASE WHEN turn = 0 THEN 1 ELSE 0 END), "
-            "sum(response_tokens) FROM experiences WHERE split = 'train' GROUP BY 1"
+            f"sum(response_tokens) FROM experiences WHERE {IS_ROLLOUT} GROUP BY 1"
         ):
             self.records[version], self.episodes[version], self.tokens[version] = records, episodes, tokens
-        for version, groups in self.rows(
-            f"SELECT coalesce(policy_version, 0), count(*) FROM groups WHERE state < {EVAL} "
-            f"AND id NOT LIKE '{EXPERT}:%' GROUP BY 1"
+        for version, groups in self.fetch(
+            "SELECT coalesce(policy_version, 0), count(*) FROM groups "
+            f"WHERE state < {EVAL} AND id {_NOT_EXPERT} GROUP BY 1"
         ):
             self.groups[version] = groups
-        self.early, self.recent = quarters(sorted(self.records))
+        self.early_versions, self.recent_versions = first_and_last_quarter(sorted(self.records))
 
-    def rows(self, sql: str) -> list[Any]:
-        with self.storage.query(sql.replace(_TRAINING, self._training)) as (_, rows):
+    def fetch(self, sql: str) -> list[Sequence[Any]]:
+        with self.storage.query(sql) as (_, rows):
             return list(rows)
 
-    def listing(self, sql: str, add: Callable[[dict[str, Any]], dict[Any, Any]] | None = None) -> QueryResult:
-        """Count a query's rows, also by their `version`. `add` gives what each row adds to the sums."""
-        listing = QueryResult(" ".join(sql.replace(_TRAINING, self._training).split()))
-        with self.storage.query(listing.sql) as (columns, rows):
+    def summarize(self, sql: str, to_sum: Callable[[Row], Mapping[str, int]] | None = None) -> QueryResult:
+        """Count a query's rows and keep the first few. `to_sum` returns what a row adds to the result's `sums`."""
+        result = QueryResult(" ".join(sql.split()))
+        with self.storage.query(result.sql) as (columns, rows):
             for values in rows:
                 row = dict(zip(columns, values, strict=True))
-                listing.count += 1
-                listing.by_version[row.get("version") or 0] += 1
-                if add:
-                    listing.sums.update(add(row))
-                if listing.count <= EXAMPLES:
-                    listing.examples.append(row)
-        return listing
+                result.count += 1
+                result.by_version[row.get("version") or 0] += 1
+                if to_sum:
+                    result.sums.update(to_sum(row))
+                if result.count <= MAX_EXAMPLES:
+                    result.examples.append(row)
+        return result
 
-    def shares(self, parts: Counter[int], wholes: Counter[int]) -> Rates:
-        def share(versions: Any) -> float:
-            part = sum(parts[version] for version in versions)
-            return part / max(1, part, sum(wholes[version] for version in versions))
+    def rates(self, result: QueryResult, totals: Counter[int]) -> Rates:
+        """Return a query's rows as a fraction of `totals`, such as `self.episodes`."""
 
-        return Rates(share({*parts, *wholes}), share(self.early), share(self.recent))
+        def rate(versions: Collection[int]) -> float:
+            count = sum(result.by_version[version] for version in versions)
+            return count / max(1, count, sum(totals[version] for version in versions))
+
+        return Rates(rate({*result.by_version, *totals}), rate(self.early_versions), rate(self.recent_versions))
 
 
-def quarters(ordered: list[Any]) -> tuple[list[Any], list[Any]]:
-    """The first and the last quarter. Of fewer than four, too few for a trend, each is the whole."""
-    size = len(ordered) // 4 or len(ordered)
-    return ordered[:size], ordered[len(ordered) - size :]
+def first_and_last_quarter(values: list[T]) -> tuple[list[T], list[T]]:
+    """With fewer than four values, which are too few for a trend, both quarters are the whole list."""
+    size = len(values) // 4 or len(values)
+    return values[:size], values[len(values) - size :]

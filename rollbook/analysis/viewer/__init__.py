@@ -1,1 +1,1 @@
-"""`rollbook view`: `server` holds the routes, and `static/` the page, which puts all that it gets into text nodes."""
+"""`rollbook view`: server.py has the routes, and static/ has the page, which never inserts a run's text as markup."""

@@ -1,4 +1,4 @@
-"""What the group page shows beyond `rollbook show`: each token with its logprob and mask, and the pictures."""
+"""What the viewer's group page adds to `rollbook show`: each token with its logprob and mask, and the images."""
 
 import base64
 import contextlib
@@ -17,106 +17,112 @@ from rollbook.analysis.show import GroupHistory, describe
 from rollbook.experience import Experience
 from rollbook.utils.token_arrays import shared_prefix
 
-EPISODES = 32  # on one page, at most
-TOKENS = 40_000  # a page ends with the episode that passes this
-PIXELS = 384  # a picture's longer side
-FRAMES = 8  # of a video, evenly spaced
+PAGE_EPISODES = 32
+PAGE_TOKENS = 40_000  # A page ends with the episode that exceeds this.
+THUMBNAIL_PIXELS = 384
+VIDEO_FRAMES = 8
 
-CONTEXT, MASKED, TRAINS = range(3)
+CONTEXT, MASKED, TRAINED = range(3)  # a token's role, in the order of ROLES in static/group.js
 
 
 class TokenDecoder:
-    """Turns ids into text with a model's `tokenizer.json`, if this machine has it. It downloads nothing."""
+    """Decodes token ids with a model's `tokenizer.json`, if this machine has it. It downloads nothing."""
 
     def __init__(self, *models: str) -> None:
-        """`models` are folders or Hugging Face names, to be tried in order."""
+        """`models` are folders or Hugging Face names, which are tried in order."""
         self._models = models
-        self._tokenizer: Any = None
+        self._tokenizer: Tokenizer | None = None
 
-    def load(self) -> Any:
+    def load(self) -> Tokenizer | None:
         for model in self._models:
             if self._tokenizer is not None:
                 break
-            with contextlib.suppress(Exception):  # tokenizers raises nothing narrower
-                own = Path(model, "tokenizer.json")
-                path = str(own) if own.is_file() else try_to_load_from_cache(model, own.name)
+            with contextlib.suppress(Exception):  # The tokenizers library raises nothing narrower.
+                local_file = Path(model, "tokenizer.json")
+                path = local_file if local_file.is_file() else try_to_load_from_cache(model, local_file.name)
                 self._tokenizer = Tokenizer.from_file(str(path))
         return self._tokenizer
 
-    def spell(self, record: Experience, since: int, start: int) -> tuple[str, list[str]] | None:
-        """The text of the tokens from `since` to `start`, and each later token's own. None if they are no text."""
+    def decode(self, record: Experience, context_start: int, response_start: int) -> tuple[str, list[str]] | None:
+        """Return the context as one text and the response as one text per token, or None if the ids are not text."""
         tokenizer, ids = self.load(), record.tokens.tolist()
-        if not tokenizer or not start or tokenizer.id_to_token(max(ids)) is None:
+        if not tokenizer or not response_start or tokenizer.id_to_token(max(ids)) is None:
             return None
         stream, pieces = DecodeStream(skip_special_tokens=False), []
-        for id_ in ids[start - 1 :]:  # one early, because a text's first token loses its space
+        for token_id in ids[response_start - 1 :]:  # Start one early, because the first token loses its leading space.
             try:
-                pieces.append(stream.step(tokenizer, id_) or "")  # a character goes to the token that completes it
-            except Exception:  # bytes that are no UTF-8
+                pieces.append(stream.step(tokenizer, token_id) or "")  # A character goes to the token that ends it.
+            except Exception:  # The bytes are not valid UTF-8.
                 stream = DecodeStream(skip_special_tokens=False)
                 pieces.append("\ufffd")
-        return tokenizer.decode(ids[since:start], skip_special_tokens=False), pieces[1:]
+        return tokenizer.decode(ids[context_start:response_start], skip_special_tokens=False), pieces[1:]
 
 
-def side_by_side(told: GroupHistory, first: int, speller: TokenDecoder) -> dict[str, Any]:
-    """The group's episodes from the `first` on, as many as fit a page. Each picture is sent once."""
-    group, generated = describe(told), told.stored.generated
-    pictures: list[tuple[np.ndarray, list[str]]] = []
-    shown: list[dict[str, Any]] = []
-    tokens = 0
-    for episode in group["episodes"][first : first + EPISODES]:
-        if tokens > TOKENS:
+def group_page(history: GroupHistory, first_episode: int, decoder: TokenDecoder) -> dict[str, Any]:
+    """Describe as many of a group's episodes as fit a page. Turns refer to images by index, so each is sent once."""
+    group = describe(history)
+    images: list[np.ndarray] = []
+    episodes = []
+    token_count = 0
+    for episode in group["episodes"][first_episode : first_episode + PAGE_EPISODES]:
+        if token_count > PAGE_TOKENS:
             break
-        earlier = None
+        previous = None
         for turn in episode["turns"]:
-            record = generated[turn["position"]]
-            turn |= _tokens(record, earlier, turn["spans"], speller)
-            new = [name for name in record.inputs if not (earlier and name in earlier.inputs)]
-            names = [name for name in new if _is_picture(name, record)]
-            turn["pictures"] = {name: _place(record.inputs[name], pictures) for name in names}
-            tokens, earlier = tokens + len(turn["pieces"]), record
-        shown.append(episode)
-    return group | {"episodes": shown, "total": len(group["episodes"]), "pictures": [urls for _, urls in pictures]}
+            record = history.stored.generated[turn["position"]]
+            turn |= _describe_tokens(record, previous, turn["spans"], decoder)
+            turn["images"] = {
+                name: _find_or_append(array, images)
+                for name, array in record.inputs.items()
+                if _is_image_or_video(name, array) and not (previous and name in previous.inputs)
+            }
+            token_count += len(turn["pieces"])
+            previous = record
+        episodes.append(episode)
+    return group | {"episodes": episodes, "total": len(group["episodes"]), "images": list(map(_thumbnails, images))}
 
 
-def _tokens(
-    record: Experience, earlier: Experience | None, spans: Sequence[Any], speller: TokenDecoder
-) -> dict[str, Any]:
-    start = int(record.action_mask.argmax()) if record.action_mask.any() else len(record.tokens)
-    since = min(start, shared_prefix(earlier.tokens, record.tokens)) if earlier else 0
-    spelled = speller.spell(record, since, start)
-    context, pieces = spelled or ("", [str(id_) for id_ in record.tokens[start:].tolist()])
+def _describe_tokens(
+    record: Experience, previous: Experience | None, trained_spans: Sequence[tuple[int, int]], decoder: TokenDecoder
+) -> dict[str, object]:
+    """Describe a turn's response by token, and the part of its context that the previous turn did not have."""
+    response_start = int(record.action_mask.argmax()) if record.action_mask.any() else len(record.tokens)
+    context_start = min(response_start, shared_prefix(previous.tokens, record.tokens)) if previous else 0
+    decoded = decoder.decode(record, context_start, response_start)
+    context, pieces = decoded or ("", list(map(str, record.tokens[response_start:].tolist())))
     roles = np.where(record.action_mask, MASKED, CONTEXT)
-    for low, high in spans:
-        roles[low:high] = TRAINS
-    logprobs = None if record.logprobs is None else record.logprobs[start:].astype(float).round(3).tolist()
+    for start, end in trained_spans:
+        roles[start:end] = TRAINED
+    logprobs = None if record.logprobs is None else record.logprobs[response_start:].astype(float).round(3).tolist()
     return {
-        "spelled": bool(spelled),
+        "decoded": bool(decoded),
         "context": context,
         "pieces": pieces,
-        "roles": roles[start:].tolist(),
+        "roles": roles[response_start:].tolist(),
         "logprobs": logprobs,
     }
 
 
-def _is_picture(name: str, record: Experience) -> bool:
-    array = record.inputs[name]
+def _is_image_or_video(name: str, array: np.ndarray) -> bool:
     axes = {"image": 3, "video": 4}.get(name.partition("/")[0])
     return array.ndim == axes and array.dtype == np.uint8 and array.shape[-1] == 3 and array.size > 0
 
 
-def _place(array: np.ndarray, pictures: list[tuple[np.ndarray, list[str]]]) -> int:
-    for place, (known, _) in enumerate(pictures):
-        if known is array or np.array_equal(known, array):
-            return place
+def _find_or_append(array: np.ndarray, arrays: list[np.ndarray]) -> int:
+    for index, other in enumerate(arrays):
+        if other is array or np.array_equal(other, array):
+            return index
+    arrays.append(array)
+    return len(arrays) - 1
+
+
+def _thumbnails(array: np.ndarray) -> list[str]:
+    """Return a PNG data URL for an image, or one for each of a few evenly spaced frames of a video."""
     frames = array if array.ndim == 4 else array[None]
-    chosen = np.linspace(0, len(frames) - 1, min(FRAMES, len(frames))).round().astype(int)
-    pictures.append((array, [_data_url(frames[at]) for at in chosen]))
-    return len(pictures) - 1
-
-
-def _data_url(pixels: np.ndarray) -> str:
-    image, sink = Image.fromarray(pixels), io.BytesIO()
-    image.thumbnail((PIXELS, PIXELS))
-    image.save(sink, "PNG", compress_level=1)
-    return f"data:image/png;base64,{base64.b64encode(sink.getvalue()).decode()}"
+    urls = []
+    for index in np.linspace(0, len(frames) - 1, min(VIDEO_FRAMES, len(frames))).round().astype(int):
+        image, png = Image.fromarray(frames[index]), io.BytesIO()
+        image.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
+        image.save(png, "PNG", compress_level=1)
+        urls.append(f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}")
+    return urls

@@ -1,58 +1,62 @@
-import { address, badge, el, ending, fate, link, number, paged, reward, row, sameReward, table } from "./parts.js";
+import {
+  badge, el, finishBadge, formatNumber, formatReward, link, pageUrl, pagedList, row, sameReward, stateBadge, table,
+} from "./components.js";
 
-const KINDS = ["trained", "ready", "leased", "dropped", "eval", "cut_off", "failed"];
+const KINDS = ["trained", "ready", "leased", "dropped", "eval", "truncated", "failed"];
 
-export async function groups(place, query) {
+export async function groupsPage(page, query) {
   const filters = Object.fromEntries(["kind", "text", "where"].map((name) => [name, query.get(name) ?? ""]));
   const option = (value) =>
-    el("option", { value, selected: value === filters.kind }, value.replace("_", " ") || "any record");
+    el("option", { value, selected: value === filters.kind }, value || "any record");
   const field = (name, placeholder) =>
     el("input", { name, placeholder, "aria-label": placeholder, value: filters[name] });
   const submit = (event) => {
     event.preventDefault();
-    location.hash = address("groups", new FormData(form));
+    location.hash = pageUrl("groups", new FormData(form));
   };
   const form = el(
     "form",
     { submit },
     el("select", { name: "kind", "aria-label": "Kind of record", change: submit }, ["", ...KINDS].map(option)),
-    field("text", "Text in the id, prompt or reply"),
+    field("text", "Text in the id, prompt or response"),
     field("where", "SQL condition, such as reward < 0"),
     el("button", {}, "Filter"),
   );
   const list = table(["group", "task", "version", "state", "records", "mean reward", "range", "prompt"], []);
-  place.append(form, list);
-  await paged(place, "groups", filters, (group) =>
+  page.append(form, list);
+  await pagedList(page, "groups", filters, (group) =>
     list
       .querySelector("tbody")
       .append(
         row([
           link("group", group.id),
           link("task", group.task_id),
-          number(group.policy_version),
-          fate(group),
-          [number(group.records), " ", group.cut_off > 0 && badge(`${group.cut_off} CUT OFF`, "bad")],
-          number(group.reward),
-          !sameReward(group.least, group.most) && `${number(group.least)} to ${number(group.most)}`,
+          formatNumber(group.policy_version),
+          stateBadge(group),
+          [formatNumber(group.records), " ", group.truncated > 0 && badge(`${group.truncated} TRUNCATED`, "bad")],
+          formatNumber(group.reward),
+          !sameReward(group.min_reward, group.max_reward) &&
+            `${formatNumber(group.min_reward)} to ${formatNumber(group.max_reward)}`,
           el("div", { class: "line" }, group.prompt),
         ]),
       ),
   );
 }
 
-export async function task(place, query) {
-  const [prompt, list] = [el("div", { class: "text prompt" }), el("div")];
-  place.append(el("h1", {}, `Task ${query.get("id")}`), prompt, list);
-  const reply = (record) =>
+export async function taskPage(page, query) {
+  const prompt = el("div", { class: "text prompt" });
+  const list = el("div");
+  page.append(el("h1", {}, `Task ${query.get("id")}`), prompt, list);
+  const responseCard = (record) =>
     el(
       "article",
-      { class: record.truncate_status ? "card cut" : "card" },
+      { class: record.truncate_status ? "card truncated" : "card" },
       el(
         "header",
         {},
-        el("b", {}, reward(record.reward)),
+        el("b", {}, formatReward(record.reward)),
         record.turn > 0 && badge(`turn ${record.turn}`),
-        ending(record),
+        finishBadge(record),
       ),
       el(
         "div",
@@ -60,11 +64,12 @@ export async function task(place, query) {
         record.response || el("span", { class: "quiet" }, `${record.response_tokens} token(s), no text`),
       ),
     );
-  await paged(place, "task", { id: query.get("id") }, (group) => {
+  await pagedList(page, "task", { id: query.get("id") }, (group) => {
     prompt.textContent ||= group.prompt;
-    const version = group.policy_version === null ? "No version" : `Version ${number(group.policy_version)}`;
-    const rest = group.records - group.replies.length;
-    const figures = `mean ${reward(group.reward)}${rest ? `; ${number(rest)} more records in the group` : ""}`;
+    const version = group.policy_version === null ? "No version" : `Version ${formatNumber(group.policy_version)}`;
+    const notShown = group.records - group.responses.length;
+    const more = notShown ? `; ${formatNumber(notShown)} more records in the group` : "";
+    const summary = `mean ${formatReward(group.reward)}${more}`;
     list.append(
       el(
         "h2",
@@ -73,11 +78,11 @@ export async function task(place, query) {
         " ",
         link("group", group.id),
         " ",
-        fate(group),
+        stateBadge(group),
         " ",
-        el("span", { class: "quiet" }, figures),
+        el("span", { class: "quiet" }, summary),
       ),
-      el("div", { class: "replies" }, group.replies.map(reply)),
+      el("div", { class: "responses" }, group.responses.map(responseCard)),
     );
   });
 }

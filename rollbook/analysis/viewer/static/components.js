@@ -1,4 +1,5 @@
-// What the pages share. Elements are made only by `el` and `svg`, whose strings become text nodes, never markup.
+// The elements and helpers that the pages share. Only `el` and `svg` create elements, and they insert strings as text
+// nodes, so a model's output is never parsed as markup.
 
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -14,45 +15,45 @@ export const el = (tag, attributes = {}, ...children) => fill(document.createEle
 export const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-export async function ask(route, parameters = {}, options = {}) {
+export async function fetchApi(route, parameters = {}, options = {}) {
   const response = await fetch(`api/${route}?${new URLSearchParams(parameters)}`, options).catch(() => {
-    throw new Error("The viewer does not answer. Is `rollbook view` still running?");
+    throw new Error("The viewer is not responding. Is `rollbook view` still running?");
   });
-  const answer = await response.json().catch(() => ({}));
-  if (!response.ok) throw new Error(answer.error ?? `The viewer refused the request (${response.status}).`);
-  return answer;
+  const body = await response.json().catch(() => ({}));
+  if (!response.ok) throw new Error(body.error ?? `The viewer refused the request (${response.status}).`);
+  return body;
 }
 
-export const address = (page, parameters) => `#${page}?${new URLSearchParams(parameters)}`;
-export const link = (page, id) => id && el("a", { href: address(page, { id }) }, id);
+export const pageUrl = (page, parameters) => `#${page}?${new URLSearchParams(parameters)}`;
+export const link = (page, id) => id && el("a", { href: pageUrl(page, { id }) }, id);
 export const badge = (text, tone = "") => el("span", { class: `badge ${tone}` }, text);
-export const problem = (error) => el("p", { class: "error", role: "alert" }, error.message);
-export const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, seconds * 1000));
+export const errorBox = (error) => el("p", { class: "error", role: "alert" }, error.message);
+export const sleep = (seconds) => new Promise((resolve) => setTimeout(resolve, seconds * 1000));
 
-export function number(value, digits = 3) {
+export function formatNumber(value, digits = 3) {
   if (typeof value !== "number") return value ?? "–";
   if (Number.isInteger(value) || Math.abs(value) >= 10 ** digits) return Math.round(value).toLocaleString("en");
   return Math.abs(value) < 1e-3 ? value.toExponential(1) : String(Number(value.toPrecision(digits)));
 }
 
-export const reward = (value) => (value === null ? "not judged" : `reward ${number(value)}`);
+export const formatReward = (value) => (value === null ? "no reward" : `reward ${formatNumber(value)}`);
 
-// The rule of rollbook/rounding.py: rewards that differ only by rounding are equal.
+// Rewards that differ only by rounding are equal, by the same rule as in rollbook/utils/rounding.py.
 export function sameReward(first, second) {
   if (typeof first !== "number" || typeof second !== "number") return first === second;
   const size = (Math.abs(first) + Math.abs(second)) / 2;
   return Math.abs(first - second) <= Math.max(1e-12 * (1 + size), Math.min(2.5e-7 * size, 1e-3));
 }
 
-export function fate(group) {
+export function stateBadge(group) {
   const tone = { trained: "good", dropped: "warn" }[group.state];
   return badge(group.state.replace("_", " ") + (group.dropped_by ? ` by ${group.dropped_by}` : ""), tone);
 }
 
-export function ending(record) {
+export function finishBadge(record) {
   const cause = record.stop_reason ? `: ${record.stop_reason}` : "";
   if (record.truncate_status === "prompt_truncated") return badge(`PROMPT TOO LONG${cause}`, "bad");
-  if (record.truncate_status) return badge(`CUT OFF${cause}`, "bad");
+  if (record.truncate_status) return badge(`TRUNCATED${cause}`, "bad");
   return badge(record.finish_reason + cause, record.finish_reason === "stop" ? "" : "bad");
 }
 
@@ -72,14 +73,14 @@ export const row = (cells) =>
     cells.map((cell) => el("td", {}, cell)),
   );
 
-// Rows of a query, with links from the ids of groups and tasks.
-export function results(columns, rows) {
-  const cell = (value, at) => {
-    const page = { group_id: "group", task_id: "task" }[columns[at]];
+// Renders a query's rows as a table, in which group ids and task ids are links.
+export function queryTable(columns, rows) {
+  const cell = (value, index) => {
+    const page = { group_id: "group", task_id: "task" }[columns[index]];
     if (value === null) return el("span", { class: "quiet" }, "NULL");
     if (typeof value === "string")
       return (typeof page === "string" && link(page, value)) || el("div", { class: "text" }, value);
-    return Number.isInteger(value) ? String(value) : String(number(value, 6));
+    return Number.isInteger(value) ? String(value) : String(formatNumber(value, 6));
   };
   return table(
     columns,
@@ -87,25 +88,26 @@ export function results(columns, rows) {
   );
 }
 
-// A list that the server hands over in parts. It asks on by itself until a part has enough in it.
-export async function paged(place, route, parameters, add) {
+// Loads a list of groups from the server, following its cursor until 20 more groups are shown or the list ends.
+export async function pagedList(page, route, parameters, addGroup) {
   const note = el("p", { class: "quiet" });
-  place.append(note);
+  page.append(note);
   let total = 0;
   async function load(before) {
-    const wanted = total + 20;
+    const target = total + 20;
     try {
       do {
-        note.textContent = before ? `Searching the ${number(before - 1)} older groups…` : "Searching…";
-        const part = await ask(route, { ...parameters, before });
-        part.groups.forEach(add);
-        [total, before] = [total + part.groups.length, part.before];
-      } while (before && total < wanted && place.isConnected);
+        note.textContent = before ? `Searching the ${formatNumber(before - 1)} older groups…` : "Searching…";
+        const result = await fetchApi(route, { ...parameters, before });
+        result.groups.forEach(addGroup);
+        total += result.groups.length;
+        before = result.before;
+      } while (before && total < target && page.isConnected);
     } catch (error) {
-      return note.replaceChildren(problem(error));
+      return note.replaceChildren(errorBox(error));
     }
     const more = el("button", { click: () => load(before) }, "Older groups");
-    note.replaceChildren(before ? more : total ? `${number(total)} group(s) in all.` : "No group matches.");
+    note.replaceChildren(before ? more : total ? `${formatNumber(total)} group(s) in all.` : "No group matches.");
   }
   await load(0);
 }
