@@ -12,7 +12,7 @@ from rollbook.buffer import read, write
 from rollbook.buffer.read import StoredGroup
 from rollbook.buffer.storages.base import Storage
 from rollbook.errors import RollbookError, describe_failure
-from rollbook.experience import Experience, Group, Task, episode_positions
+from rollbook.experience import DatasetTask, Experience, Group, Task, episode_positions
 from rollbook.operators.pipeline import Pipeline, failure_reason
 from rollbook.trainer.algorithms.base import Algorithm
 from rollbook.utils.rounding import same_reward
@@ -68,8 +68,9 @@ class GroupRescorer:
         return replace(group, experiences=records)
 
     def _task_of(self, group: Group, record: Experience) -> Task:
-        if self.tasks is None:
-            return Task(id=record.task_id or "", prompt=record.prompt)
+        if self.tasks is None:  # The dataset selects the reward, and a record stores its name only in the task's id.
+            task_id = record.task_id or ""
+            return DatasetTask(id=task_id, source=task_id.partition(":")[0], prompt=record.prompt)
         if record.task_id is None or record.task_id not in self.tasks:
             raise RollbookError(
                 f"Group {group.id} belongs to the task {record.task_id}, which no dataset of the run has."

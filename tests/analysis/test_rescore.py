@@ -134,3 +134,11 @@ def test_a_mistake_is_named_and_writes_nothing(finished, rollbook, tmp_path, ove
 
 def test_into_never_overwrites(finished, rollbook):
     assert "exists already" in rollbook("apply", finished.run_dir, "--into", finished.run_dir, expect=2).err
+
+
+def test_held_out_records_get_their_own_reward_without_a_training_dataset(url, rollbook, tmp_path):
+    stories.store(url, [group("eval:0@0", (0.5,), task_id="eval:0", prompt="it", response="no")], evaluation=True)
+    (held_out := tmp_path / "eval.jsonl").write_text('{"prompt": "it"}')
+    rewards = (f"explorer.reward={PLUGINS}:constant", f"evaluation.reward={HERE}:is_yes")
+    rollbook("apply", url, *rewards, f"tasks.eval_path={held_out}", "--into", tmp_path / "new")
+    assert query(tmp_path / "new", "SELECT reward FROM experiences") == [{"reward": 0}]
