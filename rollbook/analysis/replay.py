@@ -18,7 +18,7 @@ from rollbook.buffer.read import StoredGroup
 from rollbook.buffer.schema import DROPPED, OLDEST_CHECKPOINT, READY, UNFILTERED, Row
 from rollbook.buffer.storages.base import Storage
 from rollbook.coordinator import run_state, step_log
-from rollbook.coordinator.batches import STALE
+from rollbook.coordinator.flow_control import STALE
 from rollbook.coordinator.step_log import LogSummary, Steps
 from rollbook.errors import RollbookError
 from rollbook.experience import MAX_GROUP_RECORDS, episode_positions
