@@ -14,7 +14,6 @@ from rollbook.buffer.metrics import metric_means
 from rollbook.buffer.schema import DROPPED, EXCLUDED_BY_WHERE, PRUNED, READY, UNFILTERED, acks, groups, in_list, uses
 from rollbook.buffer.storages.database import Database
 from rollbook.coordinator import code_edits, flow_control, run_state, workers
-from rollbook.coordinator.flow_control import STALE as STALE
 from rollbook.coordinator.flow_control import UNUSED, BatchResult, RunLimits
 from rollbook.errors import RollbookError
 from rollbook.experience import MAX_GROUP_RECORDS, Group

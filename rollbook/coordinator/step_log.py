@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from rollbook.buffer import schema, write
-from rollbook.buffer.schema import EVAL, acks, claims, groups, in_list, measurements, records, task_failures, uses
-from rollbook.buffer.schema import Row as Row
+from rollbook.buffer.schema import EVAL, Row, acks, claims, groups, in_list, measurements, records, task_failures, uses
 from rollbook.buffer.storages.database import Database
 from rollbook.coordinator import run_state
 from rollbook.experience import MAX_GROUP_RECORDS

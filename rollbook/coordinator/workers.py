@@ -179,10 +179,6 @@ def is_alive(worker: sa.Row[Any]) -> bool:
     """Return whether a worker's process still exists. On another host, only its heartbeat can show that."""
     if worker.host != this_host():
         return bool(worker.silence <= HEARTBEAT_TIMEOUT)
-    return is_running(worker)
-
-
-def is_running(worker: sa.Row[Any]) -> bool:
     start = _process_start(worker.pid)
     return start is not None and abs(start - worker.process_start) <= 1.5
 
