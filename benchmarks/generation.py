@@ -25,7 +25,7 @@ def ours() -> Generate:
     from rollbook.engines.base import Request
 
     engine = TorchEngineConfig().start(Config(run_dir="unused", model={"path": MODEL, "max_model_len": 512}))
-    engine.vocabulary.eos_ids = set()
+    engine.tokenizer.eos_ids = set()
 
     async def generate(prompts: list[list[int]], length: int) -> int:
         requests = [Request(tokens=each, max_tokens=length, seed=seed) for seed, each in enumerate(prompts * SAMPLES)]

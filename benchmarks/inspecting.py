@@ -66,7 +66,11 @@ def entry(group: Group, number: int, step: int, rng: random.Random) -> write.Gro
 
 def commit_step(db: Database, step: int, entries: list[write.GroupInsert], rng: random.Random) -> None:
     stored = zip(write.put(db, entries) or (), entries, strict=True)
-    kept = {seq: own.verdict.dropped_by for seq, own in stored if own.verdict and not own.verdict.group_dropped_by}
+    kept = {
+        seq: own.filter_result.dropped_by
+        for seq, own in stored
+        if own.filter_result and not own.filter_result.group_dropped_by
+    }
     ids = [seq * MAX_GROUP_RECORDS + at for seq, reasons in kept.items() for at, why in enumerate(reasons) if not why]
     leases.hold(db, list(kept), "benchmark", 60)
     leases.ack(db, leases.Ack("benchmark", list(kept), ids, 1, step, [rng.gauss(0, 1) for _ in ids]))
@@ -138,7 +142,7 @@ def pages(run: Path) -> Iterator[list[str]]:
             for name, action in {
                 "overview": lambda: ask("overview"),
                 "groups": lambda: ask("groups"),
-                "groups, cut off": lambda: ask("groups", kind="cut_off"),
+                "groups, cut off": lambda: ask("groups", kind="truncated"),
                 "groups, a text that none has: each part": lambda: ask("groups", text="nowhere to be found"),
                 "a group": lambda: ask("group", id="train:7:0"),
                 "a task": lambda: ask("task", id="train:7"),

@@ -90,7 +90,7 @@ def training_seconds(model: str, shape: tuple[int, int], rounds: int) -> list[fl
     for _ in range(rounds):
         for group, own in zip(groups(0, 1, *shape), seconds, strict=True):
             start = time.perf_counter()
-            learner.backward([group])
+            learner._forward_backward.run(learner._loss_terms([group])[0])
             own.append(time.perf_counter() - start)
     return [1000 * median(own) for own in seconds]
 

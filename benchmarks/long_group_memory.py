@@ -33,7 +33,7 @@ class ScriptedEngine(LanguageEngine):
     session = Chat
 
     def __init__(self, policy: LanguagePolicy) -> None:
-        self.vocabulary, self.max_model_len = policy.vocabulary, CONTEXT
+        self.tokenizer, self.max_model_len = policy.tokenizer, CONTEXT
 
     async def load(self, weights: Any) -> None: ...
 
@@ -41,7 +41,7 @@ class ScriptedEngine(LanguageEngine):
 
     async def generate(self, request: Request) -> Generation:
         letters = np.random.default_rng(request.seed).integers(70, 90, RESPONSE_TOKENS - 1).tolist()
-        tokens = [*letters, *self.vocabulary.eos_ids]
+        tokens = [*letters, *self.tokenizer.eos_ids]
         return Generation(tokens, [-0.5] * len(tokens), [1] * len(tokens), "stop", "eos")
 
 
@@ -63,7 +63,7 @@ def explore(policy: LanguagePolicy, buffer: Any, turns: int) -> None:
         rollout = await RolloutRunner(config, ScriptedEngine(policy)).start(task, "group", EPISODES)
         if rollout.failures or not rollout.group:
             raise RuntimeError(f"the episodes failed: {rollout.failures[:1]}")
-        verdict = await Pipeline.of(config).apply(rollout.group)
+        verdict = await Pipeline.from_config(config).apply(rollout.group)
         buffer._storage.write(write.put, [write.GroupInsert(rollout.group, verdict)])
 
     asyncio.run(generate_and_store())

@@ -230,7 +230,7 @@ def _check_call(kind: str, target: Callable[..., object], options: Mapping[str, 
             raise TypeError(f"Unknown key '{option}'. {suggest(option, known)}")
     for option, value in options.items():
         if isinstance(value, str) and _is_mistyped(kind, signature.parameters.get(option), value):
-            raise TypeError(yaml12.mistyped(option, value))
+            raise TypeError(yaml12.mistyped_option_message(option, value))
     supplied = {name: None for name in SUPPLIED.get(kind, ()) if name in signature.parameters}
     bind = signature.bind_partial if kind in ("tool", "function") and not is_class else signature.bind
     try:

@@ -140,7 +140,7 @@ class ReversedStorage:
 class Doors:
     """A policy that is no language model: it sees a number, and picks one of three doors."""
 
-    vocabulary = None
+    tokenizer = None
 
     def load(self, model, device):
         import torch

@@ -17,7 +17,7 @@ import yaml
 from rollbook import RollbookError
 from rollbook.cli.main import main
 from rollbook.launcher import run_dir
-from rollbook.launcher.local import free_port, of_rank
+from rollbook.launcher.local import free_port, torchrun_variables
 
 PLUGINS = Path(__file__).with_name("plugins.py")
 
@@ -99,7 +99,10 @@ class Project:
     def start_ranks(self, size, *overrides):
         """Start a trainer with several ranks, as torchrun would."""
         master = "127.0.0.1", free_port("127.0.0.1")
-        return [self.start("train", *overrides, variables=of_rank(rank, size, rank, master)) for rank in range(size)]
+        return [
+            self.start("train", *overrides, variables=torchrun_variables(rank, size, rank, master))
+            for rank in range(size)
+        ]
 
     def finish(self, *processes, expect=0, timeout=90):
         deadline = time.monotonic() + timeout

@@ -229,7 +229,7 @@ def test_the_rows_with_pictures_are_read(tmp_path):
         for frame in [*(av.VideoFrame.from_ndarray(np.zeros((200, 400, 3), np.uint8)) for _ in range(10)), None]:
             file.mux(stream.encode(frame))
     (rows := tmp_path / "rows.jsonl").write_text(blocks("docs/vision.md", "json")[0])
-    [cat], [clip] = (media_io.media_of(list(map(media_io.load, task.prompt))) for task in read_tasks(rows))
+    [cat], [clip] = (media_io.media_of(list(map(media_io.load_media, task.prompt))) for task in read_tasks(rows))
     frames, height, width, _ = clip.pixels.shape
     assert (cat.pixels.shape, frames) == ((20, 30, 3), 2) and height * width <= 50000
 

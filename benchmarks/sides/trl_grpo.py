@@ -84,7 +84,7 @@ def train(config: Config) -> list[dict[str, float]]:
             for reply, ids, gold in zip(completions, completion_ids, answer, strict=True)
         ]
 
-    tasks = RunDatasets.read(config).train.sets[0]
+    tasks = RunDatasets.read(config).train.datasets[0]
     rows = [{"prompt": [{"role": "user", "content": task.prompt}], "answer": task.answer} for task in tasks]
     GRPOTrainer(
         model=config.model.path,

@@ -19,7 +19,7 @@ from rollbook.buffer.schema import DROPPED, OLDEST_CHECKPOINT, READY, UNFILTERED
 from rollbook.buffer.storages.base import Storage
 from rollbook.coordinator import run_state, step_log
 from rollbook.coordinator.flow_control import STALE
-from rollbook.coordinator.step_log import LogSummary, Steps
+from rollbook.coordinator.step_log import LoggedSteps, LogSummary
 from rollbook.errors import RollbookError
 from rollbook.experience import MAX_GROUP_RECORDS, episode_positions
 
@@ -46,16 +46,18 @@ class ReplayPlanner:
     def __init__(self, source: Storage, change: ReplayChange, last_step: int, checkpoint_steps: Sequence[int]) -> None:
         self._source, self._change, self._checkpoint_steps = source, change, checkpoint_steps
         self._source_state = source.read(step_log.read_state)
-        self.outline: LogSummary = source.read(step_log.summarize_log, last_step)
-        if not self.outline.step:
+        self.log_summary: LogSummary = source.read(step_log.summarize_log, last_step)
+        if not self.log_summary.step:
             raise RollbookError(f"{source.name} has no trained step to replay.")
         if change.exclude:
             source.check_condition(change.exclude)
-        may_change_pruned_groups = change.filters_again and self.outline.pruned
+        may_change_pruned_groups = change.filters_again and self.log_summary.last_pruned_step
         # The last valid step. It decreases as changed groups are found.
-        self.valid = 0 if self._settings_differ("trainer") or may_change_pruned_groups else self.outline.step
-        self.excluded = 0  # records that `--exclude` removed
-        self.skipped = 0  # steps that have nothing left to train on
+        self.last_valid_step = (
+            0 if self._settings_differ("trainer") or may_change_pruned_groups else self.log_summary.step
+        )
+        self.excluded_records = 0  # records that `--exclude` removed
+        self.skipped_steps = 0  # steps that have nothing left to train on
         self._keeps_evaluations = not (self._settings_differ("explorer") or change.has_new_reward)
         self._target_pks: dict[int, int] = {}  # by source pk
         self._trainable_positions: dict[int, list[int]] = {}  # of each trained group that changed, by source pk
@@ -65,20 +67,20 @@ class ReplayPlanner:
         self._check_not_pruned()
 
     @property
-    def start(self) -> int:
+    def start_step(self) -> int:
         """The step of the checkpoint that training starts from, or 0 for the base model."""
-        return max((step for step in self._checkpoint_steps if step <= self.valid), default=0)
+        return max((step for step in self._checkpoint_steps if step <= self.last_valid_step), default=0)
 
     async def copy_to(self, target: Storage) -> None:
         """Copy the groups first, because they determine the last valid step, and then the log and the run's state."""
         exclusions = self._find_exclusions()
         for page in read.pages(self._source):
             await self._copy_groups(page, exclusions, target)
-        for first_step in range(0, self.outline.step + 1, STEPS_PER_TRANSACTION):
-            last_step = min(first_step + STEPS_PER_TRANSACTION - 1, self.outline.step)
+        for first_step in range(0, self.log_summary.step + 1, STEPS_PER_TRANSACTION):
+            last_step = min(first_step + STEPS_PER_TRANSACTION - 1, self.log_summary.step)
             steps = self._source.read(step_log.read_steps, first_step, last_step)
             target.write(step_log.put_steps, self._rewrite_steps(steps), durable=False)
-        if self.skipped == self.outline.step:
+        if self.skipped_steps == self.log_summary.step:
             raise RollbookError("The change leaves no step with anything to train on.")
         last_episode_id = ""
         while failures := self._source.read(step_log.read_failures, last_episode_id):
@@ -91,8 +93,10 @@ class ReplayPlanner:
         if not self._change.exclude:
             return {}
         exclusions = dict(read.matching_records(self._source, self._change.exclude))
-        if self.outline.pruned:
-            warning = f"Retention has pruned steps 1 to {self.outline.pruned}, so --exclude cannot search them"
+        if self.log_summary.last_pruned_step:
+            warning = (
+                f"Retention has pruned steps 1 to {self.log_summary.last_pruned_step}, so --exclude cannot search them"
+            )
             if not exclusions:
                 raise RollbookError(f"{warning}, and it matches no record that is left.")
             log.warning("%s. What they trained on stays in the weights.", warning)
@@ -101,33 +105,33 @@ class ReplayPlanner:
     async def _copy_groups(self, page: list[StoredGroup], exclusions: dict[int, set[int]], target: Storage) -> None:
         trainable = [stored for stored in page if _can_train(stored) and self._should_copy(stored)]
         to_filter = [stored for stored in trainable if self._needs_filtering(stored)]
-        filtered = {stored.seq: stored for stored in await self._change.rescorer.rescore(to_filter)}
+        filtered = {stored.group_pk: stored for stored in await self._change.rescorer.rescore(to_filter)}
         copies: dict[int, tuple[Row, write.GroupInsert | None]] = {}
         for old in page:
             if not self._should_copy(old):
                 continue
-            new = filtered.get(old.seq, old)
+            new = filtered.get(old.group_pk, old)
             if _can_train(old):
-                new = self._exclude_episodes(new, exclusions.get(old.seq, set()))
+                new = self._exclude_episodes(new, exclusions.get(old.group_pk, set()))
                 self._invalidate_if_changed(old, new)
-            insert = write.GroupInsert(new.group, new.verdict, new.evaluation) if new.group else None
-            copies[old.seq] = self._target_row(new), insert
+            insert = write.GroupInsert(new.group, new.filter_result, new.evaluation) if new.group else None
+            copies[old.group_pk] = self._target_row(new), insert
             self._track_progress(old)
         pks_by_id = target.write(step_log.put_groups, list(copies.values()), durable=False)
         self._target_pks.update({source_pk: pks_by_id[row["id"]] for source_pk, (row, _) in copies.items()})
 
     def _should_copy(self, stored: StoredGroup) -> bool:
         """Return whether a group belongs in the new run. A rollout or evaluation that does not is generated again."""
-        if stored.damage:
-            usage = self.outline.usage.get(stored.seq)
-            if usage and usage.kept:
-                raise RollbookError(f"The log cannot be replayed: {stored.damage}.")
+        if stored.corruption:
+            usage = self.log_summary.usage.get(stored.group_pk)
+            if usage and usage.kept_uses:
+                raise RollbookError(f"The log cannot be replayed: {stored.corruption}.")
             return False
         if stored.expert:  # An expert example is stored by the step that trains on it.
-            return bool(stored.row["last_used"] <= self.outline.clock)
+            return bool(stored.row["last_used"] <= self.log_summary.last_ack)
         if stored.evaluation:  # It comes after the groups that trained its version, so any change to them is known.
-            return self._keeps_evaluations and (stored.row["policy_version"] or 0) <= self.valid
-        return stored.row["task_number"] is None or (stored.row["policy_version"] or 0) <= self.outline.step
+            return self._keeps_evaluations and (stored.row["policy_version"] or 0) <= self.last_valid_step
+        return stored.row["task_number"] is None or (stored.row["policy_version"] or 0) <= self.log_summary.step
 
     def _needs_filtering(self, stored: StoredGroup) -> bool:
         """Return whether to run the operators on a group now.
@@ -136,7 +140,11 @@ class ReplayPlanner:
         which would undo an exclusion.
         """
         has_other_operators = stored.row["screened_by"] != self._change.rescorer.pipeline.signature
-        return self._change.filters_again or not stored.verdict or (has_other_operators and not stored.row["use_count"])
+        return (
+            self._change.filters_again
+            or not stored.filter_result
+            or (has_other_operators and not stored.row["use_count"])
+        )
 
     def _exclude_episodes(self, stored: StoredGroup, matching_positions: set[int]) -> StoredGroup:
         """Drop every episode that has a matching record, because its reward would otherwise train its other turns."""
@@ -145,40 +153,40 @@ class ReplayPlanner:
         for positions in episode_positions(stored.generated):
             if not matching_positions.isdisjoint(positions):
                 to_drop.update(trainable.keys() & positions)
-        if not stored.verdict or not to_drop:
+        if not stored.filter_result or not to_drop:
             return stored
-        self.excluded += len(to_drop)
+        self.excluded_records += len(to_drop)
         remaining = (record for position, record in trainable.items() if position not in to_drop)
-        if self._change.rescorer.pipeline.whole or not any(record.action_mask.any() for record in remaining):
+        if self._change.rescorer.pipeline.all_or_nothing or not any(record.action_mask.any() for record in remaining):
             to_drop = set(trainable)
-        reasons = list(stored.verdict.dropped_by)
+        reasons = list(stored.filter_result.dropped_by)
         for position in to_drop:
             reasons[position] = EXCLUDED
-        result = replace(stored.verdict, dropped_by=reasons, group_dropped_by=EXCLUDED if all(reasons) else None)
-        return replace(stored, verdict=result)
+        result = replace(stored.filter_result, dropped_by=reasons, group_dropped_by=EXCLUDED if all(reasons) else None)
+        return replace(stored, filter_result=result)
 
     def _invalidate_if_changed(self, old: StoredGroup, new: StoredGroup) -> None:
         """If a group that was trained on has changed, move the last valid step to before its first use."""
         if not old.row["use_count"] or trainable_records(old) == trainable_records(new):
             return
-        self._trainable_positions[old.seq] = list(trainable_records(new))
-        usage = self.outline.usage.get(old.seq)
-        if self.outline.pruned and (not usage or usage.logged < old.row["use_count"]):
-            self.valid = 0  # A pruned step used the group, and the log no longer says which.
+        self._trainable_positions[old.group_pk] = list(trainable_records(new))
+        usage = self.log_summary.usage.get(old.group_pk)
+        if self.log_summary.last_pruned_step and (not usage or usage.total_uses < old.row["use_count"]):
+            self.last_valid_step = 0  # A pruned step used the group, and the log no longer says which.
         elif usage and usage.first_step:
-            self.valid = min(self.valid, usage.first_step - 1)
+            self.last_valid_step = min(self.last_valid_step, usage.first_step - 1)
         self._check_not_pruned()
 
     def _target_row(self, stored: StoredGroup) -> Row:
         """Return a group's row in `groups` as it stood after the last replayed step, with its new filter result."""
         row: Row = stored.row | {"lease": None, "lease_until": None}
-        last_ack = self.outline.clock
-        usage = self.outline.usage.get(row.pop("seq"))
+        last_ack = self.log_summary.last_ack
+        usage = self.log_summary.usage.get(row.pop("seq"))
         if row["use_count"] and row["last_used"] > last_ack:
-            row["use_count"], row["last_used"] = (usage.kept, usage.last_ack) if usage else (0, 0)
+            row["use_count"], row["last_used"] = (usage.kept_uses, usage.last_ack) if usage else (0, 0)
         row["born"] = min(row["born"], last_ack)
         row["last_used"] = min(row["last_used"], last_ack + 1)
-        if result := stored.verdict:
+        if result := stored.filter_result:
             row |= {"screened_by": result.signature, "priority": result.priority}
             if result.group_dropped_by and row["state"] != DROPPED:
                 row |= {"state": DROPPED, "dropped_by": result.group_dropped_by, "use_count": 0, "last_used": last_ack}
@@ -195,30 +203,30 @@ class ReplayPlanner:
         elif row["task_number"] is not None:
             self._next_attempts[row["task_number"]] = row["attempt"] + 1 if row["dropped_by"] == STALE else None
 
-    def _rewrite_steps(self, steps: Steps) -> Steps:
+    def _rewrite_steps(self, steps: LoggedSteps) -> LoggedSteps:
         """Return a part of the log for the new run, with markers on the steps that changed or became empty."""
         step_of_ack = {ack["id"]: ack["step"] for ack in steps.acks}
         uses = list(self._rewrite_uses(steps, step_of_ack))
-        changed = [step for step in step_of_ack.values() if step > self.valid]
+        changed = [step for step in step_of_ack.values() if step > self.last_valid_step]
         skipped = set(changed) - {step_of_ack[ack] for ack, _, _ in uses}
-        self.skipped += len(skipped)
+        self.skipped_steps += len(skipped)
         metrics = [{"step": step, "name": step_log.CHANGED, "value": 1.0} for step in changed]
         metrics += [{"step": step, "name": step_log.SKIPPED, "value": 1.0} for step in skipped]
         metrics += filter(self._metric_still_holds, steps.metrics)
-        return Steps(steps.acks, uses, metrics)
+        return LoggedSteps(steps.acks, uses, metrics)
 
-    def _rewrite_uses(self, steps: Steps, step_of_ack: dict[int, int]) -> Iterator[tuple[int, int, float | None]]:
+    def _rewrite_uses(self, steps: LoggedSteps, step_of_ack: dict[int, int]) -> Iterator[tuple[int, int, float | None]]:
         """Yield the ack, the new record id and the advantage of each use. A changed step has no advantages yet."""
         by_group = itertools.groupby(steps.uses, key=lambda use: (use[0], use[1] // MAX_GROUP_RECORDS))
         for (ack, group_pk), uses in by_group:
             advantages = {record_id % MAX_GROUP_RECORDS: advantage for _, record_id, advantage in uses}
             for position in self._trainable_positions.get(group_pk, advantages):
-                advantage = advantages[position] if step_of_ack[ack] <= self.valid else None
+                advantage = advantages[position] if step_of_ack[ack] <= self.last_valid_step else None
                 yield ack, self._target_pks[group_pk] * MAX_GROUP_RECORDS + position, advantage
 
     def _metric_still_holds(self, metric: Row) -> bool:
         prefix = metric["name"].partition("/")[0]
-        is_valid_step: bool = metric["step"] <= self.valid
+        is_valid_step: bool = metric["step"] <= self.last_valid_step
         if prefix == "eval":
             return self._keeps_evaluations and is_valid_step
         return is_valid_step or prefix not in ("train", "replay") or metric["name"] == "train/staleness"
@@ -231,7 +239,7 @@ class ReplayPlanner:
         next_task = max(self._next_attempts, default=-1) + 1
         state[run_state.NEXT_TASK] = next_task
         state[run_state.EVALUATED] = self._last_evaluated_version
-        state[OLDEST_CHECKPOINT] = self.start
+        state[OLDEST_CHECKPOINT] = self.start_step
         if self._expert_groups:
             state[run_state.NEXT_EXAMPLE] = self._expert_groups
         attempts = ((number, self._next_attempts.get(number, 0)) for number in range(next_task))
@@ -243,11 +251,11 @@ class ReplayPlanner:
         return any(before.get(key, value) != value for key, value in self._change.settings[role].items())
 
     def _check_not_pruned(self) -> None:
-        if self.start < self.outline.pruned:
-            origin = f"the checkpoint of step {self.start}" if self.start else "the base model"
+        if self.start_step < self.log_summary.last_pruned_step:
+            origin = f"the checkpoint of step {self.start_step}" if self.start_step else "the base model"
             raise RollbookError(
-                f"This replay must start from {origin}, but retention has pruned steps 1 to {self.outline.pruned}. "
-                "Only a run whose buffer.keep_steps covers them can be replayed with this change."
+                f"This replay must start from {origin}, but retention has pruned steps 1 to "
+                f"{self.log_summary.last_pruned_step}. This change needs a run whose buffer.keep_steps covers them."
             )
 
 

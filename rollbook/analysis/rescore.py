@@ -41,8 +41,8 @@ class GroupRescorer:
         for stored, group in zip(page, groups, strict=True):
             stays_failed = stored.row["dropped_by"] == "failed" and not self.score
             skips_operators = stored.evaluation or stored.expert or stays_failed
-            result = stored.verdict if skips_operators else await self.pipeline.apply(group)
-            rescored.append(replace(stored, group=group, verdict=result))
+            result = stored.filter_result if skips_operators else await self.pipeline.apply(group)
+            rescored.append(replace(stored, group=group, filter_result=result))
         return rescored
 
     async def _with_new_rewards(self, stored: StoredGroup) -> Group:
@@ -96,7 +96,7 @@ class RescoreReport:
         self.records += len(old.generated)
         self.trainable_before += bool(before)
         self.trainable_after += bool(after)
-        reasons = new.verdict.dropped_by if new.verdict else ()
+        reasons = new.filter_result.dropped_by if new.filter_result else ()
         self.reasons.update(str(reasons[position]) for position in before.keys() - after.keys())
         for change, position, detail in _changes(old.row["id"], before, after, algorithm):
             self.counts[change] += 1
@@ -122,15 +122,15 @@ async def rescore_buffer(
             if not old.evaluation:
                 report.add(old, new, algorithm if has_advantages else None)
         if target:
-            inserts = [write.GroupInsert(new.group, new.verdict, new.evaluation) for new in after if new.group]
+            inserts = [write.GroupInsert(new.group, new.filter_result, new.evaluation) for new in after if new.group]
             target.write(write.put, inserts, durable=False)
     return report
 
 
 def trainable_records(stored: StoredGroup) -> dict[int, Experience]:
     """Return the records of a group that operators did not drop, as the trainer reads them, by position."""
-    reasons = stored.verdict.dropped_by if stored.verdict else [None] * len(stored.generated)
-    return {position: record for position, record in enumerate(stored.judged) if not reasons[position]}
+    reasons = stored.filter_result.dropped_by if stored.filter_result else [None] * len(stored.generated)
+    return {position: record for position, record in enumerate(stored.filtered) if not reasons[position]}
 
 
 def _changes(

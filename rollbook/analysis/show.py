@@ -25,7 +25,7 @@ class GroupHistory:
     uses: dict[int, list[dict[str, Any]]]  # for each record's position, the `step` and `advantage` of each use
 
 
-def find(db: Database, group_id: str) -> GroupHistory:
+def read_group_history(db: Database, group_id: str) -> GroupHistory:
     """Read a group and its entries in the training log. The error for an unknown id suggests ids that exist."""
     group_id = sanitize_text(group_id)
     group_pk = db.execute(sa.select(groups.c.seq).where(groups.c.id == group_id)).scalar()
@@ -37,7 +37,7 @@ def find(db: Database, group_id: str) -> GroupHistory:
         raise RollbookError(f"There is no group '{group_id}'. {hint}")
     [stored] = read.read_stored(db, [group_pk])
     if not stored.group:
-        cause = stored.damage or f"group {group_id} was pruned by retention (buffer.keep_steps)"
+        cause = stored.corruption or f"group {group_id} was pruned by retention (buffer.keep_steps)"
         raise RollbookError(f"The {cause}.")
     first_record_id = group_pk * MAX_GROUP_RECORDS
     # The log has no index by record, so the search is limited to the acks between which the group can have been used.
@@ -56,7 +56,7 @@ def find(db: Database, group_id: str) -> GroupHistory:
     return GroupHistory(stored, dict(uses_by_position))
 
 
-def describe(history: GroupHistory) -> dict[str, Any]:
+def describe_group(history: GroupHistory) -> dict[str, Any]:
     """Return a group as JSON data for `rollbook show` and the viewer."""
     stored, row = history.stored, history.stored.row
     reasons = stored.dropped_by
@@ -70,7 +70,7 @@ def describe(history: GroupHistory) -> dict[str, Any]:
             {
                 "id": stored.generated[positions[0]].episode_id or f"{row['id']}/{positions[0]}",
                 "raw_reward": episode_reward(stored.generated[position] for position in positions),
-                "reward": episode_reward(stored.judged[position] for position in positions),
+                "reward": episode_reward(stored.filtered[position] for position in positions),
                 "turns": [_describe_turn(history, position, reasons[position]) for position in positions],
             }
             for positions in episode_positions(stored.generated)
@@ -79,7 +79,7 @@ def describe(history: GroupHistory) -> dict[str, Any]:
 
 
 def _describe_turn(history: GroupHistory, position: int, dropped_by: str | None) -> dict[str, Any]:
-    generated, filtered = history.stored.generated[position], history.stored.judged[position]
+    generated, filtered = history.stored.generated[position], history.stored.filtered[position]
     is_trainable = not history.stored.evaluation and (not dropped_by or position in history.uses)
     edges = [*mask_to_edges(filtered.action_mask).tolist(), len(filtered.tokens)] if is_trainable else []
     tool_calls = stored_tool_calls(filtered)

@@ -52,7 +52,7 @@ class Buffer:
             raise TypeError("put takes Group objects: wrap records as Group(id=..., experiences=[...])")
         poller = Poller(timeout)
         while self._storage.write(write.put, inserts, self._capacity) is None:
-            if poller.over:
+            if poller.expired:
                 raise BufferFull(f"The buffer stayed at its capacity of {self._capacity} groups. Nothing was stored.")
             poller.sleep(f"readers to use groups, because the buffer is at its capacity of {self._capacity}")
 
@@ -78,7 +78,7 @@ class Buffer:
         token = uuid.uuid4().hex
         poller = Poller(timeout)
         while True:
-            is_last_try = poller.over
+            is_last_try = poller.expired
             min_count = 1 if is_last_try else count
             group_pks = self._storage.write(
                 leases.lease, selection, count, min_count, self._releases_since_ack, token, float(ttl), durable=False
@@ -108,17 +108,17 @@ class Buffer:
         if selection.where:
             self._storage.check_condition(selection.where)
         if not self._prepared:
-            self._storage.write(leases.reopen_set_aside)
+            self._storage.write(leases.reopen_excluded_and_corrupt)
         self._storage.write(sampling.create_index, selection.order)
         self._prepared.add(selection)
 
     def _load(self, group_pks: list[int], token: str) -> read.LoadedBatch:
         batch = self._storage.read(read.load_groups, group_pks) if group_pks else read.LoadedBatch()
-        if batch.damaged:
-            self._storage.write(leases.drop, list(batch.damaged), leases.CORRUPT)
-            self._storage.write(leases.release, batch.seqs, token)
+        if batch.corrupt:
+            self._storage.write(leases.drop, list(batch.corrupt), leases.CORRUPT)
+            self._storage.write(leases.release, batch.group_pks, token)
             raise StorageError(
-                f"In {self._storage.name}, {'; '.join(batch.damaged.values())}. It is skipped until the buffer is "
+                f"In {self._storage.name}, {'; '.join(batch.corrupt.values())}. It is skipped until the buffer is "
                 "next opened. Lease again to read the other groups."
             )
         return batch
@@ -136,26 +136,26 @@ class Lease:
         """Confirm that the groups were used, and log the use under `step`. `priorities` sets new ones by group id."""
         batch = self._batch
         priorities = priorities or {}
-        pk_by_id = {group.id: group_pk for group, group_pk in zip(batch.groups, batch.seqs, strict=True)}
+        pk_by_id = {group.id: group_pk for group, group_pk in zip(batch.groups, batch.group_pks, strict=True)}
         if unknown := priorities.keys() - pk_by_id:
             raise ValueError(f"priorities names groups that are not in this lease: {', '.join(sorted(unknown))}")
         by_pk = {pk_by_id[group_id]: require_finite("priority", value) for group_id, value in priorities.items()}
         step = None if step is None else operator.index(step)
-        use = leases.Ack(self._token, batch.seqs, batch.record_ids, self._max_uses, step, priorities=by_pk)
+        use = leases.Ack(self._token, batch.group_pks, batch.record_ids, self._max_uses, step, priorities=by_pk)
         if self._end(leases.ack, use):
             self._buffer._releases_since_ack = 0
             retention.enforce(self._buffer._storage, self._buffer._keep_steps)
 
     def release(self) -> None:
         """Return the groups to the buffer without counting a use."""
-        if self._end(leases.release, self._batch.seqs, self._token):
+        if self._end(leases.release, self._batch.group_pks, self._token):
             self._buffer._releases_since_ack += 1
 
     def _end(self, transaction: Callable[..., object], *arguments: object) -> bool:
         """End the lease with a transaction, and return whether it held any group. An empty lease runs none."""
         if self._ended:
             raise LeaseLost("This lease has already been acked or released.")
-        if self._batch.seqs:
+        if self._batch.group_pks:
             self._buffer._storage.write(transaction, *arguments)
         self._ended = True
-        return bool(self._batch.seqs)
+        return bool(self._batch.group_pks)

@@ -7,7 +7,7 @@ from typing import Any
 from rollbook.buffer.serialization import decode_frame, edges_to_mask, encode_frame, mask_to_edges
 from rollbook.experience import Experience, token_count, values_equal
 
-CHANGEABLE = ("reward", "priority", "info", "action_mask")  # The fields of a record that an operator may change.
+CHANGEABLE_FIELDS = ("reward", "priority", "info", "action_mask")  # The fields of a record that an operator may change.
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class FilterResult:
     dropped_by: Sequence[str | None]  # The reason why each record was dropped, or None if it was kept.
     group_dropped_by: str | None  # The reason why the group was dropped, if no record was kept.
     priority: float
-    tally: Mapping[str, float]  # What the group adds to the sums behind the rollout and operator metrics.
+    metric_sums: Mapping[str, float]  # What the group adds to the sums behind the rollout and operator metrics.
     signature: str  # A hash of the operators and settings that produced this result.
 
     def pack(self, generated: Sequence[Experience]) -> bytes:
@@ -42,7 +42,7 @@ def apply_filter_result(packed: bytes, generated: Sequence[Experience]) -> dict[
 
 def changed_fields(before: Experience, after: Experience) -> dict[str, Any]:
     """Return the new value of each field that the operators changed in a record."""
-    names = [name for name in CHANGEABLE if not values_equal(getattr(before, name), getattr(after, name))]
+    names = [name for name in CHANGEABLE_FIELDS if not values_equal(getattr(before, name), getattr(after, name))]
     return {name: getattr(after, name) for name in names}
 
 

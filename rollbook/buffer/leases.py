@@ -36,7 +36,7 @@ class Ack:
     """A reader's report that it has used the groups of a lease."""
 
     token: str  # The string that identifies the holder of the lease.
-    seqs: list[int]
+    group_pks: list[int]
     record_ids: list[int]
     max_uses: int
     step: int | None
@@ -49,7 +49,7 @@ def lease(
 ) -> list[int]:
     """Lease up to `count` groups and return their primary keys. Lease none if there are fewer than `min_count`."""
     if selection.max_uses > 1:
-        reopen_spent(db, selection.max_uses)
+        reopen_consumed(db, selection.max_uses)
     draw_key = (db.execute(sa.select(LAST_ACK_ID)).scalar(), draw) if selection.order.seed is not None else None
     group_pks = sampling.pick(db, selection, count, draw_key, [])
     if len(group_pks) < min_count:
@@ -76,8 +76,8 @@ def ack(db: Database, use: Ack) -> int | None:
     if db.retrying and db.execute(sa.select(acks.c.id).where(acks.c.step == use.step, acks.c.lease == use.token)).all():
         return None
     [(ack_id,)] = db.fetch(_NEW_ACK, ack_step=use.step, token=use.token)
-    still_held = db.fetch(_RELEASE_AS_USED, seqs=use.seqs, token=use.token, ack_id=ack_id, max_uses=use.max_uses)
-    if len(still_held) != len(use.seqs):
+    still_held = db.fetch(_RELEASE_AS_USED, seqs=use.group_pks, token=use.token, ack_id=ack_id, max_uses=use.max_uses)
+    if len(still_held) != len(use.group_pks):
         raise LeaseLost("The lease expired before its ack, so the ack was refused. Lease with a longer ttl.")
     advantages: Sequence[float | None] = use.advantages or [None] * len(use.record_ids)
     rows = enumerate(zip(use.record_ids, advantages, strict=True))
@@ -100,12 +100,12 @@ def reopen(db: Database, *conditions: sa.ColumnElement[bool]) -> None:
     db.execute(_REOPEN.where(*conditions))
 
 
-def reopen_spent(db: Database, max_uses: int) -> None:
+def reopen_consumed(db: Database, max_uses: int) -> None:
     """Make groups available again that a reader with a lower `max_uses` marked as consumed."""
     reopen(db, groups.c.state == schema.CONSUMED, groups.c.use_count < max_uses)
 
 
-def reopen_set_aside(db: Database) -> None:
+def reopen_excluded_and_corrupt(db: Database) -> None:
     """Make excluded and corrupt groups available again, since a new reader may have a new `where` or repaired files."""
     reopen(db, groups.c.state == schema.EXCLUDED_BY_WHERE)
     reopen(db, groups.c.state == schema.DROPPED, groups.c.dropped_by == CORRUPT)

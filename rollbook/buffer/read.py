@@ -24,7 +24,7 @@ from rollbook.experience import MAX_GROUP_RECORDS, Experience, Group, construct_
 
 log = logging.getLogger(__name__)
 
-PAGE = 16  # The number of groups that `pages` holds in memory at once.
+PAGE_SIZE = 16  # The number of groups that `pages` holds in memory at once.
 
 _GROUPS = (
     sa.select().outerjoin_from(groups, payloads, payloads.c.group_seq == groups.c.seq).where(in_list(groups.c.seq))
@@ -43,9 +43,9 @@ class LoadedBatch:
     """Groups that were read from the buffer, in the requested order, with their primary keys."""
 
     groups: list[Group] = field(default_factory=list)
-    seqs: list[int] = field(default_factory=list)
+    group_pks: list[int] = field(default_factory=list)
     record_ids: list[int] = field(default_factory=list)  # The primary keys of all the groups' records, in order.
-    damaged: dict[int, str] = field(default_factory=dict)  # A message for each corrupt group, which `groups` omits.
+    corrupt: dict[int, str] = field(default_factory=dict)  # A message for each corrupt group, which `groups` omits.
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,11 @@ class StoredGroup:
 
     row: Row
     group: Group | None = None  # The group as generated, or None if it is pruned or corrupt.
-    verdict: FilterResult | None = None
-    damage: str | None = None  # A message, if the group is corrupt.
+    filter_result: FilterResult | None = None
+    corruption: str | None = None  # A message, if the group is corrupt.
 
     @property
-    def seq(self) -> int:
+    def group_pk(self) -> int:
         return self.row["seq"]
 
     @property
@@ -75,14 +75,14 @@ class StoredGroup:
         return self.group.experiences if self.group else ()
 
     @property
-    def judged(self) -> Sequence[Experience]:
+    def filtered(self) -> Sequence[Experience]:
         """All the group's records, including the dropped ones, with the operators' changes applied."""
-        return self.verdict.records if self.verdict else self.generated
+        return self.filter_result.records if self.filter_result else self.generated
 
     @property
     def dropped_by(self) -> list[str | None]:
         """The reason why each record, or else its whole group, was dropped. It is None for a record that was kept."""
-        reasons = self.verdict.dropped_by if self.verdict else [None] * len(self.generated)
+        reasons = self.filter_result.dropped_by if self.filter_result else [None] * len(self.generated)
         return [reason or self.row["dropped_by"] for reason in reasons]
 
 
@@ -101,11 +101,11 @@ def load_groups(db: Database, group_pks: list[int], as_generated: bool = False) 
             is_unfiltered = as_generated or packed_result is None
             kept = dict(enumerate(generated)) if is_unfiltered else apply_filter_result(packed_result, generated)
         except CorruptPayload as error:
-            batch.damaged[group_pk] = f"group {group_id} is corrupt: {error}"
+            batch.corrupt[group_pk] = f"group {group_id} is corrupt: {error}"
             continue
         values = {"id": group_id, "experiences": tuple(kept.values()), "priority": priority}
         batch.groups.append(construct_unchecked(Group, values))
-        batch.seqs.append(group_pk)
+        batch.group_pks.append(group_pk)
         batch.record_ids += [group_pk * MAX_GROUP_RECORDS + position for position in kept]
     return batch
 
@@ -114,7 +114,7 @@ def read_stored(db: Database, group_pks: list[int]) -> list[StoredGroup]:
     """Read the groups with these primary keys in storage order, including pruned and corrupt ones."""
     rows = [dict(row) for row in db.execute(_GROUP_ROWS, {"seqs": group_pks}).mappings()]
     batch = load_groups(db, [row["seq"] for row in rows if row["state"] != PRUNED], as_generated=True)
-    generated = dict(zip(batch.seqs, batch.groups, strict=True))
+    generated = dict(zip(batch.group_pks, batch.groups, strict=True))
     dropped_records = defaultdict(list)
     for record_row in db.execute(_DROPPED_RECORDS, {"seqs": group_pks}).mappings():
         dropped_records[record_row["group_seq"]].append(record_row)
@@ -126,20 +126,20 @@ def read_stored(db: Database, group_pks: list[int]) -> list[StoredGroup]:
             result = (
                 _unpack_filter_result(row, group, packed, dropped_records[row["seq"]]) if group and packed else None
             )
-            stored.append(StoredGroup(row, group, result, batch.damaged.get(row["seq"])))
+            stored.append(StoredGroup(row, group, result, batch.corrupt.get(row["seq"])))
         except CorruptPayload as error:
-            stored.append(StoredGroup(row, damage=f"group {row['id']} is corrupt: {error}"))
+            stored.append(StoredGroup(row, corruption=f"group {row['id']} is corrupt: {error}"))
     return stored
 
 
 def pages(storage: Storage, group_pks: Iterable[int] | None = None) -> Iterator[list[StoredGroup]]:
     """Yield these groups, or all that are stored so far, a few at a time. Log a warning for each corrupt group."""
     remaining = iter(range(1, storage.read(last_group_pk) + 1) if group_pks is None else group_pks)
-    while page_pks := list(itertools.islice(remaining, PAGE)):
+    while page_pks := list(itertools.islice(remaining, PAGE_SIZE)):
         page = storage.read(read_stored, page_pks)
         for stored in page:
-            if stored.damage:
-                log.warning("The %s. It is left out.", stored.damage)
+            if stored.corruption:
+                log.warning("The %s. It is left out.", stored.corruption)
         yield page
 
 

@@ -23,7 +23,7 @@ def enforce(storage: Storage, keep_steps: int | None) -> None:
 
 def prune(db: Database, keep_steps: int) -> None:
     """Delete the groups that were consumed or dropped more than `keep_steps` acks ago, unless a resume needs them."""
-    db.serialize()
+    db.lock_exclusively()
     cutoff_ack = db.execute(sa.select(schema.LAST_ACK_ID)).scalar_one() - keep_steps
     stored = db.execute(sa.select(run_state.c.value).where(run_state.c.key == schema.OLDEST_CHECKPOINT)).scalar()
     if (oldest_checkpoint := json.loads(stored or "null")) is not None:

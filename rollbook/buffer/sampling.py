@@ -88,7 +88,7 @@ class Selection:
     order: Order
     max_uses: int = 1
     where: str | None = None
-    screened_only: bool = False  # Whether to skip the groups on which the operators have not run yet.
+    filtered_only: bool = False  # Whether to skip the groups on which the operators have not run yet.
 
     def first_use(self) -> "Selection":
         """Return this selection restricted to groups that have never been used."""
@@ -108,7 +108,7 @@ def order_of(strategy: Spec | Strategy, seed: int = 0) -> Order:
 
 def create_index(db: Database, order: Order) -> None:
     """Index the readable groups in a strategy's order. Readers call this, so `put` maintains only indexes in use."""
-    db.serialize()
+    db.lock_exclusively()
     name = f"groups_in_order_{hashlib.sha256(order.sql.encode()).hexdigest()[:12]}"
     if db.dialect == "postgresql" and db.execute(sa.select(sa.func.to_regclass(name))).scalar():
         return  # IF NOT EXISTS would first wait for every writer.
@@ -167,7 +167,7 @@ def _sample_uniformly(
 @functools.lru_cache(256)
 def _select_eligible(selection: Selection) -> sa.Select[Any]:
     statement = _READABLE_PKS.where(UNLEASED, groups.c.use_count + 0 < selection.max_uses)  # READABLE explains `+ 0`.
-    if selection.screened_only:
+    if selection.filtered_only:
         statement = statement.where(groups.c.state + 0 == READY)
     return statement.where(matches(selection.where)) if selection.where else statement
 

@@ -30,14 +30,14 @@ class GroupInsert:
     """A group to store, with the result of the operators and the task that it came from, if those are known."""
 
     group: Group
-    verdict: FilterResult | None = None
+    filter_result: FilterResult | None = None
     evaluation: bool = False
     task_number: int | None = None
     attempt: int | None = None
 
     @property
     def dropped_by(self) -> str | None:
-        return self.verdict.group_dropped_by if self.verdict else None
+        return self.filter_result.group_dropped_by if self.filter_result else None
 
 
 def put(db: Database, inserts: Sequence[GroupInsert], capacity: int | None = None) -> list[int] | None:
@@ -46,7 +46,7 @@ def put(db: Database, inserts: Sequence[GroupInsert], capacity: int | None = Non
     for insert in inserts:
         new.setdefault(insert.group.id, insert)
     if capacity is not None or any(media_store.holds_media(insert.group) for insert in inserts):
-        db.serialize()
+        db.lock_exclusively()
     for (existing_id,) in db.fetch(_EXISTING_IDS, ids=list(new)):
         del new[existing_id]
     if not new:
@@ -62,7 +62,7 @@ def put(db: Database, inserts: Sequence[GroupInsert], capacity: int | None = Non
     inserted = sorted((group_pk, new[group_id]) for group_id, group_pk in pk_by_id.items())
     packed = db.pack([(group_pk, media_store.put(db, group_pk, insert.group)) for group_pk, insert in inserted])
     payload_rows = [
-        (group_pk, insert.verdict and insert.verdict.pack(insert.group.experiences), payload)
+        (group_pk, insert.filter_result and insert.filter_result.pack(insert.group.experiences), payload)
         for (group_pk, insert), payload in zip(inserted, packed, strict=True)
     ]
     db.insert_rows(payloads, payload_rows)
@@ -147,7 +147,7 @@ def _group_row(insert: GroupInsert, now: float, last_ack_id: int) -> Row:
         "attempt": insert.attempt,
         "created_at": now,
     }
-    return row | _filtered_group_columns(insert.verdict, last_ack_id) if insert.verdict else row
+    return row | _filtered_group_columns(insert.filter_result, last_ack_id) if insert.filter_result else row
 
 
 def _filtered_group_columns(result: FilterResult, last_ack_id: int) -> Row:
@@ -157,14 +157,14 @@ def _filtered_group_columns(result: FilterResult, last_ack_id: int) -> Row:
         "last_used": last_ack_id + 1 if result.group_dropped_by else 0,
         "dropped_by": result.group_dropped_by,
         "screened_by": result.signature,
-        "tally": json.dumps(result.tally),
+        "tally": json.dumps(result.metric_sums),
     }
 
 
 def _record_rows(group_pk: int, insert: GroupInsert) -> Iterator[tuple[object, ...]]:
     """Yield a group's rows of the `records` table. Only the first record with a given prompt stores its text."""
     first_with_prompt: dict[str, int] = {}
-    result = insert.verdict
+    result = insert.filter_result
     for position, record in enumerate(insert.group.experiences):
         record_id = group_pk * MAX_GROUP_RECORDS + position
         prompt_of = first_with_prompt.setdefault(record.prompt, record_id)

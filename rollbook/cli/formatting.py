@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from rollbook.analysis.doctor.context import Finding
     from rollbook.analysis.replay import ReplayPlanner
     from rollbook.analysis.rescore import RescoreReport
-    from rollbook.data.export import Exported
+    from rollbook.data.export import ExportReport
     from rollbook.launcher.import_file import ImportReport
 
 MAX_TABLE_ROWS = 1000
@@ -169,25 +169,29 @@ def rescore_lines(report: "RescoreReport", new_buffer: Path | None) -> Iterator[
 
 
 def replay_lines(planner: "ReplayPlanner", has_exclude: bool) -> Iterator[str]:
-    last_step = planner.outline.step
+    last_step = planner.log_summary.step
     if has_exclude:
-        yield f"--exclude removes {planner.excluded:,} record(s) that were trained on or could have been."
-    yield f"Step {planner.valid + 1} is the first to change." if planner.valid < last_step else "No step changes."
-    if planner.skipped:
-        yield f"{planner.skipped:,} step(s) have nothing left to train on, and leave the weights as they are."
-    origin = f"the checkpoint of step {planner.start}" if planner.start else "the base model"
-    if planner.start < last_step:
-        yield f"Training steps {planner.start + 1} to {last_step} from {origin}."
+        yield f"--exclude removes {planner.excluded_records:,} record(s) that were trained on or could have been."
+    yield (
+        f"Step {planner.last_valid_step + 1} is the first to change."
+        if planner.last_valid_step < last_step
+        else "No step changes."
+    )
+    if planner.skipped_steps:
+        yield f"{planner.skipped_steps:,} step(s) have nothing left to train on, and leave the weights as they are."
+    origin = f"the checkpoint of step {planner.start_step}" if planner.start_step else "the base model"
+    if planner.start_step < last_step:
+        yield f"Training steps {planner.start_step + 1} to {last_step} from {origin}."
     else:
         yield f"No step needs training, so the new run takes {origin}."
 
 
-def export_lines(report: "Exported", path: Path) -> Iterator[str]:
+def export_lines(report: "ExportReport", path: Path) -> Iterator[str]:
     yield f"Wrote {report.rows:,} row(s) to {path}."
     if report.left_out:
         yield f"Left out: {_join_items(report.left_out, '{value:,} {name}')}."
-    if report.guarded:
-        yield f"{report.guarded:,} texts gained an apostrophe so that no spreadsheet runs them. JSON Lines is exact."
+    if report.escaped_cells:
+        yield f"{report.escaped_cells:,} texts gained an apostrophe so that no spreadsheet runs them. JSONL is exact."
 
 
 def import_lines(report: "ImportReport") -> Iterator[str]:

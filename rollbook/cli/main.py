@@ -106,8 +106,8 @@ def eval_command(
     ] = None,
 ) -> None:
     """Evaluate model.path, or a checkpoint that was trained from it, on the held-out tasks."""
-    from rollbook.cli.eval import evaluate
     from rollbook.config import load_config
+    from rollbook.launcher.evaluation import evaluate
     from rollbook.launcher.summary import rollbook_command
 
     buffer_file = evaluate(load_config(config, overrides or []), checkpoint)
@@ -161,7 +161,9 @@ def show_command(
 
     _skip_final_garbage_collection()
     with run_dir.open_readonly(run) as storage:
-        formatting.print_lines(formatting.group_lines(show.describe(storage.read(show.find, group))))
+        formatting.print_lines(
+            formatting.group_lines(show.describe_group(storage.read(show.read_group_history, group)))
+        )
 
 
 @app.command("doctor")
@@ -194,7 +196,7 @@ def view_command(
     from rollbook.launcher import run_dir
 
     with run_dir.open_readonly(run):  # A wrong RUN should be reported here, and not on the page.
-        settings = run_dir.settings_of(run)
+        settings = run_dir.saved_settings(run)
     decoder = TokenDecoder(f"{run}/model", settings["model"]["path"]) if settings else TokenDecoder()
     decoder.load()
     viewer = make_app(run_dir.without_password(run), lambda: run_dir.open_readonly(run), decoder)
@@ -239,11 +241,11 @@ def replay_command(
 
     config, planner = replay.create_replay(run, into, exclude, overrides or [])
     formatting.print_lines(formatting.replay_lines(planner, exclude is not None))
-    config_path = into / run_dir.CONFIG
+    config_path = into / run_dir.CONFIG_FILE
     if exit_code := run_worker("trainer", config_path, [], launched=False):
         print(f"To finish the replay: {rollbook_command('train', config_path)}")
         raise typer.Exit(exit_code)
-    steps = max(config.step_limit, planner.outline.step + 10) if config.step_limit else "null"
+    steps = max(config.step_limit, planner.log_summary.step + 10) if config.step_limit else "null"
     print(f"To continue the run: {rollbook_command('run', config_path)} trainer.steps={steps}")
 
 

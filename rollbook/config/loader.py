@@ -41,7 +41,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     """Read a config, and check every key and component before any model loads."""
     settings = _read_settings(path)
     folder = path.resolve().parent
-    is_run = path.resolve().name == run_folder.CONFIG and run_folder.holds_run(folder)
+    is_run = path.resolve().name == run_folder.CONFIG_FILE and run_folder.holds_run(folder)
     if is_run:
         settings = run_folder.relocated(settings, folder)
     settings = _resolve_paths("", settings, folder, reject_variables=not is_run)
@@ -72,7 +72,9 @@ def _check_component(kind: str, spec: plugins.Spec) -> None:
         for key in ("arguments", "processor"):
             for name, value in options.get(key, {}).items():
                 if value in yaml12.FALSE_IN_1_1:
-                    raise ConfigError(f"The {kind} {plugins.label(kind, spec)}: {yaml12.mistyped(name, value)}")
+                    raise ConfigError(
+                        f"The {kind} {plugins.label(kind, spec)}: {yaml12.mistyped_option_message(name, value)}"
+                    )
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
@@ -221,7 +223,7 @@ def _reject_variable(key: str, text: str, base: Path) -> None:
 def _with_copied_buffer(config: Config) -> Config:
     """If run_dir is a copy and buffer.url points into the original's folder, point it at the copied buffer instead."""
     buffer_file = database_file(config.buffer.url or "")
-    move = run_folder.move_of(config.run_dir)
+    move = run_folder.detect_move(config.run_dir)
     if not (buffer_file and move) or run_folder.path_within(buffer_file, move.origin) is None:
         return config
     return config.model_copy(update={"buffer": config.buffer.model_copy(update={"url": move.apply(config.buffer.url)})})
@@ -236,7 +238,7 @@ def _reject_ambiguous_run_dir(config_path: Path, run_dir: Path) -> None:
         copied_run = project / run_dir.relative_to(old_project)
         if not run_folder.holds_run(copied_run) or run_folder.same_file(copied_run, run_dir):
             continue
-        move = run_folder.move_of(copied_run)
+        move = run_folder.detect_move(copied_run)
         if (old_project / config_path.name).is_file() or (move and move.origin == run_dir and not run_dir.exists()):
             raise ConfigError(
                 f"{project} has its own run in {copied_run}, but its run_dir points to {run_dir}. "

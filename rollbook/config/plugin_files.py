@@ -14,12 +14,12 @@ MAX_BYTES = 2**26
 
 
 @dataclass(frozen=True)
-class Files:
+class PluginFiles:
     contents: dict[str, bytes]  # by path on the launcher's machine
     working_dir: str  # the launcher's
 
 
-def collect(config: Config) -> Files:
+def collect(config: Config) -> PluginFiles:
     """Read each plugin's file, and the Python files and packages beside it, which the plugin may import."""
     contents: dict[str, bytes] = {}
     for source in set(_plugin_paths(config.model_dump(mode="json"))):
@@ -32,10 +32,10 @@ def collect(config: Config) -> Files:
                 contents[str(Path(source).parent / path.relative_to(folder))] = path.read_bytes()
         if sum(map(len, contents.values())) > MAX_BYTES:
             raise ConfigError(f"The Python files beside {source} exceed {MAX_BYTES >> 20} MiB. Give it its own folder.")
-    return Files(contents, os.getcwd())
+    return PluginFiles(contents, os.getcwd())
 
 
-def unpack(files: Files) -> dict[str, str]:
+def unpack(files: PluginFiles) -> dict[str, str]:
     """Write copies unless this machine has the same files, and return the environment variables that locate them."""
     if all(os.path.isfile(path) and Path(path).read_bytes() == data for path, data in files.contents.items()):
         return {}

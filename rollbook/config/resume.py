@@ -6,7 +6,10 @@ from typing import Any
 from rollbook import plugins
 from rollbook.config.schema import COMPONENTS, Config
 
-SECTIONS = {"explorer": ("model", "tasks", "explorer", "evaluation"), "trainer": ("model", "trainer")}  # by role
+SECTIONS_BY_ROLE = {
+    "explorer": ("model", "tasks", "explorer", "evaluation"),
+    "trainer": ("model", "trainer"),
+}  # by role
 _MAY_CHANGE = {
     "tasks": ("path", "eval_path", "epochs"),  # Task files are compared by their content instead of their path.
     "evaluation": ("every",),
@@ -39,7 +42,7 @@ _DATASET_KEYS = ("tasks.sources", "evaluation.sets", "trainer.expert")
 def resume_invariants(config: Config, role: str) -> dict[str, Any]:
     """Return the settings that the explorer's or the trainer's stored work depends on, by dotted key."""
     invariants: dict[str, Any] = {"seed": config.seed}
-    for section_name in SECTIONS[role]:
+    for section_name in SECTIONS_BY_ROLE[role]:
         section = getattr(config, section_name)
         # Nested settings are compared whole. Leaving out their defaults keeps them equal when a release adds a key.
         values = section.model_dump(mode="json") | section.model_dump(mode="json", exclude_defaults=True)

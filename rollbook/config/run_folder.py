@@ -15,11 +15,11 @@ import yaml
 from rollbook.errors import ConfigError
 from rollbook.utils import yaml12
 
-CONFIG = "config.yaml"
+CONFIG_FILE = "config.yaml"
 HEADER = "# Written by Rollbook: the settings that this run last started with.\n"
 
 _CHECKPOINT_PREFIX = "step-"
-_RUN_FILES = (f".{CONFIG}.lock", "book.db", "book", "checkpoints", "logs/trainer.log", "logs/explorer.log")
+_RUN_FILES = (f".{CONFIG_FILE}.lock", "book.db", "book", "checkpoints", "logs/trainer.log", "logs/explorer.log")
 _PATH = re.compile(r"(?P<scheme>sqlite:///|file://)?(?P<path>/[^\0\n]*?)(?P<object>(?<=\.py):\w+)?")
 
 
@@ -82,7 +82,7 @@ def is_written_by_rollbook(path: Path) -> bool:
 
 def holds_run(folder: Path) -> bool:
     """Whether a run has started in `folder`. A `config.yaml` that was copied there on its own does not count."""
-    return is_written_by_rollbook(folder / CONFIG) and any(os.path.exists(folder / name) for name in _RUN_FILES)
+    return is_written_by_rollbook(folder / CONFIG_FILE) and any(os.path.exists(folder / name) for name in _RUN_FILES)
 
 
 def loader_for(content: bytes) -> type[yaml.SafeLoader]:
@@ -91,13 +91,13 @@ def loader_for(content: bytes) -> type[yaml.SafeLoader]:
     return yaml.SafeLoader if is_old else yaml12.Loader
 
 
-def settings_in(folder: Path) -> dict[str, Any] | None:
+def read_run_settings(folder: Path) -> dict[str, Any] | None:
     """Return a run's settings with up-to-date paths, or None if Rollbook has written no `config.yaml` in `folder`."""
     settings = _read_saved_settings(folder)
     return None if settings is None else relocated(settings, folder)
 
 
-def move_of(folder: Path) -> Move | None:
+def detect_move(folder: Path) -> Move | None:
     """Return how the run in `folder` was moved or copied since it last started, or None if it was not."""
     settings = _read_saved_settings(folder)
     return None if settings is None else _detect_move(settings, folder)
@@ -127,7 +127,7 @@ def _detect_move(settings: dict[str, Any], folder: Path) -> Move | None:
 
 
 def _read_saved_settings(folder: Path) -> dict[str, Any] | None:
-    if not is_written_by_rollbook(path := folder / CONFIG):
+    if not is_written_by_rollbook(path := folder / CONFIG_FILE):
         return None
     content = path.read_bytes()
     try:

@@ -23,14 +23,14 @@ _UNTIL_RELEASED = math.inf  # The trainer's leases never time out. They end when
 
 def start_training(db: Database, trainer_id: str, limits: RunLimits, pipeline_signature: str) -> int:
     """Apply a starting trainer's settings to the groups in the buffer, and return the last committed step."""
-    db.serialize()
+    db.lock_exclusively()
     last_step = run_state.last_step(db)
     run_state.put(db, run_state.PLAN, {"trainer": trainer_id, "plan": asdict(limits)})
     run_state.put(db, run_state.FINISHED, None)
     if run_state.get(db, schema.OLDEST_CHECKPOINT) is None:
         run_state.put(db, schema.OLDEST_CHECKPOINT, 0)
-    leases.reopen_set_aside(db)
-    leases.reopen_spent(db, limits.max_uses)
+    leases.reopen_excluded_and_corrupt(db)
+    leases.reopen_consumed(db, limits.max_uses)
     flow_control.readmit_stale(db, limits.oldest_version(last_step + 1))
     db.execute(groups.update().where(UNUSED, groups.c.screened_by != pipeline_signature).values(state=UNFILTERED))
     exclude_by_where(db, limits.where, None)
@@ -41,7 +41,7 @@ def lease_batch(
     db: Database, trainer_id: str, limits: RunLimits, selection: sampling.Selection, step: int
 ) -> BatchResult:
     """Lease the groups for `step` to the trainer, or say what has to happen first."""
-    db.serialize()
+    db.lock_exclusively()
     if reason := run_state.get(db, run_state.HALTED):
         raise RollbookError(reason)
     if db.retrying:  # An earlier try may have leased a batch, and then lost its connection.
@@ -66,21 +66,21 @@ def commit_step(
     """
     assert ack.step is not None
     step, trainer_id = ack.step, ack.token
-    db.serialize()
+    db.lock_exclusively()
     if not db.execute(sa.select(schema.workers.c.id).where(schema.workers.c.id == trainer_id)).first():
         raise RuntimeError("This trainer sent no heartbeat for so long that it was removed from the run.")
-    metrics = code_edits.taking_effect(db, ack.seqs) | metrics
+    metrics = code_edits.taking_effect(db, ack.group_pks) | metrics
     if expert_groups:
         run_state.put(db, run_state.NEXT_EXAMPLE, next_example)
         stored_pks = write.put(db, expert_groups) or []  # This is empty if an earlier try has stored them.
         group_pks = [pk for pk, entry in zip(stored_pks, expert_groups, strict=False) if not entry.dropped_by]
         leases.hold(db, group_pks, trainer_id, _UNTIL_RELEASED)
         record_ids = [group_pk * MAX_GROUP_RECORDS for group_pk in group_pks]
-        ack = replace(ack, seqs=ack.seqs + group_pks, record_ids=ack.record_ids + record_ids)
-    metrics = _rollout_metrics(db, ack.seqs) | metrics
+        ack = replace(ack, group_pks=ack.group_pks + group_pks, record_ids=ack.record_ids + record_ids)
+    metrics = _rollout_metrics(db, ack.group_pks) | metrics
     if leases.ack(db, ack) is not None:
         run_state.put_metrics(db, step, metrics)
-        exclude_by_where(db, limits.where, ack.seqs)
+        exclude_by_where(db, limits.where, ack.group_pks)
     return metrics
 
 
@@ -91,7 +91,7 @@ def store_filter_result(db: Database, group_pk: int, generated: Group, result: F
 
 def store_examples(db: Database, entries: Sequence[write.GroupInsert], next_example: int, where: str | None) -> int:
     """Store SFT or DPO examples with the dataset's new position. Return how many do not match `where`."""
-    db.serialize()
+    db.lock_exclusively()
     run_state.put(db, run_state.NEXT_EXAMPLE, next_example)
     return exclude_by_where(db, where, write.put(db, entries))
 

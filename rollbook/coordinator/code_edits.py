@@ -9,9 +9,9 @@ from rollbook.coordinator import run_state
 METRIC = "code_edit/"
 
 
-def record(db: Database, digests: dict[str, str]) -> list[str]:
+def record_digests(db: Database, digests: dict[str, str]) -> list[str]:
     """Store the digests of a starting worker's components, by `kind/name`, and return the names that have changed."""
-    db.serialize()
+    db.lock_exclusively()
     stored = run_state.get(db, run_state.CODE) or {}
     pending = run_state.get(db, run_state.CODE_EDITS) or {}
     has_groups = run_state.has_groups(db)

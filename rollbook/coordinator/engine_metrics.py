@@ -41,7 +41,7 @@ class Reporter:
 
 
 def add(db: Database, explorer_id: str, metrics: Mapping[str, float]) -> None:
-    db.serialize()
+    db.lock_exclusively()
     by_explorer = run_state.get(db, _KEY) or {}
     totals = by_explorer.setdefault(explorer_id, {})
     for name, value in metrics.items():
@@ -55,7 +55,7 @@ def take(db: Database) -> dict[str, float]:
 
     Explorers work in parallel, so their rates are summed, while time and memory are the maximum over explorers.
     """
-    db.serialize()
+    db.lock_exclusively()
     explorers = [totals for totals in (run_state.get(db, _KEY) or {}).values() if totals.get("seconds")]
     if not explorers:
         return {}

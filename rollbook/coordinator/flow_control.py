@@ -138,7 +138,7 @@ class BatchResult:
     """What the buffer has for a step. At most one field is set. If none is, the run's data is used up."""
 
     batch: list[int] = field(default_factory=list)  # the keys of the groups to train on
-    unscreened: list[int] = field(default_factory=list)  # the keys of groups that operators must filter first
+    unfiltered: list[int] = field(default_factory=list)  # the keys of groups that operators must filter first
     waiting_for: str = ""  # why the trainer must wait
 
 
@@ -147,7 +147,7 @@ def choose_batch(db: Database, limits: RunLimits, selection: sampling.Selection,
     # This read comes first. A claim becomes a group in one commit, so no group can then slip between the reads.
     more_to_come = more_can_come(db, limits)
     if unfiltered := _unfiltered_groups(db):
-        return BatchResult(unscreened=unfiltered)
+        return BatchResult(unfiltered=unfiltered)
     expiring = []
     if limits.max_staleness is not None:
         oldest = limits.oldest_version(step)

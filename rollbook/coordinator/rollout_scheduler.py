@@ -26,7 +26,7 @@ class TaskClaim:
 @dataclass(frozen=True)
 class Reservation:
     held: list[TaskClaim]  # all of the explorer's claims, old and new, in task order
-    filled: bool  # whether every task is stored, and no trainer is running that could need more
+    exhausted: bool  # whether every task is stored, and no trainer is running that could need more
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def start_exploring(db: Database, limits: RunLimits, task_count: int) -> object:
 
     It is out of date if `limits` extend a finished run. The explorer must then wait for the trainer instead of exiting.
     """
-    db.serialize()
+    db.lock_exclusively()
     run_state.put(db, run_state.TASK_COUNT, task_count)
     finished = run_state.get(db, run_state.FINISHED)
     if not finished or finished["step"] >= limits.steps:
@@ -58,7 +58,7 @@ def start_exploring(db: Database, limits: RunLimits, task_count: int) -> object:
 
 def reserve_tasks(db: Database, explorer_id: str, limits: RunLimits, version: int, free_slots: int) -> Reservation:
     """Claim up to `free_slots` more tasks for an explorer that has loaded `version`. Tasks to rerun come first."""
-    db.serialize()
+    db.lock_exclusively()
     roles = {row.id: row.role for row in workers.remove_dead(db)}
     plan, handed_out, task_count = run_state.get_many(db, run_state.PLAN, run_state.NEXT_TASK, run_state.TASK_COUNT)
     handed_out = handed_out or 0
@@ -98,7 +98,7 @@ def store_rollout(
 ) -> bool:
     """Store a task's group and end its claim, atomically. Return whether `buffer.where` excludes the group."""
     excluded = batches.exclude_by_where(db, limits.where, write.put(db, [entry])) if entry else 0
-    db.serialize()
+    db.lock_exclusively()
     db.execute(claims.delete().where(claims.c.task_number == claim.task_number, claims.c.attempt == claim.attempt))
     put_failures(db, failures)
     return bool(excluded)
@@ -112,7 +112,7 @@ def store_evaluation(
     metrics: dict[str, float],
 ) -> None:
     """Store the results of evaluating `version`, unless another explorer has stored them first."""
-    db.serialize()
+    db.lock_exclusively()
     evaluated = run_state.get(db, run_state.EVALUATED)
     if write.put(db, entries) or evaluated is None or version > evaluated:
         put_failures(db, failures)

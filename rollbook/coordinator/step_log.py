@@ -64,7 +64,7 @@ def is_pending(db: Database, step: int) -> bool:
     return bool(db.execute(sa.select(_has_metric(step, CHANGED) & ~_has_metric(step, "train/loss"))).scalar())
 
 
-def complete(db: Database, step: int, advantages: Sequence[float], metrics: dict[str, float]) -> None:
+def complete_replayed_step(db: Database, step: int, advantages: Sequence[float], metrics: dict[str, float]) -> None:
     """Log the advantages and metrics of a step that a replay changed, now that it has been trained."""
     ack_id = db.execute(sa.select(acks.c.id).where(acks.c.step == step)).scalar_one()
     update = uses.update().where(uses.c.ack == ack_id, uses.c.position == sa.bindparam("index"))
@@ -79,12 +79,12 @@ def _has_metric(step: int | sa.ColumnElement[int], name: str) -> sa.Exists:
 # For `rollbook replay`, which reads one buffer's log and writes another's
 
 
-class Usage(NamedTuple):
+class GroupUsage(NamedTuple):
     """How the log shows one group to have been used."""
 
     first_step: int | None
-    logged: int  # the number of uses in the whole log
-    kept: int  # the number of uses up to the summary's step
+    total_uses: int  # the number of uses in the whole log
+    kept_uses: int  # the number of uses up to the summary's step
     last_ack: int  # the ack of the last of those, or 0
 
 
@@ -93,13 +93,13 @@ class LogSummary:
     """The log up to one step."""
 
     step: int
-    clock: int  # the id of that step's ack
-    pruned: int  # the last step whose rows retention has removed
-    usage: dict[int, Usage]  # by group key
+    last_ack: int  # the id of that step's ack
+    last_pruned_step: int  # the last step whose rows retention has removed
+    usage: dict[int, GroupUsage]  # by group key
 
 
 @dataclass(frozen=True)
-class Steps:
+class LoggedSteps:
     """The log's rows for a range of steps."""
 
     acks: list[Row]
@@ -122,7 +122,7 @@ def summarize_log(db: Database, through_step: int) -> LogSummary:
         sa.func.coalesce(sa.func.max(kept_ack), 0),
     )
     rows = db.execute(query.join_from(uses, acks, acks.c.id == uses.c.ack).group_by(group_pk))
-    return LogSummary(step, last_ack, last_pruned, {row[0]: Usage(*row[1:]) for row in rows})
+    return LogSummary(step, last_ack, last_pruned, {row[0]: GroupUsage(*row[1:]) for row in rows})
 
 
 def put_groups(db: Database, copies: Sequence[tuple[Row, write.GroupInsert | None]]) -> dict[str, int]:
@@ -138,17 +138,17 @@ def put_groups(db: Database, copies: Sequence[tuple[Row, write.GroupInsert | Non
     return dict(db.execute(query).all())
 
 
-def read_steps(db: Database, first: int, last: int) -> Steps:
+def read_steps(db: Database, first: int, last: int) -> LoggedSteps:
     in_range = acks.c.step.between(first, last)
     use_rows = sa.select(uses.c.ack, uses.c.record_id, uses.c.advantage).join(acks, acks.c.id == uses.c.ack)
-    return Steps(
+    return LoggedSteps(
         _rows(db, sa.select(acks).where(in_range)),
         [tuple(row) for row in db.execute(use_rows.where(in_range).order_by(uses.c.ack, uses.c.position))],
         _rows(db, sa.select(measurements).where(measurements.c.step.between(first, last))),
     )
 
 
-def put_steps(db: Database, steps: Steps) -> None:
+def put_steps(db: Database, steps: LoggedSteps) -> None:
     db.upsert(acks, steps.acks)
     if db.dialect == "postgresql":  # Inserting explicit ids does not advance the sequence.
         db.execute(sa.text("SELECT setval(pg_get_serial_sequence('acks', 'id'), max(id)) FROM acks"))

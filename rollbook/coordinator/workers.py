@@ -54,9 +54,9 @@ class Worker:
         self, storage: Storage, role: str, limits: RunLimits, settings: Mapping[str, Settings], id: str | None = None
     ) -> None:
         self.storage = storage
-        self.plan = limits
+        self.limits = limits
         self.id = id or uuid.uuid4().hex
-        self.doing = "starting"
+        self.status = "starting"
         self.stopping = threading.Event()  # The launcher sets this to ask for a clean stop.
         self._identity = Identity(self.id, role, this_host(), os.getpid(), _process_start(os.getpid()) or 0.0)
         self._settings = settings
@@ -64,8 +64,8 @@ class Worker:
         self._heartbeat_thread = threading.Thread(target=self._send_heartbeats, daemon=True)
 
     def __enter__(self) -> Self:
-        if self.plan.where:
-            self.storage.check_condition(self.plan.where)
+        if self.limits.where:
+            self.storage.check_condition(self.limits.where)
         self.storage.write(register, self._identity, self._settings)
         self._heartbeat_thread.start()
         return self
@@ -87,7 +87,7 @@ class Worker:
 
     def progress(self, step: int) -> str:
         """Format a step as `3/40`, or as `3` if the run's length is unknown."""
-        total = self.plan.expected_steps(self.storage.read(run_state.get, run_state.TASK_COUNT))
+        total = self.limits.expected_steps(self.storage.read(run_state.get, run_state.TASK_COUNT))
         # A run that is resumed with more epochs takes longer than planned if it had ended on a short batch.
         return f"{step}/{max(step, total)}" if total else str(step)
 
@@ -98,7 +98,7 @@ class Worker:
     def _send_heartbeats(self) -> None:
         while not self._exited.wait(HEARTBEAT_INTERVAL):
             try:
-                self.storage.write(_record_heartbeat, self._identity, self.doing, durable=False)
+                self.storage.write(_record_heartbeat, self._identity, self.status, durable=False)
             except StorageError as error:
                 log.warning("This worker could not send its heartbeat: %s", error)
 
@@ -108,7 +108,7 @@ def register(db: Database, worker: Identity, settings_by_role: Mapping[str, Sett
 
     `settings_by_role` has the worker's own settings, and also the other role's if its config describes both.
     """
-    db.serialize()
+    db.lock_exclusively()
     others = [row for row in remove_dead(db) if row.id != worker.id]
     for other in others:
         if worker.role == other.role == "trainer":
@@ -120,7 +120,7 @@ def register(db: Database, worker: Identity, settings_by_role: Mapping[str, Sett
     current = {key: value for settings in settings_by_role.values() for key, value in settings.items()}
     for role in has_results:
         if has_results[role] or any(other.role == role for other in others):
-            _compare(_stored_settings(db, role), current)
+            check_settings_unchanged(_stored_settings(db, role), current)
 
     # Weights that cannot be read just now have no fingerprint, so the stored one is kept to recognize them later.
     stored = _stored_settings(db, worker.role) if has_results[worker.role] else {}
@@ -132,7 +132,7 @@ def register(db: Database, worker: Identity, settings_by_role: Mapping[str, Sett
 
 def unregister(db: Database, worker_id: str) -> None:
     """Remove a worker, and free its tasks and its leased groups for others."""
-    db.serialize()
+    db.lock_exclusively()
     db.execute(workers.delete().where(workers.c.id == worker_id))
     db.execute(claims.update().where(claims.c.worker == worker_id).values(worker=None, policy_version=None))
     release_all(db, worker_id)
@@ -146,7 +146,7 @@ def release_all(db: Database, worker_id: str) -> None:
 
 def change_folder(db: Database, old_folder: str, new_folder: str, is_copy: bool) -> bool:
     """Record that the run's folder was moved or copied. Return False if another process has just done so."""
-    db.serialize()
+    db.lock_exclusively()
     if run_state.get(db, run_state.RUN_DIR) != old_folder:
         return False
     run_state.put(db, run_state.RUN_DIR, new_folder)
@@ -215,7 +215,7 @@ def _process_start(pid: int) -> float | None:
 
 
 def _describe_workers(db: Database, role: str) -> str:
-    db.serialize()
+    db.lock_exclusively()
     reports = [
         f"{role} {row.pid} is {row.doing}" + (f" but silent for {row.silence:.0f} s" if row.silence > 10 else "")
         for row in remove_dead(db)
@@ -230,11 +230,11 @@ def _describe_workers(db: Database, role: str) -> str:
 
 def amend_settings(db: Database, role: str, settings: Settings) -> None:
     """Overwrite some of a role's stored settings, without checking them against the old values."""
-    db.serialize()
+    db.lock_exclusively()
     run_state.put(db, f"{role}_settings", {**_stored_settings(db, role), **settings})
 
 
-def compare_weights(stored: Settings, current: Settings) -> None:
+def check_weights_unchanged(stored: Settings, current: Settings) -> None:
     """Raise ConfigError if the model's or the teacher's weights were replaced under the same name."""
     for key, setting, name in (
         (MODEL_WEIGHTS, "model.path", f"model.path, {current.get('model.path')},"),
@@ -250,9 +250,9 @@ def compare_weights(stored: Settings, current: Settings) -> None:
             )
 
 
-def _compare(stored: Settings, current: Settings) -> None:
+def check_settings_unchanged(stored: Settings, current: Settings) -> None:
     """Raise ConfigError, naming each setting that differs from its stored value."""
-    compare_weights(stored, current)
+    check_weights_unchanged(stored, current)
     changes = [
         f"{key} was {_format_setting(stored[key])} and is now {_format_setting(value)}"
         for key, value in current.items()

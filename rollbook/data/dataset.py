@@ -45,7 +45,7 @@ class TaskDataset(Sequence[Task]):
         self._folder = source.parent if isinstance(source, Path) else Path.cwd()
 
         configured_columns = [column for key in STANDARD_NAMES if (column := getattr(settings, key))]
-        rows = readers.rows_of(source, configured_columns)
+        rows = readers.read_rows(source, configured_columns)
         first_rows = list(itertools.islice(rows, DETECTION_ROWS))
         if not first_rows:
             raise ConfigError(f"{self.source_name} holds no tasks.")

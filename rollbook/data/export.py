@@ -21,13 +21,13 @@ Episode = Sequence[Experience]
 
 
 @dataclass
-class Exported:
+class ExportReport:
     rows: int = 0
-    guarded: int = 0  # CSV cells of SFT or preference text that got a leading apostrophe
+    escaped_cells: int = 0  # CSV cells of SFT or preference text that got a leading apostrophe
     left_out: Counter[str] = field(default_factory=Counter)  # skipped episodes and groups, by description
 
 
-def export(storage: Storage, path: Path, layout: str, where: str | None) -> Exported:
+def export(storage: Storage, path: Path, layout: str, where: str | None) -> ExportReport:
     """Write the matching records to a new file, which appears only once it is complete. Few groups are in memory."""
     file_format = writers.format_of(path)
     if path.exists() or path.is_symlink():
@@ -38,7 +38,7 @@ def export(storage: Storage, path: Path, layout: str, where: str | None) -> Expo
         "sft": {"prompt": str, "completion": str} if is_csv else {"messages": "messages"},
         "preference": dict.fromkeys(("prompt", "chosen", "rejected"), str if is_csv else "messages"),
     }
-    report = Exported()
+    report = ExportReport()
 
     def rows() -> Iterator[Row]:
         for stored, positions in _matching_groups(storage, where):
@@ -50,7 +50,7 @@ def export(storage: Storage, path: Path, layout: str, where: str | None) -> Expo
             for row in group_rows:
                 report.rows += 1
                 if is_csv and layout != "records":
-                    report.guarded += sum(map(writers.needs_apostrophe, row.values()))
+                    report.escaped_cells += sum(map(writers.needs_apostrophe, row.values()))
                 yield row
         if not report.rows:
             skipped = ", ".join(f"{count:,} {description}" for description, count in report.left_out.items())
@@ -65,19 +65,19 @@ def export(storage: Storage, path: Path, layout: str, where: str | None) -> Expo
 def _matching_groups(storage: Storage, where: str | None) -> Iterator[tuple[StoredGroup, set[int]]]:
     """Yield each group that has a matching record, with the positions of those records."""
     matches = read.matching_records(storage, where or "1 = 1")
-    while positions := dict(itertools.islice(matches, read.PAGE)):
+    while positions := dict(itertools.islice(matches, read.PAGE_SIZE)):
         for page in read.pages(storage, positions):
-            yield from ((stored, positions[stored.seq]) for stored in page if stored.group)
+            yield from ((stored, positions[stored.group_pk]) for stored in page if stored.group)
 
 
 def _usable_episodes(
-    stored: StoredGroup, matching_positions: set[int], layout: str, is_csv: bool, report: Exported
+    stored: StoredGroup, matching_positions: set[int], layout: str, is_csv: bool, report: ExportReport
 ) -> Iterator[Episode]:
     """Yield the whole episodes that have a matching record and can be trained on as text, and count the others."""
     for positions in episode_positions(stored.generated):
         if matching_positions.isdisjoint(positions):
             continue
-        episode = [stored.judged[position] for position in positions]
+        episode = [stored.filtered[position] for position in positions]
         first = episode[0]
         reasons_to_skip = {
             "held-out episodes": stored.evaluation,
@@ -102,7 +102,7 @@ def _sft_rows(episodes: Iterator[Episode], is_csv: bool) -> Iterator[Row]:
             yield {"messages": messages}
 
 
-def _pair_rows(episodes: Iterator[Episode], is_csv: bool, report: Exported) -> Iterator[Row]:
+def _pair_rows(episodes: Iterator[Episode], is_csv: bool, report: ExportReport) -> Iterator[Row]:
     """For each distinct first prompt in a group, yield its best episode as chosen and its worst as rejected."""
     by_prompt: dict[str, list[tuple[float, list[Message]]]] = defaultdict(list)
     for episode in episodes:

@@ -14,23 +14,23 @@ from rollbook.errors import ConfigError, StorageError
 from rollbook.experience import FIELDS, MAX_GROUP_RECORDS
 
 
-def check(path: Path) -> int:
+def validate_file(path: Path) -> int:
     """Read the whole file, so that a bad row is found before anything is stored. Return its number of groups."""
-    count = sum(1 for _ in entries_of(path))
+    count = sum(1 for _ in read_groups(path))
     if not count:
         raise ConfigError(f"{path} holds no records.")
     return count
 
 
-def store(groups: Iterator[write.GroupInsert], storage: Storage) -> int:
+def store_groups(groups: Iterator[write.GroupInsert], storage: Storage) -> int:
     """Store groups and return how many were new. A group whose id is taken is skipped, so a retry is safe."""
     new_groups = 0
-    while page := list(itertools.islice(groups, read.PAGE)):
+    while page := list(itertools.islice(groups, read.PAGE_SIZE)):
         new_groups += len(storage.write(write.put, page) or ())
     return new_groups
 
 
-def entries_of(path: Path) -> Iterator[write.GroupInsert]:
+def read_groups(path: Path) -> Iterator[write.GroupInsert]:
     """Yield the groups of a file of records. The rows of each group must be consecutive."""
     seen_ids = set()
     for group_id, group_rows in itertools.groupby(_parsed_rows(path), key=lambda located: located[1]["group_id"]):

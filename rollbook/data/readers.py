@@ -27,7 +27,7 @@ _NON_SPACE = re.compile(r"\S")
 _MAY_FOLLOW = {"[": "{]", "{": ",]", ",": "{", "]": ""}  # In a JSON list of objects. "{" stands for a whole object.
 
 
-def rows_of(source: Source, configured_columns: Collection[str] = ()) -> LocatedRows:
+def read_rows(source: Source, configured_columns: Collection[str] = ()) -> LocatedRows:
     """Yield the rows of a dataset. A file with an unknown extension is read as JSON.
 
     `configured_columns` are the columns that the config names, which help to find the header of a CSV file.

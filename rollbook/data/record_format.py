@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from rollbook.buffer.filter_result import CHANGEABLE, FilterResult, changed_fields
+from rollbook.buffer.filter_result import CHANGEABLE_FIELDS, FilterResult, changed_fields
 from rollbook.buffer.read import StoredGroup
 from rollbook.buffer.write import GroupInsert
 from rollbook.data import Row
@@ -64,7 +64,7 @@ def to_rows(stored: StoredGroup, positions: Iterable[int]) -> Iterator[Row]:
             "group_priority": stored.row["priority"],
             "dropped_by": reasons[position],
             "inputs": [_encode_input(name, array) for name, array in record.inputs.items()],
-            "verdict": changed_fields(record, stored.judged[position]) or None,
+            "verdict": changed_fields(record, stored.filtered[position]) or None,
             "exact": exact or None,
         }
 
@@ -88,8 +88,8 @@ def to_records(row: Row, array_cache: dict[object, np.ndarray]) -> tuple[Experie
     exact, changes = row.get("exact", {}), row.get("verdict", {})
     if not isinstance(exact, Mapping) or not all(_FIELD_TYPES.get(name) is str for name in exact):
         raise ValueError("exact must map the names of text fields to their values")
-    if not isinstance(changes, Mapping) or changes.keys() - CHANGEABLE:
-        raise ValueError(f"verdict must be a JSON object with some of {', '.join(CHANGEABLE)}")
+    if not isinstance(changes, Mapping) or changes.keys() - CHANGEABLE_FIELDS:
+        raise ValueError(f"verdict must be a JSON object with some of {', '.join(CHANGEABLE_FIELDS)}")
     if row.get("split", "train") not in ("train", "eval"):
         raise ValueError(f"split must be train or eval, not {row['split']!r:.80}")
     values = {name: row[name] for name in FIELDS if name in row}

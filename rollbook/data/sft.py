@@ -24,7 +24,7 @@ Tools = Sequence[Mapping[str, Any]]
 _PLACEHOLDER = "\ue000\ue001"  # private-use characters, which real text is unlikely to begin or end with
 
 
-def group_of(task: Task, group_id: str, tokenizer: ChatTokenizer, max_tokens: int) -> Group:
+def tokenize_example(task: Task, group_id: str, tokenizer: ChatTokenizer, max_tokens: int) -> Group:
     """Tokenize an SFT example into a group of one record, or a preference pair into two with the rewards 1 and 0.
 
     An example that cannot be tokenized becomes one empty record with the finish reason `error`.
@@ -57,7 +57,7 @@ def check_template(dataset: TaskDataset, tokenizer: ChatTokenizer) -> None:
     """Try the chat template on one row of each kind, so that it fails before the first step and not hours later."""
     for row in dataset.sample_rows.values():
         try:
-            group_of(dataset[row], "sample", tokenizer, 0)
+            tokenize_example(dataset[row], "sample", tokenizer, 0)
         except ConfigError as error:
             raise ConfigError(f"{dataset.source_name}, row {row + 1}: {error}") from error
 
@@ -74,7 +74,7 @@ def tokenize_conversation(
 
     A conversation of more than `max_tokens` is marked as truncated. Its tokens are all kept, unless it is far longer.
     """
-    messages = [media_io.load(message) for message in messages]
+    messages = [media_io.load_media(message) for message in messages]
     if tools or any(message["role"] == "tool" for message in messages):
         tokenizer.check_tools(tools)
     text = tokenizer.render(messages, tools, finished=True)
@@ -82,14 +82,16 @@ def tokenize_conversation(
     prompt, response = _readable_texts(messages, trained_turns[0] if trained_turns else len(messages))
     all_media = remaining_media = media_io.media_of(messages)
 
-    first_tokens = tokenizer.overflow(text, max_tokens)
+    first_tokens = tokenizer.overflow_prefix(text, max_tokens)
     if first_tokens is None:
         # The edges cut the text into segments, which are alternately context and a trained turn.
         edges = [edge for index in trained_turns for edge in _turn_span(tokenizer, messages, index, tools, text)]
         tokens, mask = [], []
         for number, (start, end) in enumerate(zip([0, *edges], edges, strict=False)):
-            media_count = tokenizer.processor.count(text[start:end]) if tokenizer.processor else len(remaining_media)
-            segment = tokenizer.expand(text[start:end], remaining_media[:media_count])
+            media_count = (
+                tokenizer.processor.count_markers(text[start:end]) if tokenizer.processor else len(remaining_media)
+            )
+            segment = tokenizer.expand_media_tokens(text[start:end], remaining_media[:media_count])
             remaining_media = remaining_media[media_count:]
             ids = tokenizer.encode_continuation(segment) if number else tokenizer.encode_prompt(segment)
             tokens += ids

@@ -21,7 +21,7 @@ class TaskSampler:
     """Interleaves datasets in proportion to their weights. Each dataset starts a new epoch when it runs out."""
 
     def __init__(self, datasets: Sequence[TaskDataset], shuffle: bool = False, seed: int = 0) -> None:
-        self.sets, self._shuffle, self._seed = datasets, shuffle, seed
+        self.datasets, self._shuffle, self._seed = datasets, shuffle, seed
         total_weight = sum(dataset.settings.weight for dataset in datasets)
         self._quotas = [max(1, round(CYCLE_DRAWS * dataset.settings.weight / total_weight)) for dataset in datasets]
         # Each dataset's draws are spread evenly over the cycle. An entry is (dataset index, number of its draw).
@@ -31,19 +31,19 @@ class TaskSampler:
 
     def __len__(self) -> int:
         """Return the number of tasks in one epoch."""
-        return sum(map(len, self.sets))
+        return sum(map(len, self.datasets))
 
     def task(self, number: int) -> tuple[Task, str]:
         """Return the task with this number, and the id of the group that its rollouts form."""
         cycles, position = divmod(number, len(self._cycle))
         index, draw = self._cycle[position]
-        epoch, row = divmod(cycles * self._quotas[index] + draw, len(self.sets[index]))
-        task = self.sets[index][self._cached_permutation(index, epoch)[row] if self._shuffle else row]
+        epoch, row = divmod(cycles * self._quotas[index] + draw, len(self.datasets[index]))
+        task = self.datasets[index][self._cached_permutation(index, epoch)[row] if self._shuffle else row]
         return task, f"{task.id}:{epoch}"
 
     def _permutation(self, index: int, epoch: int) -> np.ndarray:
-        name_hash = zlib.crc32(self.sets[index].settings.name.encode())
-        return np.random.default_rng([self._seed, name_hash, epoch]).permutation(len(self.sets[index]))
+        name_hash = zlib.crc32(self.datasets[index].settings.name.encode())
+        return np.random.default_rng([self._seed, name_hash, epoch]).permutation(len(self.datasets[index]))
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,9 @@ class RunDatasets:
         return cls(TaskSampler(datasets, config.tasks.shuffle, config.seed), read_eval_datasets(config))
 
     def __iter__(self) -> Iterator[TaskDataset]:
-        return itertools.chain(self.train.sets, self.eval)
+        return itertools.chain(self.train.datasets, self.eval)
 
-    def pinned(self) -> dict[str, str]:
+    def fingerprints(self) -> dict[str, str]:
         """Return each dataset's fingerprint, under the key that a resume reports if the dataset has changed."""
         keys = {"train": "tasks.path", "eval": "tasks.eval_path"}
         fingerprints = {dataset.settings.name: dataset.fingerprint for dataset in self}

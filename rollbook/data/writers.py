@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollbook.buffer.storages import parquet
+from rollbook.buffer.storages import file
 from rollbook.data import MAX_ROW_CHARACTERS, Row
 from rollbook.errors import ConfigError
 
@@ -25,7 +25,7 @@ _ARROW_TYPES = {
     int: pa.int64(),
     float: pa.float64(),
     "json": pa.string(),
-    "inputs": parquet.INPUTS,
+    "inputs": file.INPUTS,
     "messages": pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())])),
 }
 _FORMULA = tuple("=+-@\t\r\n'")  # with the apostrophe itself, so that the guard can be undone

@@ -62,7 +62,7 @@ class Engine(ABC):
 
 
 class LanguageEngine(Engine):
-    vocabulary: "ChatTokenizer"
+    tokenizer: "ChatTokenizer"
     max_model_len: int
 
     @abstractmethod
@@ -77,7 +77,7 @@ class LanguageEngine(Engine):
 class ModelLimits(Protocol):
     """What `SequenceState` reads from an engine or a policy."""
 
-    vocabulary: "ChatTokenizer"
+    tokenizer: "ChatTokenizer"
     max_model_len: int
 
 
@@ -92,7 +92,7 @@ class SequenceState:
         if not 0 <= min(request.tokens) <= max(request.tokens) < vocab_size:
             raise ValueError("the prompt has a token id outside the model's vocabulary")
         self.request = request
-        self._tokenizer = model.vocabulary
+        self._tokenizer = model.tokenizer
         self.max_new_tokens = min(request.max_tokens, model.max_model_len - len(request.tokens))
         self.tokens: list[int] = []
         self.logprobs: list[float] = []

@@ -104,7 +104,7 @@ class Chat(EpisodeSession):
     async def _prepare(self, new_messages: list[Message]) -> tuple[list[Message], token_history.Prompt]:
         """Return the conversation with the new messages, and its prompt. Images and videos are read in a thread."""
         if self.tools and not self._records:
-            self._engine.vocabulary.check_tools(self.tools)
+            self._engine.tokenizer.check_tools(self.tools)
         messages = [*self.messages, *new_messages]
         if not self.messages or not self._records:
             self._initial_message_count, self._dropped_turns = len(messages), 0
@@ -116,12 +116,12 @@ class Chat(EpisodeSession):
 
     def _build_prompt(self, messages: list[Message]) -> tuple[list[Message], token_history.Prompt]:
         """Tokenize the messages. `drop_old_turns` drops the oldest turns, never the newest, until a response fits."""
-        messages = [media_io.load(message) for message in messages]
+        messages = [media_io.load_media(message) for message in messages]
         engine, sampling = self._engine, self._sampling
         max_length = min(sampling.max_prompt_tokens or engine.max_model_len, engine.max_model_len)
         target_length = min(max_length, engine.max_model_len - sampling.max_response_tokens)
         while True:
-            prompt = token_history.build(engine.vocabulary, messages, self.tools, self._previous_turn, max_length)
+            prompt = token_history.build(engine.tokenizer, messages, self.tools, self._previous_turn, max_length)
             droppable = range(self._initial_message_count, len(messages))
             turn_starts = [index for index in droppable if messages[index]["role"] == "assistant"]
             if not sampling.drop_old_turns or prompt.length <= target_length or len(turn_starts) < 2:
@@ -167,7 +167,7 @@ class Chat(EpisodeSession):
     def _record(self, request: Request, generation: Generation, new_text: str) -> Experience:
         """Append and return the record of one model call. `new_text` is the text of the messages that it added."""
         sampled, stop_reason = generation.tokens, generation.stop_reason
-        tokenizer = self._engine.vocabulary
+        tokenizer = self._engine.tokenizer
         response = tokenizer.decode(sampled[:-1] if stop_reason == "eos" else sampled)
         if generation.finish_reason == "stop" and stop_reason in request.stop:
             response, stop, _ = response.partition(stop_reason)  # The last token may run on past the stop string.
@@ -212,7 +212,7 @@ def _is_end_of_turn(chat_tokenizer: ChatTokenizer, stop: str) -> bool:
 
     A base model does not list that token as an EOS, but it is no more a part of the response than an EOS is.
     """
-    if stop not in chat_tokenizer.tokenizer.get_added_vocab():
+    if stop not in chat_tokenizer.hf_tokenizer.get_added_vocab():
         return False
     messages = [{"role": "user", "content": "Prompt."}, {"role": "assistant", "content": "Response."}]
     return chat_tokenizer.render(messages, finished=True).rpartition("Response.")[2].lstrip().startswith(stop)

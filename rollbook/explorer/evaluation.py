@@ -90,8 +90,8 @@ async def evaluate(
 
     `earlier_lowest` holds the lowest rewards of earlier evaluations, if those are not in the worker's own buffer.
     """
-    worker.doing = f"evaluating version {version} on {sum(map(len, datasets))} tasks"
-    log.info(worker.doing)
+    worker.status = f"evaluating version {version} on {sum(map(len, datasets))} tasks"
+    log.info(worker.status)
     results = await asyncio.gather(*(_run_set(config, runner, dataset, version) for dataset in datasets))
     failures = [failure for result in results for failure in result.failures]
     if failures and not any(result.succeeded for result in results):
@@ -169,10 +169,6 @@ def lowest_rewards_before(db: Database, version: int) -> dict[str, float]:
     name, step, value = measurements.c.name, measurements.c.step, measurements.c.value
     query = sa.select(name, sa.func.min(value)).where(name.like("eval%/lowest_reward"), step < version).group_by(name)
     return {row[0]: row[1] for row in db.execute(query)}
-
-
-def metrics_of(groups: Sequence[Group], prefix: str, pass_reward: float) -> dict[str, float]:
-    return pooled_metrics([SetResults(groups)], prefix, pass_reward)
 
 
 def pooled_metrics(results: Sequence[SetResults], prefix: str, pass_reward: float) -> dict[str, float]:

@@ -9,9 +9,9 @@ from rollbook.coordinator.workers import Worker
 from rollbook.data.task_sampler import RunDatasets
 from rollbook.errors import RollbookError
 from rollbook.explorer import evaluation
+from rollbook.explorer.engine_manager import manage_engine
 from rollbook.explorer.rollout import RolloutRunner
 from rollbook.explorer.rollout_manager import RolloutManager
-from rollbook.explorer.watchdog import manage_engine
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _POLLED_KEYS = (run_state.PUBLISHED, run_state.FINISHED, run_state.EVALUATED, ru
 async def explore(config: Config, worker: Worker, tasks: RunDatasets, expect_trainer: bool) -> None:
     """Generate rollouts until the trainer has finished and its last weights are evaluated. Cancel it to stop early."""
     # A finished run that is being extended still holds its old `finished` mark, which must not end this loop.
-    old_finish = worker.storage.write(rollout_scheduler.start_exploring, worker.plan, len(tasks.train))
+    old_finish = worker.storage.write(rollout_scheduler.start_exploring, worker.limits, len(tasks.train))
     async with manage_engine(config, worker) as engine_manager:
         engine = engine_manager.engine
         runner = RolloutRunner(config, engine, before_rollout=engine_manager.wake)

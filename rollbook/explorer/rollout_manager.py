@@ -32,7 +32,7 @@ class RolloutManager:
         self._config, self._worker, self._runner, self._tasks = config, worker, runner, tasks
         self.running: dict[TaskClaim, asyncio.Task[None]] = {}
         self._last_started: asyncio.Task[None] | None = None
-        self._pipeline = Pipeline.of(config)
+        self._pipeline = Pipeline.from_config(config)
         self._pipeline_lock = asyncio.Lock()  # An operator sees one group at a time.
         self._dropped_streak: Counter[str] = Counter()  # groups dropped since the last trainable one, by reason
         self._failed_streak = 0  # consecutive tasks that failed
@@ -65,7 +65,7 @@ class RolloutManager:
             return False
         start_time = time.monotonic()
         reservation = await worker.write(
-            rollout_scheduler.reserve_tasks, worker.id, worker.plan, version, self._free_slots()
+            rollout_scheduler.reserve_tasks, worker.id, worker.limits, version, self._free_slots()
         )
         for claim in reservation.held:
             if claim not in self.running:
@@ -73,20 +73,22 @@ class RolloutManager:
         self._last_request = version, self._free_slots()
         # All explorers share one database lock, so an explorer asks less often when the request was slow.
         now = time.monotonic()
-        min_delay = RECHECK if worker.plan.max_staleness is None else RECHECK_WITH_MAX_STALENESS
+        min_delay = RECHECK if worker.limits.max_staleness is None else RECHECK_WITH_MAX_STALENESS
         self._next_request_time = now + min(max(min_delay, 20 * (now - start_time)), 5)
-        return reservation.filled
+        return reservation.exhausted
 
     async def wait(self) -> None:
         """Sleep until the next poll is due, or until a running task finishes."""
         worker = self._worker
         if not self.running:
-            worker.doing = "waiting for room"
+            worker.status = "waiting for buffer capacity"
             cause = "the trainer to use the buffered groups or publish new weights"
-            await asyncio.sleep(self._poller.pause(lambda: f"{cause}; {worker.report_on('trainer')}"))
+            await asyncio.sleep(self._poller.next_delay(lambda: f"{cause}; {worker.report_on('trainer')}"))
             return
-        worker.doing = f"running {len(self.running)} task(s)"
-        delay = self._poller.pause(f"the episodes of {len(self.running)} task(s), each limited by explorer.timeout")
+        worker.status = f"running {len(self.running)} task(s)"
+        delay = self._poller.next_delay(
+            f"the episodes of {len(self.running)} task(s), each limited by explorer.timeout"
+        )
         if self._config.sync.lockstep:  # No new weights can arrive while tasks are running.
             delay = max(delay, RECHECK)
         await asyncio.wait(self.running.values(), timeout=delay, return_when=asyncio.FIRST_COMPLETED)
@@ -126,7 +128,7 @@ class RolloutManager:
                 raise
             excluded_by_where = await self._store(claim, rollout, result)
         if result and self._pipeline.train_truncated is False:
-            self._warn_of_truncation(result.tally)
+            self._warn_of_truncation(result.metric_sums)
         self._count_failure(rollout)
         dropped_by = result.group_dropped_by if result else "failed"
         self._count_drop("buffer.where" if excluded_by_where else dropped_by)
@@ -142,7 +144,7 @@ class RolloutManager:
         """Store a rollout and release its claim. Return whether `buffer.where` excludes its group."""
         worker, group = self._worker, rollout.group
         insert = GroupInsert(group, result, task_number=claim.task_number, attempt=claim.attempt) if group else None
-        return await worker.write(rollout_scheduler.store_rollout, claim, insert, rollout.failures, worker.plan)
+        return await worker.write(rollout_scheduler.store_rollout, claim, insert, rollout.failures, worker.limits)
 
     def _count_failure(self, rollout: Rollout) -> None:
         """Abort the run when `explorer.max_failed_tasks` tasks in a row have failed."""

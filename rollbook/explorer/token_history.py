@@ -42,16 +42,16 @@ def build(
 ) -> Prompt:
     """Return the next turn's prompt. It is tokenized afresh if the template or the workflow rewrote earlier turns."""
     text, media = tokenizer.render(messages, tools), media_of(messages)
-    if (beginning := tokenizer.overflow(text, max_tokens)) is not None:
+    if (beginning := tokenizer.overflow_prefix(text, max_tokens)) is not None:
         return Prompt(text, [], beginning, overflows=True)
     if previous and (new_text := _text_after_response(text, previous)):
         media_count = len(previous.prompt.media)
         if media[:media_count] == previous.prompt.media:
             # The template closes the turn in its own way, which is usually with the EOS that was sampled.
             sampled = previous.sampled[:-1] if previous.sampled[-1] in tokenizer.eos_ids else previous.sampled
-            new_tokens = tokenizer.encode_continuation(tokenizer.expand(new_text, media[media_count:]))
+            new_tokens = tokenizer.encode_continuation(tokenizer.expand_media_tokens(new_text, media[media_count:]))
             return Prompt(text, media, [*previous.prompt.tokens, *sampled, *new_tokens])
-    return Prompt(text, media, tokenizer.encode_prompt(tokenizer.expand(text, media)))
+    return Prompt(text, media, tokenizer.encode_prompt(tokenizer.expand_media_tokens(text, media)))
 
 
 def _text_after_response(text: str, previous: PreviousTurn) -> str | None:

@@ -12,7 +12,7 @@ from rollbook.config.schema import Columns, TaskSet
 from rollbook.data import import_records, readers
 from rollbook.data.columns import normalize_keys
 from rollbook.data.dataset import TaskDataset
-from rollbook.data.sft import check_template, group_of
+from rollbook.data.sft import check_template, tokenize_example
 from rollbook.errors import ConfigError
 from rollbook.launcher import run_dir
 
@@ -27,14 +27,14 @@ class ImportReport:
 
 def import_file(file: Path, run: str, overrides: Sequence[str], report_dataset: Callable[[str], None]) -> ImportReport:
     """Store the file's groups in RUN. `report_dataset` gets a description of a dataset before it is tokenized."""
-    _, first_row = next(readers.rows_of(file), ("", {}))
+    _, first_row = next(readers.read_rows(file), ("", {}))
     columns = normalize_keys(first_row).keys()
     if not columns or columns & {"tokens", "action_mask"}:
         if overrides:
             raise ConfigError(f"{file} holds whole records, to which no setting applies.")
-        group_count = import_records.check(file)
+        group_count = import_records.validate_file(file)
         with run_dir.open_for_import(run) as storage:
-            return ImportReport(group_count, import_records.store(import_records.entries_of(file), storage))
+            return ImportReport(group_count, import_records.store_groups(import_records.read_groups(file), storage))
     config = _import_config(run, overrides)
     name = re.sub(r"[^A-Za-z0-9_.-]", "_", file.stem)[:50]
     task_set = TaskSet(name=name, path=file.resolve(), **config.tasks.model_dump(include={*Columns.model_fields}))
@@ -53,18 +53,18 @@ def _import_dataset(dataset: TaskDataset, run: str, config: Config) -> ImportRep
     def tokenized_groups() -> Iterator[GroupInsert]:
         for task in dataset:
             # The fingerprint tells apart two files with the same name, and makes a repeated import a no-op.
-            group = group_of(task, f"{task.id}:{dataset.fingerprint[-12:]}", tokenizer, max_tokens)
+            group = tokenize_example(task, f"{task.id}:{dataset.fingerprint[-12:]}", tokenizer, max_tokens)
             report.too_long += any(record.truncate_status for record in group.experiences)
             yield GroupInsert(group)
 
     with run_dir.open_for_import(run) as storage:
-        report.new_groups = import_records.store(tokenized_groups(), storage)
+        report.new_groups = import_records.store_groups(tokenized_groups(), storage)
     return report
 
 
 def _import_config(run: str, overrides: Sequence[str]) -> Config:
     """Build a config from the run's model settings, if it has any, and the overrides."""
-    model = (run_dir.settings_of(run) or {}).get("model", {})
+    model = (run_dir.saved_settings(run) or {}).get("model", {})
     if not model.get("path") and not any(override.startswith("model.path=") for override in overrides):
         raise ConfigError("A dataset's rows need a tokenizer. Add model.path=NAME for the model that you will train.")
     for override in overrides:

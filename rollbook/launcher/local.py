@@ -91,13 +91,13 @@ class LocalBackend:
             environments = [{"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpu_count else {}]
         else:
             master = "127.0.0.1", free_port("127.0.0.1")
-            environments = [of_rank(rank, launcher.ranks, rank, master) for rank in range(launcher.ranks)]
+            environments = [torchrun_variables(rank, launcher.ranks, rank, master) for rank in range(launcher.ranks)]
         processes = [WorkerProcess(role, worker_id, self._config, variables) for variables in environments]
         log.info("Started the %s as process %s", role, ", ".join(str(process.child.pid) for process in processes))
         return processes
 
 
-def of_rank(rank: int, world_size: int, local_rank: int, master: tuple[str, int]) -> dict[str, str]:
+def torchrun_variables(rank: int, world_size: int, local_rank: int, master: tuple[str, int]) -> dict[str, str]:
     """Return the environment variables that torchrun would set for one rank."""
     return dict(zip(_TORCHRUN_VARIABLES, map(str, (rank, world_size, local_rank, *master)), strict=False))
 

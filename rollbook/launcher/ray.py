@@ -24,9 +24,9 @@ from rollbook import plugins
 from rollbook.buffer.storages import connect, scheme_of
 from rollbook.config import Config, plugin_files
 from rollbook.errors import ConfigError
-from rollbook.launcher.local import WorkerProcess, free_port, of_rank
+from rollbook.launcher.local import WorkerProcess, free_port, torchrun_variables
 from rollbook.utils.polling import Poller
-from rollbook.utils.subprocess_worker import RAY_ADDRESS
+from rollbook.utils.subprocess_worker import RAY_ADDRESS_VARIABLE
 
 log = logging.getLogger("rollbook")
 
@@ -49,7 +49,11 @@ class RayBackend:
     """Starts workers as Ray actors. The trainer's ranks share one placement group, and each explorer has its own."""
 
     def __init__(
-        self, config: Config, counts: Mapping[str, int], files: plugin_files.Files, node_resources: dict[str, float]
+        self,
+        config: Config,
+        counts: Mapping[str, int],
+        files: plugin_files.PluginFiles,
+        node_resources: dict[str, float],
     ) -> None:
         self._config = config
         self._files = ray.put(files)
@@ -97,7 +101,7 @@ class RemoteProcess:
         ready, _ = ray.wait([self._pending_call], timeout=0)
         if not ready:
             if not self._started:
-                self._poller.pause(lambda: f"Ray to place the {self._name}. {_describe_free_resources()}")
+                self._poller.next_delay(lambda: f"Ray to place the {self._name}. {_describe_free_resources()}")
             return None
         try:
             result = ray.get(self._pending_call)
@@ -135,15 +139,15 @@ class ProcessActor:
         role: str,
         worker_id: str,
         config: Config,
-        files: plugin_files.Files,
+        files: plugin_files.PluginFiles,
         rank: int,
         world_size: int,
         master: tuple[str, int],
     ) -> str:
         """Start the process, and return its id and host for the log."""
-        variables = plugin_files.unpack(files) | {RAY_ADDRESS: ray.get_runtime_context().gcs_address}
+        variables = plugin_files.unpack(files) | {RAY_ADDRESS_VARIABLE: ray.get_runtime_context().gcs_address}
         if role == "trainer":
-            variables |= of_rank(rank, world_size, 0, master)
+            variables |= torchrun_variables(rank, world_size, 0, master)
         if not ray.get_gpu_ids():
             variables["CUDA_VISIBLE_DEVICES"] = ""
         if os.path.isdir(files.working_dir):

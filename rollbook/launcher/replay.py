@@ -17,7 +17,7 @@ from rollbook.buffer.storages import SqliteStorage
 from rollbook.buffer.storages.base import Storage
 from rollbook.config import Config, load_config, run_folder
 from rollbook.config.loader import make_config
-from rollbook.config.resume import SECTIONS, resume_invariants
+from rollbook.config.resume import SECTIONS_BY_ROLE, resume_invariants
 from rollbook.config.schema import DataKind
 from rollbook.coordinator import base_weights, run_state, workers
 from rollbook.coordinator.flow_control import NO_LIMIT
@@ -46,7 +46,7 @@ def rescore_run(run: str, overrides: Sequence[str], into: Path | None) -> Rescor
     if _overridden(overrides, _EVAL_REWARD) and not _overridden(overrides, _REWARD):
         raise ConfigError("apply rescores held-out records only together with the others. Name explorer.reward too.")
     with run_dir.open_readonly(run) as source:
-        config = _apply_config(run_dir.settings_of(run) or {}, overrides)
+        config = _apply_config(run_dir.saved_settings(run) or {}, overrides)
         rescorer = _make_rescorer(config, source, overrides)
         algorithm = plugins.build("algorithm", config.trainer.algorithm)
         if into is None:
@@ -69,7 +69,7 @@ def create_replay(run: str, into: Path, exclude: str | None, overrides: Sequence
         config = run_length.with_schedule_end(_replay_config(run, into, overrides))
         invariants = {}
         comparable = {}
-        for role in SECTIONS:
+        for role in SECTIONS_BY_ROLE:
             invariants[role] = resume_invariants(config, role) | base_weights.fingerprints_for(config, role)
             stored = source.read(run_state.get, f"{role}_settings") or {}
             comparable[role] = _with_stored_paths(invariants[role], stored, Path(run))
@@ -93,18 +93,18 @@ def _write_new_run(
     run_dir.make_folder(config)
     with run_dir.open_empty(config) as target:
         asyncio.run(planner.copy_to(target))
-        for role in SECTIONS:
+        for role in SECTIONS_BY_ROLE:
             target.write(workers.amend_settings, role, invariants[role])
-    if planner.start:
-        checkpoint = run_folder.checkpoint_path(source_dir, planner.start)
-        shutil.copytree(checkpoint, run_folder.checkpoint_path(config.run_dir, planner.start))
-    trainer = config.trainer.model_copy(update={"steps": planner.outline.step})
+    if planner.start_step:
+        checkpoint = run_folder.checkpoint_path(source_dir, planner.start_step)
+        shutil.copytree(checkpoint, run_folder.checkpoint_path(config.run_dir, planner.start_step))
+    trainer = config.trainer.model_copy(update={"steps": planner.log_summary.step})
     run_dir.write_config(config.model_copy(update={"trainer": trainer}))
 
 
 def _with_stored_paths(invariants: dict[str, Any], stored: dict[str, Any], source_dir: Path) -> dict[str, Any]:
     """Spell each path that only moved with the source run as its buffer does, so that it is not seen as a change."""
-    if not (move := run_folder.move_of(source_dir)):
+    if not (move := run_folder.detect_move(source_dir)):
         return invariants
     return invariants | {key: value for key, value in stored.items() if move.apply(value) == invariants.get(key, ())}
 
@@ -113,14 +113,14 @@ def _check_base_weights(invariants: dict[str, Any], stored: dict[str, Any], over
     """Reject base or teacher weights that were replaced since the run, unless the command names that model."""
     model_keys = {workers.MODEL_WEIGHTS: "model.path", workers.TEACHER_WEIGHTS: "trainer.algorithm.teacher"}
     unchanged = {key: value for key, value in invariants.items() if not _overridden(overrides, model_keys.get(key, ""))}
-    workers.compare_weights(stored, unchanged)
+    workers.check_weights_unchanged(stored, unchanged)
 
 
 def _make_rescorer(config: Config, source: Storage, overrides: Sequence[str]) -> GroupRescorer:
     """Build the rescorer. The reward runs again only if an override names it, as a user does after editing its file."""
     if not _overridden(overrides, _REWARD):
-        return GroupRescorer(Pipeline.of(config))
-    return GroupRescorer(Pipeline.of(config), Rescorer(config), _tasks_by_id(config, source, overrides))
+        return GroupRescorer(Pipeline.from_config(config))
+    return GroupRescorer(Pipeline.from_config(config), Rescorer(config), _tasks_by_id(config, source, overrides))
 
 
 def _tasks_by_id(config: Config, source: Storage, overrides: Sequence[str]) -> dict[str, Task] | None:
@@ -128,7 +128,7 @@ def _tasks_by_id(config: Config, source: Storage, overrides: Sequence[str]) -> d
         return None
     datasets = RunDatasets.read(config)
     stored = source.read(run_state.get, "explorer_settings") or {}
-    for key, fingerprint in datasets.pinned().items():
+    for key, fingerprint in datasets.fingerprints().items():
         if stored.get(key, fingerprint) != fingerprint and not _overridden(overrides, key):
             raise ConfigError(
                 f"The rows of {key} have changed since the run, and records refer to their tasks by row. "
@@ -158,12 +158,12 @@ def _apply_config(settings: dict[str, Any], overrides: Sequence[str]) -> Config:
 
 
 def _replay_config(run: str, into: Path, overrides: Sequence[str]) -> Config:
-    if (settings := run_dir.settings_of(run)) is None:
+    if (settings := run_dir.saved_settings(run)) is None:
         raise ConfigError("replay needs a run's folder, for its config.yaml and checkpoints. A buffer is not enough.")
     new_location = [f"run_dir={into}", "buffer.url=null"]
     if settings["buffer"]["url"] or plugins.label("storage", settings["buffer"]["storage"]) == "queue":
         new_location.append("buffer.storage=sql")
-    config = load_config(Path(run, run_dir.CONFIG), [*new_location, *overrides])
+    config = load_config(Path(run, run_dir.CONFIG_FILE), [*new_location, *overrides])
     stored_expert = settings["trainer"].get("expert") or {}
     for count in ("warmup_steps", "groups_per_step"):
         if getattr(config.trainer.expert, count, None) != stored_expert.get(count):

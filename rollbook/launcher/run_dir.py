@@ -17,8 +17,8 @@ from rollbook import plugins
 from rollbook.buffer.storages import SCHEMES, QueueStorageConfig, SqliteStorage, connect, database_file, scheme_of
 from rollbook.buffer.storages.base import Storage
 from rollbook.config import Config, run_folder
-from rollbook.config.resume import SECTIONS, canonical_spec, resume_invariants
-from rollbook.config.run_folder import CONFIG, Move
+from rollbook.config.resume import SECTIONS_BY_ROLE, canonical_spec, resume_invariants
+from rollbook.config.run_folder import CONFIG_FILE, Move
 from rollbook.coordinator import batches, run_state, workers
 from rollbook.errors import ConfigError, RollbookError, StorageError, hide_passwords
 from rollbook.utils import atomic_io, yaml12
@@ -64,7 +64,7 @@ def host_queue(config: Config) -> Iterator[None]:
         return
     if _hosted_queue(url, config.run_dir):
         raise RollbookError(f"The run in {config.run_dir} already has a trainer, under another `rollbook run`.")
-    with queue.host(url.removeprefix("queue://"), _queue_link(config.run_dir)) as storage:
+    with queue.serve_queue(url.removeprefix("queue://"), _queue_link(config.run_dir)) as storage:
         storage.restore(config.run_dir / BUFFER_FILE)
         yield
 
@@ -76,7 +76,7 @@ def open_readonly(run: str) -> closing[Storage]:
         return closing(connect(run, read_only=True))
     if path.is_file():
         return closing(SqliteStorage(path, read_only=True))
-    settings = settings_of(run)
+    settings = saved_settings(run)
     if settings is None and not (path / BUFFER_FILE).exists():
         raise ConfigError(f"{run} holds no run. Name a run's folder (its run_dir), or a buffer's URL.")
     buffer = (settings or {}).get("buffer", {})
@@ -93,7 +93,7 @@ def open_readonly(run: str) -> closing[Storage]:
 def open_for_import(run: str) -> closing[Storage]:
     """Open the buffer behind a URL, an SQLite file or a folder for writing, and create it if it does not exist."""
     path = Path(run).resolve()
-    buffer = (settings_of(run) or {}).get("buffer", {})
+    buffer = (saved_settings(run) or {}).get("buffer", {})
     if run.startswith("queue://"):
         raise ConfigError(_QUEUE_IS_NOT_DURABLE)
     if "://" in run:
@@ -114,9 +114,9 @@ def open_empty(config: Config) -> Iterator[Storage]:
         yield storage
 
 
-def settings_of(run: str) -> dict[str, Any] | None:
+def saved_settings(run: str) -> dict[str, Any] | None:
     """Return the settings saved in a run's folder, or None if RUN names only a buffer."""
-    return None if "://" in run else run_folder.settings_in(Path(run))
+    return None if "://" in run else run_folder.read_run_settings(Path(run))
 
 
 def without_password(run: str) -> str:
@@ -129,11 +129,11 @@ def without_password(run: str) -> str:
 def make_folder(config: Config) -> None:
     """Create `run_dir`, unless the run would overwrite files there that are not its own."""
     folder = config.run_dir
-    for name in (CONFIG, "model", "weights"):
-        if (folder / name).exists() and not run_folder.is_written_by_rollbook(folder / CONFIG):
+    for name in (CONFIG_FILE, "model", "weights"):
+        if (folder / name).exists() and not run_folder.is_written_by_rollbook(folder / CONFIG_FILE):
             raise ConfigError(f"{folder} holds a '{name}' that is not from a run. Use another run_dir.")
-    move = run_folder.move_of(folder)
-    if move and run_folder.settings_in(move.origin) is not None:
+    move = run_folder.detect_move(folder)
+    if move and run_folder.read_run_settings(move.origin) is not None:
         for name in _WRITTEN_IN_PLACE:  # `cp -r` keeps symbolic links, and `cp -al` makes hard links.
             if run_folder.same_file(folder / name, move.origin / name):
                 raise ConfigError(
@@ -152,7 +152,10 @@ def write_config(config: Config) -> None:
 
     text = run_folder.HEADER + yaml12.dump(config.model_dump(mode="json"))
     is_secret = "@" in (config.buffer.url or "") or hide_passwords(text) != text
-    with FileLock(config.run_dir / f".{CONFIG}.lock"), atomic_io.atomic_path(config.run_dir / CONFIG) as partial:
+    with (
+        FileLock(config.run_dir / f".{CONFIG_FILE}.lock"),
+        atomic_io.atomic_path(config.run_dir / CONFIG_FILE) as partial,
+    ):
         partial.touch(0o600 if is_secret else 0o666)
         partial.write_text(text, encoding="utf-8")
 
@@ -165,14 +168,14 @@ def check_buffer_owner(config: Config, storage: Storage) -> None:
     owner = storage.read(run_state.get, run_state.RUN_DIR)
     if owner and not Move(Path(owner), config.run_dir).happened:
         return
-    if (settings := run_folder.settings_in(config.run_dir)) is None:
+    if (settings := run_folder.read_run_settings(config.run_dir)) is None:
         if owner and config.buffer.url and storage.read(run_state.last_step):
             raise ConfigError(f"{storage.name} holds the run in {owner}. A new run_dir needs a buffer.url of its own.")
         return
     if owner:
         component, url = _locate(config.buffer.storage, config.buffer.url, config.run_dir)
         _reject_shared_buffer(config.run_dir, component, url, Path(owner))
-    move = run_folder.move_of(config.run_dir)
+    move = run_folder.detect_move(config.run_dir)
     if move and owner == str(move.origin):  # The buffer was copied or moved too, so its URL may be a new one.
         return
     saved = settings["buffer"]
@@ -180,14 +183,14 @@ def check_buffer_owner(config: Config, storage: Storage) -> None:
     if not same_storage or saved["url"] != config.buffer.url:
         raise ConfigError(
             f"The run in {config.run_dir} began in another buffer, not in {storage.name}. Set buffer.storage and "
-            f"buffer.url to the values in its {CONFIG}, or use a new run_dir."
+            f"buffer.url to the values in its {CONFIG_FILE}, or use a new run_dir."
         )
 
 
 def follow_move(config: Config, storage: Storage) -> None:
     """Update the paths that the buffer of a moved or copied run remembers. This must happen before the run starts."""
-    if move := run_folder.move_of(config.run_dir):
-        for role in SECTIONS:  # A model inside the project has a new path, but it is still the same model.
+    if move := run_folder.detect_move(config.run_dir):
+        for role in SECTIONS_BY_ROLE:  # A model inside the project has a new path, but it is still the same model.
             stored = move.apply(storage.read(run_state.get, f"{role}_settings") or {})
             moved = {key: value for key, value in resume_invariants(config, role).items() if stored.get(key) == value}
             storage.write(workers.amend_settings, role, moved)
@@ -204,7 +207,7 @@ def _locate(storage: plugins.Spec, url: str | None, folder: Path) -> tuple[_Stor
     """Return a run's storage and buffer URL. A copy that names the original's buffer is rejected before it opens it."""
     component = plugins.build("storage", storage)
     url = url or component.default_url(folder)
-    if move := run_folder.move_of(folder):
+    if move := run_folder.detect_move(folder):
         _reject_shared_buffer(folder, component, url, move.origin)
     return component, url
 
@@ -224,7 +227,7 @@ def _hosted_queue(url: str, folder: Path) -> Storage | None:
     """Connect to the queue that the run's launcher serves, or return None if no launcher does."""
     from rollbook.buffer.storages import queue  # Importing it at the top would slow down `rollbook status`.
 
-    return queue.hosted(url.removeprefix("queue://"), _queue_link(folder))
+    return queue.connect_to_served_queue(url.removeprefix("queue://"), _queue_link(folder))
 
 
 def _queue_link(folder: Path) -> Path:
@@ -249,7 +252,7 @@ def _checked_for_sharing(storage: Storage, buffer: dict[str, Any], folder: Path)
     `_locate` misses this if the original has moved since it was copied. Only the buffer knows where it is now.
     """
     try:
-        if buffer.get("url") and run_folder.move_of(folder):
+        if buffer.get("url") and run_folder.detect_move(folder):
             owner = storage.read(run_state.get, run_state.RUN_DIR)
             if owner:
                 _reject_shared_buffer(folder, plugins.build("storage", buffer["storage"]), buffer["url"], Path(owner))
@@ -261,7 +264,7 @@ def _checked_for_sharing(storage: Storage, buffer: dict[str, Any], folder: Path)
 
 def _reject_shared_buffer(folder: Path, component: _StorageConfig, url: str, other_folder: Path) -> None:
     """Raise if the run in `other_folder` uses the buffer at `url`, which the run in `folder` is about to open."""
-    other_settings = None if run_folder.same_file(folder, other_folder) else run_folder.settings_in(other_folder)
+    other_settings = None if run_folder.same_file(folder, other_folder) else run_folder.read_run_settings(other_folder)
     if other_settings is None or _is_local_queue(component):  # Each launcher serves a queue of its own.
         return
     buffer = other_settings.get("buffer", {})
@@ -269,7 +272,7 @@ def _reject_shared_buffer(folder: Path, component: _StorageConfig, url: str, oth
     if _same_buffer(url, other_url):
         raise ConfigError(
             f"{folder} has no buffer of its own: the one that it names belongs to the run in {other_folder}. Use that "
-            f"folder. Or copy the buffer too, and start the copy with: rollbook run {folder / CONFIG} "
+            f"folder. Or copy the buffer too, and start the copy with: rollbook run {folder / CONFIG_FILE} "
             "buffer.url=URL_OF_THE_COPY"
         )
 

@@ -19,7 +19,7 @@ _STANDARD_METRIC = re.compile(  # Every other evaluation metric gets a line of i
 )
 
 
-def show(config: Config, storage: Storage) -> None:
+def print_summary(config: Config, storage: Storage) -> None:
     folder = _relative_to_cwd(config.run_dir)
     lines = [f"Steps trained: {storage.read(run_state.last_step)}", *_evaluation_lines(config, storage)]
     if drop_counts := storage.read(batches.drop_counts):

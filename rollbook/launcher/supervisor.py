@@ -108,7 +108,7 @@ def launch(config: Config, roles: Sequence[str] = ("explorer", "trainer")) -> in
             return 128 + signals[0]
         if not exit_code:
             with run_dir.open_for_run(config) as storage:
-                summary.show(config, storage)
+                summary.print_summary(config, storage)
     return exit_code
 
 

@@ -27,7 +27,7 @@ def record_edits(config: Config, role: str, datasets: RunDatasets | None, storag
             name = f"{kind}/{label or plugins.label(kind, spec)}"
             contents = sorted(file.read_bytes().replace(b"\r\n", b"\n") for file in files)
             digests[name] = hashlib.sha256(repr([digests.get(name), contents]).encode()).hexdigest()[:12]
-    for name in storage.write(code_edits.record, digests):
+    for name in storage.write(code_edits.record_digests, digests):
         step = storage.read(run_state.last_step)
         log.warning(
             f"The code of the {name.replace('/', ' ', 1)} has been edited since this run last started. "

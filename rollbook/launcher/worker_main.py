@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollbook.config import Config, load_config
-from rollbook.config.resume import SECTIONS, resume_invariants
+from rollbook.config.resume import SECTIONS_BY_ROLE, resume_invariants
 from rollbook.coordinator import base_weights, run_state
 from rollbook.coordinator.workers import Worker
 from rollbook.data.task_sampler import RunDatasets, read_datasets_for
@@ -83,7 +83,7 @@ def _join_run(role: str, config: Config, worker_id: str | None) -> int:
             if role == "trainer":
                 run_length.warn_if_steps_ended_first(config, limits, storage)
             if not launched:
-                summary.show(config, storage)
+                summary.print_summary(config, storage)
     except Exception as error:
         log.debug("%s", error, exc_info=not isinstance(error, RollbookError) or error.__cause__)
         raise
@@ -92,13 +92,13 @@ def _join_run(role: str, config: Config, worker_id: str | None) -> int:
 
 def _invariants_by_role(config: Config, role: str, datasets: RunDatasets | None) -> dict[str, dict[str, Any]]:
     """Return the settings that this worker must share with the run. A config with tasks covers both roles."""
-    roles = SECTIONS if config.train_sets() else [role]
+    roles = SECTIONS_BY_ROLE if config.train_sets() else [role]
     invariants = {name: resume_invariants(config, name) for name in roles}
     if role == "trainer" and config.purpose != "rollouts":  # This trainer reads the dataset itself.
         explorer_invariants = invariants.get("explorer", {})
         invariants[role] |= {key: value for key, value in explorer_invariants.items() if key.startswith("tasks.")}
     if datasets:
-        invariants[role] |= datasets.pinned()
+        invariants[role] |= datasets.fingerprints()
     invariants[role] |= base_weights.fingerprints_for(config, role)
     return invariants
 

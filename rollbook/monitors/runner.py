@@ -101,7 +101,7 @@ def _new_metrics(db: Database, cursors_key: str) -> tuple[StepMetrics, list[int]
 
 
 def _evaluation_is_coming(db: Database) -> bool:
-    db.serialize()
+    db.lock_exclusively()
     finished, evaluated = run_state.get_many(db, run_state.FINISHED, run_state.EVALUATED)
     if not finished or evaluated == finished["step"]:
         return False

@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from rollbook import errors, plugins
-from rollbook.buffer.filter_result import CHANGEABLE, FilterResult
+from rollbook.buffer.filter_result import CHANGEABLE_FIELDS, FilterResult
 from rollbook.buffer.metrics import metric_sums
 from rollbook.config import Config
 from rollbook.config.resume import canonical_spec
@@ -42,7 +42,7 @@ class Pipeline:
     2. After the operators, records that cannot be trained on are dropped: those of unfinished episodes, those that
        lack a reward that the algorithm needs, and those of a group with no trainable tokens.
 
-    With `whole`, a group that loses any record is dropped entirely, as a preference pair must be. `train_truncated`
+    With `all_or_nothing`, a group that loses any record is dropped entirely, as a preference pair must be. `train_truncated`
     says whether truncated episodes are exempt from rule 2. By default they are if there is a `truncated_reward`.
     """
 
@@ -52,10 +52,10 @@ class Pipeline:
         truncated_reward: float | None,
         needs_reward: bool,
         timeout: float,
-        whole: bool = False,
+        all_or_nothing: bool = False,
         train_truncated: bool | None = None,
     ) -> None:
-        self.whole = whole
+        self.all_or_nothing = all_or_nothing
         self.train_truncated = train_truncated
         self._operators = [(plugins.label("operator", spec), plugins.build("operator", spec)) for spec in specs]
         self._truncated_reward = truncated_reward
@@ -67,7 +67,7 @@ class Pipeline:
         self.signature = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:12]
 
     @classmethod
-    def of(cls, config: Config) -> Self:
+    def from_config(cls, config: Config) -> Self:
         algorithm = plugins.build("algorithm", config.trainer.algorithm)
         implicit = ["rollbook.operators.builtin:rejected_side"] if config.purpose == "sft" else []
         return cls(
@@ -75,7 +75,7 @@ class Pipeline:
             truncated_reward=config.explorer.truncated_reward if config.purpose == "rollouts" else None,
             needs_reward=algorithm.needs_reward,
             timeout=config.explorer.timeout,
-            whole=config.purpose == "preference",
+            all_or_nothing=config.purpose == "preference",
             train_truncated=getattr(algorithm, "train_truncated", None),
         )
 
@@ -105,7 +105,7 @@ class Pipeline:
             dropped_by=[state.dropped_by.get(position) for position in range(len(state.records))],
             group_dropped_by=group_dropped_by,
             priority=max(priorities, default=group.priority),
-            tally=metrics,
+            metric_sums=metrics,
             signature=self.signature,
         )
 
@@ -141,7 +141,7 @@ class Pipeline:
         if not any(record.action_mask.any() for record in state.remaining().values()):
             for position in state.remaining():
                 state.drop([position], state.why_empty(position))
-        if self.whole:
+        if self.all_or_nothing:
             empty = [position for position, record in state.remaining().items() if not record.action_mask.any()]
             if reasons := [*state.dropped_by.values(), *map(state.why_empty, empty)]:
                 state.dropped_by = dict.fromkeys(range(len(state.records)), reasons[0]) | state.dropped_by
@@ -229,8 +229,10 @@ def _validate(returned: object, before: RecordsByPosition, group: Group) -> Reco
         if not is_known or record.generated is not group.experiences[record.position] or record.position in kept:
             raise TypeError("it may return only the records that it was given, or their `replace` copies, once")
         for name in FIELDS:
-            if name not in CHANGEABLE and not values_equal(getattr(record, name), getattr(record.generated, name)):
-                raise ValueError(f"it changed {name}, but may change only {', '.join(CHANGEABLE)}")
+            if name not in CHANGEABLE_FIELDS and not values_equal(
+                getattr(record, name), getattr(record.generated, name)
+            ):
+                raise ValueError(f"it changed {name}, but may change only {', '.join(CHANGEABLE_FIELDS)}")
         if np.any(record.action_mask & ~record.generated.action_mask):
             raise ValueError("it unmasked tokens that the policy did not sample")
         kept[record.position] = record.replace()  # This validates an `info` that was changed in place.

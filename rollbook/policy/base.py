@@ -31,7 +31,7 @@ class Policy(Protocol):
     dtype: "torch.dtype"  # the compute precision
 
     @property
-    def vocabulary(self) -> object | None:
+    def tokenizer(self) -> object | None:
         """The tokenizer of a language model. Any other policy has None."""
 
     def validate_record(self, record: Experience) -> str | None:
@@ -49,7 +49,7 @@ class Policy(Protocol):
 
 def is_language_model(policy: Policy) -> TypeGuard["LanguagePolicy"]:
     """Return whether this is a `LanguagePolicy`, without importing that class and transformers for a game run."""
-    return policy.vocabulary is not None
+    return policy.tokenizer is not None
 
 
 def rejection_reason(policy: Policy, group: Group) -> str | None:

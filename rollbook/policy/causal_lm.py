@@ -14,12 +14,12 @@ from transformers import GradientCheckpointingLayer, PreTrainedConfig, PreTraine
 from rollbook import media
 from rollbook.errors import ConfigError
 from rollbook.experience import Experience
-from rollbook.policy import prefix_tree, reference
+from rollbook.policy import parity, prefix_tree
 from rollbook.policy.base import PolicyOutput
 from rollbook.policy.cpu import decode, train
 from rollbook.policy.devices import to_device
 from rollbook.policy.head import chunked_scores, targets_of
-from rollbook.policy.lora import Adapter
+from rollbook.policy.lora import LoraAdapter
 from rollbook.policy.tokenizer import ChatTokenizer
 from rollbook.policy.tree_attention import Branch, KVCacheWrite
 from rollbook.policy.vision.encoder import MediaSpans, VisionEncoder
@@ -36,12 +36,12 @@ class LanguagePolicy:
         max_model_len: int | None = None,
         share_prefixes: bool = True,
         dtype: torch.dtype = torch.float32,
-        adapter: Adapter | None = None,
+        adapter: LoraAdapter | None = None,
     ) -> None:
         """Wrap a model that computes in `dtype`. Its weights must be in that dtype or in float32."""
         self.module = model.eval()  # Dropout stays off, or the trainer's logprobs would differ from the sampler's.
-        self.vocabulary, self.dtype, self._adapter = tokenizer, dtype, adapter
-        self.size: int = len(model.get_input_embeddings().weight)
+        self.tokenizer, self.dtype, self._adapter = tokenizer, dtype, adapter
+        self.vocab_size: int = len(model.get_input_embeddings().weight)
         self.hidden_size: int = model.get_output_embeddings().in_features
         self.max_model_len = context_length(model.config, max_model_len)
         self._use_autocast = dtype != torch.float32  # This holds until the weights themselves are cast.
@@ -50,7 +50,7 @@ class LanguagePolicy:
         self.allow_varlen = True
         self.fused_head: Callable[..., torch.Tensor] | None = None
         self.vision = VisionEncoder(model, tokenizer.processor) if tokenizer.processor else None
-        obstacle = reference.enable_tree(model, self.vision) if share_prefixes else "share_prefixes is off"
+        obstacle = parity.enable_tree(model, self.vision) if share_prefixes else "share_prefixes is off"
         self.shares_prefixes = obstacle is None
         if obstacle:
             log.info("This model runs on padded batches, without prefix sharing, because %s.", obstacle)
@@ -63,20 +63,20 @@ class LanguagePolicy:
 
     def save(self, folder: Path) -> None:
         (self._adapter.save if self._adapter else self.module.save_pretrained)(folder)
-        self.vocabulary.save(folder)
+        self.tokenizer.save(folder)
 
     def disable_prefix_sharing(self) -> None:
         prefix_tree.decoder_of(self.module).set_attn_implementation("sdpa")
         self.shares_prefixes = False
 
-    def round_weights(self) -> None:
+    def cast_weights(self) -> None:
         """Cast every parameter to the compute precision. Buffers, such as RoPE's frequencies, keep their dtype."""
         for parameter in self.module.parameters():
             parameter.data = parameter.data.to(self.dtype)
         self._use_autocast = False
 
     def prepare_for_inference(self) -> None:
-        self.round_weights()
+        self.cast_weights()
         if self.module.device.type == "cpu" and self.dtype == torch.float32:
             decode.patch_model(self.module)
 
@@ -107,7 +107,7 @@ class LanguagePolicy:
         """Return the text decoder's layers. Each runs exactly once when `score` is called on a micro-batch."""
         return prefix_tree.layers_of(self.module)
 
-    def places(self, tokens: np.ndarray, inputs: Mapping[str, np.ndarray]) -> MediaSpans:
+    def media_spans(self, tokens: np.ndarray, inputs: Mapping[str, np.ndarray]) -> MediaSpans:
         """Return where the images and videos in `inputs` start among `tokens`. Raise ValueError if they don't match."""
         if self.vision:
             return self.vision.processor.locate(tokens, media.from_inputs(inputs))
@@ -115,7 +115,7 @@ class LanguagePolicy:
             raise ValueError("this model takes text only")
         return []
 
-    def keys(self, tokens: np.ndarray, spans: MediaSpans) -> np.ndarray:
+    def prefix_keys(self, tokens: np.ndarray, spans: MediaSpans) -> np.ndarray:
         """Return the ids by which prefixes are compared: the tokens, with a distinct id for each image or video."""
         return self.vision.prefix_keys(tokens, spans) if self.vision else tokens
 
@@ -126,7 +126,9 @@ class LanguagePolicy:
     def random_tokens(self, count: int, seed: int) -> np.ndarray:
         """Return random text tokens for a start-up check. They have low ids, which are the common tokens."""
         placeholders = self.vision.processor.placeholders if self.vision else []
-        return np.random.default_rng(seed).choice(np.setdiff1d(np.arange(min(self.size, 5000)), placeholders), count)
+        return np.random.default_rng(seed).choice(
+            np.setdiff1d(np.arange(min(self.vocab_size, 5000)), placeholders), count
+        )
 
     def hidden_states(
         self, branches: Sequence[Branch], spans: Sequence[MediaSpans], write_cache: KVCacheWrite | None = None
@@ -135,7 +137,7 @@ class LanguagePolicy:
         inputs = self.vision.decoder_inputs(branches, spans) if self.vision and any(spans) else None
         return prefix_tree.hidden_states(self.module, branches, write_cache, inputs, self.allow_varlen)
 
-    def arguments(self, tokens: np.ndarray, spans: MediaSpans) -> dict[str, Any]:
+    def forward_kwargs(self, tokens: np.ndarray, spans: MediaSpans) -> dict[str, Any]:
         """Return the keyword arguments with which the model's own forward pass runs on one sequence."""
         if self.vision and spans:
             return self.vision.forward_kwargs(tokens, [item for _, item in spans])
@@ -146,10 +148,10 @@ class LanguagePolicy:
             return None
         if len(record.tokens) > self.max_model_len:
             return "max_model_len"
-        if record.tokens.max() >= self.size:
+        if record.tokens.max() >= self.vocab_size:
             return "token_outside_vocabulary"
         try:
-            self.places(record.tokens, record.inputs)
+            self.media_spans(record.tokens, record.inputs)
         except ValueError:
             return "inputs_do_not_match"
         return "first_token_on_mask" if record.action_mask[0] else None
@@ -173,16 +175,20 @@ class LanguagePolicy:
                 if self.fused_head:
                     scores = self.fused_head(states, targets, entropy, self._is_checkpointing)
                 else:
-                    scores = chunked_scores(states, self.module.get_output_embeddings(), targets, entropy, self.size)
+                    scores = chunked_scores(
+                        states, self.module.get_output_embeddings(), targets, entropy, self.vocab_size
+                    )
             else:
                 logits, states, rows = self._forward_padded(records, positions)
-                scores = chunked_scores(logits, lambda chunk: chunk, targets_of(records, rows), entropy, self.size)
+                scores = chunked_scores(
+                    logits, lambda chunk: chunk, targets_of(records, rows), entropy, self.vocab_size
+                )
         token_states = states[to_device(np.concatenate(rows), states.device)].float() if hidden else None
         return PolicyOutput(scores[0], scores[1] if entropy else None, hidden=token_states)
 
     def _context(self, record: Experience) -> np.ndarray:
         """Return the prefix keys of the tokens that must be computed, which are those before the last trained token."""
-        keys = self.keys(record.tokens, self.places(record.tokens, record.inputs))
+        keys = self.prefix_keys(record.tokens, self.media_spans(record.tokens, record.inputs))
         return keys[: np.flatnonzero(record.action_mask)[-1]]
 
     def _forward_tree(
@@ -193,7 +199,7 @@ class LanguagePolicy:
         order = prefix_tree.tree_order(contexts)
         branches = prefix_tree.merge(SharedSequences(contexts[index] for index in order))
         self._choose_checkpointing(sum(len(branch.tokens) for branch in branches))
-        spans = [self.places(records[index].tokens, records[index].inputs) for index in order]
+        spans = [self.media_spans(records[index].tokens, records[index].inputs) for index in order]
         branch_of = dict(zip(order, branches, strict=True))
         rows = [branch_of[index].path[positions[index]] for index in range(len(records))]
         return self.hidden_states(branches, spans), rows
@@ -203,7 +209,7 @@ class LanguagePolicy:
     ) -> tuple[torch.Tensor, torch.Tensor, list[np.ndarray]]:
         """Return the model's own logits and hidden states, and for each record the rows that hold its `positions`."""
         if records[0].inputs:
-            kwargs = self.arguments(records[0].tokens, self.places(records[0].tokens, records[0].inputs))
+            kwargs = self.forward_kwargs(records[0].tokens, self.media_spans(records[0].tokens, records[0].inputs))
         else:  # The padding is on the right, where a causal model's real tokens cannot see it.
             contexts = [to_device(self._context(record).astype(np.int64), self.module.device) for record in records]
             kwargs = {"input_ids": torch.nn.utils.rnn.pad_sequence(contexts, batch_first=True)}

@@ -50,7 +50,7 @@ def checksum(tensors: Mapping[str, torch.Tensor]) -> str:
     return running.value()
 
 
-def matches(tensors: Mapping[str, torch.Tensor], expected: str | int) -> bool:
+def checksum_matches(tensors: Mapping[str, torch.Tensor], expected: str | int) -> bool:
     """Return whether the tensors have this checksum. An integer is one of format 1: the plain sum of all words."""
     return (_sum_of_words(tensors) if isinstance(expected, int) else checksum(tensors)) == expected
 

@@ -40,7 +40,7 @@ class Mlp(torch.nn.Sequential):
 
 class GamePolicy:
     dtype = torch.float32
-    vocabulary = None
+    tokenizer = None
 
     def __init__(self, network: plugins.Spec, folder: Path | None, device: torch.device) -> None:
         """Build the network, and load its initial weights from `folder` if there is one."""

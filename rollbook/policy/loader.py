@@ -27,7 +27,7 @@ def load_teacher(config: Config, path: str, student: "LanguagePolicy") -> "Langu
     """Load the frozen teacher for distillation, and check that it can score the student's tokens."""
     model = config.model.model_copy(update={"path": path, "lora": None, "max_model_len": None})
     teacher = load_policy(config.model_copy(update={"model": model}), student.module.device)
-    if teacher.vocabulary.tokenizer.get_vocab() != student.vocabulary.tokenizer.get_vocab():
+    if teacher.tokenizer.hf_tokenizer.get_vocab() != student.tokenizer.hf_tokenizer.get_vocab():
         raise ConfigError(f"The teacher {path} must have the same tokenizer as model.path, to score its tokens.")
     if teacher.max_model_len < student.max_model_len:
         raise ConfigError(f"The teacher's context is {teacher.max_model_len} tokens. Set model.max_model_len to that.")
@@ -46,7 +46,7 @@ def choose_device(name: str, local_rank: int = 0) -> torch.device:
     return torch.device("cuda", index)
 
 
-def dtype_for(model: ModelConfig, device: torch.device) -> torch.dtype:
+def compute_dtype(model: ModelConfig, device: torch.device) -> torch.dtype:
     """Return the compute precision. `auto` means bfloat16 on a GPU that supports it natively, and otherwise float32."""
     if model.dtype != "auto":
         return torch.bfloat16 if model.dtype == "bfloat16" else torch.float32

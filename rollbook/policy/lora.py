@@ -8,7 +8,7 @@ from rollbook.config.schema import LoraConfig
 from rollbook.errors import ConfigError, import_extra
 
 
-class Adapter:
+class LoraAdapter:
     def __init__(self, model: PreTrainedModel, settings: LoraConfig, text_only: bool) -> None:
         """Add LoRA layers to the model, and freeze its other weights. With `text_only`, only the decoder gets them."""
         peft = import_extra("peft", "lora")

@@ -14,18 +14,18 @@ from rollbook.config.schema import ModelConfig
 from rollbook.errors import ConfigError
 from rollbook.policy import LanguagePolicyConfig, devices
 from rollbook.policy.causal_lm import LanguagePolicy, context_length
-from rollbook.policy.loader import dtype_for
-from rollbook.policy.lora import Adapter
+from rollbook.policy.loader import compute_dtype
+from rollbook.policy.lora import LoraAdapter
 from rollbook.policy.tokenizer import ChatTokenizer
-from rollbook.policy.vision.processor import Processor
+from rollbook.policy.vision.processor import MediaProcessor
 
 
 def load_language_policy(settings: ModelConfig, options: LanguagePolicyConfig, device: torch.device) -> LanguagePolicy:
     """Load the policy. Weights that are stored in the compute precision stay in it, and others load in float32."""
-    dtype = dtype_for(settings, device)
+    dtype = compute_dtype(settings, device)
     with _open_model(settings) as config:
         loaded_dtype = dtype if config.dtype == dtype else torch.float32
-        model = class_for(config).from_pretrained(settings.path, dtype=loaded_dtype)
+        model = auto_model_class(config).from_pretrained(settings.path, dtype=loaded_dtype)
         tokenizer = _build_tokenizer(settings, options, config, model.generation_config)
     adapter = _set_trainable_parameters(model, settings, options)
     for parameter in model.parameters():
@@ -38,7 +38,7 @@ def load_language_policy(settings: ModelConfig, options: LanguagePolicyConfig, d
 def load_skeleton(settings: ModelConfig) -> PreTrainedModel:
     """Return the model on the meta device. It has no weights, but shows their shapes and which of them train."""
     with _open_model(settings) as config, torch.device("meta"):
-        model = class_for(config).from_config(config)
+        model = auto_model_class(config).from_config(config)
         _set_trainable_parameters(model, settings, plugins.build("policy", settings.policy))
     return model
 
@@ -59,7 +59,7 @@ def load_text_config(settings: ModelConfig) -> PreTrainedConfig:
         return config.get_text_config()
 
 
-def class_for(config: PreTrainedConfig) -> type[PreTrainedModel]:
+def auto_model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     """Return the transformers auto class that loads a model with this config."""
     return transformers.AutoModelForImageTextToText if _is_vlm(config) else transformers.AutoModelForCausalLM
 
@@ -80,11 +80,11 @@ def _check_weights_fit(model: PreTrainedModel, settings: ModelConfig, device: to
 
 def _set_trainable_parameters(
     model: PreTrainedModel, settings: ModelConfig, options: LanguagePolicyConfig
-) -> Adapter | None:
+) -> LoraAdapter | None:
     """Add the LoRA adapter and freeze the vision tower, as configured. Return the adapter, if there is one."""
     freeze_vision = _is_vlm(model.config) and options.freeze_vision
     if settings.lora:
-        return Adapter(model, settings.lora, text_only=freeze_vision)
+        return LoraAdapter(model, settings.lora, text_only=freeze_vision)
     if freeze_vision:
         model.requires_grad_(False)
         model.get_decoder().requires_grad_(True)
@@ -96,7 +96,9 @@ def _build_tokenizer(
     settings: ModelConfig, options: LanguagePolicyConfig, config: PreTrainedConfig, generation: GenerationConfig | None
 ) -> ChatTokenizer:
     if _is_vlm(config):
-        processor = Processor(transformers.AutoProcessor.from_pretrained(settings.path, **options.processor), config)
+        processor = MediaProcessor(
+            transformers.AutoProcessor.from_pretrained(settings.path, **options.processor), config
+        )
         processor.check_settings(options.processor)
         hf_tokenizer = copy.deepcopy(processor.hf_processor.tokenizer)
     else:

@@ -35,7 +35,7 @@ def kept_tokens(logits: torch.Tensor, sampling: SamplingParams) -> torch.Tensor 
     return torch.cat([_top_k_top_p_mask(_apply_temperature(chunk, sampling), sampling) for chunk in chunks])
 
 
-def truncated(logits: torch.Tensor, sampling: SamplingParams) -> torch.Tensor:
+def mask_unsampleable(logits: torch.Tensor, sampling: SamplingParams) -> torch.Tensor:
     """Return the logits with minus infinity for each token that cannot be sampled."""
     kept = kept_tokens(logits, sampling)
     return logits if kept is None else logits.where(kept, -math.inf)

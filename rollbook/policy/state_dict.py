@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 from rollbook.errors import RollbookError, StorageError
-from rollbook.policy.checksum import checksum, matches
+from rollbook.policy.checksum import checksum, checksum_matches
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -17,7 +17,7 @@ class WeightLoadError(Exception):
     """Weights are unreadable, or differ from those published. Weight sync skips fsync, so a power cut can cause it."""
 
 
-class MixedWeights(RollbookError):
+class MixedWeightsError(RollbookError):
     """A failed load left a module with weights of two versions. The explorer exits as if crashed, and is restarted."""
 
     exit_code = 1
@@ -64,6 +64,6 @@ def read_tensors(path: Path, expected_checksum: str | int | None = None) -> dict
         tensors = safetensors.torch.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise WeightLoadError(f"cannot read {path}: {error}") from error
-    if expected_checksum is not None and not matches(tensors, expected_checksum):
+    if expected_checksum is not None and not checksum_matches(tensors, expected_checksum):
         raise WeightLoadError(f"the checksum of {path} does not match")
     return tensors

@@ -8,7 +8,7 @@ import jinja2
 
 from rollbook.errors import ConfigError
 from rollbook.media import MediaItem
-from rollbook.policy.vision.processor import Processor
+from rollbook.policy.vision.processor import MediaProcessor
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -26,10 +26,10 @@ class ChatTokenizer:
         hf_tokenizer: "PreTrainedTokenizerBase",
         *configs: object,
         chat_template: str | None = None,
-        processor: Processor | None = None,
+        processor: MediaProcessor | None = None,
     ) -> None:
         """Wrap a tokenizer. `configs` are the model's config and generation config, which may name more EOS ids."""
-        self.tokenizer, self.processor = hf_tokenizer, processor
+        self.hf_tokenizer, self.processor = hf_tokenizer, processor
         self._renderer = processor.hf_processor if processor else hf_tokenizer  # the owner of the chat template
         self._template = chat_template if not chat_template or "{" in chat_template else _read_template(chat_template)
         self._renderer.chat_template = self._template or self._renderer.chat_template or hf_tokenizer.chat_template
@@ -52,7 +52,7 @@ class ChatTokenizer:
         """
         if not self._renderer.chat_template:
             markers = self.processor.markers if self.processor else {}
-            eos = self.tokenizer.eos_token or ""
+            eos = self.hf_tokenizer.eos_token or ""
             return "".join(text_of(message, markers) + eos * (message["role"] == "assistant") for message in messages)
         prepared, after_prompt = [], False
         for message in messages:
@@ -89,13 +89,13 @@ class ChatTokenizer:
                 "Set model.chat_template to one that shows both, such as configs/tools.jinja, or tools_smolvlm.jinja."
             )
 
-    def expand(self, text: str, media: Sequence[MediaItem]) -> str:
+    def expand_media_tokens(self, text: str, media: Sequence[MediaItem]) -> str:
         """Return rendered text with each image or video marker replaced by that item's placeholder tokens."""
         if media and not self.processor:
             raise ConfigError("A message holds an image or a video, but model.path names a text-only model.")
         return self.processor.expand_media_tokens(text, media) if self.processor else text
 
-    def overflow(self, text: str, limit: int) -> list[int] | None:
+    def overflow_prefix(self, text: str, limit: int) -> list[int] | None:
         """If the text is far longer than `limit` tokens, return the ids of its beginning without tokenizing the rest.
 
         None means that the text may fit, and that it is safe to tokenize whole.
@@ -113,12 +113,12 @@ class ChatTokenizer:
 
     def encode_prompt(self, text: str) -> list[int]:
         """Encode rendered text with exactly one BOS token if the model uses one. A chat template writes its own."""
-        bos = self.tokenizer.bos_token
+        bos = self.hf_tokenizer.bos_token
         add_bos = not self._renderer.chat_template and not (bos and text.startswith(bos))
-        return list(self.tokenizer.encode(_encodable(text), add_special_tokens=add_bos, verbose=False))
+        return list(self.hf_tokenizer.encode(_encodable(text), add_special_tokens=add_bos, verbose=False))
 
     def encode(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(_encodable(text), add_special_tokens=False, verbose=False))
+        return list(self.hf_tokenizer.encode(_encodable(text), add_special_tokens=False, verbose=False))
 
     def encode_continuation(self, text: str) -> list[int]:
         """Encode text that follows other text. At the start of a sequence, some tokenizers would add a space to it."""
@@ -127,7 +127,7 @@ class ChatTokenizer:
         return ids[1:] if anchor and ids[:1] == anchor else self.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+        return str(self.hf_tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def _full_marker(self, kind: str, token: str) -> str:
         """Return an image or video token with the special tokens that the template puts around it, if there are any."""
@@ -137,7 +137,7 @@ class ChatTokenizer:
         except jinja2.TemplateError:  # The template does not accept this kind of part.
             return token
         marker = text.rpartition("before")[2].partition("after")[0].strip()
-        if token in marker and set(self.encode(marker)) <= set(self.tokenizer.added_tokens_decoder):
+        if token in marker and set(self.encode(marker)) <= set(self.hf_tokenizer.added_tokens_decoder):
             return marker  # The processor's expansion may replace the surrounding tokens too.
         return token
 

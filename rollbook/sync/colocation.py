@@ -53,16 +53,18 @@ def share_a_gpu(config: Config) -> bool:
 class TrainerGpuLock:
     def __init__(self, config: Config) -> None:
         self._folder = config.run_dir
-        self.are_taken = is_colocated(config)
+        self.is_colocated = is_colocated(config)
 
     @contextmanager
     def take(self) -> Iterator[None]:
         """Hold the GPU for the block. First wait until every explorer has put its engine to sleep, or has ended."""
         with ExitStack() as held:
-            for name in (_REQUEST_LOCK, _GPU_LOCK) if self.are_taken else ():
+            for name in (_REQUEST_LOCK, _GPU_LOCK) if self.is_colocated else ():
                 poller = Poller()
                 while not (lock := file_locks.try_lock(self._folder / name, file_locks.EXCLUSIVE)):
-                    time.sleep(poller.pause("the explorer to finish its tasks and give up the GPU") / _POLL_SPEEDUP)
+                    time.sleep(
+                        poller.next_delay("the explorer to finish its tasks and give up the GPU") / _POLL_SPEEDUP
+                    )
                 held.enter_context(lock)
             yield
 
@@ -81,10 +83,10 @@ class ExplorerGpuLock:
         async with self._mutex:
             poller = Poller()
             while self._folder and not self._gpu_lock:
-                if not self.is_asked_for():
+                if not self.is_requested():
                     self._gpu_lock = file_locks.try_lock(self._folder / _GPU_LOCK, file_locks.SHARED)
                 if not self._gpu_lock:
-                    await asyncio.sleep(poller.pause("the trainer to give up the GPU") / _POLL_SPEEDUP)
+                    await asyncio.sleep(poller.next_delay("the trainer to give up the GPU") / _POLL_SPEEDUP)
             if self._sleeping:
                 await self._sleeping.wake()
                 self._sleeping = None
@@ -98,6 +100,6 @@ class ExplorerGpuLock:
                 self._gpu_lock = None
                 self._sleeping = engine
 
-    def is_asked_for(self) -> bool:
+    def is_requested(self) -> bool:
         """Return whether the trainer is waiting for the GPU or is using it."""
         return bool(self._folder and file_locks.is_held_exclusively(self._folder / _REQUEST_LOCK))

@@ -18,7 +18,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransferEngineFactory
 from vllm.model_executor.model_loader import reload
 
-from rollbook.policy.pretrained import class_for
+from rollbook.policy.pretrained import auto_model_class
 from rollbook.policy.state_dict import WeightLoadError, trainable_state_dict
 from rollbook.sync import VLLM_BACKEND, vllm_sampling
 from rollbook.sync.weights import NamedTensors, WeightsRef
@@ -173,7 +173,7 @@ class WeightTransferBackend(WeightTransferEngine):
         """The Hugging Face model on the meta device, which gives the names and shapes without using memory."""
         config = transformers.AutoConfig.from_pretrained(self.model_config.model)
         with torch.device("meta"):
-            return class_for(config).from_config(config)
+            return auto_model_class(config).from_config(config)
 
     @functools.cached_property
     def _base_weights(self) -> dict[str, torch.Tensor]:

@@ -20,7 +20,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from rollbook.coordinator import workers
 from rollbook.policy.checksum import Checksum, checksum
-from rollbook.policy.state_dict import MixedWeights, Tensors, WeightLoadError, copy_into
+from rollbook.policy.state_dict import MixedWeightsError, Tensors, WeightLoadError, copy_into
 from rollbook.sync import first_line
 from rollbook.utils import atomic_io, file_locks
 from rollbook.utils.polling import Poller
@@ -102,7 +102,7 @@ class Exporter:
 
     def _wait_for_lock(self, name: str, timeout: float) -> IO[str] | None:
         poller = Poller(timeout)
-        while not (lock := file_locks.try_lock(self._folder / name, file_locks.EXCLUSIVE)) and not poller.over:
+        while not (lock := file_locks.try_lock(self._folder / name, file_locks.EXCLUSIVE)) and not poller.expired:
             poller.sleep("an explorer to finish copying the weights")
         return lock
 
@@ -155,7 +155,7 @@ def copy_out(folder: Path, offer_id: str, expected_checksum: str | None, module:
         copy_into(module, tensors)
         # CUDA does not say what becomes of shared memory when its owner dies, so it is verified after the copy too.
         if checksum(tensors) != expected_checksum:
-            raise MixedWeights("The trainer's weights changed while the explorer was copying them.")
+            raise MixedWeightsError("The trainer's weights changed while the explorer was copying them.")
 
 
 def read(

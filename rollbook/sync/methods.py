@@ -5,7 +5,7 @@ from rollbook.config import Config
 from rollbook.sync import colocation
 
 
-def choose(config: Config) -> str:
+def choose_method(config: Config) -> str:
     """Return `sync.method`, with `auto` resolved to `cuda_ipc` or `checkpoint`."""
     if config.sync.method != "auto":
         return config.sync.method
@@ -29,4 +29,4 @@ def needs_staging_copy(config: Config) -> bool:
         and config.launcher.ranks == 1
         and not config.model.lora
     )
-    return choose(config) == "cuda_ipc" and not shares_live_weights
+    return choose_method(config) == "cuda_ipc" and not shares_live_weights

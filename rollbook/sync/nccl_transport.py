@@ -176,7 +176,7 @@ class _Link:
             self._group = _nccl_group(link_store, rank, size, store.host)
         else:
             self.device = torch.device("cpu")
-            self._group = _gloo_group(link_store, rank, size, rendezvous.own_address(store.host))
+            self._group = _gloo_group(link_store, rank, size, rendezvous.local_address(store.host))
         self._stream = torch.cuda.Stream(device) if self.device.type == "cuda" else None  # It overlaps with training.
 
     def broadcast(self, data: torch.Tensor) -> torch.Tensor:

@@ -13,7 +13,7 @@ from rollbook.config import Config
 from rollbook.coordinator import doorbell, engine_metrics, run_state
 from rollbook.coordinator.workers import Worker, remove_dead
 from rollbook.errors import StorageError
-from rollbook.policy.checksum import matches
+from rollbook.policy.checksum import checksum_matches
 from rollbook.policy.state_dict import Tensors, WeightLoadError, read_tensors
 from rollbook.sync import first_line, ipc_transport, methods, nccl_transport
 from rollbook.sync.file_transport import WeightFiles
@@ -64,7 +64,7 @@ class Publisher:
         self._lock = threading.Lock()
         self._closing = threading.Event()
         self._watcher = threading.Thread(target=self._watch_for_unreadable_offers, daemon=True)
-        method = methods.choose(config) if config.purpose == "rollouts" else None
+        method = methods.choose_method(config) if config.purpose == "rollouts" else None
         if method == "nccl":
             host = config.sync.host or os.environ.get("MASTER_ADDR", "127.0.0.1")
             self._sender = nccl_transport.Sender(host, source.device)
@@ -94,7 +94,7 @@ class Publisher:
         """
         if self._config.purpose != "rollouts":  # The run has no explorers.
             return
-        self._worker.doing = f"publishing version {version}"
+        self._worker.status = f"publishing version {version}"
         start = time.monotonic()
         with self._lock:
             self._announce(self._hand_to_transport(version, self._source.weights(), last), last)
@@ -182,7 +182,7 @@ class Publisher:
         """Return whether shared weights still match their checksum. A step changes them if they are not a copy."""
         if not self._exporter or not self._announced or "offer" not in self._announced:
             return False
-        return matches(self._exporter.tensors, self._announced["checksum"])
+        return checksum_matches(self._exporter.tensors, self._announced["checksum"])
 
     def _move_offer_to_file(self) -> None:
         """Republish the shared weights as a file. The checksum is kept, so a file torn by a step is never loaded."""
@@ -199,6 +199,6 @@ class Publisher:
 
 def _store_announcement(db: Database, announcement: Announcement) -> dict[str, int | None]:
     """Store an announcement. Return the version that each live worker is loading, if any, by worker id."""
-    db.serialize()
+    db.lock_exclusively()
     run_state.put(db, run_state.PUBLISHED, announcement)
     return {row.id: row.loading for row in remove_dead(db)}

@@ -14,7 +14,7 @@ NCCL_SURVIVES_A_PEER = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TORCH_NCCL_ENABLE_MO
 
 def prepare_nccl(peer: str) -> None:
     """Set NCCL's environment variables. Call this before creating the first group, because they are read only once."""
-    on_loopback = {"NCCL_SOCKET_IFNAME": "lo"} if own_address(peer).startswith("127.") else {}
+    on_loopback = {"NCCL_SOCKET_IFNAME": "lo"} if local_address(peer).startswith("127.") else {}
     for name, value in (NCCL_SURVIVES_A_PEER | on_loopback).items():
         os.environ.setdefault(name, value)
 
@@ -29,7 +29,7 @@ def serve_store(host: str, port: int, timeout: timedelta) -> TCPStore:
     return TCPStore(host, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-def own_address(towards: str) -> str:
+def local_address(towards: str) -> str:
     """Return this machine's address on the route to a host. No packet is sent."""
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((towards, 1))

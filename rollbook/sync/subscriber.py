@@ -41,12 +41,12 @@ class Subscriber:
     def is_behind(self, published: Announcement | None) -> bool:
         return published is not None and (published["version"], published["checksum"]) != self._loaded
 
-    async def follow(self, published: Announcement | None, engine: WeightReceiver) -> bool:
+    async def sync_weights(self, published: Announcement | None, engine: WeightReceiver) -> bool:
         """Load the newest weights into `engine`, unless it has them. Return False if they cannot be loaded now."""
         if published is None or not self.is_behind(published):
             return True
         start = time.monotonic()
-        self._worker.doing = f"loading version {published['version']}"
+        self._worker.status = f"loading version {published['version']}"
         published = await self._worker.write(pin_published, self._worker.id, durable=False) or published
         try:
             with self._files.reading(published["version"]):
@@ -69,7 +69,7 @@ class Subscriber:
             return f"the trainer to publish readable weights ({self._last_error}); {self._worker.report_on('trainer')}"
 
         self._poller = self._poller or Poller()
-        await self.doorbell.interrupt(asyncio.sleep(RETRY_AFTER + self._poller.pause(cause)))
+        await self.doorbell.interrupt(asyncio.sleep(RETRY_AFTER + self._poller.next_delay(cause)))
 
     def _locate(self, published: Announcement) -> WeightsRef:
         version, checksum = published["version"], published["checksum"]
@@ -98,13 +98,13 @@ class Subscriber:
 
 def pin_published(db: Database, worker_id: str) -> Announcement | None:
     """Return the newest announcement. The trainer will keep that version until this worker calls `unpin`."""
-    db.serialize()
+    db.lock_exclusively()
     published: Announcement | None = run_state.get(db, run_state.PUBLISHED)
     db.execute(workers.update().where(workers.c.id == worker_id).values(loading=published and published["version"]))
     return published
 
 
 def unpin(db: Database, worker_id: str, load_seconds: float) -> None:
-    db.serialize()
+    db.lock_exclusively()
     run_state.put(db, run_state.LOAD_SECONDS, load_seconds)
     db.execute(workers.update().where(workers.c.id == worker_id).values(loading=None))

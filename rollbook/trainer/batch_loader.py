@@ -31,11 +31,11 @@ class BatchLoader:
     def __init__(self, config: Config, worker: Worker, examples: TaskSampler | None) -> None:
         """`examples` samples `trainer.expert` if that is set, and otherwise the dataset of an SFT or DPO run."""
         self._config, self._worker, self._storage = config, worker, worker.storage
-        self._pipeline = Pipeline.of(config)
+        self._pipeline = Pipeline.from_config(config)
         self._event_loop = asyncio.Runner()
         self._strategy = plugins.build("strategy", config.buffer.strategy)
         order = sampling.order_of(self._strategy, config.seed)
-        self._selection = sampling.Selection(order, config.buffer.max_uses, screened_only=True)
+        self._selection = sampling.Selection(order, config.buffer.max_uses, filtered_only=True)
         self._rejected_batches: Counter[str] = Counter()  # since the last commit, by reason
         self._doorbell = Doorbell(worker.id)
         expert = config.trainer.expert
@@ -44,7 +44,7 @@ class BatchLoader:
         if examples and not expert:
             self._dataset = DatasetSource(worker, examples, self._pipeline, config.tasks.epochs)
         self._storage.write(sampling.create_index, order)
-        self.last_step = self._storage.write(batches.start_training, worker.id, worker.plan, self._pipeline.signature)
+        self.last_step = self._storage.write(batches.start_training, worker.id, worker.limits, self._pipeline.signature)
 
     def next_batch(self, policy: Policy) -> LoadedBatch | None:
         """Block until the next step's groups are ready. Return None if the run has ended or was asked to stop."""
@@ -58,7 +58,7 @@ class BatchLoader:
         return batch
 
     def _wait_for_batch(self, policy: Policy, step: int) -> LoadedBatch | None:
-        worker, limits, poller = self._worker, self._worker.plan, Poller()
+        worker, limits, poller = self._worker, self._worker.limits, Poller()
         last_seen_pk, retry_time, waiting_for = None, 0.0, ""
 
         def describe_wait() -> str:
@@ -69,22 +69,22 @@ class BatchLoader:
                 self._dataset.refill(policy)
             newest_pk = self._storage.read(batches.newest_group_pk)
             if newest_pk == last_seen_pk and time.monotonic() < retry_time:
-                self._doorbell.sleep(poller.pause(describe_wait))
+                self._doorbell.sleep(poller.next_delay(describe_wait))
                 continue
             last_seen_pk, retry_time = newest_pk, 0.0
             lease = self._storage.write(batches.lease_batch, worker.id, limits, self._selection, step, durable=False)
-            if lease.unscreened:
-                self._run_operators(lease.unscreened)
+            if lease.unfiltered:
+                self._run_operators(lease.unfiltered)
             elif lease.batch:
                 batch = self._storage.read(read.load_groups, lease.batch)
                 if not self._reject_corrupt(batch) and not self._reject_unscorable(batch, policy):
-                    worker.doing = f"training step {step}"
+                    worker.status = f"training step {step}"
                     return batch
             elif lease.waiting_for:
                 waiting_for = f"{lease.waiting_for} for step {step}"
-                worker.doing = f"waiting for {waiting_for}"
+                worker.status = f"waiting for {waiting_for}"
                 retry_time = time.monotonic() + RETRY_SECONDS
-                self._doorbell.sleep(poller.pause(describe_wait))
+                self._doorbell.sleep(poller.next_delay(describe_wait))
             else:
                 log.info("The tasks and the buffer are used up after step %d.", self.last_step)
                 break
@@ -92,13 +92,13 @@ class BatchLoader:
 
     def commit(self, batch: LoadedBatch, result: StepResult, timings: dict[str, float]) -> dict[str, float]:
         """Write the step to the training log in one transaction, and return all its metrics."""
-        step, limits = self.last_step + 1, self._worker.plan
+        step, limits = self.last_step + 1, self._worker.limits
         versions = [record.policy_version for group in batch.groups for record in group.experiences]
         oldest_version = min((version for version in versions if version is not None), default=step - 1)
         metrics = result.metrics | timings | {"train/staleness": step - 1 - oldest_version}
         priorities = self._priorities(batch, result.advantages)
         ack = leases.Ack(
-            self._worker.id, batch.seqs, batch.record_ids, limits.max_uses, step, result.advantages, priorities
+            self._worker.id, batch.group_pks, batch.record_ids, limits.max_uses, step, result.advantages, priorities
         )
         expert_examples, cursor = (self._expert.uncommitted, self._expert.cursor) if self._expert else ([], 0)
         metrics = self._storage.write(batches.commit_step, limits, ack, metrics, expert_examples, cursor)
@@ -121,8 +121,8 @@ class BatchLoader:
     def groups_of_step(self, step: int) -> list[Group]:
         """Return a committed step's groups as logged, whatever the strategy, staleness and operators are now."""
         batch = self._storage.read(read.load_groups, self._storage.read(batches.groups_of_step, step))
-        if batch.damaged or not batch.groups:
-            cause = "; ".join(batch.damaged.values()) or "its records are no longer in the buffer"
+        if batch.corrupt or not batch.groups:
+            cause = "; ".join(batch.corrupt.values()) or "its records are no longer in the buffer"
             raise StorageError(f"Step {step} cannot be redone: {cause}.")
         return batch.groups
 
@@ -133,22 +133,22 @@ class BatchLoader:
 
     def _run_operators(self, group_pks: list[int]) -> None:
         """Filter groups that no explorer has filtered with the current operators, and store the results."""
-        self._worker.doing = "running operators"
-        batch, where = self._storage.read(read.load_groups, group_pks, True), self._worker.plan.where
-        for group_pk, group in zip(batch.seqs, batch.groups, strict=True):
+        self._worker.status = "running operators"
+        batch, where = self._storage.read(read.load_groups, group_pks, True), self._worker.limits.where
+        for group_pk, group in zip(batch.group_pks, batch.groups, strict=True):
             filter_result = self._event_loop.run(self._pipeline.apply(group))
             self._storage.write(batches.store_filter_result, group_pk, group, filter_result, where, durable=False)
         self._reject_corrupt(batch)
 
     def _reject_corrupt(self, batch: LoadedBatch) -> bool:
         """Reject the groups that could not be read, and return whether there were any."""
-        if batch.damaged:
-            self.reject(list(batch.damaged), leases.CORRUPT, "; ".join(batch.damaged.values()))
-        return bool(batch.damaged)
+        if batch.corrupt:
+            self.reject(list(batch.corrupt), leases.CORRUPT, "; ".join(batch.corrupt.values()))
+        return bool(batch.corrupt)
 
     def _reject_unscorable(self, batch: LoadedBatch, policy: Policy) -> bool:
         """Reject the first group that the policy cannot score, and return whether there was one."""
-        for group_pk, group in zip(batch.seqs, batch.groups, strict=True):
+        for group_pk, group in zip(batch.group_pks, batch.groups, strict=True):
             if reason := rejection_reason(policy, group):
                 self.reject([group_pk], reason, f"the model cannot score {group.id}")
                 return True
@@ -159,7 +159,9 @@ class BatchLoader:
         if not hasattr(self._strategy, "after_training"):
             return {}
         priorities, start = {}, 0
-        for group_pk, group in zip(batch.seqs, batch.groups, strict=False):  # Expert examples come last, without keys.
+        for group_pk, group in zip(
+            batch.group_pks, batch.groups, strict=False
+        ):  # Expert examples come last, without keys.
             end = start + len(group.experiences)
             if (priority := self._strategy.after_training(group, advantages[start:end])) is not None:
                 priorities[group_pk] = require_finite("a strategy's priority", priority)

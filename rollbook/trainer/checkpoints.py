@@ -37,7 +37,7 @@ class Checkpoints:
         if step == self._saved_step:
             return
         run_dir, storage = self._config.run_dir, self._worker.storage
-        self._worker.doing = f"saving step {step}"
+        self._worker.status = f"saving step {step}"
         storage.save(run_dir / "book.db")  # This comes first, so that the log is never behind a checkpoint.
         with atomic_io.atomic_path(run_folder.checkpoint_path(run_dir, step)) as folder:
             folder.mkdir()
@@ -57,7 +57,7 @@ class Checkpoints:
         for step in reversed(run_folder.checkpoint_steps(self._config.run_dir)):
             folder = run_folder.checkpoint_path(self._config.run_dir, step)
             try:
-                weight_files, optimizer_files = verified(folder, "weights"), verified(folder, "optimizer")
+                weight_files, optimizer_files = verified_files(folder, "weights"), verified_files(folder, "optimizer")
             except CHECKPOINT_ERRORS as error:
                 log.warning("An earlier state is used, since the checkpoint of step %d is damaged: %s", step, error)
                 continue
@@ -68,10 +68,10 @@ class Checkpoints:
 
 
 def checkpoint_weights(folder: Path) -> WeightsRef:
-    return WeightsRef(run_folder.checkpoint_step(folder), verified(folder, "weights"))
+    return WeightsRef(run_folder.checkpoint_step(folder), verified_files(folder, "weights"))
 
 
-def verified(folder: Path, kind: str) -> dict[str, str | int]:
+def verified_files(folder: Path, kind: str) -> dict[str, str | int]:
     """Verify a checkpoint's `weights` or `optimizer` files, and return their checksums by path."""
     manifest = json.loads((folder / "manifest.json").read_bytes())
     if manifest["format"] > FORMAT:

@@ -41,7 +41,7 @@ class DistContext:
         device = choose_device(device_name, int(os.environ.get("LOCAL_RANK", 0)))
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        local_address = rendezvous.own_address(host)
+        local_address = rendezvous.local_address(host)
         for interface, addresses in psutil.net_if_addrs().items():
             if any(address.address == local_address for address in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)  # gloo's default is often the loopback.

@@ -17,7 +17,7 @@ from rollbook.errors import ConfigError, RollbookError
 from rollbook.experience import Group
 from rollbook.policy import devices
 from rollbook.policy.cpu.malloc import keep_freed_memory
-from rollbook.policy.loader import choose_device, dtype_for, load_policy, load_teacher
+from rollbook.policy.loader import choose_device, compute_dtype, load_policy, load_teacher
 from rollbook.policy.state_dict import Tensors, copy_into, trainable_state_dict
 from rollbook.sync.colocation import TrainerGpuLock
 from rollbook.sync.weights import CPU
@@ -65,12 +65,12 @@ class DistributedLearner:
             self._dist.close()
 
     def step(self, groups: Sequence[Group], step: int) -> StepResult:
-        if self._gpu_lock.are_taken and not self._dist.is_sharded:
+        if self._gpu_lock.is_colocated and not self._dist.is_sharded:
             self._engine_bytes = memory.engine_bytes(self._config, self.policy, self._parameter_count, groups)
         return self.call_on_gpu(Learner.step, groups, step)
 
     def evaluate(self, groups: Sequence[Group]) -> dict[str, float]:
-        return self.call_on_gpu(Learner.measure, groups)
+        return self.call_on_gpu(Learner.evaluate, groups)
 
     def call_all(self, function: Callable[..., T], *args: object) -> T:
         """Call `function(learner, *args)` on every rank, and return rank 0's result. The function must be picklable."""
@@ -85,7 +85,7 @@ class DistributedLearner:
                 result = self.call_all(function, *args)
             except NonFiniteError as error:  # All ranks raise it together, and the run goes on.
                 result = error.with_traceback(None)
-            if self._gpu_lock.are_taken:
+            if self._gpu_lock.is_colocated:
                 self.call_all(_free_memory, self._engine_bytes)
         if isinstance(result, NonFiniteError):
             raise result
@@ -122,7 +122,7 @@ def make_learner(config: Config, dist: DistContext, budget: memory.Budget | None
     """Load this rank's models. A language model that will be sharded loads on the CPU, as it may not fit one GPU."""
     device = dist.device
     if dist.is_sharded and plugins.split("policy", config.model.policy)[0] == "language":
-        config = _with_dtype(config, dtype_for(config.model, device))
+        config = _with_dtype(config, compute_dtype(config.model, device))
         device = CPU
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Compiled kernels are built for the current device.

@@ -8,7 +8,7 @@ from rollbook.config import Config
 from rollbook.coordinator import rollout_scheduler, run_state
 from rollbook.coordinator.workers import Worker
 from rollbook.data.dataset import TaskDataset
-from rollbook.data.sft import group_of
+from rollbook.data.sft import tokenize_example
 from rollbook.errors import RollbookError
 from rollbook.experience import Group
 from rollbook.trainer.distributed import DistributedLearner
@@ -30,13 +30,13 @@ def evaluate(
         return
     if not config.evaluation.is_due(step, worker.storage.read(run_state.get, run_state.EVALUATED), final):
         return
-    worker.doing = f"evaluating step {step}"
+    worker.status = f"evaluating step {step}"
     policy = require_language_model(learner.policy)
     metrics: dict[str, float] = {}
     inserts: list[GroupInsert] = []
     for dataset in datasets:
         name = dataset.settings.name
-        groups = [group_of(task, f"{task.id}@0", policy.vocabulary, policy.max_model_len) for task in dataset]
+        groups = [tokenize_example(task, f"{task.id}@0", policy.tokenizer, policy.max_model_len) for task in dataset]
         inserts += [GroupInsert(group, evaluation=True) for group in groups]
         complete = [group for group in groups if _is_complete(group)]
         if not complete:

@@ -36,7 +36,7 @@ class ForwardBackward:
         dist: DistContext,
     ) -> None:
         self._policy, self._reference, self._value_head, self._dist = policy, reference, value_head, dist
-        self.budget = micro_batch_tokens
+        self.micro_batch_tokens = micro_batch_tokens
         self._last_micro_batch: list[Experience] = []
 
     def run(self, terms: Sequence[LossTerm], old_logprobs: TokenArrays | None = None) -> LossOutput:
@@ -166,7 +166,7 @@ class ForwardBackward:
 
     def shrink_micro_batches(self, cause: str) -> None:
         """Halve the micro-batch size, for good, until it splits the micro-batch that has just run out of memory."""
-        failed, max_tokens = self._last_micro_batch, self.budget
+        failed, max_tokens = self._last_micro_batch, self.micro_batch_tokens
         while failed and max_tokens > 1:
             max_tokens //= 2
             if len(self._policy.micro_batches(failed, max_tokens)) == 1:
@@ -177,7 +177,7 @@ class ForwardBackward:
                     f"the same command with trainer.micro_batch_tokens={max_tokens}; no rollout is lost. ({cause})"
                 )
             log.warning("The trainer ran out of memory. Retrying with micro-batches of %d tokens.", max_tokens)
-            self.budget = max_tokens
+            self.micro_batch_tokens = max_tokens
             return
         longest = max((len(record.tokens) for record in failed), default=0)
         raise OutOfMemory(
@@ -190,7 +190,9 @@ class ForwardBackward:
         """Return this rank's micro-batches. Records without a trained token are left out."""
         positions = [position for position, record in enumerate(records) if record.action_mask.any()]
         trained = [records[position] for position in positions]
-        micro_batches = self._dist.balance_tokens(lambda size: self._policy.micro_batches(trained, size), self.budget)
+        micro_batches = self._dist.balance_tokens(
+            lambda size: self._policy.micro_batches(trained, size), self.micro_batch_tokens
+        )
         if self._dist.is_sharded:  # Sequences longer than a micro-batch should run on different ranks at the same time.
             micro_batches.sort(key=lambda indices: -max(len(trained[index].tokens) for index in indices))
         return self._dist.shard([[positions[index] for index in indices] for indices in micro_batches])

@@ -48,7 +48,7 @@ class Guards:
         if not self._learned_nothing(result.metrics):
             self._zero_steps = 0
             return
-        groups = batch.groups[: len(batch.seqs)]  # without expert examples
+        groups = batch.groups[: len(batch.group_pks)]  # without expert examples
         self._check_group_sizes(groups)
         self._zero_steps += 1
         cause = _explain_zero_advantages(groups)
@@ -64,7 +64,7 @@ class Guards:
     def report_stall(self) -> None:
         """Raise if a stall has ended the run early, or only warn if the reward has risen and stayed at its best."""
         last_step = self._loader.last_step
-        if not self.is_stalled or last_step >= self._worker.plan.steps:
+        if not self.is_stalled or last_step >= self._worker.limits.steps:
             return
         rewards = self._worker.storage.read(step_log.metric_values, "rollout/reward")
         if not all_same(rewards) and all_same([max(rewards), *rewards[-self._zero_steps :]]):
@@ -114,8 +114,8 @@ class Guards:
     def _check_logprob_gap(self, batch: LoadedBatch, result: "StepResult") -> None:
         """Raise if the trainer's logprobs disagree with the sampler's on groups that these very weights sampled."""
         version = self._loader.last_step
-        on_policy_pks = self._worker.storage.read(step_log.sampled_on_policy, batch.seqs, version)
-        on_policy = {pk: group for pk, group in zip(batch.seqs, batch.groups, strict=False) if pk in on_policy_pks}
+        on_policy_pks = self._worker.storage.read(step_log.sampled_on_policy, batch.group_pks, version)
+        on_policy = {pk: group for pk, group in zip(batch.group_pks, batch.groups, strict=False) if pk in on_policy_pks}
         measured = [group for group in on_policy.values() if group.id in result.logprob_gaps]
         if not measured:
             return

@@ -64,7 +64,7 @@ class Learner:
         value_head = make_value_head(policy, dist) if algorithm.needs_values else None
         self._masters, memory_plan = prepare(policy, reference, config, dist, budget)
         self._working_weights = trained_parameters(policy)
-        self._objective = ForwardBackward(policy, reference, value_head, memory_plan.micro_batch_tokens, dist)
+        self._forward_backward = ForwardBackward(policy, reference, value_head, memory_plan.micro_batch_tokens, dist)
         self.value_parameters = dict(value_head.named_parameters("value_head")) if value_head else {}
         self.parameters = self._masters | self.value_parameters
         self._learning_rates = [config.learning_rate, getattr(algorithm, "value_learning_rate", config.learning_rate)]
@@ -86,7 +86,7 @@ class Learner:
         update_metrics, sensitivities = [], []
         for index, mini_batch in enumerate(mini_batches):
             try:
-                output = self._retry_on_oom(self._objective.run, mini_batch, old_logprobs if index else None)
+                output = self._retry_on_oom(self._forward_backward.run, mini_batch, old_logprobs if index else None)
                 advantages |= output.advantages
                 if index == 0:
                     old_logprobs |= output.logprobs
@@ -107,13 +107,10 @@ class Learner:
         return StepResult(record_advantages, metrics, gaps, float(np.mean(sensitivities)))
 
     @torch.no_grad()
-    def measure(self, groups: Sequence[Group]) -> dict[str, float]:
+    def evaluate(self, groups: Sequence[Group]) -> dict[str, float]:
         """Return the loss and the algorithm's metrics on these groups, without training on them."""
         terms, _ = self._loss_terms(groups)
-        return self._retry_on_oom(self._objective.run, terms).metrics
-
-    def backward(self, groups: Sequence[Group]) -> dict[str, float]:
-        return self._objective.run(self._loss_terms(groups)[0]).metrics
+        return self._retry_on_oom(self._forward_backward.run, terms).metrics
 
     @property
     def has_masters(self) -> bool:
@@ -142,7 +139,7 @@ class Learner:
         terms, scores = [], {}
         if rollouts:
             if self._algorithm.needs_values:
-                scores = self._retry_on_oom(self._objective.score, rollouts)
+                scores = self._retry_on_oom(self._forward_backward.score, rollouts)
             terms.append(LossTerm.of(self._algorithm, rollouts, scores.get("values", {})))
         if expert and examples:
             scale, metric_prefix = (expert.weight, "expert_") if rollouts else (1.0, "")
@@ -172,7 +169,7 @@ class Learner:
         for term in itertools.chain(*mini_batches[1:]):
             missing = {position: group for position, group in term.groups.items() if position not in covered}
             if missing and term.algorithm.needs_old_logprobs:
-                old_logprobs |= self._retry_on_oom(self._objective.score, missing)["logprobs"]
+                old_logprobs |= self._retry_on_oom(self._forward_backward.score, missing)["logprobs"]
                 covered.update(missing)
         return old_logprobs
 
@@ -233,7 +230,7 @@ class Learner:
     def _reduce_memory_use(self, cause: str) -> None:
         """Use smaller micro-batches, or gradient checkpointing once a single sequence does not fit."""
         try:
-            self._objective.shrink_micro_batches(cause)
+            self._forward_backward.shrink_micro_batches(cause)
         except OutOfMemory:
             is_automatic = self._config.gradient_checkpointing is None and not self.dist.is_sharded
             if not is_automatic or not is_language_model(self.policy) or self.policy.checkpoint_above == 0:

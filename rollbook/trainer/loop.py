@@ -30,7 +30,7 @@ def train(config: Config, worker: Worker, examples: TaskSampler | None, eval_set
     check_group_size(config)
     loader = BatchLoader(config, worker, examples)
     guards = Guards(config, worker, loader)
-    worker.doing = "loading the model"
+    worker.status = "loading the model"
     with DistributedLearner(config) as learner, Publisher(config, worker, learner) as publisher:
         checkpoints = Checkpoints(config, worker, learner)
         if not resume(config, worker, loader, learner, checkpoints, publisher):
@@ -43,7 +43,7 @@ def train(config: Config, worker: Worker, examples: TaskSampler | None, eval_set
             try:
                 result = learner.step(batch.groups, step)
             except NonFiniteError as error:
-                loader.reject(batch.seqs, "non_finite", str(error))
+                loader.reject(batch.group_pks, "non_finite", str(error))
                 continue
             guards.check_step(batch, result)
             step_end = time.monotonic()

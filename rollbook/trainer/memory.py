@@ -21,7 +21,7 @@ from rollbook.experience import Group
 from rollbook.policy import devices
 from rollbook.policy.base import Policy, is_language_model
 from rollbook.policy.devices import gigabytes
-from rollbook.policy.loader import dtype_for
+from rollbook.policy.loader import compute_dtype
 from rollbook.sync import colocation, methods
 from rollbook.trainer.algorithms.opd import OPD
 from rollbook.trainer.dist_context import DistContext
@@ -106,7 +106,7 @@ def checked_budget(config: Config, dist: DistContext) -> Budget | None:
     """Return the budget of a language model on one GPU, or None for any other job. Raise if the job cannot fit."""
     if dist.device.type != "cuda" or dist.is_sharded or plugins.split("policy", config.model.policy)[0] != "language":
         return None
-    return budget_within(config, dtype_for(config.model, dist.device), devices.total_bytes(dist.device))
+    return budget_within(config, compute_dtype(config.model, dist.device), devices.total_bytes(dist.device))
 
 
 def budget_within(config: Config, dtype: torch.dtype, total: int) -> Budget:
@@ -189,10 +189,10 @@ def with_activations(footprint: Footprint, policy: "LanguagePolicy") -> Footprin
         if policy.shares_prefixes:
             policy.hidden_states(prefix_tree.merge([tokens]), [[]])
         else:
-            policy.module.base_model(**policy.arguments(tokens, ()), use_cache=False)
+            policy.module.base_model(**policy.forward_kwargs(tokens, ()), use_cache=False)
     decoder_bytes = sum(saved_bytes.values()) / len(tokens)
     layer_count = max(1, len(policy.layers()))
-    logit_bytes = policy.size * footprint.element_size
+    logit_bytes = policy.vocab_size * footprint.element_size
     # The backward pass of a checkpointed layer holds its activations and their gradients, beside every layer's input.
     checkpointed = 2 * decoder_bytes / layer_count + layer_count * policy.hidden_size * footprint.element_size
     checkpointed += 0 if policy.shares_prefixes else 2 * logit_bytes

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from rollbook.buffer.write import GroupInsert, count_waiting
 from rollbook.coordinator import batches, run_state
 from rollbook.coordinator.workers import Worker
-from rollbook.data.sft import check_template, group_of
+from rollbook.data.sft import check_template, tokenize_example
 from rollbook.data.task_sampler import TaskSampler
 from rollbook.errors import ConfigError
 from rollbook.experience import Group
@@ -31,7 +31,9 @@ class OfflineData:
         self.cursor: int = worker.storage.read(run_state.get, run_state.NEXT_EXAMPLE) or 0
         self._worker, self._sampler, self._pipeline = worker, sampler, pipeline
         self._end = epochs * len(sampler) if epochs else None
-        self._unchecked_datasets = list(sampler.sets)  # The check needs the chat template, which comes with the policy.
+        self._unchecked_datasets = list(
+            sampler.datasets
+        )  # The check needs the chat template, which comes with the policy.
         self._dropped_streak: Counter[str] = Counter()  # drops since the last trainable example, by reason
         self._event_loop = asyncio.Runner()
 
@@ -39,14 +41,14 @@ class OfflineData:
         """Yield the next examples with their filter results, including the examples that are dropped."""
         policy = require_language_model(policy)
         while self._unchecked_datasets:
-            check_template(self._unchecked_datasets.pop(0), policy.vocabulary)
+            check_template(self._unchecked_datasets.pop(0), policy.tokenizer)
         while self._end is None or self.cursor < self._end:
-            group = group_of(*self._sampler.task(self.cursor), policy.vocabulary, policy.max_model_len)
+            group = tokenize_example(*self._sampler.task(self.cursor), policy.tokenizer, policy.max_model_len)
             filter_result = self._event_loop.run(self._pipeline.apply(group))
             self.cursor += 1
             # An example is not a rollout, so only the operators' metrics are kept.
-            operator_metrics = {name: count for name, count in filter_result.tally.items() if "/" in name}
-            yield GroupInsert(group, replace(filter_result, tally=operator_metrics))
+            operator_metrics = {name: count for name, count in filter_result.metric_sums.items() if "/" in name}
+            yield GroupInsert(group, replace(filter_result, metric_sums=operator_metrics))
 
     def _track_drops(self, dropped_by: str | None) -> None:
         """Count consecutive dropped examples, and abort the run once a whole epoch has had nothing to train on."""
@@ -68,7 +70,7 @@ class DatasetSource(OfflineData):
 
     def refill(self, policy: Policy) -> None:
         """Store examples until a whole batch is waiting in the buffer, or the last epoch has ended."""
-        storage, limits, examples = self._worker.storage, self._worker.plan, self._examples(policy)
+        storage, limits, examples = self._worker.storage, self._worker.limits, self._examples(policy)
         while storage.read(count_waiting, limits.groups_per_step) < limits.groups_per_step:
             if (example := next(examples, None)) is None:
                 return
@@ -86,11 +88,11 @@ class ExpertMix(OfflineData):
         self.uncommitted: list[GroupInsert] = []  # the current step's examples, which are stored when it commits
 
     def is_warmup(self, step: int) -> bool:
-        return step <= self._worker.plan.first_version
+        return step <= self._worker.limits.first_version
 
     def groups_for(self, policy: Policy, step: int) -> list[Group]:
         """Return a step's trainable expert examples. After a rejected batch, the same ones are returned again."""
-        count = self._worker.plan.groups_per_step if self.is_warmup(step) else self._groups_per_step
+        count = self._worker.limits.groups_per_step if self.is_warmup(step) else self._groups_per_step
         groups = [example.group for example in self.uncommitted if not example.dropped_by]
         examples = self._examples(policy)
         while len(groups) < count:

@@ -45,9 +45,9 @@ def prepare(
     assert reference is None or is_language_model(reference)
     if policy.dtype != torch.float32:
         if reference:
-            reference.round_weights()
+            reference.cast_weights()
         masters = split_masters(masters, policy.dtype)
-        policy.round_weights()
+        policy.cast_weights()
     if budget:
         return masters, _fit_to_gpu(policy, reference, config, budget)
     _apply_checkpointing(policy, memory_plan)

@@ -50,7 +50,7 @@ def resume(
         if worker.stopping.is_set():
             return False
         if step > saved_step:
-            worker.doing = f"redoing step {step}"
+            worker.status = f"redoing step {step}"
             log.info("The trainer is redoing step %d from the log.", step)
             _redo(worker.storage, loader, learner, step, comparison)
         if step >= due_version and (publisher.version is None or publisher.version < due_version):
@@ -105,6 +105,6 @@ def _redo(
     except NonFiniteError as error:
         raise RollbookError(f"Step {step} cannot be redone: {error}.") from error
     if is_changed:
-        storage.write(step_log.complete, step, result.advantages, result.metrics)
+        storage.write(step_log.complete_replayed_step, step, result.advantages, result.metrics)
     elif comparison:
         comparison.check(step, storage.read(step_log.metrics_of, step), result)

@@ -20,10 +20,10 @@ class Poller:
         self._next_log_time = self._started + FIRST_LOG_SECONDS
 
     @property
-    def over(self) -> bool:
+    def expired(self) -> bool:
         return time.monotonic() >= self._deadline
 
-    def pause(self, waiting_for: str | Callable[[], str]) -> float:
+    def next_delay(self, waiting_for: str | Callable[[], str]) -> float:
         """Return the seconds to sleep before the next poll. They start low, for latency, and grow to save load."""
         now = time.monotonic()
         waited = now - self._started
@@ -35,4 +35,4 @@ class Poller:
         return max(0.0, min(0.005 + waited / 20, max_delay, self._deadline - now))
 
     def sleep(self, waiting_for: str | Callable[[], str]) -> None:
-        time.sleep(self.pause(waiting_for))
+        time.sleep(self.next_delay(waiting_for))

@@ -17,7 +17,9 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from rollbook.errors import ConfigError, describe_failure
 
-RAY_ADDRESS = "ROLLBOOK_RAY_ADDRESS"  # The Ray launcher sets this environment variable in the processes that it starts.
+RAY_ADDRESS_VARIABLE = (
+    "ROLLBOOK_RAY_ADDRESS"  # The Ray launcher sets this environment variable in the processes that it starts.
+)
 _FORK_REQUEST = "fork"
 
 T = TypeVar("T")
@@ -99,7 +101,7 @@ class SubprocessWorker(ProcessWorker):
         return _Child(parent_end, kill)
 
 
-def outcome_of(function: Callable[..., object], arguments: tuple[object, ...]) -> bytes:
+def call_and_pickle(function: Callable[..., object], arguments: tuple[object, ...]) -> bytes:
     """Call the function, and return the pickled pair of its result and its exception.
 
     The exception is converted to a known class, because the receiver may be unable to unpickle a user's own.
@@ -154,7 +156,7 @@ def _serve(connection: Connection) -> None:
             if request == _FORK_REQUEST:
                 _serve_in_fork(connection)
             else:
-                connection.send_bytes(outcome_of(*request))
+                connection.send_bytes(call_and_pickle(*request))
 
 
 def _serve_in_fork(connection: Connection) -> None:

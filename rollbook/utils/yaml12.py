@@ -60,7 +60,7 @@ def looks_typed(text: str) -> bool:
     return tag in (_TAG + "bool", _TAG + "int", _TAG + "float")
 
 
-def mistyped(option: str, text: str) -> str:
+def mistyped_option_message(option: str, text: str) -> str:
     """Return the message for an option that expects a boolean or a number, but got a string that looks like one."""
     return (
         f"its option {option} is the string '{text}', since configs are YAML 1.2. "

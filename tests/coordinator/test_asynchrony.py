@@ -108,7 +108,7 @@ def test_weights_that_an_explorer_is_loading_are_not_removed(project):
         publisher = Publisher(config, trainer, SimpleNamespace(weights=module.state_dict))
         publisher.publish(1)
         assert asyncio.run(
-            Subscriber(config, explorer).follow(storage.read(run_state.get, run_state.PUBLISHED), Overtaken())
+            Subscriber(config, explorer).sync_weights(storage.read(run_state.get, run_state.PUBLISHED), Overtaken())
         )
         publisher.publish(7, last=True)
         assert on_disk() == [7]

@@ -30,7 +30,7 @@ ROW = {"group_id": "a", "tokens": [1, 2], "action_mask": [0, 1], "finish_reason"
 def contents(url):
     with closing(connect(url, read_only=True)) as storage:
         return [
-            (stored.group, list(stored.judged), stored.dropped_by) for page in read.pages(storage) for stored in page
+            (stored.group, list(stored.filtered), stored.dropped_by) for page in read.pages(storage) for stored in page
         ]
 
 
@@ -82,7 +82,7 @@ def test_any_text_survives_every_format(tmp_path_factory, texts):
         buffer.put([Group(id="'=a", experiences=[original])])
     for suffix in SUFFIXES:
         export.export(connect(url), folder / f"one.{suffix}", "records", None)
-        [entry] = import_records.entries_of(folder / f"one.{suffix}")
+        [entry] = import_records.read_groups(folder / f"one.{suffix}")
         assert entry.group == Group(id="'=a", experiences=[original])
 
 
@@ -166,7 +166,7 @@ def test_memory_does_not_follow_the_size_of_the_run(tmp_path, monkeypatch, suffi
     with closing(connect(url)) as source, closing(connect(f"sqlite:///{tmp_path}/new.db")) as target:
         tracemalloc.start()
         export.export(source, tmp_path / f"big.{suffix}", "records", None)
-        assert import_records.store(import_records.entries_of(tmp_path / f"big.{suffix}"), target) == 600
+        assert import_records.store_groups(import_records.read_groups(tmp_path / f"big.{suffix}"), target) == 600
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert peak < 600 * 50_000 / 2

@@ -18,7 +18,7 @@ from tests.records import read_tasks
 def rows(path, text=None):
     if text is not None:
         path.write_bytes(text.encode())
-    return [tuple(row.values()) for _, row in readers.rows_of(path)]
+    return [tuple(row.values()) for _, row in readers.read_rows(path)]
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def test_one_question_gives_the_same_ids_for_sft_and_for_a_rollout(tmp_path):
         (tiny_vlm.load(tiny_vlm.save("idefics3", tmp_path)), [image(0), text("a")]),
     ):
         [sampled] = stage.records("single_turn", ["so"], Task(prompt=[user(content)]), on=policy)
-        example = tokenize_conversation(policy.vocabulary, [user(content), assistant("so")], (), 9999)
+        example = tokenize_conversation(policy.tokenizer, [user(content), assistant("so")], (), 9999)
         assert (example.tokens.tolist(), example.action_mask.tolist()) == (
             sampled.tokens.tolist(),
             sampled.action_mask.tolist(),

@@ -16,7 +16,7 @@ from rollbook.engines.torch.scheduler import Limits
 from rollbook.engines.torch.sizing import Sizing
 from rollbook.policy.causal_lm import LanguagePolicy
 from rollbook.policy.cuda import paged_attention
-from rollbook.policy.lora import Adapter
+from rollbook.policy.lora import LoraAdapter
 from rollbook.policy.sampling import SamplingParams
 from tests import tiny
 from tests.engines.test_torch_engine import PROMPT, as_records, count_tokens, endless, generate, many, sampled
@@ -112,10 +112,10 @@ def test_captured_passes_outlive_a_sync_a_sleep_and_a_growing_pool(tmp_path):
 
 def with_adapters():
     model = tiny.model("qwen2")
-    adapter = Adapter(model, LoraConfig(rank=2), text_only=False)
+    adapter = LoraAdapter(model, LoraConfig(rank=2), text_only=False)
     for parameter in model.parameters():
         parameter.data += 0.1 * parameter.requires_grad
-    return LanguagePolicy(model, tiny.policy().vocabulary, adapter=adapter, dtype=torch.bfloat16)
+    return LanguagePolicy(model, tiny.policy().tokenizer, adapter=adapter, dtype=torch.bfloat16)
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,7 @@ def test_a_compiled_sampler_that_ignores_its_noise_is_noticed(paged):
 
 def test_the_cache_of_a_large_gpu_admits_a_whole_step_of_gsm8k():
     policy = tiny.policy(dtype=torch.bfloat16)
-    policy.size = 151_936
+    policy.vocab_size = 151_936
     shape = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "head_dim": 128}  # Qwen2.5-1.5B
     policy.module.config.update(shape | {"num_attention_heads": 12, "num_key_value_heads": 2})
     limits = Sizing(concurrency=256).limits_within(policy, 45 * 10**9)

@@ -33,7 +33,7 @@ def policy(rig, tmp_path):
 
 @pytest.fixture
 def endless(rig, monkeypatch):
-    monkeypatch.setattr(rig.engine.vocabulary, "eos_ids", set())
+    monkeypatch.setattr(rig.engine.tokenizer, "eos_ids", set())
 
 
 def assert_agree(rig, policy, requests):
@@ -98,7 +98,7 @@ def test_a_prompt_that_cannot_be_answered_is_refused(rig, tokens, cause):
 
 def test_a_stop_string_that_spans_tokens_ends_the_response_at_once(rig, policy, endless):
     [free] = rig.generate(many(1, temperature=2))
-    stop = rig.engine.vocabulary.decode(free.tokens[3:7])
+    stop = rig.engine.tokenizer.decode(free.tokens[3:7])
     [stopped] = rig.generate(many(1, temperature=2, stop=["never", stop]))
     assert (stopped.tokens, stopped.finish_reason, stopped.stop_reason) == (free.tokens[:7], "stop", stop)
 

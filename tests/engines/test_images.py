@@ -31,7 +31,9 @@ def save_model(folder):
 
 def image_request(tokenizer, *sizes):
     images = [np.random.default_rng(size).integers(256, size=(*size, 3), dtype=np.uint8) for size in sizes]
-    message = media_io.load({"role": "user", "content": [part for image in images for part in (image, "What?")] or "?"})
+    message = media_io.load_media(
+        {"role": "user", "content": [part for image in images for part in (image, "What?")] or "?"}
+    )
     prompt = token_history.build(tokenizer, [message], [], None)
     return Request(tokens=prompt.tokens, inputs=media.to_inputs(prompt.media), max_tokens=12, seed=0, temperature=0.7)
 
@@ -46,9 +48,9 @@ def test_images_have_the_trainers_logprobs_and_no_cache_of_them_survives_a_sync(
             running = stack.enter_context(rigs.server(rigs.config_for(model, "vllm"), tmp_path / "log", limit))
             engine = {"name": "vllm", "url": running.url}
         rig = stack.enter_context(rigs.Rig(rigs.config_for(model, engine)))
-        requests = [image_request(rig.engine.vocabulary, *sizes) for sizes in ([(16, 16)], [(32, 20), (16, 32)], [])]
+        requests = [image_request(rig.engine.tokenizer, *sizes) for sizes in ([(16, 16)], [(32, 20), (16, 32)], [])]
         with pytest.raises(ValueError, match="At most 2 image"):  # the task's fault, and not the engine's
-            rig.generate([image_request(rig.engine.vocabulary, (16, 16), (16, 32), (32, 16))])
+            rig.generate([image_request(rig.engine.tokenizer, (16, 16), (16, 32), (32, 16))])
         for version in (1, 2):
             policy = rig.trained(version)
             rig.run(rig.engine.load(tiny.published(policy.module, tmp_path / "weights", version)))

@@ -47,7 +47,7 @@ def sampled(generations):
 
 
 def endless(policy):
-    policy.vocabulary.eos_ids = set()
+    policy.tokenizer.eos_ids = set()
     return policy
 
 

@@ -60,7 +60,7 @@ def test_a_request_that_the_server_drops_carries_on_from_its_last_token(model, e
         return await running
 
     with Rig(config_for(model, engine)) as rig:
-        rig.engine.vocabulary.eos_ids, requests = set(), many(1, max_tokens=100)
+        rig.engine.tokenizer.eos_ids, requests = set(), many(1, max_tokens=100)
         generation = rig.run(scenario(rig.engine))
         assert (generation.finish_reason, len(generation.tokens)) == ("length", 100)
         expected = load_policy(rig.config, torch.device("cpu")).score(as_records(requests, [generation])).logprobs

@@ -67,10 +67,10 @@ class Prompted(TorchEngine):
 
     def _response_ids(self, request):
         if request not in self._scripted_ids:
-            text = self.vocabulary.decode(request.tokens)
+            text = self.tokenizer.decode(request.tokens)
             turn = text.count("<|im_start|>assistant") - 1
             response = self._script(text) if callable(self._script) else self._script[min(turn, len(self._script) - 1)]
-            self._scripted_ids[request] = self.vocabulary.encode(response + END)
+            self._scripted_ids[request] = self.tokenizer.encode(response + END)
         return self._scripted_ids[request]
 
 

@@ -11,8 +11,8 @@ from rollbook.config import Config
 from rollbook.engines.game import GameEngine
 from rollbook.engines.torch.engine import TorchEngine
 from rollbook.errors import EngineLost
+from rollbook.explorer.engine_manager import watchdog
 from rollbook.explorer.rollout import RolloutRunner
-from rollbook.explorer.watchdog import watchdog
 from rollbook.policy.game import GamePolicy
 from tests.explorer import stage
 

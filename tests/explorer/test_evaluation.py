@@ -107,7 +107,7 @@ def evaluated(tmp_path):
             await evaluate(config, worker, runner, read_eval_datasets(config), version)
 
         asyncio.run(play())
-        summary.show(config, storage)
+        summary.print_summary(config, storage)
         with storage.query(f"SELECT name, value FROM metrics WHERE step = {version}") as (_, rows):
             return {name.removeprefix("eval/"): value for name, value in rows}
 

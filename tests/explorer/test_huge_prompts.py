@@ -3,7 +3,7 @@
 import pytest
 
 from rollbook import Task
-from rollbook.data.sft import group_of
+from rollbook.data.sft import tokenize_example
 from rollbook.policy.tokenizer import ChatTokenizer
 from tests.explorer import stage
 
@@ -37,7 +37,7 @@ def test_a_huge_prompt_or_tool_result_ends_its_episode_as_too_long(workflow, siz
 @pytest.mark.parametrize("size", SIZES)
 def test_a_huge_sft_row_is_marked_as_truncated(size, tokenized):
     messages = [{"role": "user", "content": "Write."}, {"role": "assistant", "content": "a" * size}]
-    [record] = group_of(Task(id="t", prompt=messages), "g", ChatTokenizer(stage.tokenizer()), 8192).experiences
+    [record] = tokenize_example(Task(id="t", prompt=messages), "g", ChatTokenizer(stage.tokenizer()), 8192).experiences
     assert (record.truncate_status, record.stop_reason) == ("response_truncated", "max_model_len")
     assert not record.action_mask.any()
     assert sum(tokenized) < 2**18
@@ -46,5 +46,5 @@ def test_a_huge_sft_row_is_marked_as_truncated(size, tokenized):
 def test_a_long_text_of_long_tokens_still_fits():
     token = "<" + "x" * 97 + ">"
     tokenizer = ChatTokenizer(stage.tokenizer(token))
-    assert tokenizer.overflow(token * 3000, 3000) is None
-    assert tokenizer.overflow(token * 3000, 1000) is not None
+    assert tokenizer.overflow_prefix(token * 3000, 3000) is None
+    assert tokenizer.overflow_prefix(token * 3000, 1000) is not None

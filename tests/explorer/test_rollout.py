@@ -88,17 +88,17 @@ def test_later_turns_extend_the_sampled_ids_even_where_their_text_encodes_otherw
         assert context == [
             *earlier.tokens[:-1],
             tiny.END,
-            *policy.vocabulary.encode("<|user|>go 1<|end|><|assistant|>"),
+            *policy.tokenizer.encode("<|user|>go 1<|end|><|assistant|>"),
         ]
         assert later.prompt == "go 1"
-    assert any(policy.vocabulary.encode(r.response) != r.tokens[r.action_mask][:-1].tolist() for r, _ in pairs)
+    assert any(policy.tokenizer.encode(r.response) != r.tokens[r.action_mask][:-1].tolist() for r, _ in pairs)
 
 
 def test_with_a_template_that_rewrites_the_past_each_turn_keeps_the_context_it_was_sampled_in():
     forgetful = tiny.TEMPLATE.replace("m.content", "m.content if m.role == 'user' else '0'")
     policy = tiny.policy(template=forgetful)
     second = next(turns[1] for turns in turns_of(roll(careless, policy=policy)) if len(turns) > 1 and turns[0].response)
-    context = policy.vocabulary.decode(second.tokens[~second.action_mask])
+    context = policy.tokenizer.decode(second.tokens[~second.action_mask])
     assert context == "<s><|user|>go 1<|end|><|assistant|>0<|end|><|user|>go 1<|end|><|assistant|>"
 
 

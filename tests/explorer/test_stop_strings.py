@@ -65,17 +65,17 @@ def test_a_history_that_is_encoded_afresh_keeps_the_stop_string():
     _, second, _ = records(
         "tests.explorer.workflows.test_workflows:three_turns", [f"hm {TAGGED}"], on=rewriting, stop=["</answer>"]
     )
-    assert f"<|im_end|>{TAGGED}<|im_end|>" in rewriting.vocabulary.decode(second.tokens[~second.action_mask])
+    assert f"<|im_end|>{TAGGED}<|im_end|>" in rewriting.tokenizer.decode(second.tokens[~second.action_mask])
 
 
 def test_the_templates_end_of_turn_token_is_an_eos_even_as_a_stop_string():
     base_model = stage.policy()
-    base_model.vocabulary.eos_ids = {0}
+    base_model.tokenizer.eos_ids = {0}
     first, second, _ = records(
         "tests.explorer.workflows.test_workflows:three_turns", ["so"], on=base_model, stop=[stage.END]
     )
     assert (first.response, first.stop_reason) == ("so", "eos")
-    assert f"so{stage.END}\n<|im_start|>user" in base_model.vocabulary.decode(second.tokens)
+    assert f"so{stage.END}\n<|im_start|>user" in base_model.tokenizer.decode(second.tokens)
 
 
 def test_an_untagged_action_and_a_bare_tool_call_do_not_include_the_stop_string():

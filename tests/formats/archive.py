@@ -17,7 +17,7 @@ from rollbook import Experience, Group, open_buffer
 from rollbook.buffer.schema import FORMAT
 from rollbook.buffer.storages import connect
 from rollbook.config.loader import make_config
-from rollbook.config.resume import SECTIONS, resume_invariants
+from rollbook.config.resume import SECTIONS_BY_ROLE, resume_invariants
 from rollbook.coordinator import run_state
 from rollbook.data import export
 from rollbook.launcher import run_dir
@@ -75,15 +75,17 @@ def train(project, url, steps):
 
 def pinned(config):
     """Return the settings that a resume compares, in the form in which the buffer stores them."""
-    return json.loads(json.dumps({role: resume_invariants(config, role) for role in SECTIONS}))
+    return json.loads(json.dumps({role: resume_invariants(config, role) for role in SECTIONS_BY_ROLE}))
 
 
 def keep_settings(folder):
     """Write the `config.yaml` of a run with every nested section, and the settings that a resume compares."""
     config = make_config(NESTED, []).model_copy(update={"run_dir": folder})
     run_dir.write_config(config)
-    (folder / f".{run_dir.CONFIG}.lock").unlink(missing_ok=True)
-    (folder / run_dir.CONFIG).write_text((folder / run_dir.CONFIG).read_text().replace(str(folder), NESTED["run_dir"]))
+    (folder / f".{run_dir.CONFIG_FILE}.lock").unlink(missing_ok=True)
+    (folder / run_dir.CONFIG_FILE).write_text(
+        (folder / run_dir.CONFIG_FILE).read_text().replace(str(folder), NESTED["run_dir"])
+    )
     (folder / "pinned.json").write_text(json.dumps(pinned(config)))
 
 

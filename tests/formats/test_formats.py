@@ -65,9 +65,9 @@ def test_a_stored_config_loads_and_counts_as_unchanged(stored):
     now, before = archive.pinned(load_config(stored / "config.yaml")), json.loads((stored / "pinned.json").read_text())
     assert before["trainer"]["model.lora"] == {"rank": 4}
     for role, settings in before.items():
-        workers._compare(settings, now[role])
+        workers.check_settings_unchanged(settings, now[role])
 
 
 @pytest.mark.parametrize("name", archive.EXPORTS)
 def test_exported_records_import_whole(stored, name):
-    assert [entry.group for entry in import_records.entries_of(stored / name)] == archive.games()
+    assert [entry.group for entry in import_records.read_groups(stored / name)] == archive.games()

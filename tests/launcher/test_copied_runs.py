@@ -61,7 +61,7 @@ def test_a_copy_trains_its_own_buffer(project, inside, old_release):
     original, config = project.run_dir, project.config
     train_games(project, url := inside.format(original))
     if old_release:
-        settings = run_dir.settings_of(str(original))
+        settings = run_dir.saved_settings(str(original))
         (original / "config.yaml").write_text(run_folder.HEADER + yaml.safe_dump(settings))
     before = contents(original)
     switch_to(project, shutil.copytree(original, project.folder / "copy"))

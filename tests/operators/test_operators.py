@@ -94,7 +94,7 @@ def test_the_filters_drop_whole_episodes_under_their_own_names():
     records = [*episode("a", 0), *episode("same", 0), *episode("other", 1, (9, 9)), *episode("high", 7, (2,))]
     result = apply_operators(records, {"name": "reward_range", "max": 1}, "drop_duplicates", "drop_equal_rewards")
     assert result.dropped_by[::2] == result.dropped_by[1::2] == [None, "drop_duplicates", None, "reward_range"]
-    dropped = {name: count for name, count in result.tally.items() if name.endswith("/dropped")}
+    dropped = {name: count for name, count in result.metric_sums.items() if name.endswith("/dropped")}
     assert list(dropped.values()) == [2, 2, 0]
 
 
@@ -107,8 +107,8 @@ def test_length_penalties_count_sampled_tokens_even_when_they_are_masked():
     )
     assert rewards(linear) == pytest.approx([0.6, 0.3, 0.0, -1.2])
     assert rewards(soft) == pytest.approx([1, 0.75, 0, -1])
-    assert soft.tally["operator/overlong_penalty/changed"] == 3
-    assert soft.tally["operator/mask_response_truncated/masked"] == 1
+    assert soft.metric_sums["operator/overlong_penalty/changed"] == 3
+    assert soft.metric_sums["operator/mask_response_truncated/masked"] == 1
 
 
 def test_normalisation_and_priority_pass_over_unscored_episodes():

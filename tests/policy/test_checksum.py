@@ -17,7 +17,7 @@ from rollbook.policy.state_dict import WeightLoadError, read_tensors
 from rollbook.sync import nccl_transport
 from rollbook.sync.file_transport import WeightFiles
 from rollbook.sync.weights import CPU, WeightsRef
-from rollbook.trainer.checkpoints import verified
+from rollbook.trainer.checkpoints import verified_files
 
 
 def some_weights():
@@ -110,10 +110,10 @@ def test_a_checkpoint_of_format_1_is_verified_by_the_sum_of_its_words(tmp_path):
     save_file({"a": torch.tensor([2**62, 2**62, 5]), "b": torch.tensor([1, 2], dtype=torch.uint8)}, tmp_path / "w")
     (tmp_path / "w").rename(path := tmp_path / "weights-0.safetensors")
     (tmp_path / "manifest.json").write_text(json.dumps({"format": 1, "weights": [8]}))
-    assert verified(tmp_path, "weights") == {str(path): 8}
+    assert verified_files(tmp_path, "weights") == {str(path): 8}
     path.write_bytes(path.read_bytes()[:-1] + b"\7")
     with pytest.raises(WeightLoadError, match="checksum"):
-        verified(tmp_path, "weights")
+        verified_files(tmp_path, "weights")
 
 
 def test_a_broadcast_is_verified_against_the_announced_checksum():

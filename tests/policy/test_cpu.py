@@ -13,7 +13,7 @@ from rollbook.config.schema import LoraConfig
 from rollbook.engines.torch.engine import TorchEngine
 from rollbook.policy.causal_lm import LanguagePolicy
 from rollbook.policy.cpu import matmul
-from rollbook.policy.lora import Adapter
+from rollbook.policy.lora import LoraAdapter
 from tests import tiny
 from tests.engines.test_torch_engine import as_records, generate, many, sampled
 from tests.policy.test_scoring import batch, gradients, reference
@@ -55,7 +55,7 @@ def test_adapters_on_frozen_layers_have_the_models_own_gradients(targets, checkp
     policy, plain = tiny.policy("qwen3"), tiny.model("qwen3")
     for model in (policy.module, plain):
         torch.manual_seed(0)
-        Adapter(model, LoraConfig(rank=1, alpha=1, targets=targets), text_only=False)
+        LoraAdapter(model, LoraConfig(rank=1, alpha=1, targets=targets), text_only=False)
         for parameter in model.parameters():
             parameter.data += 0.1 * parameter.requires_grad
     if checkpointing:
@@ -106,11 +106,11 @@ def test_a_run_of_ever_new_shapes_keeps_few_kernels():
 
 def test_adapters_on_untied_embeddings_sample_as_they_score():
     model = tiny.model("qwen3")
-    adapter = Adapter(model, LoraConfig(rank=2, targets=["embed_tokens"]), text_only=False)
+    adapter = LoraAdapter(model, LoraConfig(rank=2, targets=["embed_tokens"]), text_only=False)
     for parameter in model.parameters():
         parameter.data += 0.1 * parameter.requires_grad
     plain, requests = copy.deepcopy(model), many()
-    policy = LanguagePolicy(model, tiny.policy().vocabulary, adapter=adapter)
+    policy = LanguagePolicy(model, tiny.policy().tokenizer, adapter=adapter)
     generations = generate(TorchEngine(policy), requests)
     assert policy.shares_prefixes
     torch.testing.assert_close(sampled(generations), reference(plain, as_records(requests, generations)))

@@ -28,7 +28,7 @@ def whole_gradient(learner):
 
 
 def with_fused_head(policy):
-    policy.fused_head = training.FusedHead(policy.module.get_output_embeddings(), policy.size)
+    policy.fused_head = training.FusedHead(policy.module.get_output_embeddings(), policy.vocab_size)
     return policy
 
 
@@ -51,11 +51,11 @@ def test_the_fused_head_stores_no_float32_logits_and_with_checkpointing_none():
         kept = []
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda t: t):
             count = len(policy.score(batch(), entropy=True).logprobs)
-        return {(t.data_ptr(), t.dtype) for t in kept if t.shape == (count, policy.size)}
+        return {(t.data_ptr(), t.dtype) for t in kept if t.shape == (count, policy.vocab_size)}
 
     with without_gpu.gpu_paths():
         policy = with_fused_head(tiny.policy(dtype=torch.bfloat16))
-        policy.round_weights()
+        policy.cast_weights()
         assert [dtype for _, dtype in stored_logits(policy)] == [torch.bfloat16]
         policy.enable_gradient_checkpointing()
         assert not stored_logits(policy)
@@ -77,8 +77,8 @@ def test_a_learner_on_the_fast_paths_has_the_plain_gradient_and_never_recompiles
         assert not any(parameter.grad is not None for parameter in learner.parameters.values())
         with torch._dynamo.config.patch(error_on_recompile=True):
             for tokens, checkpoint_above in [(4096, 4096), (32, 4096), (50, 0)]:
-                learner._objective.budget, learner.policy.checkpoint_above = tokens, checkpoint_above
-                learner.measure(groups())
+                learner._forward_backward.micro_batch_tokens, learner.policy.checkpoint_above = tokens, checkpoint_above
+                learner.evaluate(groups())
                 computed = whole_gradient(learner)
                 assert (computed - expected).norm() <= tolerance * expected.norm()
                 learner.optimizer.zero_grad()

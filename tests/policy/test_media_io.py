@@ -18,7 +18,7 @@ PIXELS = np.random.default_rng(0).integers(256, size=(20, 30, 3), dtype=np.uint8
 
 
 def read(kind="image", **part):
-    return media_io.media_of([media_io.load({"role": "user", "content": [{"type": kind, **part}]})])[0]
+    return media_io.media_of([media_io.load_media({"role": "user", "content": [{"type": kind, **part}]})])[0]
 
 
 def test_an_image_is_the_same_however_it_is_given(tmp_path):

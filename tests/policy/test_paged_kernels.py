@@ -30,7 +30,9 @@ def assert_kernel_agrees(shape, lengths, window, dtype, device):
         for pool in pools:
             pool[slots.tolist()] = torch.randn(len(slots), kv_heads, head_dim)
         pools, page_table = [pool.to(place, dtype) for pool in pools], torch.from_numpy(slots).to(place)
-        paged_attention.point_to(addresses := torch.zeros(5, dtype=torch.int64, device=place), page_table, {1: pools})
+        paged_attention.write_addresses(
+            addresses := torch.zeros(5, dtype=torch.int64, device=place), page_table, {1: pools}
+        )
         batch = [torch.tensor(values, device=place) for values in (np.cumsum([0, *lengths[:-1]]), lengths)]
         output = attend(*new, torch.tensor([1], device=place), addresses, *batch, head_dim**-0.5, window)
         results.append([tensor.cpu() for tensor in (output, *pools)])

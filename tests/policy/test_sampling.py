@@ -4,7 +4,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from rollbook.engines.torch import sampler
-from rollbook.policy.sampling import SamplingParams, kept_tokens, token_logprobs, truncated
+from rollbook.policy.sampling import SamplingParams, kept_tokens, mask_unsampleable, token_logprobs
 
 CPU = torch.device("cpu")
 LOGITS = torch.randn(1, 23, generator=torch.Generator().manual_seed(0)) * 1.5
@@ -20,7 +20,7 @@ def transformers_logprobs(sampling):
 def sample(logits, sampling, seeds, steps=1):
     noise = sampler.gumbel_noise(seeds, [0] * len(seeds), steps, logits.shape[-1], CPU).flatten(0, 1)
     rows = torch.zeros(len(noise), dtype=torch.int64)
-    return sampler.draw(truncated(logits, sampling), sampling.temperature or 1.0, noise, rows)
+    return sampler.draw(mask_unsampleable(logits, sampling), sampling.temperature or 1.0, noise, rows)
 
 
 @pytest.mark.parametrize(("seeds", "steps"), [(20_000, 1), (1, 20_000)], ids=["across_seeds", "across_positions"])

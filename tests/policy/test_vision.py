@@ -181,7 +181,7 @@ def test_a_placeholder_is_never_sampled(folder_of):
         return await asyncio.gather(*map(engine.generate, requests))
 
     sampled = {token for generation in asyncio.run(run()) for token in generation.tokens}
-    assert set(range(policy.size)) - sampled == {placeholder}
+    assert set(range(policy.vocab_size)) - sampled == {placeholder}
 
 
 def test_an_image_that_does_not_fit_is_not_truncated(folder_of):

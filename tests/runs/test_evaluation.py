@@ -9,11 +9,11 @@ import pytest
 
 from rollbook import Group, open_buffer
 from rollbook.buffer.storages import SqliteStorage
-from rollbook.cli.eval import _lowest_rewards
 from rollbook.config import Config
 from rollbook.config.resume import resume_invariants
 from rollbook.coordinator import run_state
 from rollbook.explorer.evaluation import SetResults, pooled_metrics
+from rollbook.launcher.evaluation import _lowest_rewards
 from tests.project import PLUGINS
 from tests.records import column, group, record
 

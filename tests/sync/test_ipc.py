@@ -11,7 +11,7 @@ import torch
 
 from rollbook.config import load_config
 from rollbook.policy.checksum import checksum
-from rollbook.policy.state_dict import MixedWeights, WeightLoadError, trainable_state_dict
+from rollbook.policy.state_dict import MixedWeightsError, WeightLoadError, trainable_state_dict
 from rollbook.sync import ipc_transport, methods
 from rollbook.sync.weights import CPU
 from tests.project import until
@@ -70,7 +70,7 @@ def test_memory_that_changes_during_the_copy_is_fatal(exporter, tmp_path, monkey
     monkeypatch.setattr(
         ipc_transport, "copy_into", lambda *arguments: (exporter.tensors["0.bias"].zero_(), copy_into(*arguments))
     )
-    with pytest.raises(MixedWeights):
+    with pytest.raises(MixedWeightsError):
         weights.fetch()(network(0))
 
 
@@ -115,4 +115,4 @@ def test_a_frozen_reader_is_never_written_under_and_a_killed_one_holds_nothing(e
 def test_memory_is_shared_by_default_with_the_torch_engine_on_one_gpu(project, overrides, method, staged, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     config = load_config(project.config, overrides)
-    assert (methods.choose(config), methods.needs_staging_copy(config)) == (method, staged)
+    assert (methods.choose_method(config), methods.needs_staging_copy(config)) == (method, staged)

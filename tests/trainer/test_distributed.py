@@ -9,7 +9,7 @@ import torch
 
 from rollbook import Group, media, plugins
 from rollbook.config.schema import LoraConfig, ModelConfig, TrainerConfig
-from rollbook.launcher.local import free_port, of_rank
+from rollbook.launcher.local import free_port, torchrun_variables
 from rollbook.policy import GamePolicyConfig, LanguagePolicyConfig, prefix_tree
 from rollbook.trainer.dist_context import DistContext, full_tensor
 from rollbook.trainer.learner import Learner, NonFiniteError
@@ -25,7 +25,7 @@ CPU = torch.device("cpu")
 def with_one_image(policy):
     """One record with an image, so that only one rank runs the vision tower."""
     image = media.MediaItem(np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8))
-    prompt = [5, *policy.vocabulary.processor.ids(image).tolist(), 6]
+    prompt = [5, *policy.tokenizer.processor.token_ids(image).tolist(), 6]
     with_image = record(prompt, [7, 8], reward=1, logprobs=None, inputs=media.to_inputs([image]))
     return [Group(id="a", experiences=[with_image, record([5] * 9, [9, 8], reward=0, logprobs=None)])]
 
@@ -80,7 +80,7 @@ def two_steps(case, folders, dist):
     batch = case["batch"](policy) if "batch" in case else groups()
     before = all_weights(learner)
     try:
-        learner.measure(batch)
+        learner.evaluate(batch)
         result = [learner.step(batch, step) for step in (1, 2)][-1]
     except NonFiniteError:
         return "not finite"
@@ -109,7 +109,7 @@ def folders(tiny_model, tmp_path_factory):
 @pytest.fixture(scope="module", params=[2, pytest.param(3, marks=pytest.mark.slow)])
 def on_ranks(request, folders):
     size, results, master = request.param, forks.Queue(), ("127.0.0.1", free_port("127.0.0.1"))
-    arguments = [(of_rank(rank, size, rank, master), folders, results) for rank in range(size)]
+    arguments = [(torchrun_variables(rank, size, rank, master), folders, results) for rank in range(size)]
     processes = [forks.Process(target=as_rank, args=args, daemon=True) for args in arguments]
     for process in processes:
         process.start()

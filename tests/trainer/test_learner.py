@@ -30,7 +30,7 @@ def groups():
 def backward(learner, batch_groups):
     """Accumulate the gradient of one update on the whole batch, without an optimizer step, and return its metrics."""
     terms, _ = learner._loss_terms(batch_groups)
-    return learner._objective.run(terms).metrics
+    return learner._forward_backward.run(terms).metrics
 
 
 def gradient(learner, batch_groups):

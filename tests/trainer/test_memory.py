@@ -91,6 +91,6 @@ def test_activations_are_measured_as_a_real_layer_keeps_them(monkeypatch):
     shape = {"hidden_size": 192, "intermediate_size": 1120, "num_attention_heads": 12, "num_key_value_heads": 2}
     monkeypatch.setitem(tiny.ARCHITECTURES, "narrow", ("qwen2", shape | {"num_hidden_layers": 4}))  # An eighth of 1.5B.
     policy = tiny.policy("narrow", dtype=torch.bfloat16)
-    policy.round_weights()
+    policy.cast_weights()
     footprint = memory.with_activations(memory.Footprint.of(policy.module, policy.dtype, 0), policy)
     assert footprint.activations == pytest.approx(4 * (4 * 1120 + 14 * 192) * 2, rel=0.15)

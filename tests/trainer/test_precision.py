@@ -21,7 +21,7 @@ def make_learner(algorithm=None, dtype=torch.bfloat16, **settings):
 
 def test_the_model_and_its_reference_are_rounded_and_the_masters_are_not():
     learner = make_learner(GRPO(kl_coef=0.1))
-    models = learner.policy.module, learner._objective._reference.module
+    models = learner.policy.module, learner._forward_backward._reference.module
     assert {parameter.dtype for model in models for parameter in model.parameters()} == {torch.bfloat16}
     assert len({parameter.untyped_storage().data_ptr() for parameter in models[0].parameters()}) == 1
     torch.testing.assert_close(learner.parameters, dict(tiny.model().named_parameters()), atol=0, rtol=0)
@@ -46,7 +46,9 @@ def test_a_gradient_that_ran_out_of_memory_on_its_way_to_the_master_is_not_count
     failures, move_gradient = [True], optimizer._move_gradient
     monkeypatch.setattr(optimizer, "_move_gradient", fail_once)
     retried = make_learner()
-    monkeypatch.setattr(retried._objective, "shrink_micro_batches", lambda _: None)  # So that rounding stays the same.
+    monkeypatch.setattr(
+        retried._forward_backward, "shrink_micro_batches", lambda _: None
+    )  # So that rounding stays the same.
     assert retried.step(groups(), 1).metrics["train/grad_norm"] == expected
     assert not failures
 

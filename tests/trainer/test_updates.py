@@ -117,7 +117,7 @@ def test_an_update_reads_from_the_device_once_however_many_micro_batches_it_has(
     terms, _ = learner._loss_terms(groups())
     counts = count_scored(learner.policy)
     with HostReads() as reads:
-        learner._objective.run(terms)
+        learner._forward_backward.run(terms)
     assert len(counts) > 3 and reads.count == 1
 
 

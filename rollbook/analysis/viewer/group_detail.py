@@ -13,7 +13,7 @@ from PIL import Image
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from rollbook.analysis.show import GroupHistory, describe
+from rollbook.analysis.show import GroupHistory, describe_group
 from rollbook.experience import Experience
 from rollbook.utils.token_arrays import shared_prefix
 
@@ -60,7 +60,7 @@ class TokenDecoder:
 
 def group_page(history: GroupHistory, first_episode: int, decoder: TokenDecoder) -> dict[str, Any]:
     """Describe as many of a group's episodes as fit a page. Turns refer to images by index, so each is sent once."""
-    group = describe(history)
+    group = describe_group(history)
     images: list[np.ndarray] = []
     episodes = []
     token_count = 0

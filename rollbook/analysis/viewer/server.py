@@ -103,7 +103,7 @@ def make_app(run_name: str, open_storage: OpenStorage, decoder: group_detail.Tok
     @app.get("/api/group")
     def group(id: str, start: Cursor = 0) -> Response:
         with open_storage() as storage:
-            return _json(group_detail.group_page(storage.read(show.find, id), start, decoder))
+            return _json(group_detail.group_page(storage.read(show.read_group_history, id), start, decoder))
 
     @app.get("/api/task")
     def task(id: str, before: Cursor = 0) -> Response:

@@ -93,7 +93,7 @@ class Database(Storage):
         """Delete whatever `pack` wrote outside the database for groups that have since been pruned."""
 
     @abstractmethod
-    def serialize(self) -> None:
+    def lock_exclusively(self) -> None:
         """Take the buffer's exclusive lock until the transaction ends. It blocks only others that take it too."""
 
     @abstractmethod
@@ -132,7 +132,7 @@ class Database(Storage):
                                 self.connection.invalidate()
                             raise sa.exc.DBAPIError(None, None, error, connection_invalidated=is_closed) from error
                 except sa.exc.DBAPIError as error:
-                    if poller.over or not self._is_transient(error):
+                    if poller.expired or not self._is_transient(error):
                         raise self._storage_error(error) from error
                     self.retrying |= error.connection_invalidated
                     poller.sleep(f"{self.name}: {first_line(error.orig)}")
@@ -146,5 +146,5 @@ def first_line(error: BaseException | None) -> str:
 
 
 def _upgrade(db: Database) -> None:
-    db.serialize()
+    db.lock_exclusively()
     migrations.upgrade(db.connection)

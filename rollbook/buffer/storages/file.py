@@ -19,7 +19,6 @@ from numpy.typing import DTypeLike
 from rollbook import experience
 from rollbook.buffer.schema import LAST_GROUP_PK, payloads
 from rollbook.buffer.serialization import CorruptPayload, decode_frame, encode_frame
-from rollbook.buffer.storages.parquet import INPUTS
 from rollbook.buffer.storages.sqlite import SqliteStorage
 from rollbook.errors import StorageError
 from rollbook.experience import MAX_GROUP_RECORDS, TOKEN_ARRAYS, Experience, Group
@@ -215,3 +214,8 @@ def _to_list_array(arrays: Sequence[np.ndarray | None], dtype: DTypeLike) -> pa.
 
 def _encode_inputs(record: Experience) -> list[tuple[object, ...]]:
     return [(name, array.dtype.str, array.shape, array.tobytes()) for name, array in record.inputs.items()]
+
+
+INPUTS = pa.list_(
+    pa.struct([("name", pa.string()), ("dtype", pa.string()), ("shape", pa.list_(pa.int64())), ("data", pa.binary())])
+)

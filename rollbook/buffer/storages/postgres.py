@@ -66,7 +66,7 @@ class PostgresStorage(Database):
         except psycopg.Error as error:
             raise StorageError(f"SQL: {first_line(error)}. Queries are read-only: one SELECT.") from error
 
-    def serialize(self) -> None:
+    def lock_exclusively(self) -> None:
         self.execute(_LOCK)
 
     def insert_rows(self, table: sa.Table, rows: Sequence[tuple[object, ...]]) -> None:

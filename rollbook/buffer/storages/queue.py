@@ -130,7 +130,7 @@ def open_queue(name: str, ray_address: str | None, read_only: bool) -> QueueStor
 
 
 @contextmanager
-def host(name: str, link: Path) -> Iterator[QueueStorage]:
+def serve_queue(name: str, link: Path) -> Iterator[QueueStorage]:
     """Serve a new queue to this user's other processes, on a Unix socket in a private folder.
 
     `link` is a symlink to the socket for as long as the `with` block runs.
@@ -146,7 +146,7 @@ def host(name: str, link: Path) -> Iterator[QueueStorage]:
             link.unlink(missing_ok=True)
 
 
-def hosted(name: str, link: Path) -> QueueStorage | None:
+def connect_to_served_queue(name: str, link: Path) -> QueueStorage | None:
     """Connect to the queue that `host` serves at `link`. Return None if no process of this user serves one there."""
     try:
         if link.stat().st_uid != os.getuid():

@@ -27,7 +27,7 @@ class SqliteStorage(Database):
     def query(self, sql: str) -> AbstractContextManager[Cursor]:
         return read_only_query(self._connect_read_only, sql)
 
-    def serialize(self) -> None:
+    def lock_exclusively(self) -> None:
         """Do nothing, because SQLite allows only one writer at a time."""
 
     def insert_rows(self, table: sa.Table, rows: Sequence[tuple[object, ...]]) -> None:
@@ -64,7 +64,7 @@ class SqliteStorage(Database):
                 connection.executescript("PRAGMA page_size = 16384; PRAGMA journal_mode = WAL")
                 break
             except sqlite3.Error as error:
-                if poller.over or not _is_busy(error):
+                if poller.expired or not _is_busy(error):
                     connection.close()
                     raise
                 poller.sleep(f"{self._path}: {error}")

@@ -19,7 +19,7 @@ from rollbook.policy import prefix_tree
 from rollbook.policy.causal_lm import LanguagePolicy
 from rollbook.policy.cuda import compiling, paged_attention
 from rollbook.policy.devices import to_device
-from rollbook.policy.sampling import SamplingParams, truncated
+from rollbook.policy.sampling import SamplingParams, mask_unsampleable
 
 STEPS = 16  # Tokens in a burst.
 
@@ -44,7 +44,7 @@ class BurstDecoder:
         self._passes: dict[tuple[int, SamplingParams], Callable[[], None]] = {}
         self._graph_memory: object = None
         self.min_rows = 0  # The start-up check raises this, to run a few sequences through the largest graph.
-        paged_attention.number_layers(self._decoder)
+        paged_attention.register_layer_indices(self._decoder)
 
         rows, zeros = padded_size(max_batch), functools.partial(torch.zeros, device=self._device)
         self._addresses = zeros(1 + 2 * self._decoder.config.num_hidden_layers, dtype=torch.int64)
@@ -60,7 +60,7 @@ class BurstDecoder:
         run_pass = self.prepare(count, sampling)
         pages = [np.concatenate((sequence.path, sequence.reserved)).astype(np.int32) for sequence in sequences]
         page_table = to_device(np.concatenate(pages), self._device)
-        paged_attention.point_to(self._addresses, page_table, pool.layers)
+        paged_attention.write_addresses(self._addresses, page_table, pool.layers)
         self._starts[:count] = to_device(np.cumsum([0, *map(len, pages[:-1])]), self._device)
         self._tokens[:count] = to_device(np.array([sequence.tokens[-1] for sequence in sequences]), self._device)
         self._temperature.fill_(sampling.temperature or 1.0)
@@ -97,7 +97,7 @@ class BurstDecoder:
         noise = sampler.gumbel_noise(range(rows), [0] * rows, 1, self._vocab_size, self._device)[0]
         self._noise[:rows] = noise
         logits = 3 * torch.randn(rows, self._vocab_size, device=self._device, dtype=self._policy.dtype)
-        logits = truncated(logits, sampling)
+        logits = mask_unsampleable(logits, sampling)
         self._temperature.fill_(sampling.temperature or 1.0)
         tokens, _ = self._draw(logits, self._temperature, self._noise[:rows])
         expected, _ = sampler.draw(logits, self._temperature, noise)
@@ -125,7 +125,7 @@ class BurstDecoder:
                 use_cache=False,
                 paged=paged_attention.PagedBatch(self._addresses, self._starts[:rows], self._lengths[:rows]),
             ).last_hidden_state[0]
-        logits = truncated(self._head(hidden), sampling)
+        logits = mask_unsampleable(self._head(hidden), sampling)
         self._tokens[:rows], self._logprobs[:rows] = self._draw(logits, self._temperature, self._noise[:rows])
 
     @contextmanager

@@ -21,7 +21,7 @@ from rollbook.engines.torch.scheduler import Limits, Scheduler
 from rollbook.engines.torch.sequence import Burst, Sequence, TreePass
 from rollbook.engines.torch.sizing import Sizing
 from rollbook.errors import EngineLost
-from rollbook.policy import devices, reference
+from rollbook.policy import devices, parity
 from rollbook.policy.causal_lm import LanguagePolicy
 from rollbook.policy.sampling import SamplingParams
 from rollbook.policy.state_dict import WeightLoadError
@@ -42,7 +42,7 @@ class TorchEngine(LanguageEngine):
         use_bursts: bool | None = None,
     ) -> None:
         """CUDA graphs are built ahead for each of `samplings`. `use_bursts` defaults to true on a GPU."""
-        self.vocabulary, self.max_model_len = policy.vocabulary, policy.max_model_len
+        self.tokenizer, self.max_model_len = policy.tokenizer, policy.max_model_len
         self._policy, self._sizing, self._device = policy, sizing, policy.module.device
         self._thread = ThreadPoolExecutor(1, "engine")
         self._lock = asyncio.Lock()  # It is held during a batch, a weight sync, `sleep` and `wake`.
@@ -58,7 +58,7 @@ class TorchEngine(LanguageEngine):
             self._runner, self._scheduler = ModelRunner(policy), Scheduler(self._current_limits())
 
     async def generate(self, request: Request) -> Generation:
-        sequence = Sequence(SequenceState(request, self, self._policy.size), self._policy)
+        sequence = Sequence(SequenceState(request, self, self._policy.vocab_size), self._policy)
         result: asyncio.Future[Generation] = asyncio.get_running_loop().create_future()
         self._pending[request] = sequence, result
         self._scheduler.waiting.append(sequence)
@@ -164,7 +164,7 @@ class TorchEngine(LanguageEngine):
 
     def _fail(self, error: Exception) -> None:
         if not self._failure.done():
-            lost = EngineLost(f"The torch engine failed: {reference.describe(error)}")
+            lost = EngineLost(f"The torch engine failed: {parity.summarize_error(error)}")
             lost.__cause__ = error
             self._failure.set_exception(lost)
 

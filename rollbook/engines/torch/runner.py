@@ -14,7 +14,7 @@ from rollbook.engines.torch.kv_cache import KVPool
 from rollbook.engines.torch.sequence import Burst, Sample, Sequence, TreePass, noise_for
 from rollbook.policy.causal_lm import LanguagePolicy
 from rollbook.policy.devices import to_device
-from rollbook.policy.sampling import SamplingParams, truncated
+from rollbook.policy.sampling import SamplingParams, mask_unsampleable
 
 if TYPE_CHECKING:
     from rollbook.engines.torch.bursts import BurstDecoder
@@ -56,7 +56,7 @@ class ModelRunner:
         """Return the next token's logits by the model's own forward pass, with the model's own kind of cache."""
         model, cache = self._policy.module, sequence.model_state.get("cache", {})
         tokens, media = (sequence.tokens[-1:], ()) if cache else (sequence.tokens, sequence.media)
-        arguments = self._policy.arguments(np.array(tokens), media) | cache
+        arguments = self._policy.forward_kwargs(np.array(tokens), media) | cache
         if model._supports_logits_to_keep():
             arguments["logits_to_keep"] = 1
         # Models with several rows of position ids keep the last sequence's shift on themselves, not in its cache.
@@ -72,7 +72,7 @@ class ModelRunner:
         self, logits: torch.Tensor, rows: dict[Sequence, int], sequences: list[Sequence], sampling: SamplingParams
     ) -> list[Sample]:
         tokens, logprobs = sampler.draw(
-            truncated(logits, sampling),
+            mask_unsampleable(logits, sampling),
             sampling.temperature or 1.0,
             self._noise(sequences, logits.shape[-1]),
             to_device(np.array([rows[sequence] for sequence in sequences]), self._device),

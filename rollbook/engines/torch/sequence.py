@@ -23,9 +23,9 @@ class Sequence:
     def __init__(self, response: SequenceState, policy: LanguagePolicy) -> None:
         self.response, request = response, response.request
         prompt = np.array(request.tokens)
-        self.media = policy.places(prompt, request.inputs)
+        self.media = policy.media_spans(prompt, request.inputs)
         # On the prefix tree, an image's tokens are replaced by a key that tells it from other images.
-        self.tokens: list[int] = (policy.keys(prompt, self.media) if policy.shares_prefixes else prompt).tolist()
+        self.tokens: list[int] = (policy.prefix_keys(prompt, self.media) if policy.shares_prefixes else prompt).tolist()
         self.root = ROOT if policy.shares_prefixes else next(_PRIVATE_ROOTS)
         self.sampling = SamplingParams(request.temperature, request.top_p, request.top_k)
         self.seed = request.seed

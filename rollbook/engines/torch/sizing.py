@@ -34,7 +34,7 @@ class Sizing:
 
     def limits_within(self, policy: LanguagePolicy, available: int) -> Limits:
         config, element_size = policy.module.config.get_text_config(), policy.dtype.itemsize
-        rows = int(WORKING_SHARE * available / (BYTES_PER_LOGIT * policy.size))
+        rows = int(WORKING_SHARE * available / (BYTES_PER_LOGIT * policy.vocab_size))
         slots = int(CACHE_SHARE * available / devices.kv_bytes_per_token(config, element_size))
         prefill = int(WORKING_SHARE * available / devices.prefill_bytes_per_token(config, element_size))
         return Limits(

@@ -13,7 +13,7 @@ from rollbook.engines.torch import bursts
 from rollbook.engines.torch.runner import ModelRunner
 from rollbook.engines.torch.scheduler import Limits, Scheduler
 from rollbook.engines.torch.sequence import Sequence
-from rollbook.policy import reference
+from rollbook.policy import parity
 from rollbook.policy.causal_lm import LanguagePolicy
 from rollbook.policy.cuda import checks
 from rollbook.policy.sampling import SamplingParams
@@ -33,10 +33,10 @@ def choose_burst_decoder(
     policy: LanguagePolicy, max_batch: int, samplings: Collection[SamplingParams]
 ) -> bursts.BurstDecoder | None:
     """Return the first candidate that passes its checks with all of `samplings`, or None if every candidate fails."""
-    checks.Trial(policy, with_gradients=False).choose_attention()  # Prefill relies on it.
+    checks.ScoringCheck(policy, with_gradients=False).choose_attention()  # Prefill relies on it.
     for name, (use_graphs, use_compiler) in CANDIDATES.items() if policy.shares_prefixes else ():
         decoder = bursts.BurstDecoder(policy, max_batch, use_graphs, use_compiler)
-        if checks.passes(f"Decoding with {name}", functools.partial(_check, policy, decoder, max_batch, samplings)):
+        if checks.run_check(f"Decoding with {name}", functools.partial(_check, policy, decoder, max_batch, samplings)):
             log.info("Decoding uses %s.", name)
             return decoder
     log.warning("Decoding takes the plain path, one token at a time, which is several times slower.")
@@ -51,7 +51,7 @@ def _check(
     for sampling in samplings:  # The largest batch comes first, and sizes the memory that the graphs share.
         decoder.prepare(max_batch, sampling)
         if not decoder.check_sampler(bursts.padded_size(max_batch), sampling):
-            raise reference.Disagreement("its compiled sampler draws other tokens than the plain one")
+            raise parity.ParityError("its compiled sampler draws other tokens than the plain one")
     # The attention kernel splits its work by the batch's size, so the largest and the smallest are both checked.
     for rows in dict.fromkeys((bursts.padded_size(max_batch), bursts.padded_size(1))):
         decoder.min_rows = rows
@@ -88,7 +88,7 @@ def _check_against_plain_model(policy: LanguagePolicy, decoder: bursts.BurstDeco
         scheduler.commit(batch, runner.run(batch), version=0)
     responses = [sequence.response for sequence in sequences]
     counts = [len(response.tokens) for response in responses]
-    expected = reference.Logprobs(policy.module, [sequence.tokens for sequence in sequences], counts)
+    expected = parity.ReferenceLogprobs(policy.module, [sequence.tokens for sequence in sequences], counts)
     expected.check(torch.tensor(np.concatenate([response.logprobs for response in responses])))
 
 
@@ -97,5 +97,5 @@ def _trial_sequences(policy: LanguagePolicy) -> list[Sequence]:
     for number, length in enumerate(PROMPT_LENGTHS * 2):
         prompt = policy.random_tokens(min(length, max(1, policy.max_model_len // 2)), number % len(PROMPT_LENGTHS))
         request = Request(tokens=prompt.tolist(), max_tokens=bursts.STEPS + 2 + number, seed=number)
-        sequences.append(Sequence(SequenceState(request, policy, policy.size), policy))
+        sequences.append(Sequence(SequenceState(request, policy, policy.vocab_size), policy))
     return sequences

@@ -86,7 +86,7 @@ class Backend(Protocol):
 class VllmEngine(LanguageEngine):
     def __init__(self, config: Config, make_backend: Callable[[int], Backend]) -> None:
         """`make_backend` is called with `max_model_len`, which is known only once the model's config has been read."""
-        self.vocabulary, self.max_model_len = load_tokenizer(config.model)
+        self.tokenizer, self.max_model_len = load_tokenizer(config.model)
         self._lora = config.model.lora
         self._text_config = load_text_config(config.model)
         self._backend = make_backend(self.max_model_len)
@@ -248,7 +248,7 @@ class VllmEngine(LanguageEngine):
                         return
 
     def _sampling_params(self, response: SequenceState) -> dict[str, Any]:
-        request, processor = response.request, self.vocabulary.processor
+        request, processor = response.request, self.tokenizer.processor
         return {
             "temperature": request.temperature,
             "top_p": request.top_p,
@@ -258,20 +258,20 @@ class VllmEngine(LanguageEngine):
             "logprobs": 0,  # This asks for the logprob of the sampled token alone.
             "detokenize": False,
             "ignore_eos": True,
-            "stop_token_ids": sorted(self.vocabulary.eos_ids),
+            "stop_token_ids": sorted(self.tokenizer.eos_ids),
             "logit_bias": dict.fromkeys(processor.placeholders, -100.0) if processor else None,
         }
 
     def _collapse_images(self, tokens: Sequence[int], images: list[media.MediaItem]) -> list[int]:
         """Replace each image's tokens with its marker, because vLLM expands the markers itself."""
-        if not (processor := self.vocabulary.processor):
+        if not (processor := self.tokenizer.processor):
             raise ValueError("this model takes text only")
         if any(image.kind == "video" for image in images):
             raise ConfigError("Rollbook does not support video with vLLM. Set explorer.engine to torch.")
-        prompt, marker = list(tokens), self.vocabulary.encode(processor.markers["image"])
+        prompt, marker = list(tokens), self.tokenizer.encode(processor.markers["image"])
         for position, image in reversed(processor.locate(np.array(tokens), images)):
             start = position - processor.span(image).start
-            prompt[start : start + len(processor.ids(image))] = marker
+            prompt[start : start + len(processor.token_ids(image))] = marker
         return prompt
 
 

@@ -111,9 +111,9 @@ class VllmClient:
             try:
                 return str((await self._call("weight_info"))["weight_version"])
             except EngineLost as error:
-                if poller.over:
+                if poller.expired:
                     raise ConfigError(f"nothing has answered for {STARTUP_SECONDS:.0f} s") from error
-            await asyncio.sleep(poller.pause(f"a vLLM server at {self._url}. Start one with: {self._command}"))
+            await asyncio.sleep(poller.next_delay(f"a vLLM server at {self._url}. Start one with: {self._command}"))
 
     async def _outcomes(self) -> Outcomes:
         return list((await self._call("collective_rpc", {"method": "rollbook_outcome"}))["results"])

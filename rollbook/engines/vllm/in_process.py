@@ -17,7 +17,7 @@ from rollbook import plugins
 from rollbook.config import Config
 from rollbook.engines.vllm.engine import Outcomes, RequestRejected, StreamChunk, raise_worker_error
 from rollbook.errors import ConfigError, EngineLost, suggest
-from rollbook.policy.loader import choose_device, dtype_for
+from rollbook.policy.loader import choose_device, compute_dtype
 from rollbook.sync import VLLM_BACKEND, VLLM_EXTENSION, colocation
 from rollbook.sync.rendezvous import NCCL_SURVIVES_A_PEER
 
@@ -112,7 +112,7 @@ def _engine_arguments(config: Config, options: "VllmEngineConfig", max_model_len
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[device.index :])
     arguments = {
         "model": config.model.path,
-        "dtype": str(dtype_for(config.model, device)).removeprefix("torch."),
+        "dtype": str(compute_dtype(config.model, device)).removeprefix("torch."),
         "max_model_len": max_model_len,
         "logprobs_mode": "processed_logprobs",
         "weight_transfer_config": {"backend": VLLM_BACKEND},

@@ -10,7 +10,7 @@ import ray
 
 from rollbook.config import Config, plugin_files
 from rollbook.utils.polling import Poller
-from rollbook.utils.subprocess_worker import RAY_ADDRESS, ProcessWorker, outcome_of
+from rollbook.utils.subprocess_worker import RAY_ADDRESS_VARIABLE, ProcessWorker, call_and_pickle
 
 T = TypeVar("T")
 
@@ -47,20 +47,20 @@ class RayWorker(ProcessWorker):
     def _start(self) -> Any:
         with _ray_init_lock:
             if not ray.is_initialized():
-                ray.init(os.environ[RAY_ADDRESS], logging_level="ERROR")
+                ray.init(os.environ[RAY_ADDRESS_VARIABLE], logging_level="ERROR")
         resources = self._config.launcher.judge
         actor = ray.remote(_RewardActor).options(num_cpus=resources.cpus, num_gpus=resources.gpus).remote()
         ready = actor.unpack.remote(plugin_files.collect(self._config))
         poller = Poller()
-        while not ray.wait([ready], timeout=poller.pause(f"Ray to place a reward worker with {resources}"))[0]:
+        while not ray.wait([ready], timeout=poller.next_delay(f"Ray to place a reward worker with {resources}"))[0]:
             pass
         ray.get(ready)
         return actor
 
 
 class _RewardActor:
-    def unpack(self, files: plugin_files.Files) -> None:
+    def unpack(self, files: plugin_files.PluginFiles) -> None:
         os.environ.update(plugin_files.unpack(files))
 
     def run(self, function: Callable[..., object], arguments: tuple[object, ...]) -> bytes:
-        return outcome_of(function, arguments)
+        return call_and_pickle(function, arguments)

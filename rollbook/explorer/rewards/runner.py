@@ -18,7 +18,7 @@ from rollbook.experience import TOKEN_ARRAYS, Task, source_of
 from rollbook.explorer.episode import Episode, RewardComponents, to_components
 from rollbook.utils.concurrency import PermanentFailure, call_user_code, in_thread, with_retries
 from rollbook.utils.rounding import same_reward
-from rollbook.utils.subprocess_worker import RAY_ADDRESS, ProcessWorker, SubprocessWorker
+from rollbook.utils.subprocess_worker import RAY_ADDRESS_VARIABLE, ProcessWorker, SubprocessWorker
 
 # These constants belong to `is_relative`.
 PROBED_TASKS = 3
@@ -135,7 +135,7 @@ class RewardManager:
 
 
 def _new_worker(config: Config) -> ProcessWorker:
-    if RAY_ADDRESS not in os.environ:
+    if RAY_ADDRESS_VARIABLE not in os.environ:
         return SubprocessWorker()
     from rollbook.explorer.rewards.ray_worker import RayWorker
 

@@ -109,7 +109,7 @@ class ToolAgent(Options):
             result = output if isinstance(output, ToolResult) else ToolResult(output)
             message: Message = header | {"content": media_io.as_content(result.content)}
             if not media_io.is_text([message]):
-                message = await in_thread(functools.partial(media_io.load, message))
+                message = await in_thread(functools.partial(media_io.load_media, message))
         except Exception as error:
             return self._shorten(header | {"content": f"Error: {type(error).__name__}: {error}"}), None
         return self._shorten(message), result.reward

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from rollbook.experience import Experience
-from rollbook.policy import reference
+from rollbook.policy import parity
 from rollbook.policy.causal_lm import LanguagePolicy
 
 log = logging.getLogger(__name__)
@@ -17,18 +17,18 @@ TRIAL_RECORDS, TRIAL_LENGTH = 4, 256
 GRADIENT_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.25}
 
 
-def passes(name: str, check: Callable[[], None]) -> bool:
+def run_check(name: str, check: Callable[[], None]) -> bool:
     """Run a check and return whether it passed. If it raises anything, log that the fast path `name` is off."""
     try:
         check()
     except Exception as error:  # The GPU, the driver, the compiler or the architecture can fail in any way.
-        log.warning("%s is off: %s", name, reference.describe(error))
+        log.warning("%s is off: %s", name, parity.summarize_error(error))
         log.debug("The traceback follows.", exc_info=True)
         return False
     return True
 
 
-class Trial:
+class ScoringCheck:
     """Checks a policy's fast paths on a group of random responses to one prompt, the size of a small micro-batch."""
 
     def __init__(self, policy: LanguagePolicy, with_gradients: bool) -> None:
@@ -40,7 +40,7 @@ class Trial:
         responses = [policy.random_tokens(response_length, seed) for seed in range(1, TRIAL_RECORDS + 1)]
         sequences = [prompt.tolist() + response.tolist() for response in responses]
         self._records = [Experience(tokens=tokens, action_mask=mask, finish_reason="stop") for tokens in sequences]
-        self._expected_logprobs = reference.Logprobs(policy.module, sequences, [response_length] * TRIAL_RECORDS)
+        self._expected_logprobs = parity.ReferenceLogprobs(policy.module, sequences, [response_length] * TRIAL_RECORDS)
         allow_varlen, policy.allow_varlen = policy.allow_varlen, False
         self._expected_gradients = self._gradients() if with_gradients else []
         policy.allow_varlen = allow_varlen
@@ -56,14 +56,14 @@ class Trial:
             differences = [actual - expected for actual, expected in pairs]
             error = float(_norm(differences) / _norm(self._expected_gradients).clamp(min=1e-20))
             if not error <= GRADIENT_TOLERANCE[self._policy.dtype]:
-                raise reference.Disagreement(f"its gradient differs from the unoptimised one by {error:.0%}")
+                raise parity.ParityError(f"its gradient differs from the unoptimised one by {error:.0%}")
 
     def choose_attention(self) -> None:
         """Keep the first attention that passes the check: packed (varlen), masked blocks, or else the model's own."""
-        if passes("Packed attention", self.check):
+        if run_check("Packed attention", self.check):
             return
         self._policy.allow_varlen = False
-        if not passes("Attention on the prefix tree", self.check):
+        if not run_check("Attention on the prefix tree", self.check):
             self._policy.disable_prefix_sharing()
 
     def _gradients(self) -> list[torch.Tensor]:

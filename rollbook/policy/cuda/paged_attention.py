@@ -27,7 +27,7 @@ class PagedBatch(NamedTuple):
     lengths: torch.Tensor  # [rows]: lengths with the new token. A row of length 0 is padding, and touches no slot.
 
 
-def number_layers(decoder: PreTrainedModel) -> None:
+def register_layer_indices(decoder: PreTrainedModel) -> None:
     """Give each attention module its layer's index as a tensor. An int would be compiled in, once for each layer."""
     for module in decoder.modules():
         if isinstance(getattr(module, "layer_idx", None), int):
@@ -35,7 +35,9 @@ def number_layers(decoder: PreTrainedModel) -> None:
             module.register_buffer("pool_layer", index, persistent=False)
 
 
-def point_to(addresses: torch.Tensor, page_table: torch.Tensor, pools: Mapping[int, Sequence[torch.Tensor]]) -> None:
+def write_addresses(
+    addresses: torch.Tensor, page_table: torch.Tensor, pools: Mapping[int, Sequence[torch.Tensor]]
+) -> None:
     """Write the addresses of the page table and of each layer's pools, [slots, kv_heads, head_dim], to `addresses`.
 
     The caller must keep these tensors alive until the kernels have run.

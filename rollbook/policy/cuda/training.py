@@ -11,7 +11,7 @@ from transformers import GradientCheckpointingLayer
 
 from rollbook.policy import prefix_tree
 from rollbook.policy.causal_lm import LanguagePolicy
-from rollbook.policy.cuda.checks import Trial, passes
+from rollbook.policy.cuda.checks import ScoringCheck, run_check
 from rollbook.policy.cuda.compiling import compiled, compiled_forward
 from rollbook.policy.devices import to_device
 from rollbook.policy.head import Head, Targets, in_token_order
@@ -36,13 +36,13 @@ class FastTraining:
 
     def enable(self) -> list[str]:
         """Turn on each fast path that builds here and agrees with the unoptimised model, and return their names."""
-        trial = Trial(self._policy, with_gradients=True)
+        trial = ScoringCheck(self._policy, with_gradients=True)
         trial.choose_attention()
         switches = {"a fused output head": self._use_fused_head, "compiled layers": self._use_compiled_layers}
         enabled = []
         for name, switch in switches.items() if self._policy.shares_prefixes else ():
             switch(True)
-            if passes(f"Training with {name}", trial.check):
+            if run_check(f"Training with {name}", trial.check):
                 enabled.append(name)
             else:
                 switch(False)
@@ -51,7 +51,7 @@ class FastTraining:
 
     def _use_fused_head(self, enabled: bool) -> None:
         head = self._policy.module.get_output_embeddings()
-        self._policy.fused_head = FusedHead(head, self._policy.size) if enabled else None
+        self._policy.fused_head = FusedHead(head, self._policy.vocab_size) if enabled else None
 
     def _use_compiled_layers(self, enabled: bool) -> None:
         self._is_compiled = enabled

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from rollbook.media import MediaItem
 from rollbook.policy.devices import to_device
 from rollbook.policy.tree_attention import Branch
-from rollbook.policy.vision.processor import MAX_CACHED_MEDIA, Processor
+from rollbook.policy.vision.processor import MAX_CACHED_MEDIA, MediaProcessor
 
 # A sequence's images and videos, each with the index of its first placeholder token, where its span starts.
 MediaSpans = Sequence[tuple[int, MediaItem]]
@@ -27,7 +27,7 @@ class _DecoderReached(Exception):
 
 
 class VisionEncoder:
-    def __init__(self, model: PreTrainedModel, processor: Processor) -> None:
+    def __init__(self, model: PreTrainedModel, processor: MediaProcessor) -> None:
         self.processor, self._model = processor, model
         text_parameters = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
         self._tower_trains = any(parameter.requires_grad for parameter in set(model.parameters()) - text_parameters)
@@ -96,7 +96,9 @@ class VisionEncoder:
         """Return the item's embeddings, [span, hidden], and cache its position offsets."""
         span = self.processor.span(item)
         text_token = min({0, 1, 2} - set(self.processor.placeholders))
-        kwargs = self.forward_kwargs(np.concatenate(([text_token], self.processor.ids(item), [text_token])), [item])
+        kwargs = self.forward_kwargs(
+            np.concatenate(([text_token], self.processor.token_ids(item), [text_token])), [item]
+        )
 
         def run_tower() -> torch.Tensor:
             decoder_kwargs = self._run_until_decoder(kwargs)

@@ -51,7 +51,7 @@ def is_text(messages: Iterable[Message]) -> bool:
     return not any(isinstance(message["content"], list) for message in messages)
 
 
-def load(message: Message) -> Message:
+def load_media(message: Message) -> Message:
     """Return the message with each image and video read and resized to its limits. This may block."""
     if not isinstance(message["content"], list):
         return message

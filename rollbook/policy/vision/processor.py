@@ -22,7 +22,7 @@ _FILLER_TEXT = " 0 1 2 3 4 5 "
 _lock = threading.Lock()  # A transformers processor changes its tokenizer's settings while it runs.
 
 
-class Processor:
+class MediaProcessor:
     def __init__(self, hf_processor: "ProcessorMixin", config: "PreTrainedConfig") -> None:
         self.hf_processor = hf_processor
         markers = {kind: getattr(hf_processor, f"{kind}_token", None) for kind in ("image", "video")}
@@ -32,7 +32,7 @@ class Processor:
         self.placeholders = sorted({token_id for token_id in token_ids if token_id is not None})
         self._ids_by_hash: dict[int, np.ndarray] = {}
 
-    def __deepcopy__(self, _: object) -> "Processor":
+    def __deepcopy__(self, _: object) -> "MediaProcessor":
         return self
 
     def check_settings(self, settings: Mapping[str, object]) -> None:
@@ -50,7 +50,7 @@ class Processor:
             text = text.replace(token, f"{token[0]} {token[1:]}")
         return text
 
-    def count(self, text: str) -> int:
+    def count_markers(self, text: str) -> int:
         """Return the number of image and video markers in a rendered text."""
         return len(self._split_at_markers(text)) // 2
 
@@ -64,12 +64,12 @@ class Processor:
                 f"the new messages hold {len(media)} image(s) or video(s), but their text has the markers "
                 f"{pieces[1::2]}. Either the text spells a marker itself, or the chat template leaves media out"
             )
-        expansions, tokenizer = [self.ids(item) for item in media], self.hf_processor.tokenizer
+        expansions, tokenizer = [self.token_ids(item) for item in media], self.hf_processor.tokenizer
         with _lock:
             pieces[1::2] = [tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in expansions]
         return "".join(pieces)
 
-    def ids(self, item: MediaItem) -> np.ndarray:
+    def token_ids(self, item: MediaItem) -> np.ndarray:
         """Return the token ids into which the processor expands the marker of an image or a video."""
         ids = self._ids_by_hash.get(hash(item))
         if ids is None:
@@ -80,7 +80,7 @@ class Processor:
 
     def span(self, item: MediaItem) -> slice:
         """Return the slice of the item's token ids that runs from its first placeholder to its last."""
-        indices = np.flatnonzero(np.isin(self.ids(item), self.placeholders))
+        indices = np.flatnonzero(np.isin(self.token_ids(item), self.placeholders))
         return slice(int(indices[0]), int(indices[-1]) + 1)
 
     def locate(self, tokens: np.ndarray, media: Sequence[MediaItem]) -> list[tuple[int, MediaItem]]:
@@ -88,7 +88,7 @@ class Processor:
         unmatched = np.flatnonzero(np.isin(tokens, self.placeholders))  # the indices of placeholders in no span yet
         spans = []
         for item in media:
-            expected = self.ids(item)[self.span(item)]
+            expected = self.token_ids(item)[self.span(item)]
             if not len(unmatched) or not np.array_equal(tokens[unmatched[0] :][: len(expected)], expected):
                 raise ValueError(f"the tokens lack the placeholders of their {item.kind}")
             spans.append((int(unmatched[0]), item))

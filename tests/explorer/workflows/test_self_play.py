@@ -104,7 +104,7 @@ def test_kl_is_exact_over_the_legal_moves_and_against_weights_that_differ():
             exact.append(
                 torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x[legal]) for x in (p, q)))
             )
-    assert 0 < learner.measure([rollout.group])["kl"] == pytest.approx(torch.stack(exact).mean().item(), rel=0.02)
+    assert 0 < learner.evaluate([rollout.group])["kl"] == pytest.approx(torch.stack(exact).mean().item(), rel=0.02)
 
 
 def test_advantages_are_per_decision_with_outcomes_and_steps_standardised_apart():

@@ -94,9 +94,9 @@ def test_two_results_in_a_row_give_the_ids_of_the_whole_conversation_and_neither
     conversation = [("user", "Well?"), ("assistant", response), ("tool", "met"), ("tool", "met")]
     schemas = [s.schema for s in plugins.build("workflow", agent("meet"))._providers[0].signatures]
     messages = [{"role": role, "content": content} for role, content in conversation]
-    whole = on.vocabulary.tokenizer.apply_chat_template(messages, tools=schemas, add_generation_prompt=True)
+    whole = on.tokenizer.hf_tokenizer.apply_chat_template(messages, tools=schemas, add_generation_prompt=True)
     assert turns[1].tokens[~turns[1].action_mask].tolist() == whole["input_ids"]
-    assert [on.vocabulary.decode(r.tokens[r.action_mask]) for r in turns] == [response + stage.END, "so" + stage.END]
+    assert [on.tokenizer.decode(r.tokens[r.action_mask]) for r in turns] == [response + stage.END, "so" + stage.END]
     assert stage.gap(on, turns) < 1e-4
 
 

@@ -86,7 +86,7 @@ def test_an_actions_closing_tag_may_be_the_stop_string():
 def test_without_history_each_turn_stands_alone():
     on = stage.policy()
     turns = records(corridor(history=False, system_prompt="Walk."), ["go"], on=on)
-    context = on.vocabulary.decode(turns[2].tokens[~turns[2].action_mask])
+    context = on.tokenizer.decode(turns[2].tokens[~turns[2].action_mask])
     assert context == "<|im_start|>system\nWalk.<|im_end|>\n<|im_start|>user\n2<|im_end|>\n<|im_start|>assistant\n"
 
 
@@ -126,7 +126,7 @@ def test_old_turns_are_dropped_only_on_request_and_that_is_recorded():
     turns = records(corridor(env), ["go"], on=on, model={"max_response_tokens": 20}, drop_old_turns=True)
     assert turns[-1].info["env_done"] and max(len(r.tokens) for r in turns) <= 300
     dropped = [r.info.get("dropped_turns", 0) for r in turns]
-    context = on.vocabulary.decode(turns[-1].tokens)
+    context = on.tokenizer.decode(turns[-1].tokens)
     assert dropped[0] == 0 < dropped[-1] == 12 - context.count("<|im_start|>assistant")
     assert turns[0].prompt in context and "room 11<" in context and "room 1<" not in context
     assert stage.gap(on, turns) < 1e-4
@@ -160,7 +160,7 @@ def test_ids_are_extended_past_a_stop_string():
     on = stage.policy()
     first, second, _ = records(f"{HERE}:three_turns", ["so. more"], on=on, stop=["."])
     assert first.response == "so."
-    assert on.vocabulary.decode(second.tokens[len(first.tokens) - 3 :]).startswith("so.<|im_end|>\n<|im_start|>user")
+    assert on.tokenizer.decode(second.tokens[len(first.tokens) - 3 :]).startswith("so.<|im_end|>\n<|im_start|>user")
 
 
 async def swallows_everything(task, chat):

@@ -8,7 +8,7 @@ import trl
 from torch.nn.utils.rnn import pad_sequence
 
 from rollbook import Group, Task
-from rollbook.data.sft import group_of
+from rollbook.data.sft import tokenize_example
 from tests import tiny
 from tests.policy.test_scoring import reference
 from tests.records import record
@@ -94,7 +94,9 @@ def say(text):
 
 def test_sft_equals_trls(tmp_path):
     rows, learner = [{"prompt": CHAT, "completion": say(text)} for text in ("3", "1 go 2")], learner_of("sft")
-    groups = [group_of(Task(prompt=CHAT + row["completion"]), "g", learner.policy.vocabulary, 99) for row in rows]
+    groups = [
+        tokenize_example(Task(prompt=CHAT + row["completion"]), "g", learner.policy.tokenizer, 99) for row in rows
+    ]
     trainer = trl_trainer("SFT", tmp_path, rows)
     assert_same_gradient(
         learner,
@@ -108,7 +110,7 @@ def test_dpo_equals_trls(tmp_path):
     rows = [{"prompt": CHAT, "chosen": say(good), "rejected": say(bad)} for good, bad in (("3", "44"), ("1 go 2", "0"))]
     learner = learner_of("dpo")
     tasks = [Task(prompt=CHAT, answer=[row["chosen"], row["rejected"]]) for row in rows]
-    groups = [group_of(task, "g", learner.policy.vocabulary, 99) for task in tasks]
+    groups = [tokenize_example(task, "g", learner.policy.tokenizer, 99) for task in tasks]
     trainer = trl_trainer("DPO", tmp_path, rows, {"ref_model": tiny.model(seed=1)})
     assert_same_gradient(
         learner,

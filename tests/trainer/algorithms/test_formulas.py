@@ -163,7 +163,7 @@ def later_update(learner, batch_groups, old_logprobs):
         ends = start + np.cumsum([r.action_mask.sum() for r in group.experiences])
         by_position[position] = [old_logprobs[a:b].numpy() for a, b in itertools.pairwise([start, *ends])]
         start = ends[-1]
-    return learner._objective.run(terms, by_position).metrics
+    return learner._forward_backward.run(terms, by_position).metrics
 
 
 def assert_agrees(learner, metrics, model, loss):
@@ -245,7 +245,7 @@ def test_ppos_loss_has_whitened_advantages_and_a_clipped_value_term():
     value_loss = torch.maximum((now - returns) ** 2, (before + 0.2 - returns) ** 2) / 2
     surrogate = -(torch.cat(plain.new) - torch.cat(plain.sampled)).exp() * whitened
     loss = (surrogate + 0.5 * value_loss).mean()
-    assert_agrees(learner, learner._objective.run(terms).metrics, plain.model, loss)
+    assert_agrees(learner, learner._forward_backward.run(terms).metrics, plain.model, loss)
 
 
 def test_distillation_logs_each_records_mean_advantage_and_masked_tokens_give_none():

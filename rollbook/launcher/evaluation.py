@@ -74,8 +74,8 @@ async def _evaluate_rollouts(
 ) -> None:
     from rollbook import engines
     from rollbook.explorer import evaluation
+    from rollbook.explorer.engine_manager import watchdog
     from rollbook.explorer.rollout import RolloutRunner
-    from rollbook.explorer.watchdog import watchdog
 
     async with engines.open_engine(config) as engine, watchdog(engine, config):
         if weights:
@@ -101,7 +101,7 @@ def _checkpoint_weights(config: Config, checkpoint: Path) -> "WeightsRef":
     """Return a checkpoint's weights, after checking that it was trained from the configured model."""
     from rollbook.trainer.checkpoints import CHECKPOINT_ERRORS, checkpoint_weights
 
-    trained_model = (run_dir.settings_of(str(checkpoint.resolve().parent.parent)) or {}).get("model", {})
+    trained_model = (run_dir.saved_settings(str(checkpoint.resolve().parent.parent)) or {}).get("model", {})
     for key, value in config.model.model_dump(mode="json", include={"path", "lora"}).items():
         if trained_model.get(key, value) != value:
             setting = f"model.{key}={json.dumps(trained_model[key])}"

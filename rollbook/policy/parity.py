@@ -48,7 +48,7 @@ def _image_probe(model: PreTrainedModel, vision: VisionEncoder) -> _Probe:
     """Return a probe of two sequences: text with an image in the middle, and the same text without the image."""
     image = MediaItem(np.random.default_rng(0).integers(256, size=(64, 256, 3), dtype=np.uint8))
     text = np.array([token for token in range(5, 16) if token not in vision.processor.placeholders])
-    tokens = np.concatenate((text[:5], vision.processor.ids(image), text[5:]))
+    tokens = np.concatenate((text[:5], vision.processor.token_ids(image), text[5:]))
     spans = vision.processor.locate(tokens, [image])
     logits_with_image = model(**vision.forward_kwargs(tokens, [image]), use_cache=False).logits[0]
     logits = torch.cat([logits_with_image, _hf_logits(model, text[None])[0]])
@@ -69,17 +69,17 @@ def _obstacle_in_config(decoder: PreTrainedModel) -> str | None:
     return None
 
 
-class Disagreement(Exception):
+class ParityError(Exception):
     """A fast path gives different results from the model's own forward pass."""
 
 
-def describe(error: Exception) -> str:
+def summarize_error(error: Exception) -> str:
     """Summarise an exception in one line for the log, since a compiler's message can fill pages."""
     message = " ".join(str(error).split())[:300]
-    return message if isinstance(error, Disagreement) else f"{type(error).__name__}: {message}"
+    return message if isinstance(error, ParityError) else f"{type(error).__name__}: {message}"
 
 
-class Logprobs:
+class ReferenceLogprobs:
     """Holds the model's own logprobs of the last `counts[i]` tokens of each sequence, to check a fast path against.
 
     Rounding error varies widely between models. So a fast path may be up to three times as far from the float32 result
@@ -101,7 +101,7 @@ class Logprobs:
     def check(self, logprobs: torch.Tensor) -> None:
         error = (logprobs.to(self._exact.device) - self._exact).abs().mean().item()
         if not error <= self._tolerance:  # Written this way, NaN fails too.
-            raise Disagreement(f"its logprobs are off by {error:.3g}, and rounding explains only {self._tolerance:.3g}")
+            raise ParityError(f"its logprobs are off by {error:.3g}, and rounding explains only {self._tolerance:.3g}")
 
 
 def _hf_logits(model: PreTrainedModel, tokens: np.ndarray) -> torch.Tensor:

@@ -36,7 +36,7 @@ class EngineManager:
         await self._gpu_lock.give_up(self.engine)
 
     async def yield_gpu_if_requested(self) -> None:
-        if self._gpu_lock.is_asked_for():
+        if self._gpu_lock.is_requested():
             await self._gpu_lock.give_up(self.engine)
 
     async def notify_trainer(self, trainer_id: str, is_idle: bool) -> None:
@@ -49,7 +49,7 @@ class EngineManager:
         if not self._subscriber.is_behind(published):
             return True
         await self.wake()
-        if await self._subscriber.follow(published, self.engine):
+        if await self._subscriber.sync_weights(published, self.engine):
             return True
         await self._subscriber.pause()
         return False
@@ -69,7 +69,7 @@ class EngineManager:
 @asynccontextmanager
 async def manage_engine(config: Config, worker: Worker) -> AsyncIterator[EngineManager]:
     """Start the configured engine as soon as the GPU is free, and run the block under the watchdog."""
-    worker.doing = "loading the model"
+    worker.status = "loading the model"
     gpu_lock = ExplorerGpuLock(config)
     await gpu_lock.take()
     async with engines.open_engine(config) as engine, watchdog(engine, config):
