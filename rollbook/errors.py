@@ -100,6 +100,11 @@ _SECRET_PARAMETER = re.compile(
 _POLICY_VERSION = re.compile(r"\d+\b(?!\.\d)")  # It follows the `@` in an evaluation group's id, such as eval:3@10.
 
 
+def first_line(error: BaseException | None) -> str:
+    """Return the cause of a library's error, without the lines of detail or general advice that follow it."""
+    return str(error).strip().partition("\n")[0]
+
+
 def hide_passwords(text: str) -> str:
     """Return `text` with the password of every URL and connection string in it masked."""
     if "@" in text:

@@ -8,7 +8,7 @@ import functools
 import hashlib
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Protocol
 
 import numpy as np
@@ -89,10 +89,6 @@ class Selection:
     max_uses: int = 1
     where: str | None = None
     filtered_only: bool = False  # Whether to skip the groups on which the operators have not run yet.
-
-    def first_use(self) -> "Selection":
-        """Return this selection restricted to groups that have never been used."""
-        return replace(self, max_uses=1)
 
 
 def order_of(strategy: Spec | Strategy, seed: int = 0) -> Order:

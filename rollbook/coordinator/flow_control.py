@@ -21,7 +21,7 @@ back. The functions that take `db` run inside the transactions of `rollout_sched
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import sqlalchemy as sa
 
@@ -191,7 +191,8 @@ def _fill_batch(
     """Fill a batch in the strategy's order: with unused groups up to their minimum, and then with any groups."""
     batch = expiring.copy()
     if more_to_come:
-        batch += sampling.pick(db, selection.first_use(), limits.min_unused_per_batch - len(batch), step, batch)
+        never_used = replace(selection, max_uses=1)
+        batch += sampling.pick(db, never_used, limits.min_unused_per_batch - len(batch), step, batch)
         if len(batch) < limits.min_unused_per_batch:
             return BatchResult(waiting_for=f"{limits.min_unused_per_batch - len(batch)} more group(s)")
     batch += sampling.pick(db, selection, limits.groups_per_step - len(batch), (step, "rest"), batch)

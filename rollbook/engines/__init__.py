@@ -65,7 +65,7 @@ class TorchEngineConfig(Options):
                 raise ConfigError("A game policy samples by temperature alone. Remove explorer.top_k and top_p.")
             return GameEngine(policy)
         from rollbook.engines.torch.engine import TorchEngine  # This imports transformers, which is slow.
-        from rollbook.engines.torch.sizing import Sizing
+        from rollbook.engines.torch.scheduler import Sizing
         from rollbook.policy.sampling import SamplingParams
         from rollbook.sync import colocation
 

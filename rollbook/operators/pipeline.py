@@ -10,20 +10,12 @@ from typing import Self
 
 import numpy as np
 
-from rollbook import errors, plugins
+from rollbook import errors, experience, plugins
 from rollbook.buffer.filter_result import CHANGEABLE_FIELDS, FilterResult
 from rollbook.buffer.metrics import metric_sums
 from rollbook.config import Config
 from rollbook.config.resume import canonical_spec
-from rollbook.experience import (
-    FIELDS,
-    Experience,
-    Group,
-    construct_unchecked,
-    episode_positions,
-    episode_reward,
-    values_equal,
-)
+from rollbook.experience import Experience, Group, construct_unchecked, episode_positions, episode_reward, values_equal
 from rollbook.operators import step_rewards
 from rollbook.operators.step_rewards import RecordsByPosition
 from rollbook.utils.concurrency import call_user_code
@@ -228,7 +220,7 @@ def _validate(returned: object, before: RecordsByPosition, group: Group) -> Reco
         is_known = isinstance(record, _TrackedRecord) and record.position in before
         if not is_known or record.generated is not group.experiences[record.position] or record.position in kept:
             raise TypeError("it may return only the records that it was given, or their `replace` copies, once")
-        for name in FIELDS:
+        for name in experience.FIELDS:
             if name not in CHANGEABLE_FIELDS and not values_equal(
                 getattr(record, name), getattr(record.generated, name)
             ):

@@ -11,7 +11,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from rollbook import plugins
 from rollbook.config.schema import ModelConfig
-from rollbook.errors import ConfigError
+from rollbook.errors import ConfigError, first_line
 from rollbook.policy import LanguagePolicyConfig, devices
 from rollbook.policy.causal_lm import LanguagePolicy, context_length
 from rollbook.policy.loader import compute_dtype
@@ -120,5 +120,4 @@ def _open_model(settings: ModelConfig) -> Iterator[PreTrainedConfig]:
     except ConfigError:
         raise
     except (OSError, ValueError, ImportError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise ConfigError(f"Cannot load the model '{settings.path}': {cause}") from error
+        raise ConfigError(f"Cannot load the model '{settings.path}': {first_line(error)}") from error

@@ -10,8 +10,3 @@ The transports are `file_transport`, `nccl_transport` and `ipc_transport`, and `
 # vLLM is started with these two names. Importing the extension registers the backend in each of its workers.
 VLLM_BACKEND = "rollbook"
 VLLM_EXTENSION = "rollbook.sync.into_vllm.Extension"
-
-
-def first_line(error: Exception) -> str:
-    """Return the cause of a torch error, without the lines of general advice that follow it."""
-    return str(error).partition("\n")[0][:200]

@@ -19,9 +19,9 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from rollbook.coordinator import workers
+from rollbook.errors import first_line
 from rollbook.policy.checksum import Checksum, checksum
 from rollbook.policy.state_dict import MixedWeightsError, Tensors, WeightLoadError, copy_into
-from rollbook.sync import first_line
 from rollbook.utils import atomic_io, file_locks
 from rollbook.utils.polling import Poller
 

@@ -21,9 +21,10 @@ from typing import Any, NamedTuple, cast
 import torch
 import torch.distributed as dist
 
+from rollbook.errors import first_line
 from rollbook.policy.checksum import Checksum, as_bytes, checksum
 from rollbook.policy.state_dict import Tensors, WeightLoadError
-from rollbook.sync import first_line, rendezvous
+from rollbook.sync import rendezvous
 
 log = logging.getLogger(__name__)
 

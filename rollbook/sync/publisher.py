@@ -12,10 +12,10 @@ from rollbook.buffer.storages.database import Database
 from rollbook.config import Config
 from rollbook.coordinator import doorbell, engine_metrics, run_state
 from rollbook.coordinator.workers import Worker, remove_dead
-from rollbook.errors import StorageError
+from rollbook.errors import StorageError, first_line
 from rollbook.policy.checksum import checksum_matches
 from rollbook.policy.state_dict import Tensors, WeightLoadError, read_tensors
-from rollbook.sync import first_line, ipc_transport, methods, nccl_transport
+from rollbook.sync import ipc_transport, methods, nccl_transport
 from rollbook.sync.file_transport import WeightFiles
 from rollbook.utils import atomic_io
 

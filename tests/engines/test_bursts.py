@@ -12,8 +12,7 @@ from rollbook.config.schema import LoraConfig
 from rollbook.engines.base import Request
 from rollbook.engines.torch import bursts, sampler
 from rollbook.engines.torch.engine import TorchEngine
-from rollbook.engines.torch.scheduler import Limits
-from rollbook.engines.torch.sizing import Sizing
+from rollbook.engines.torch.scheduler import Limits, Sizing
 from rollbook.policy.causal_lm import LanguagePolicy
 from rollbook.policy.cuda import paged_attention
 from rollbook.policy.lora import LoraAdapter

@@ -7,7 +7,7 @@ import torch
 
 from rollbook.engines.base import Request
 from rollbook.engines.torch.engine import TorchEngine
-from rollbook.engines.torch.sizing import Sizing
+from rollbook.engines.torch.scheduler import Sizing
 from rollbook.errors import EngineLost
 from tests import tiny
 from tests.policy.test_scoring import reference

@@ -14,10 +14,9 @@ from hypothesis import strategies as st
 
 from rollbook.envs.mahjong import Game, encoding
 from rollbook.envs.mahjong.encoding import CHI, CLAIM, KONG, NAMES, PASS, PONG, ROB, WIN
-from rollbook.envs.mahjong.greedy_bot import greedy
 from rollbook.envs.mahjong.hand import Hand
 from rollbook.envs.mahjong.network import Network
-from rollbook.envs.mahjong.workflow import Mahjong
+from rollbook.envs.mahjong.workflow import Mahjong, greedy
 
 SCATTERED = "W1 W4 W7 B1 B4 B7 T1 T4 T7 F1 F2 F3 F4"
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rollbook.engines.torch.engine import TorchEngine
-from rollbook.engines.torch.sizing import Sizing
+from rollbook.engines.torch.scheduler import Sizing
 from rollbook.policy.causal_lm import LanguagePolicy
 from rollbook.policy.cuda import paged_attention
 from rollbook.policy.tokenizer import ChatTokenizer

@@ -7,7 +7,7 @@ import torch
 
 from rollbook.config.schema import TrainerConfig
 from rollbook.engines.torch.engine import TorchEngine
-from rollbook.engines.torch.sizing import Sizing
+from rollbook.engines.torch.scheduler import Sizing
 from rollbook.policy import tree_attention
 from rollbook.policy.cuda import training
 from rollbook.policy.cuda.training import FastTraining

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from rollbook.buffer import migrations, serialization
 from rollbook.buffer.schema import FORMAT, Row
 from rollbook.buffer.storages.base import Storage, T
-from rollbook.errors import StorageError
+from rollbook.errors import StorageError, first_line
 from rollbook.experience import Experience, Group
 from rollbook.utils.polling import Poller
 
@@ -139,10 +139,6 @@ class Database(Storage):
 
     def _storage_error(self, error: sa.exc.DBAPIError) -> StorageError:
         return StorageError(f"Cannot use the buffer {self.name}: {first_line(error.orig)}")
-
-
-def first_line(error: BaseException | None) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 def _upgrade(db: Database) -> None:

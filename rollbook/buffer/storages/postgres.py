@@ -12,8 +12,8 @@ from psycopg.types.string import TextLoader
 
 from rollbook.buffer.schema import Row, groups
 from rollbook.buffer.storages.base import Cursor
-from rollbook.buffer.storages.database import Database, first_line
-from rollbook.errors import ConfigError, StorageError, hide_passwords
+from rollbook.buffer.storages.database import Database
+from rollbook.errors import ConfigError, StorageError, first_line, hide_passwords
 
 _LOCK = sa.text("SELECT pg_advisory_xact_lock(hashtext('rollbook'), hashtext(current_schema()))")
 _TYPE_NAMES: dict[type, str] = {

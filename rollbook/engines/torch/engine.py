@@ -17,9 +17,8 @@ import torch
 
 from rollbook.engines.base import Generation, LanguageEngine, Request, SequenceState
 from rollbook.engines.torch.runner import ModelRunner
-from rollbook.engines.torch.scheduler import Limits, Scheduler
+from rollbook.engines.torch.scheduler import Limits, Scheduler, Sizing
 from rollbook.engines.torch.sequence import Burst, Sequence, TreePass
-from rollbook.engines.torch.sizing import Sizing
 from rollbook.errors import EngineLost
 from rollbook.policy import devices, parity
 from rollbook.policy.causal_lm import LanguagePolicy

@@ -1,4 +1,4 @@
-"""Decide what the model computes next.
+"""Decide what the model computes next, within batch and cache limits.
 
 A sequence is admitted when the slots that it needs now are available, not those that it might come to need. If the
 running sequences then outgrow the cache, the newest is preempted, and later resumes from its tokens. The noise depends
@@ -13,6 +13,8 @@ import numpy as np
 
 from rollbook.engines.torch.kv_cache import PrefixCache
 from rollbook.engines.torch.sequence import Burst, Sample, Sequence, TreePass
+from rollbook.policy import devices
+from rollbook.policy.causal_lm import LanguagePolicy
 from rollbook.policy.prefix_tree import Branch
 
 LOOKAHEAD = 16  # Admission leaves slots for this many more tokens of each sequence, so that preemption is rare.
@@ -25,6 +27,44 @@ class Limits:
     max_batch: int  # Sequences that run at once.
     cache_tokens: int  # Slots in the KV cache. One longer sequence still runs, alone.
     prefill_tokens: int | None = None  # Tokens in one forward pass. None sets no limit.
+
+
+CPU_LIMITS = Limits(max_batch=128, cache_tokens=32_768)
+LARGEST_BATCH = 1024
+LARGEST_PREFILL = 8192
+BYTES_PER_LOGIT = 16  # While a token is sampled: the logits, their float32 copies, and a share of top-p's sort.
+WORKING_SHARE = 0.1  # The logits get this share of the free memory, and a prefill's activations get as much.
+CACHE_SHARE = 0.75
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """The settings behind the engine's limits. A limit of None is chosen automatically, on a GPU from free memory."""
+
+    max_batch: int | None = None
+    cache_tokens: int | None = None
+    concurrency: int = CPU_LIMITS.max_batch  # No more requests than this come at once.
+    concurrent_trainer: bool = False  # Whether the trainer works on the same GPU at the same time.
+
+    def limits(self, policy: LanguagePolicy) -> Limits:
+        device = policy.module.device
+        if device.type != "cuda":
+            return Limits(self.max_batch or CPU_LIMITS.max_batch, self.cache_tokens or CPU_LIMITS.cache_tokens)
+        available = devices.available_bytes(device)
+        if self.concurrent_trainer:
+            available = min(available, int(devices.CONCURRENT_ENGINE_SHARE * devices.total_bytes(device)))
+        return self.limits_within(policy, available)
+
+    def limits_within(self, policy: LanguagePolicy, available: int) -> Limits:
+        config, element_size = policy.module.config.get_text_config(), policy.dtype.itemsize
+        rows = int(WORKING_SHARE * available / (BYTES_PER_LOGIT * policy.vocab_size))
+        slots = int(CACHE_SHARE * available / devices.kv_bytes_per_token(config, element_size))
+        prefill = int(WORKING_SHARE * available / devices.prefill_bytes_per_token(config, element_size))
+        return Limits(
+            max_batch=self.max_batch or max(1, min(rows, self.concurrency, LARGEST_BATCH)),
+            cache_tokens=self.cache_tokens or max(1, slots),
+            prefill_tokens=max(256, min(prefill, LARGEST_PREFILL)) if policy.shares_prefixes else None,
+        )
 
 
 class Scheduler:
