@@ -34,8 +34,9 @@ class Pipeline:
     2. After the operators, records that cannot be trained on are dropped: those of unfinished episodes, those that
        lack a reward that the algorithm needs, and those of a group with no trainable tokens.
 
-    With `all_or_nothing`, a group that loses any record is dropped entirely, as a preference pair must be. `train_truncated`
-    says whether truncated episodes are exempt from rule 2. By default they are if there is a `truncated_reward`.
+    With `all_or_nothing`, a group that loses any record is dropped entirely, as a preference pair must be.
+    `train_truncated` says whether truncated episodes are exempt from rule 2. By default they are if there is a
+    `truncated_reward`.
     """
 
     def __init__(

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import torch
 import transformers
@@ -12,15 +13,20 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from rollbook import plugins
 from rollbook.config.schema import ModelConfig
 from rollbook.errors import ConfigError, first_line
-from rollbook.policy import LanguagePolicyConfig, devices
+from rollbook.policy import devices
 from rollbook.policy.causal_lm import LanguagePolicy, context_length
 from rollbook.policy.loader import compute_dtype
 from rollbook.policy.lora import LoraAdapter
 from rollbook.policy.tokenizer import ChatTokenizer
 from rollbook.policy.vision.processor import MediaProcessor
 
+if TYPE_CHECKING:
+    from rollbook.policy import LanguagePolicyConfig
 
-def load_language_policy(settings: ModelConfig, options: LanguagePolicyConfig, device: torch.device) -> LanguagePolicy:
+
+def load_language_policy(
+    settings: ModelConfig, options: "LanguagePolicyConfig", device: torch.device
+) -> LanguagePolicy:
     """Load the policy. Weights that are stored in the compute precision stay in it, and others load in float32."""
     dtype = compute_dtype(settings, device)
     with _open_model(settings) as config:
@@ -79,7 +85,7 @@ def _check_weights_fit(model: PreTrainedModel, settings: ModelConfig, device: to
 
 
 def _set_trainable_parameters(
-    model: PreTrainedModel, settings: ModelConfig, options: LanguagePolicyConfig
+    model: PreTrainedModel, settings: ModelConfig, options: "LanguagePolicyConfig"
 ) -> LoraAdapter | None:
     """Add the LoRA adapter and freeze the vision tower, as configured. Return the adapter, if there is one."""
     freeze_vision = _is_vlm(model.config) and options.freeze_vision
@@ -93,7 +99,10 @@ def _set_trainable_parameters(
 
 
 def _build_tokenizer(
-    settings: ModelConfig, options: LanguagePolicyConfig, config: PreTrainedConfig, generation: GenerationConfig | None
+    settings: ModelConfig,
+    options: "LanguagePolicyConfig",
+    config: PreTrainedConfig,
+    generation: GenerationConfig | None,
 ) -> ChatTokenizer:
     if _is_vlm(config):
         processor = MediaProcessor(
