@@ -1,7 +1,7 @@
 """Load the configured policy onto its device. This module imports no transformers, which a game does not need."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 
@@ -12,11 +12,12 @@ from rollbook.errors import ConfigError
 
 if TYPE_CHECKING:
     from rollbook.policy.causal_lm import LanguagePolicy
+    from rollbook.policy.game import GamePolicy
 
 _ALL_THREADS = torch.get_num_threads()
 
 
-def load_policy(config: Config, device: torch.device) -> Any:
+def load_policy(config: Config, device: torch.device) -> "LanguagePolicy | GamePolicy":
     if "OMP_NUM_THREADS" not in os.environ:  # More threads than cores would slow every process many times over.
         torch.set_num_threads(max(1, _ALL_THREADS // _concurrent_processes(config)))
     torch.manual_seed(config.seed)  # Randomly initialised weights must be the same in the explorer and the trainer.
@@ -26,7 +27,7 @@ def load_policy(config: Config, device: torch.device) -> Any:
 def load_teacher(config: Config, path: str, student: "LanguagePolicy") -> "LanguagePolicy":
     """Load the frozen teacher for distillation, and check that it can score the student's tokens."""
     model = config.model.model_copy(update={"path": path, "lora": None, "max_model_len": None})
-    teacher = load_policy(config.model_copy(update={"model": model}), student.module.device)
+    teacher = cast("LanguagePolicy", load_policy(config.model_copy(update={"model": model}), student.module.device))
     if teacher.tokenizer.hf_tokenizer.get_vocab() != student.tokenizer.hf_tokenizer.get_vocab():
         raise ConfigError(f"The teacher {path} must have the same tokenizer as model.path, to score its tokens.")
     if teacher.max_model_len < student.max_model_len:

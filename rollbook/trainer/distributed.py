@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar, cast
 
 import torch
 
@@ -25,6 +25,9 @@ from rollbook.trainer import memory
 from rollbook.trainer.algorithms.opd import OPD
 from rollbook.trainer.dist_context import DistContext, full_tensor
 from rollbook.trainer.learner import Learner, NonFiniteError, StepResult
+
+if TYPE_CHECKING:
+    from rollbook.policy.causal_lm import LanguagePolicy
 
 T = TypeVar("T")
 Command = tuple[Callable[..., object], tuple[object, ...]]  # a function of a learner, and its other arguments
@@ -130,7 +133,9 @@ def make_learner(config: Config, dist: DistContext, budget: memory.Budget | None
         budget = replace(budget, available=min(budget.available, devices.available_bytes(device)))
     policy = load_policy(config, device)
     algorithm = plugins.build("algorithm", config.trainer.algorithm)
-    teacher = load_teacher(config, algorithm.teacher, policy) if isinstance(algorithm, OPD) else None
+    teacher = None
+    if isinstance(algorithm, OPD):
+        teacher = load_teacher(config, algorithm.teacher, cast("LanguagePolicy", policy))
     learner = Learner(policy, algorithm, config.trainer, config.seed, teacher, dist, budget)
     if dist.device.type == "cpu":
         keep_freed_memory()
