@@ -64,7 +64,7 @@ def _describe_workers(db: Database) -> list[dict[str, object]]:
             "host": worker.host.split()[0],
             "pid": worker.pid,
             "alive": workers.is_alive(worker),
-            "doing": worker.status,
+            "doing": worker.doing,
             "tasks": claimed_tasks[worker.id],
             "silent_seconds": round(max(0.0, worker.silence), 1),
         }
