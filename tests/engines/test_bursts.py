@@ -144,7 +144,7 @@ def test_a_kernel_that_misses_one_key_is_turned_down_and_the_plain_path_serves(p
 
     paged_attention.paged_attention.register_kernel("cpu", without_the_first_key)
     engine = TorchEngine(tiny.policy(dtype=dtype), use_bursts=True)
-    assert "from the model's own" in caplog.text
+    assert "its logprobs are off by" in caplog.text
     assert "Decoding takes the plain path" in caplog.text
     assert_same_samples(generate(engine, many()), generate(TorchEngine(tiny.policy(dtype=dtype)), many()))
 
@@ -155,7 +155,7 @@ def test_a_kernel_that_is_wrong_only_for_large_batches_is_turned_down(paged, cap
 
     paged_attention.paged_attention.register_kernel("cpu", wrong_when_large)
     assert TorchEngine(tiny.policy(), use_bursts=True)._runner._bursts is None
-    assert "from the model's own" in caplog.text
+    assert "its logprobs are off by" in caplog.text
 
 
 def test_a_compiler_that_fails_leaves_the_graphs_without_it(caplog):
