@@ -1,1 +1,1 @@
-"""Scripts that print figures and assert none. Run each from the repository's root: `python -m benchmarks.NAME`."""
+"""Scripts that measure performance and assert nothing. Run one from the repo root: `python -m benchmarks.NAME`."""

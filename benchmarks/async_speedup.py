@@ -1,7 +1,7 @@
-"""The same steps in lockstep and with staleness at most 4, when the environment is slow and uneven.
+"""Compare the time of the same steps in lockstep and with a maximum staleness of 4, in a slow environment.
 
-A tiny random model plays five-turn episodes. Each turn's environment call takes a lognormal time (median 0.2 s,
-sigma 1). Both runs may have one step's worth of episodes, 4 groups of 8, in flight at once.
+A tiny random model plays five-turn episodes. The latency of each environment call is lognormal (median 0.2 s,
+sigma 1). Both runs may have one step's episodes, 4 groups of 8, in flight at once.
 """
 
 import argparse
@@ -30,7 +30,7 @@ async def slow_environment(task: Task, chat: Chat) -> float:
 
 
 def measure(folder: Path, steps: int, max_staleness: int) -> tuple[float, int, float]:
-    """Seconds for all steps, the groups that went stale, and the mean staleness of a step's oldest group."""
+    """Return the total seconds, the number of stale groups, and the mean staleness of each step's oldest group."""
     run_dir = folder / f"staleness-{max_staleness}"
     command = [sys.executable, "-m", "rollbook.cli", "run", folder / "config.yaml", f"run_dir={run_dir}"]
     command += [f"trainer.steps={steps}", f"sync.max_staleness={max_staleness}"]
@@ -60,8 +60,11 @@ def main() -> None:
         }
         (folder / "config.yaml").write_text(yaml.safe_dump(config))
         results = {"lockstep": measure(folder, steps, 0), "staleness at most 4": measure(folder, steps, 4)}
-    rows = [(name, f"{seconds:.1f}", str(stale), f"{age:.1f}") for name, (seconds, stale, age) in results.items()]
-    print_table((f"{steps} steps", "seconds", "groups gone stale", "mean staleness"), rows)
+    rows = [
+        (name, f"{seconds:.1f}", str(stale), f"{staleness:.1f}")
+        for name, (seconds, stale, staleness) in results.items()
+    ]
+    print_table((f"{steps} steps", "seconds", "stale groups", "mean staleness"), rows)
     lockstep, asynchronous = (seconds for seconds, *_ in results.values())
     print_ratios([Ratio("asynchronous against lockstep", lockstep / asynchronous, 2, 3)])
 

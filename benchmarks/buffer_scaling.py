@@ -1,8 +1,8 @@
-"""Whether a lease gets slower, or the process larger, as the buffer fills.
+"""Measure whether a lease gets slower, or the process larger, as the buffer fills.
 
-Lease time is the median time to lease and decode 8 groups of 8 records, taking turns between buffers of each size.
-Each lease is released, so that the buffers stay as described. Memory is the resident size of a fresh process that
-puts, leases and acks full-size records.
+Lease time is the median time to lease and decode 8 groups of 8 records. The measurements alternate between buffers of
+each size, and every lease is released, so that the buffers do not change. Memory is the resident size of a fresh
+process that puts, leases and acks full-size records.
 """
 
 import argparse
@@ -17,17 +17,17 @@ from statistics import median
 import psutil
 
 from benchmarks import workload
+from benchmarks.locations import STORAGES, Locations, open_locations
 from benchmarks.measuring import Ratio, print_table
-from benchmarks.places import STORAGES, Places, open_places
-from benchmarks.sides.rollbook_buffer import groups_of
+from benchmarks.systems.rollbook_buffer import groups_of
 from benchmarks.workload import BATCH_GROUPS, BATCH_RECORDS, GROUP_SIZE
 from rollbook import open_buffer
 from rollbook.buffer.api import Buffer
 
 STRATEGIES = ("fifo", "random", "lru", "lfu", "priority")
-FULL, SMALL = (256, 768), (4, 12)  # tokens of prompt and response
+FULL, SMALL = (256, 768), (4, 12)  # prompt tokens and response tokens
 TARGET = 1.5
-WARM_UP = 3  # leases; a strategy's first builds its index
+WARM_UP = 3  # These leases are not timed, because a strategy's first lease builds its index.
 BULK = 128  # groups in one put or ack while a buffer is being prepared
 
 
@@ -39,7 +39,7 @@ def fill(buffer: Buffer, records: int, tokens: tuple[int, int]) -> None:
 
 
 def use(buffer: Buffer, groups: int) -> None:
-    """Use groups at random, so that every strategy finds used ones all along its order."""
+    """Mark random groups as used, so that used groups are spread through every strategy's order."""
     for done in range(0, groups, BULK):
         buffer.lease(min(BULK, groups - done), strategy="random", ttl=600).ack()
 
@@ -47,32 +47,33 @@ def use(buffer: Buffer, groups: int) -> None:
 def lease_seconds(buffers: list[Buffer], strategy: str, max_uses: int, leases: int) -> list[float]:
     times: list[list[float]] = [[] for _ in buffers]
     for _ in range(WARM_UP + leases):
-        for buffer, own in zip(buffers, times, strict=True):
+        for buffer, buffer_times in zip(buffers, times, strict=True):
             start = time.perf_counter()
             lease = buffer.lease(BATCH_GROUPS, strategy=strategy, max_uses=max_uses)
-            own.append(time.perf_counter() - start)
+            buffer_times.append(time.perf_counter() - start)
             if len(lease.groups) < BATCH_GROUPS:
                 raise SystemExit("Too few unused groups are left for a full lease. Raise --sizes or lower --used.")
             lease.release()
-    return [median(own[WARM_UP:]) for own in times]
+    return [median(buffer_times[WARM_UP:]) for buffer_times in times]
 
 
 def lease_rows(buffers: list[Buffer], state: str, max_uses: int, leases: int) -> Iterator[list[str]]:
     for strategy in STRATEGIES:
         first, *others = seconds = lease_seconds(buffers, strategy, max_uses, leases)
-        ratios = [Ratio(strategy, each / first, at_most=True) for each in others]
-        verdicts = [f"{ratio.value:.2f}x {ratio.against(TARGET)}" for ratio in ratios]
-        yield [f"{strategy}, {state}", *(f"{each * 1e3:.2f}" for each in seconds), *verdicts]
+        ratios = [Ratio(strategy, duration / first, at_most=True) for duration in others]
+        comparisons = [f"{ratio.value:.2f}x {ratio.against(TARGET)}" for ratio in ratios]
+        yield [f"{strategy}, {state}", *(f"{duration * 1e3:.2f}" for duration in seconds), *comparisons]
 
 
-def show_leases(places: Places, storage: str, sizes: list[int], options: argparse.Namespace) -> None:
+def show_leases(locations: Locations, storage: str, sizes: list[int], options: argparse.Namespace) -> None:
     tokens = SMALL if options.small or options.million else FULL
-    limits = {"capacity": max(sizes), "keep_steps": max(sizes)} if storage == "queue" else {}  # so that it holds all
+    limits = {"capacity": max(sizes), "keep_steps": max(sizes)} if storage == "queue" else {}  # Keep them all.
     print(
-        f"\n{storage}: milliseconds a lease, by records stored; records of {tokens[0]} + {tokens[1]} tokens", flush=True
+        f"\n{storage}: milliseconds per lease, by records stored; records of {tokens[0]} + {tokens[1]} tokens",
+        flush=True,
     )
     with ExitStack() as stack:
-        addresses = [stack.enter_context(places.new(storage)).address for _ in sizes]
+        addresses = [stack.enter_context(locations.new(storage)).address for _ in sizes]
         buffers = [stack.enter_context(open_buffer(address, **limits)) for address in addresses]
         for buffer, size in zip(buffers, sizes, strict=True):
             fill(buffer, size, tokens)
@@ -98,34 +99,36 @@ def resident_bytes(address: str, sizes: list[int]) -> list[int]:
     return resident
 
 
-def show_memory(places: Places, storages: list[str], sizes: list[int]) -> None:
+def show_memory(locations: Locations, storages: list[str], sizes: list[int]) -> None:
     print("\nResident MB, by full-size records stored and read", flush=True)
     rows = []
     for storage in storages:
-        with places.new(storage) as place, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            resident = fresh.submit(resident_bytes, place.address, sizes).result()
-            figures = *resident, resident[-1] - resident[0], place.size()
-            rows.append([storage, *(f"{each / 1e6:,.1f}" for each in figures)])
+        with locations.new(storage) as location, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            resident = pool.submit(resident_bytes, location.address, sizes).result()
+            byte_counts = [*resident, resident[-1] - resident[0], location.size()]
+            rows.append([storage, *(f"{count / 1e6:,.1f}" for count in byte_counts)])
     print_table(("", *(f"{size:,}" for size in sizes), "growth", "MB on disk"), rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--storages", nargs="*", choices=STORAGES, default=["sqlite"], help="for lease time")
-    parser.add_argument("--memory", nargs="*", choices=STORAGES, default=["sqlite", "file"], help="for memory")
+    parser.add_argument("--storages", nargs="*", choices=STORAGES, default=["sqlite"], help="storages to time")
+    parser.add_argument(
+        "--memory", nargs="*", choices=STORAGES, default=["sqlite", "file"], help="storages to measure memory on"
+    )
     parser.add_argument("--sizes", nargs="+", type=int, default=[10_000, 100_000], help="records stored")
     parser.add_argument("--million", action="store_true", help="also time leases at 1,000,000 records; implies --small")
-    parser.add_argument("--small", action="store_true", help="time leases on tiny records, which hide less of a search")
-    parser.add_argument("--used", type=float, default=0.9, help="the share of groups that are used")
-    parser.add_argument("--leases", type=int, default=100, help="timed for each figure")
+    parser.add_argument("--small", action="store_true", help="time leases on tiny records, where the search dominates")
+    parser.add_argument("--used", type=float, default=0.9, help="the fraction of groups that are used")
+    parser.add_argument("--leases", type=int, default=100, help="leases timed per result")
     options = parser.parse_args()
 
     sizes = sorted(options.sizes)
-    with open_places(options.storages + options.memory) as places:
+    with open_locations(options.storages + options.memory) as locations:
         for storage in options.storages:
-            show_leases(places, storage, [*sizes, 1_000_000] if options.million else sizes, options)
+            show_leases(locations, storage, [*sizes, 1_000_000] if options.million else sizes, options)
         if options.memory:
-            show_memory(places, options.memory, sizes)
+            show_memory(locations, options.memory, sizes)
 
 
 if __name__ == "__main__":

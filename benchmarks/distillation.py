@@ -1,6 +1,6 @@
-"""How near a distillation run came to its teacher: the reverse KL a token, on each evaluation's stored responses.
+"""Measure a distillation run's reverse KL per token from its teacher, on each evaluation's stored responses.
 
-Truncated responses count too, so the estimate does not depend on which responses were trained.
+Truncated responses count too, so the estimate does not depend on which responses were trained on.
 """
 
 import argparse
@@ -28,13 +28,16 @@ def held_out_records(run: str) -> dict[int | None, list[Experience]]:
 
 @torch.no_grad()
 def reverse_kl(teacher: Policy, records: list[Experience]) -> tuple[float, float]:
-    """The estimate and its standard error, with responses as the independent units."""
+    """Return the estimate and its standard error, with responses as the independent units."""
     sums, lengths = [], []
-    for part in teacher.micro_batches(records, 2048):
-        chosen = [records[position] for position in part]
-        sampled = [record.logprobs[record.action_mask] for record in chosen]
-        scored = teacher.score(chosen).logprobs.split(list(map(len, sampled)))
-        sums += [float(student.sum() - taught.sum()) for student, taught in zip(sampled, scored, strict=True)]
+    for positions in teacher.micro_batches(records, 2048):
+        micro_batch = [records[position] for position in positions]
+        sampled = [record.logprobs[record.action_mask] for record in micro_batch]
+        scored = teacher.score(micro_batch).logprobs.split(list(map(len, sampled)))
+        sums += [
+            float(student_logprobs.sum() - teacher_logprobs.sum())
+            for student_logprobs, teacher_logprobs in zip(sampled, scored, strict=True)
+        ]
         lengths += map(len, sampled)
     mean = sum(sums) / sum(lengths)
     residuals = np.array(sums) - mean * np.array(lengths)
@@ -49,7 +52,7 @@ def main() -> None:
     teacher = LanguagePolicyConfig().load(ModelConfig(path=options.teacher), torch.device("cpu"))
     for version, records in held_out_records(options.run).items():
         mean, error = reverse_kl(teacher, records)
-        print(f"version {version}: {mean:.3f} nats a token (standard error {error:.3f})", flush=True)
+        print(f"version {version}: {mean:.3f} nats per token (standard error {error:.3f})", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""Tokens a second of the torch engine, beside vLLM's CPU build through its own offline API.
+"""Compare the tokens per second of the torch engine and of vLLM's CPU build, which runs through its offline API.
 
-Each samples 8 replies of exactly 64 tokens, with logprobs, to each of 8 GSM8K questions: once to warm up with a few
-tokens, and then twice on new questions. `make .venv-vllm/.installed` installs the peer.
+Each engine samples 8 responses of exactly 64 tokens, with logprobs, to each of 8 GSM8K questions. It warms up on a few
+tokens, and is then timed twice on new questions. `make .venv-vllm/.installed` installs vLLM.
 """
 
 import asyncio
@@ -16,10 +16,10 @@ from collections.abc import Callable
 from benchmarks.measuring import MODEL, ROOT, Ratio, gsm8k, print_ratios, print_table
 
 PROMPTS, SAMPLES, NEW_TOKENS, ROUNDS = 8, 8, 64, 2
-Generate = Callable[[list[list[int]], int], int]  # from prompts and a length to the number of tokens sampled
+Generate = Callable[[list[list[int]], int], int]  # It takes prompts and a length, and returns the tokens sampled.
 
 
-def ours() -> Generate:
+def start_rollbook() -> Generate:
     from rollbook.config import Config
     from rollbook.engines import TorchEngineConfig
     from rollbook.engines.base import Request
@@ -28,22 +28,24 @@ def ours() -> Generate:
     engine.tokenizer.eos_ids = set()
 
     async def generate(prompts: list[list[int]], length: int) -> int:
-        requests = [Request(tokens=each, max_tokens=length, seed=seed) for seed, each in enumerate(prompts * SAMPLES)]
+        requests = [
+            Request(tokens=prompt, max_tokens=length, seed=seed) for seed, prompt in enumerate(prompts * SAMPLES)
+        ]
         requests.sort(key=lambda request: request.tokens)
-        return sum(len(each.tokens) for each in await asyncio.gather(*map(engine.generate, requests)))
+        return sum(len(output.tokens) for output in await asyncio.gather(*map(engine.generate, requests)))
 
     return lambda prompts, length: asyncio.run(generate(prompts, length))
 
 
-def theirs() -> Generate:
+def start_vllm() -> Generate:
     from vllm import LLM, SamplingParams
 
     llm = LLM(MODEL, dtype="float32", enforce_eager=True, kv_cache_memory_bytes=2**31, max_model_len=512)
 
     def generate(prompts: list[list[int]], length: int) -> int:
         sampling = SamplingParams(n=SAMPLES, max_tokens=length, ignore_eos=True, logprobs=0, detokenize=False)
-        results = llm.generate([{"prompt_token_ids": each} for each in prompts], sampling, use_tqdm=False)
-        return sum(len(each.token_ids) for result in results for each in result.outputs)
+        results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
+        return sum(len(output.token_ids) for result in results for output in result.outputs)
 
     return generate
 
@@ -53,8 +55,8 @@ def rate(generate: Generate) -> float:
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     with gsm8k().open() as file:
-        asked = [[{"role": "user", "content": json.loads(line)["question"]}] for line in itertools.islice(file, 99)]
-    prompts = iter(tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"])
+        chats = [[{"role": "user", "content": json.loads(line)["question"]}] for line in itertools.islice(file, 99)]
+    prompts = iter(tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"])
     generate([next(prompts), next(prompts)], 4)
     began = time.perf_counter()
     count = sum(generate(list(itertools.islice(prompts, PROMPTS)), NEW_TOKENS) for _ in range(ROUNDS))
@@ -62,21 +64,23 @@ def rate(generate: Generate) -> float:
     return count / (time.perf_counter() - began)
 
 
-def measure(python: object, side: str) -> float:
+def measure(python: object, system: str) -> float:
     env = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     env |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run([str(python), "-m", __spec__.name, side], cwd=ROOT, env=env, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(done.stderr[-4000:])
-    return float(done.stdout.rpartition("tokens a second: ")[2].split()[0])
+    process = subprocess.run(
+        [str(python), "-m", __spec__.name, system], cwd=ROOT, env=env, capture_output=True, text=True
+    )
+    if process.returncode:
+        raise SystemExit(process.stderr[-4000:])
+    return float(process.stdout.rpartition("tokens per second: ")[2].split()[0])
 
 
 def main() -> None:
     if sys.argv[1:]:
-        print("tokens a second:", rate({"ours": ours, "theirs": theirs}[sys.argv[1]]()))
+        print("tokens per second:", rate({"rollbook": start_rollbook, "vllm": start_vllm}[sys.argv[1]]()))
         return
-    rates = {"vLLM": measure(ROOT / ".venv-vllm/bin/python", "theirs"), "Rollbook": measure(sys.executable, "ours")}
-    print_table(("", "tokens a second"), [(name, f"{value:.0f}") for name, value in rates.items()])
+    rates = {"vLLM": measure(ROOT / ".venv-vllm/bin/python", "vllm"), "Rollbook": measure(sys.executable, "rollbook")}
+    print_table(("", "tokens per second"), [(name, f"{value:.0f}") for name, value in rates.items()])
     print_ratios([Ratio("Rollbook's rate over vLLM's", rates["Rollbook"] / rates["vLLM"], 1.3, 2)])
 
 

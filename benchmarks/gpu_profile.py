@@ -1,4 +1,4 @@
-"""Where a GPU's time goes in `gpu_step`'s step: torch's profile of the decoding and of the update, in one process."""
+"""Print torch's profile of the decoding and of the update in `gpu_step`'s step, with both in one process."""
 
 import argparse
 import asyncio
@@ -22,7 +22,7 @@ PROMPT_TOKENS = 80
 
 
 def profiled(name: str, work: Callable[[int], T]) -> T:
-    """Run three times: to warm up, to time, and under the profiler."""
+    """Call `work` three times: to warm up, to time, and under the profiler."""
     work(0)
     began = time.perf_counter()
     work(1)
@@ -42,8 +42,8 @@ def record_of(request: Request, generation: Generation) -> Experience:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tiny", action="store_true", help="try this script out on a tiny model, also on a CPU")
-    work = gpu_step.WORKS["step"].shrunk() if parser.parse_args().tiny else gpu_step.WORKS["step"]
+    parser.add_argument("--tiny", action="store_true", help="use a tiny model, which also runs on a CPU")
+    work = gpu_step.WORKLOADS["step"].shrunk() if parser.parse_args().tiny else gpu_step.WORKLOADS["step"]
     logging.basicConfig(level=logging.WARNING)
     with scratch() as folder, asyncio.Runner() as runner:
         config = load_config(gpu_step.write_config(folder, "profile", work))
@@ -62,8 +62,8 @@ def main() -> None:
         runner.run(engine.sleep())
         starts = range(0, len(records), gpu_step.GROUP_SIZE)
         groups = [Group(id=str(start), experiences=records[start : start + gpu_step.GROUP_SIZE]) for start in starts]
-        with DistributedLearner(config, alone=True) as team:
-            profiled("the update", lambda step: team.step(groups, step + 1))
+        with DistributedLearner(config, alone=True) as learner:
+            profiled("the update", lambda step: learner.step(groups, step + 1))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""A GRPO step on one GPU with default settings: `rollbook run`, beside TRL's GRPOTrainer with and without vLLM.
+"""Time a GRPO step on one GPU, for `rollbook run` with its defaults and for TRL's GRPOTrainer with and without vLLM.
 
 The models have real shapes and random weights, and their tokenizer is trained here on GSM8K, so nothing is downloaded.
-A random model hardly ever stops, so each response has the full length. It is trained all the same, and
-every other one is paid 1, so that the gradient is not zero. In `turns`, one token id in 64 ends a response instead.
+A random model hardly ever stops, so each response has the full length. Responses are trained on anyway, and every
+other one gets a reward of 1, so that the gradient is not zero. In `turns`, one token id in 64 ends a response instead.
 """
 
 import argparse
@@ -25,7 +25,8 @@ import yaml
 import rollbook
 from benchmarks.measuring import ROOT, Ratio, gsm8k, print_ratios, print_table, scratch
 from benchmarks.shapes import SHAPES
-from rollbook.launcher import run_dir as runs
+from rollbook.explorer.workflows import Chat
+from rollbook.launcher.run_dir import open_readonly
 
 GROUPS, GROUP_SIZE, TURNS = 16, 8, 10
 WARM_UP = 1  # Steps that are not timed.
@@ -36,26 +37,26 @@ TEMPLATE = (
 Step = dict[str, float]
 
 
-class Work(NamedTuple):
+class Workload(NamedTuple):
     shape: str
     response_tokens: int
     steps: int
     lora: bool = False
     turns: bool = False
 
-    def shrunk(self) -> "Work":
+    def shrunk(self) -> "Workload":
         return self._replace(shape="tiny", response_tokens=self.response_tokens // (1 if self.turns else 32), steps=1)
 
 
-WORKS = {
-    "step": Work("qwen2.5-1.5b", 256, 5),
-    "long": Work("qwen2.5-1.5b", 2048, 1),
-    "turns": Work("qwen2.5-1.5b", 1024, 2, turns=True),
-    "lora": Work("qwen2.5-7b", 256, 2, lora=True),
+WORKLOADS = {
+    "step": Workload("qwen2.5-1.5b", 256, 5),
+    "long": Workload("qwen2.5-1.5b", 2048, 1),
+    "turns": Workload("qwen2.5-1.5b", 1024, 2, turns=True),
+    "lora": Workload("qwen2.5-7b", 256, 2, lora=True),
 }
 
 
-async def ten_turns(task: rollbook.Task, chat: Any) -> float:
+async def ten_turns(task: rollbook.Task, chat: Chat) -> float:
     await chat.send(task.prompt)
     for turn in range(1, TURNS):
         await chat.send(f"The tool returned {turn}. Go on.")
@@ -66,8 +67,8 @@ def alternate_rewards(experiences: list[rollbook.Experience]) -> list[rollbook.E
     return [record.replace(reward=float(number % 2)) for number, record in enumerate(experiences)]
 
 
-def make_model(folder: Path, work: Work) -> Path:
-    """The variant that stops early has the same weights, and more EOS ids in its generation config."""
+def make_model(folder: Path, work: Workload) -> Path:
+    """Save a random model. The variant that stops early differs only in the EOS ids of its generation config."""
     path = folder / work.shape
     if not path.exists():
         questions = (json.loads(line)["question"] for line in gsm8k().read_text().splitlines())
@@ -79,12 +80,12 @@ def make_model(folder: Path, work: Work) -> Path:
         with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
             transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(path)
         torch.cuda.empty_cache()
-    ends = list(range(1, SHAPES[work.shape]["vocab_size"], 64)) if work.turns else [1]
-    transformers.GenerationConfig(eos_token_id=ends).save_pretrained(path)
+    eos_ids = list(range(1, SHAPES[work.shape]["vocab_size"], 64)) if work.turns else [1]
+    transformers.GenerationConfig(eos_token_id=eos_ids).save_pretrained(path)
     return path
 
 
-def write_config(folder: Path, name: str, work: Work) -> Path:
+def write_config(folder: Path, name: str, work: Workload) -> Path:
     model = {"path": str(make_model(folder, work)), "max_response_tokens": work.response_tokens}
     settings = {
         "run_dir": str(folder / name),
@@ -103,14 +104,14 @@ def write_config(folder: Path, name: str, work: Work) -> Path:
 def logged_steps(run_dir: Path) -> list[Step]:
     steps: dict[int, Step] = {}
     sql = "SELECT m.step, name, value, a.created_at FROM metrics m JOIN acks a ON a.step = m.step ORDER BY m.step"
-    with suppress(rollbook.RollbookError), runs.open_readonly(str(run_dir)) as storage, storage.query(sql) as (_, rows):
+    with suppress(rollbook.RollbookError), open_readonly(str(run_dir)) as storage, storage.query(sql) as (_, rows):
         for step, name, value, ended in rows:
             steps.setdefault(step, {"ended": ended})[name] = value
     return list(steps.values())
 
 
-def run_rollbook(config: Path, work: Work) -> list[Step]:
-    """The run is killed after its last timed step, since saving a large model would take longer than all its steps."""
+def run_rollbook(config: Path, work: Workload) -> list[Step]:
+    """Return the timed steps. The run is then killed, since saving a large model takes longer than all its steps."""
     log, began = config.with_suffix(".log"), time.time()
     command = [sys.executable, "-m", "rollbook.cli", "run", config, f"trainer.steps={WARM_UP + work.steps + 5}"]
     with log.open("w") as output, subprocess.Popen(command, cwd=ROOT, stdout=output, stderr=output) as launcher:
@@ -122,8 +123,8 @@ def run_rollbook(config: Path, work: Work) -> list[Step]:
         finally:
             launcher.kill()  # Its workers end with it.
     time.sleep(2)
-    said = ("Decoding ", "Training ", "Micro-batches ", "out of memory", "cuda_ipc")
-    print(*(line for line in log.read_text().splitlines() if any(words in line for words in said)), sep="\n")
+    markers = ("Decoding ", "Training ", "Micro-batches ", "out of memory", "cuda_ipc")
+    print(*(line for line in log.read_text().splitlines() if any(marker in line for marker in markers)), sep="\n")
     first, *timed = steps[: WARM_UP + work.steps]
     start_up = first["ended"] - began - first["time/train"] - first.get("time/generate", 0)
     return [step | {"start_up": start_up} for step in timed]
@@ -131,10 +132,10 @@ def run_rollbook(config: Path, work: Work) -> list[Step]:
 
 def trl_seconds(config: Path, *flags: str) -> float:
     results = config.with_suffix(".json")
-    command = [sys.executable, "-m", "benchmarks.sides.trl_grpo", config, results, "--alternate-rewards", *flags]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(f"{done.stderr[-4000:]}\nTRL failed.")
+    command = [sys.executable, "-m", "benchmarks.systems.trl_grpo", config, results, "--alternate-rewards", *flags]
+    process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if process.returncode:
+        raise SystemExit(f"{process.stderr[-4000:]}\nTRL failed.")
     return median(step["seconds"] for step in json.loads(results.read_text())[WARM_UP:])
 
 
@@ -151,13 +152,13 @@ def peak_flop_rate() -> float:
 
 
 def update_flop(shape: dict[str, Any], tokens: float) -> float:
-    """Six operations for each weight of a matmul and each sampled token. Prompts and attention are not counted."""
+    """Count six operations per matmul weight and sampled token. Prompts and attention are not counted."""
     heads = 2 * (shape["num_attention_heads"] + shape["num_key_value_heads"]) * shape["head_dim"]
     per_hidden = shape["num_hidden_layers"] * (heads + 3 * shape["intermediate_size"]) + shape["vocab_size"]
     return float(6 * shape["hidden_size"] * per_hidden * tokens)
 
 
-def measure(folder: Path, name: str, work: Work) -> float:
+def measure(folder: Path, name: str, work: Workload) -> float:
     steps = run_rollbook(write_config(folder, name, work), work)
     step = {key: median(logged.get(key, 0) for logged in steps) for key in steps[-1]}
     overhead = 1 - (step["time/generate"] + step["time/train"]) / step["time/step"]
@@ -167,30 +168,32 @@ def measure(folder: Path, name: str, work: Work) -> float:
     print_table((f"{name}: {work.shape}", "median"), [(key, f"{step[key]:,.4g}") for key in shown if key in step])
     if name != "step":
         return step["time/step"]
-    arithmetic = update_flop(SHAPES[work.shape], step["train/tokens"]) / step["time/train"] / peak_flop_rate()
+    utilization = update_flop(SHAPES[work.shape], step["train/tokens"]) / step["time/train"] / peak_flop_rate()
     rows = [
         ("a whole step, seconds", step["time/step"], "2.5", "1.5"),
-        ("decoding, tokens a second", step["rollout/tokens_per_second"], "35,000", "60,000"),
-        ("the update, % of the GPU's best measured matmul rate", 100 * arithmetic, "35", "50"),
-        ("sync, hand-over and buffer, % of a step", 100 * overhead, "10", "5"),
+        ("decoding, tokens per second", step["rollout/tokens_per_second"], "35,000", "60,000"),
+        ("the update, % of the GPU's best measured matmul rate", 100 * utilization, "35", "50"),
+        ("sync, GPU handover and buffer, % of a step", 100 * overhead, "10", "5"),
         ("from the command to the first step, seconds", step["start_up"], "45", "20"),
     ]
-    print_table(("", "measured", "target on an H100", "aim"), [(row[0], f"{row[1]:,.1f}", *row[2:]) for row in rows])
+    print_table(
+        ("", "measured", "target on an H100", "stretch goal"), [(row[0], f"{row[1]:,.1f}", *row[2:]) for row in rows]
+    )
     return step["time/step"]
 
 
-def compare_with_trl(folder: Path, work: Work, our_seconds: float) -> None:
+def compare_with_trl(folder: Path, work: Workload, rollbook_seconds: float) -> None:
     config = write_config(folder, "trl", work._replace(steps=2))
-    print_ratios([Ratio("TRL's step over Rollbook's", trl_seconds(config) / our_seconds, 5, 10)])
+    print_ratios([Ratio("TRL's step over Rollbook's", trl_seconds(config) / rollbook_seconds, 5, 10)])
     if importlib.util.find_spec("vllm"):
-        print_ratios([Ratio("the same with vLLM", trl_seconds(config, "--vllm") / our_seconds, 1.5, 2)])
+        print_ratios([Ratio("the same with vLLM", trl_seconds(config, "--vllm") / rollbook_seconds, 1.5, 2)])
     else:
         print("vLLM is not installed, so TRL was not run with it.")
 
 
 @contextmanager
-def carrying_on(failures: list[str]) -> Iterator[None]:
-    """Time on a GPU is scarce, so one failure does not stop the other measurements."""
+def recording_failure(failures: list[str]) -> Iterator[None]:
+    """Record a failure and continue with the other measurements, because GPU time is scarce."""
     try:
         yield
     except SystemExit as failure:
@@ -200,29 +203,29 @@ def carrying_on(failures: list[str]) -> Iterator[None]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", nargs="*", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--work", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--alone", action="store_true", help="leave TRL out")
     parser.add_argument("--tests", action="store_true", help="run the GPU tests while the kernels are first compiled")
-    parser.add_argument("--tiny", action="store_true", help="try this script out on a tiny model, also on a CPU")
+    parser.add_argument("--tiny", action="store_true", help="use a tiny model, which also runs on a CPU")
     options = parser.parse_args()
     if not options.tiny and not torch.cuda.is_available():
         raise SystemExit("torch sees no GPU.")
-    works = {name: work.shrunk() if options.tiny else work for name, work in WORKS.items()}
+    works = {name: work.shrunk() if options.tiny else work for name, work in WORKLOADS.items()}
     failures: list[str] = []
     with scratch() as folder:
         pytest = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--numprocesses", "6", "tests/gpu"]
         tests = subprocess.Popen(pytest, cwd=ROOT) if options.tests else None
-        with carrying_on(failures):  # This run fills the compiler's caches, and is not timed.
+        with recording_failure(failures):  # This run fills the compiler's caches, and is not timed.
             cold = works["step"]._replace(steps=1)
             run_rollbook(write_config(folder, "cold", cold), cold)
         if tests and tests.wait():
             failures.append("The GPU tests failed.")
         seconds = {}
         for name in options.work:
-            with carrying_on(failures):
+            with recording_failure(failures):
                 seconds[name] = measure(folder, name, works[name])
         if "step" in seconds and not options.alone:
-            with carrying_on(failures):
+            with recording_failure(failures):
                 compare_with_trl(folder, works["step"], seconds["step"])
     sys.exit("\n".join(failures) or None)
 

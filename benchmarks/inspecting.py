@@ -1,8 +1,9 @@
-"""How soon `status`, `doctor` and the viewer's pages answer on a run of a million records, and in how much memory.
+"""Measure the time and memory of `status`, `doctor` and the viewer's pages on a run of a million records.
 
-The run is made up, and stored by the buffer's own transactions: groups of 8 full-size records, 4 groups a step, with
-cut-offs, drops, evaluations and 16 metrics a step. Commands are timed as whole processes, and pages as the requests
-that they make. Each figure is the median of five, but for `doctor`, which runs once. The disk's cache is warm.
+The run is synthetic, and is stored by the buffer's own transactions. It has groups of 8 full-size records, 4 groups and
+16 metrics per step, and some truncated responses, dropped groups and evaluations. A command is timed as a whole
+process, and a page as the requests that it makes. Each time is the median of five, except that `doctor` runs once. The
+disk cache is warm.
 """
 
 import argparse
@@ -23,9 +24,9 @@ from statistics import median
 from urllib.parse import urlencode
 
 from benchmarks import workload
+from benchmarks.locations import open_locations
 from benchmarks.measuring import ROOT, print_table, scratch
-from benchmarks.places import open_places
-from benchmarks.sides.rollbook_buffer import groups_of
+from benchmarks.systems.rollbook_buffer import groups_of
 from benchmarks.workload import GROUP_SIZE
 from rollbook import Group
 from rollbook.analysis.status import status
@@ -39,7 +40,7 @@ from rollbook.launcher import run_dir
 
 GROUPS_PER_STEP = 4
 TASKS = 5_000
-EVALUATE_EVERY = 1_000  # steps, on 50 tasks
+EVALUATE_EVERY = 1_000  # the steps between evaluations, which have 50 tasks
 REPEATS = 5
 METRICS = (
     *(f"rollout/{name}" for name in ("reward", "truncated", "response_tokens", "entropy")),
@@ -50,28 +51,35 @@ METRICS = (
 COMMAND = [sys.executable, "-m", "rollbook.cli"]
 
 
-def entry(group: Group, number: int, step: int, rng: random.Random) -> write.GroupInsert:
-    """One reply in ten is cut off, and one group in twenty is dropped."""
+def make_insert(group: Group, number: int, step: int, rng: random.Random) -> write.GroupInsert:
+    """Prepare a group for storing. One response in ten is truncated, and one group in twenty is dropped."""
     epoch, row = divmod(number, TASKS)
     records = []
     for member, record in enumerate(group.experiences):
-        cut = {"finish_reason": "length", "stop_reason": "max_response_tokens"} if rng.random() < 0.1 else {}
+        ending = {"finish_reason": "length", "stop_reason": "max_response_tokens"} if rng.random() < 0.1 else {}
         names = {"task_id": f"train:{row}", "episode_id": f"train:{row}:{epoch}/{member}"}
-        records.append(record.replace(policy_version=step - 1, **names, **cut))
-    whole = "drop_equal_rewards" if rng.random() < 0.05 else None
-    reasons = [whole or record.truncate_status for record in records]
-    verdict = FilterResult(records, reasons, whole, 0.0, {"episodes": GROUP_SIZE, "judged": GROUP_SIZE}, "benchmark")
-    return write.GroupInsert(Group(id=f"train:{row}:{epoch}", experiences=records), verdict, False, number, 0)
+        records.append(record.replace(policy_version=step - 1, **names, **ending))
+    group_dropped_by = "drop_equal_rewards" if rng.random() < 0.05 else None
+    reasons = [group_dropped_by or record.truncate_status for record in records]
+    filter_result = FilterResult(
+        records, reasons, group_dropped_by, 0.0, {"episodes": GROUP_SIZE, "judged": GROUP_SIZE}, "benchmark"
+    )
+    return write.GroupInsert(Group(id=f"train:{row}:{epoch}", experiences=records), filter_result, False, number, 0)
 
 
-def commit_step(db: Database, step: int, entries: list[write.GroupInsert], rng: random.Random) -> None:
-    stored = zip(write.put(db, entries) or (), entries, strict=True)
+def commit_step(db: Database, step: int, inserts: list[write.GroupInsert], rng: random.Random) -> None:
+    stored = zip(write.put(db, inserts) or (), inserts, strict=True)
     kept = {
-        seq: own.filter_result.dropped_by
-        for seq, own in stored
-        if own.filter_result and not own.filter_result.group_dropped_by
+        group_pk: insert.filter_result.dropped_by
+        for group_pk, insert in stored
+        if insert.filter_result and not insert.filter_result.group_dropped_by
     }
-    ids = [seq * MAX_GROUP_RECORDS + at for seq, reasons in kept.items() for at, why in enumerate(reasons) if not why]
+    ids = [
+        group_pk * MAX_GROUP_RECORDS + position
+        for group_pk, reasons in kept.items()
+        for position, reason in enumerate(reasons)
+        if not reason
+    ]
     leases.hold(db, list(kept), "benchmark", 60)
     leases.ack(db, leases.Ack("benchmark", list(kept), ids, 1, step, [rng.gauss(0, 1) for _ in ids]))
     run_state.put_metrics(db, step, {name: rng.random() for name in METRICS})
@@ -85,19 +93,24 @@ def fill(run: Path, url: str | None, records: int) -> None:
     with run_dir.open_empty(config) as storage:
         for step in range(1, records // (GROUP_SIZE * GROUPS_PER_STEP) + 1):
             numbers = range((step - 1) * GROUPS_PER_STEP, step * GROUPS_PER_STEP)
-            entries = [entry(next(groups), number, step, rng) for number in numbers]
-            storage.write(commit_step, step, entries, rng, durable=False)
+            inserts = [make_insert(next(groups), number, step, rng) for number in numbers]
+            storage.write(commit_step, step, inserts, rng, durable=False)
             if step % EVALUATE_EVERY == 1:
-                own = [each.replace(task_id=f"eval:{row}", policy_version=step) for row, each in enumerate(held_out)]
-                scored = [Group(id=f"{record.task_id}@{step}", experiences=[record]) for record in own]
+                eval_records = [
+                    record.replace(task_id=f"eval:{row}", policy_version=step) for row, record in enumerate(held_out)
+                ]
+                scored = [Group(id=f"{record.task_id}@{step}", experiences=[record]) for record in eval_records]
                 storage.write(write.put, [write.GroupInsert(group, evaluation=True) for group in scored])
     run_dir.write_config(config)
 
 
 def peak_megabytes(process: subprocess.Popen[str]) -> str:
-    """Wait for a process. Its peak leaves out a database server's, and is never below this process's at the fork."""
-    _, ended, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(ended)
+    """Wait for a process and return its peak memory, which excludes a database server's.
+
+    The peak is never below this process's memory at the fork.
+    """
+    _, wait_status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(wait_status)
     return f"{usage.ru_maxrss / 1e3:.0f}"
 
 
@@ -106,8 +119,8 @@ def timed(name: str, action: Callable[[], str], target: float, repeats: int = RE
     for _ in range(repeats):
         start, memory = time.perf_counter(), action()
         times.append(time.perf_counter() - start)
-    verdict = "met" if median(times) <= target else "MISSED"
-    return [name, f"{median(times):.2f}", f"{max(times):.2f}", f"{target:g} s {verdict}", memory]
+    outcome = "met" if median(times) <= target else "MISSED"
+    return [name, f"{median(times):.2f}", f"{max(times):.2f}", f"{target:g} s {outcome}", memory]
 
 
 def command(*arguments: str) -> str:
@@ -120,34 +133,36 @@ def command(*arguments: str) -> str:
 
 
 def refresh(run: Path) -> str:
-    """What `status` does once Python has imported it."""
+    """Do the work of `rollbook status`, without its imports."""
     with run_dir.open_readonly(str(run)) as storage:
         storage.read(status)
     return ""
 
 
 def pages(run: Path) -> Iterator[list[str]]:
-    def ask(route: str, body: object = None, **parameters: str) -> str:
+    def request(route: str, body: object = None, **parameters: str) -> str:
         data, headers = json.dumps(body).encode() if body else None, {"Content-Type": "application/json"}
-        with direct.open(urllib.request.Request(f"{address}api/{route}?{urlencode(parameters)}", data, headers)) as got:
-            json.load(got)
+        with opener.open(
+            urllib.request.Request(f"{address}api/{route}?{urlencode(parameters)}", data, headers)
+        ) as response:
+            json.load(response)
         return ""
 
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with subprocess.Popen([*COMMAND, "view", str(run), "--port", "0"], stdout=subprocess.PIPE, text=True) as viewer:
         try:
             assert viewer.stdout
             address = viewer.stdout.readline().split()[1]
             newest = "SELECT * FROM experiences ORDER BY id DESC LIMIT 500"
             for name, action in {
-                "overview": lambda: ask("overview"),
-                "groups": lambda: ask("groups"),
-                "groups, cut off": lambda: ask("groups", kind="truncated"),
-                "groups, a text that none has: each part": lambda: ask("groups", text="nowhere to be found"),
-                "a group": lambda: ask("group", id="train:7:0"),
-                "a task": lambda: ask("task", id="train:7"),
-                "SQL, 500 rows": lambda: ask("sql", {"query": newest}),
-                "doctor, while it works": lambda: ask("doctor"),
+                "overview": lambda: request("overview"),
+                "groups": lambda: request("groups"),
+                "groups, truncated": lambda: request("groups", kind="truncated"),
+                "groups, one page of a search with no match": lambda: request("groups", text="nowhere to be found"),
+                "a group": lambda: request("group", id="train:7:0"),
+                "a task": lambda: request("task", id="train:7"),
+                "SQL, 500 rows": lambda: request("sql", {"query": newest}),
+                "doctor, while it runs": lambda: request("doctor"),
             }.items():
                 yield timed(f"page: {name}", action, 1)
         finally:
@@ -168,15 +183,16 @@ def measure(run: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--records", type=int, default=1_000_000, help="each takes about 10 kB of disk")
+    parser.add_argument("--records", type=int, default=1_000_000, help="a record takes about 10 kB of disk")
     parser.add_argument("--storage", choices=("sqlite", "file", "postgresql"), default="sqlite")
     parser.add_argument("--run", type=Path, help="measure the run that `fill` has made in this folder")
     options = parser.parse_args()
     with contextlib.ExitStack() as stack:
         if not (run := options.run):
-            place = stack.enter_context(stack.enter_context(open_places([options.storage])).new(options.storage))
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:  # see `peak_megabytes`
-                apart.submit(fill, run := stack.enter_context(scratch()), place.address, options.records).result()
+            location = stack.enter_context(stack.enter_context(open_locations([options.storage])).new(options.storage))
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # See `peak_megabytes`.
+                run = stack.enter_context(scratch())
+                pool.submit(fill, run, location.address, options.records).result()
         measure(run)
 
 

@@ -1,4 +1,4 @@
-"""Peak memory of the explorer and of the trainer for one group of long agent episodes, at two lengths.
+"""Measure the peak memory of the explorer and of the trainer for one group of long agent episodes, at two lengths.
 
 The engine is scripted and the trainer stops short of the model, so only the records and their batching are measured.
 Each measurement runs in a process of its own, and needs Linux.
@@ -10,11 +10,10 @@ import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from rollbook import Task, open_buffer
+from rollbook import Buffer, Task, open_buffer
 from rollbook.buffer import write
 from rollbook.config import Config
 from rollbook.engines.base import Generation, LanguageEngine, Request
@@ -26,16 +25,14 @@ from rollbook.policy.causal_lm import LanguagePolicy
 from rollbook.utils.token_arrays import SharedSequences
 from tests.explorer import stage
 
-EPISODES, OBSERVATION_TOKENS, RESPONSE_TOKENS, CONTEXT = 16, 868, 200, 2**17  # The template adds 20 tokens a turn.
+EPISODES, OBSERVATION_TOKENS, RESPONSE_TOKENS, CONTEXT = 16, 868, 200, 2**17  # The template adds 20 tokens per turn.
 
 
 class ScriptedEngine(LanguageEngine):
-    session = Chat
-
     def __init__(self, policy: LanguagePolicy) -> None:
         self.tokenizer, self.max_model_len = policy.tokenizer, CONTEXT
 
-    async def load(self, weights: Any) -> None: ...
+    async def load(self, weights: object) -> None: ...
 
     def abort(self, request: Request) -> None: ...
 
@@ -53,7 +50,7 @@ async def agent(task: Task, chat: Chat) -> float:
     return float(chat.member % 2)
 
 
-def explore(policy: LanguagePolicy, buffer: Any, turns: int) -> None:
+def explore(policy: LanguagePolicy, buffer: Buffer, turns: int) -> None:
     explorer = {"workflow": "benchmarks.long_group_memory:agent", "reward": []}
     settings = {"run_dir": "unused", "model": {"path": "unused"}, "operators": ["drop_duplicates"]}
     config = Config.model_validate({**settings, "explorer": explorer})
@@ -62,17 +59,17 @@ def explore(policy: LanguagePolicy, buffer: Any, turns: int) -> None:
         task = Task(id="task", row={"turns": turns})
         rollout = await RolloutRunner(config, ScriptedEngine(policy)).start(task, "group", EPISODES)
         if rollout.failures or not rollout.group:
-            raise RuntimeError(f"the episodes failed: {rollout.failures[:1]}")
-        verdict = await Pipeline.from_config(config).apply(rollout.group)
-        buffer._storage.write(write.put, [write.GroupInsert(rollout.group, verdict)])
+            raise RuntimeError(f"The episodes failed: {rollout.failures[:1]}")
+        filter_result = await Pipeline.from_config(config).apply(rollout.group)
+        buffer._storage.write(write.put, [write.GroupInsert(rollout.group, filter_result)])
 
     asyncio.run(generate_and_store())
 
 
-def batch(policy: LanguagePolicy, buffer: Any, turns: int) -> None:
+def batch(policy: LanguagePolicy, buffer: Buffer, turns: int) -> None:
     records = buffer.lease(1).groups[0].experiences
     if len(records) != EPISODES * turns or any(map(policy.validate_record, records)):
-        raise RuntimeError("the stored group cannot be trained")
+        raise RuntimeError("The stored group cannot be trained on.")
     for positions in policy.micro_batches(records, 2048):
         contexts = SharedSequences(policy._context(records[position]) for position in positions)
         prefix_tree.merge(SharedSequences(contexts[position] for position in prefix_tree.tree_order(contexts)))

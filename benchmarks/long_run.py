@@ -1,7 +1,7 @@
-"""Whether a step's time and the run's memory stay flat: the last tenth of 1,000 steps against the second tenth.
+"""Measure whether step time and memory stay flat, by comparing the last tenth of 1,000 steps with the second tenth.
 
-The model is tiny, so that any growth in the buffer or in either process shows. Memory is the resident size of all.
-`time/train` is the same work at every step, so it shows how the machine's own speed has varied.
+The model is tiny, so that any growth in the buffer or in a worker shows. Memory is the total resident size of the run's
+processes. `time/train` covers the same work at every step, so it shows how much the machine's own speed has varied.
 """
 
 import argparse
@@ -24,23 +24,25 @@ def main() -> None:
     steps, memory = parser.parse_args().steps, {}
     with scratch() as folder, Project(folder, tiny.save(folder / "model")) as project:
         command = [sys.executable, "-m", "rollbook.cli", "run", project.config, f"trainer.steps={steps}"]
-        command += ["trainer.learning_rate=1e-6", "trainer.save_every=50"]  # it barely learns, so the work stays alike
+        command += ["trainer.learning_rate=1e-6", "trainer.save_every=50"]  # This keeps the work constant.
         with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as run:
             for line in run.stderr:
                 if (step := re.search(r"step (\d+0)/", line)) and int(step[1]) < steps:
-                    memory[int(step[1])] = sum(each.memory_info().rss for each in (run, *run.children(True))) / 1e6
+                    memory[int(step[1])] = (
+                        sum(process.memory_info().rss for process in (run, *run.children(True))) / 1e6
+                    )
         series = {
             f"{name}, ms": {step: 1000 * value for step, value in project.metric(name).items()}
             for name in ("time/step", "time/train")
         }
     tenths = [range(start, start + steps // 10) for start in range(0, steps, steps // 10)]
-    figures = {
-        name: [median(value for step, value in own.items() if step in tenth) for tenth in tenths]
-        for name, own in (series | {"memory, MB": memory}).items()
+    medians = {
+        name: [median(value for step, value in values.items() if step in tenth) for tenth in tenths]
+        for name, values in (series | {"memory, MB": memory}).items()
     }
-    rows = [(name, *(f"{each:.0f}" for each in own)) for name, own in figures.items()]
+    rows = [(name, *(f"{value:.0f}" for value in values)) for name, values in medians.items()]
     print_table(("from step", *(str(tenth.start) for tenth in tenths)), rows)
-    print_ratios(Ratio(name, own[-1] / own[1], 1.1, at_most=True) for name, own in figures.items())
+    print_ratios(Ratio(name, values[-1] / values[1], 1.1, at_most=True) for name, values in medians.items())
 
 
 if __name__ == "__main__":

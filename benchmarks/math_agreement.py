@@ -1,4 +1,4 @@
-"""How often the `math` reward accepts right answers and rejects wrong ones, on public sets.
+"""Measure how often the `math` reward accepts right answers and rejects wrong ones, on public sets.
 
     python -m benchmarks.math_agreement DATA [--sets math500 olympiadbench] [--grader math-verify] [--show]
 
@@ -49,7 +49,7 @@ def last_box(solution: str) -> str:
     return text
 
 
-# For each set: a row's question, and its answer as the set writes it.
+# Each function returns a row's question, and its answer as the set writes it.
 SETS: dict[str, Callable[[Row], tuple[str, Any]]] = {
     "gsm8k": lambda row: (row["question"], row["answer"]),
     "math500": lambda row: (row["problem"], row["answer"]),
@@ -68,13 +68,13 @@ SETS: dict[str, Callable[[Row], tuple[str, Any]]] = {
 
 
 def as_written(answer: Any) -> str:
-    """The answer as a model would put it in a box: without the solution, the dollar delimiters or a full stop."""
+    """Return the answer as a model would box it: without the solution, the dollar delimiters or a full stop."""
     text = ", ".join(answer) if isinstance(answer, list) else str(answer).rpartition("####")[2]
     return " ".join(re.sub(r"(?<!\\)\$", "", text).split()).rstrip(".")
 
 
 def restyled(answer: str) -> str:
-    """The same value in another notation. These rules share no code with the reward."""
+    """Return the same value in another notation. These rules share no code with the reward."""
     if re.fullmatch(r"-?[1-9]\d{3,}", answer):
         return f"{int(answer):,}"
     if re.fullmatch(r"-?\d+(\.0)?", answer):
@@ -102,7 +102,7 @@ def restyled(answer: str) -> str:
 
 
 def near_misses(answer: str, rng: random.Random) -> list[str]:
-    """One digit changed, and one of: a flipped sign, an extra factor, a shifted decimal point or exponent."""
+    """Return wrong answers: one with a changed digit, and one with a wrong sign, factor or order of magnitude."""
     if re.fullmatch(r"(\\text\{)?\(?[A-E]\)?\}?", answer):
         return [re.sub("[A-E]", lambda letter: "BCDEA"["ABCDE".index(letter[0])], answer)]
     misses = []
@@ -121,7 +121,7 @@ def near_misses(answer: str, rng: random.Random) -> list[str]:
 
 
 def constructed_cases(name: str, rows: list[Row]) -> Iterator[Case]:
-    """The thinking of a right response abandons a wrong answer, and that of a wrong response the right one."""
+    """Yield right and wrong responses. While thinking, a right one abandons a wrong answer, and vice versa."""
     rng = random.Random(name)
     tasks = [Task(prompt=prompt, answer=answer) for prompt, answer in map(SETS[name], rows)]
     for task in tasks:
@@ -130,17 +130,15 @@ def constructed_cases(name: str, rows: list[Row]) -> Iterator[Case]:
         other = as_written(rng.choice(tasks).answer)
         if set(re.findall("[1-9]", other)) != set(re.findall("[1-9]", answer)):
             wrong.append(other)
-        for text, is_right in [
-            *((text, True) for text in {answer: 0, restyled(answer): 0}),
-            *((t, False) for t in wrong),
-        ]:
+        right = dict.fromkeys([answer, restyled(answer)])
+        for text, is_right in [(text, True) for text in right] + [(text, False) for text in wrong]:
             working = WORKING % ((wrong or ["0"])[0] if is_right else answer)
             for format_name, template in FORMATS.items():
                 yield Case(task, working + template % text, is_right, format_name)
 
 
 def gsm8k_responses(rows: list[Row]) -> Iterator[Case]:
-    """GPT-3's solutions with the publisher's labels."""
+    """Yield GPT-3's solutions with the publisher's labels."""
     for row in rows:
         task = Task(prompt=row["question"], answer=row["ground_truth"])
         for attempt in row.values():
@@ -149,13 +147,13 @@ def gsm8k_responses(rows: list[Row]) -> Iterator[Case]:
 
 
 def gsm8k_unmarked(rows: list[Row]) -> Iterator[Case]:
-    """The same solutions without their last line, `A: 18`, so that they end in free prose."""
+    """Yield the same solutions without their last line, `A: 18`, so that they end in free prose."""
     for case in gsm8k_responses(rows):
         yield Case(case.task, case.response.partition("\nA: ")[0], case.is_right)
 
 
 def qwen_responses(rows: list[Row]) -> Iterator[Case]:
-    """Qwen2.5-Math's solutions to MATH problems, labelled by its authors' grader."""
+    """Yield Qwen2.5-Math's solutions to MATH problems, labelled by its authors' grader."""
     for row in rows:
         for response, is_right in zip(row["code"], row["score"], strict=True):
             yield Case(Task(prompt=row["question"], answer=row["solution"]), response, is_right)
@@ -169,7 +167,7 @@ REAL_RESPONSES = {
 
 
 def math_verify_reward(response: str, task: Task) -> float:
-    """math-verify with its default settings, given the answer in a box."""
+    """Score with math-verify's default settings, giving it the answer in a box."""
     from math_verify import parse, verify
 
     answer = str(task.answer)
@@ -186,7 +184,7 @@ def measure(name: str, data: Path, grader: Callable[[str, Task], float], show: b
     for case in make_cases(rows):
         try:
             is_accepted = bool(grader(case.response, case.task))
-        except ValueError:  # a refused answer counts against the reward
+        except ValueError:  # A rejected reference answer counts against the reward.
             refused.add(case.task.prompt)
             is_accepted = False
         for key in {(case.is_right, ""), (case.is_right, case.group)}:

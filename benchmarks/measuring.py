@@ -1,4 +1,4 @@
-"""What the benchmarks share: a scratch folder, the peak memory of a process tree, and tables."""
+"""Helpers that the benchmarks share: a scratch folder, the peak memory of a process tree, and tables."""
 
 import contextlib
 import operator
@@ -20,8 +20,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 class Ratio:
     name: str
     value: float
-    must: float | None = None
-    aim: float | None = None
+    target: float | None = None
+    stretch_goal: float | None = None
     at_most: bool = False
 
     def against(self, target: float | None) -> str:
@@ -32,8 +32,11 @@ class Ratio:
 
 
 def print_ratios(ratios: Iterable[Ratio]) -> None:
-    rows = [(each.name, f"{each.value:.2f}x", each.against(each.must), each.against(each.aim)) for each in ratios]
-    print_table(("", "ratio", "must", "aim"), rows)
+    rows = [
+        (ratio.name, f"{ratio.value:.2f}x", ratio.against(ratio.target), ratio.against(ratio.stretch_goal))
+        for ratio in ratios
+    ]
+    print_table(("", "ratio", "target", "stretch goal"), rows)
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -48,22 +51,22 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 @contextlib.contextmanager
 def scratch() -> Iterator[Path]:
-    """A throwaway folder under `runs/`. The system's own may be in memory, where a sync to disk costs nothing."""
+    """Yield a temporary folder under `runs/`. The system's folder may be in memory, where fsync costs nothing."""
     (ROOT / "runs").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="benchmark-", dir=ROOT / "runs") as folder:
         yield Path(folder)
 
 
 def flop_rate() -> float:
-    """The best that this machine does on a large float32 product, in operations a second."""
+    """Return this machine's best rate on a large float32 matmul, in operations per second."""
     import torch
 
     from rollbook.policy.cpu import matmul
 
     matrix, seconds = torch.randn(2048, 2048), []
-    for product in (torch.mm, matmul.linear) * 8:
+    for multiply in (torch.mm, matmul.linear) * 8:
         began = time.perf_counter()
-        product(matrix, matrix)
+        multiply(matrix, matrix)
         seconds.append(time.perf_counter() - began)
     return 2 * 2048**3 / min(seconds)
 
@@ -79,19 +82,19 @@ def run_for_peak_memory(command: Sequence[str], env: Mapping[str, str], log: Pat
     """Run a command, and return the peak of the summed PSS of it and its descendants, in bytes. Needs Linux.
 
     PSS counts a shared page once. Reading it walks the page tables, which would slow what is being timed, so it is
-    read only when the cheap figures, resident or anonymous memory, reach a new high.
+    read only when the cheap counters, resident or anonymous memory, reach a new high.
     """
-    peak, highs, listed = 0, (0, 0), 0.0
+    peak, highs, listed_at = 0, (0, 0), 0.0
     with log.open("w") as output, psutil.Popen(command, cwd=ROOT, env=env, stdout=output, stderr=output) as process:
         try:
             while process.poll() is None:
-                with contextlib.suppress(psutil.Error):  # a process ended while it was being read
-                    if time.monotonic() - listed > 1:
-                        tree, listed = [process, *process.children(recursive=True)], time.monotonic()
-                    cheap = [each.memory_info() for each in tree]
-                    now = sum(each.rss for each in cheap), sum(each.rss - each.shared for each in cheap)
-                    if any(figure > high * 1.005 for figure, high in zip(now, highs, strict=True)):
-                        peak = max(peak, sum(each.memory_full_info().pss for each in tree))
+                with contextlib.suppress(psutil.Error):  # A process may end while it is being read.
+                    if time.monotonic() - listed_at > 1:
+                        tree, listed_at = [process, *process.children(recursive=True)], time.monotonic()
+                    usages = [member.memory_info() for member in tree]
+                    now = sum(usage.rss for usage in usages), sum(usage.rss - usage.shared for usage in usages)
+                    if any(size > high * 1.005 for size, high in zip(now, highs, strict=True)):
+                        peak = max(peak, sum(member.memory_full_info().pss for member in tree))
                         highs = max(now[0], highs[0]), max(now[1], highs[1])
                 time.sleep(0.1)
         finally:

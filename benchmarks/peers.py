@@ -1,4 +1,4 @@
-"""The environment of the buffer's peers. Their dependencies stay out of Rollbook's own."""
+"""The virtual environment for the buffer's baselines, which keeps their dependencies out of Rollbook's."""
 
 import subprocess
 import sys
@@ -14,7 +14,7 @@ INSTALLS = (f"--no-deps trinity-rft=={TRINITY}", f"--no-warn-conflicts straw-que
 
 
 def python() -> Path:
-    """The environment's interpreter. The first call installs it, and so does one after the recipe has changed."""
+    """Return the environment's interpreter, after installing the environment if it is missing or out of date."""
     interpreter, stamp, recipe = FOLDER / "bin" / "python", FOLDER / "recipe.txt", "\n".join(INSTALLS)
     if not stamp.exists() or stamp.read_text() != recipe:
         print(f"installing the peers into {FOLDER} ...", flush=True)

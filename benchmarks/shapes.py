@@ -5,8 +5,8 @@ from typing import Any
 _NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 
 
-def _qwen(model_type: str, sizes: tuple[int, ...], vocabulary: int, is_tied: bool) -> dict[str, Any]:
-    shared = {"model_type": model_type, "vocab_size": vocabulary, "tie_word_embeddings": is_tied, "head_dim": 128}
+def _qwen(model_type: str, sizes: tuple[int, ...], vocab_size: int, is_tied: bool) -> dict[str, Any]:
+    shared = {"model_type": model_type, "vocab_size": vocab_size, "tie_word_embeddings": is_tied, "head_dim": 128}
     return shared | dict(zip(_NAMES, sizes, strict=True)) | {"max_position_embeddings": 32_768}
 
 

@@ -1,4 +1,4 @@
-"""The torch engine, noting when each request starts and ends."""
+"""The torch engine, with a log of when each request starts and ends."""
 
 import json
 import time
@@ -11,13 +11,14 @@ from rollbook.engines.base import Engine, Generation, Request
 LOG = "requests.jsonl"
 
 
-class Timed(TorchEngineConfig):
+class TimedEngineConfig(TorchEngineConfig):
     def start(self, config: Config) -> Engine:
         engine = super().start(config)
         generate, log = engine.generate, (config.run_dir / LOG).open("w", buffering=1)
 
         async def timed(request: Request) -> Generation:
-            began, generation = time.time(), await generate(request)
+            began = time.time()
+            generation = await generate(request)
             print(json.dumps([generation.versions[0], began, time.time()]), file=log)
             return generation
 
@@ -26,8 +27,8 @@ class Timed(TorchEngineConfig):
 
 
 def seconds_by_version(run_dir: Path) -> dict[int, float]:
-    """From the first request that a version served to the end of its last."""
+    """Return the seconds from the start of each policy version's first request to the end of its last."""
     times: dict[int, list[float]] = {}
-    for version, *own in map(json.loads, (run_dir / LOG).read_text().splitlines()):
-        times.setdefault(version, []).extend(own)
-    return {version: max(own) - min(own) for version, own in times.items()}
+    for version, *timestamps in map(json.loads, (run_dir / LOG).read_text().splitlines()):
+        times.setdefault(version, []).extend(timestamps)
+    return {version: max(timestamps) - min(timestamps) for version, timestamps in times.items()}

@@ -13,11 +13,11 @@ from trinity.buffer import get_buffer_reader, get_buffer_writer
 from trinity.common.config import StorageConfig
 from trinity.common.experience import EID, Experience
 
-from benchmarks.sides.round_trip import serve
+from benchmarks.systems.round_trip import serve
 from benchmarks.workload import BATCH_RECORDS, Batch, Sample
 
 
-class TrinitySide:
+class TrinityBuffer:
     def __init__(self, url: str) -> None:
         config = StorageConfig(
             name="bench",
@@ -57,9 +57,9 @@ class TrinitySide:
         return Sample(record.eid.task, record.eid.run, record.prompt_length, *arrays, *rest)
 
     def close(self) -> None:
-        for end in (self._writer, self._reader):  # neither has a public way to close its connections
-            if end._async_storage:
-                self._loop.run_until_complete(end._async_storage.engine.dispose())
+        for client in (self._writer, self._reader):  # Neither has a public way to close its connections.
+            if client._async_storage:
+                self._loop.run_until_complete(client._async_storage.engine.dispose())
         self._loop.close()
 
 
@@ -68,7 +68,7 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
 
 
 if __name__ == "__main__":
-    ray.init = _refuse  # a remote call would start Ray through this name too
-    os.environ["TRINITY_LOG_LEVEL"] = "WARNING"  # or it pays for a log line a write
-    warnings.simplefilter("ignore", SAWarning)  # its reader and its writer declare the same tables
-    serve(TrinitySide)
+    ray.init = _refuse  # A remote call would start Ray through this name too.
+    os.environ["TRINITY_LOG_LEVEL"] = "WARNING"  # Otherwise it would log a line per write.
+    warnings.simplefilter("ignore", SAWarning)  # Its reader and its writer declare the same tables.
+    serve(TrinityBuffer)

@@ -1,8 +1,7 @@
-"""TRL's GRPOTrainer on the work that a Rollbook config describes.
+"""Run TRL's GRPOTrainer on the workload that a Rollbook config describes.
 
-Arguments: the config, a file for the results, and optionally `--vllm` and `--alternate-rewards`.
-On a GPU, TRL computes in bfloat16 on float32
-weights, as Rollbook does, and accumulates the gradient over micro-batches.
+The arguments are the config, a file for the results, and optionally `--vllm` and `--alternate-rewards`. On a GPU, TRL
+computes in bfloat16 on float32 weights, as Rollbook does, and accumulates the gradient over micro-batches.
 """
 
 import json
@@ -21,16 +20,16 @@ from rollbook.config import Config, load_config
 from rollbook.data.task_sampler import RunDatasets
 from rollbook.explorer.rewards import math
 
-GPU_MICRO_BATCH = 16  # Sequences.
+GPU_MICRO_BATCH = 16  # in sequences
 WITH_VLLM = "--vllm" in sys.argv
 
 
 class Recorder(TrainerCallback):
-    """Times each step from the end of the one before, as Rollbook's `time/step` does."""
+    """A callback that times each step from the end of the one before, as Rollbook's `time/step` does."""
 
     def __init__(self) -> None:
         self.steps: list[dict[str, float]] = []
-        self.lengths: list[int] = []  # of this step's samples
+        self.lengths: list[int] = []  # the lengths of this step's samples
         self._clock = time.monotonic()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -78,10 +77,10 @@ def train(config: Config) -> list[dict[str, float]]:
         recorder.lengths += map(len, completion_ids)
         if "--alternate-rewards" in sys.argv:
             return [float(number % 2) for number in range(len(completions))]
-        cut_off = config.explorer.truncated_reward
+        truncated_reward = config.explorer.truncated_reward
         return [
-            math(reply[0]["content"], Task(answer=gold)) if ids[-1] == tokenizer.eos_token_id else cut_off
-            for reply, ids, gold in zip(completions, completion_ids, answer, strict=True)
+            math(completion[0]["content"], Task(answer=gold)) if ids[-1] == tokenizer.eos_token_id else truncated_reward
+            for completion, ids, gold in zip(completions, completion_ids, answer, strict=True)
         ]
 
     tasks = RunDatasets.read(config).train.datasets[0]

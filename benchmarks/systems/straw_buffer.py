@@ -1,6 +1,6 @@
 """straw-queue's durable queue, with a task, and so a lease, for each batch.
 
-straw stores bytes and leaves the format to its user. It gets the cheapest arrangement that we found: one record a
+straw stores bytes and leaves the format to its user. It gets the cheapest arrangement that we found: one record per
 batch, raw arrays, a group's prompt once, arrays decoded without a copy, and no garbage collection.
 """
 
@@ -10,10 +10,10 @@ import json
 import numpy as np
 from straw import Coordinator, Record, SharedFilesystemStore, TaskSpec
 
-from benchmarks.sides.round_trip import serve
+from benchmarks.systems.round_trip import serve
 from benchmarks.workload import Batch, Sample
 
-Masked = tuple[Sample, np.ndarray]  # with its action mask, which the other buffers also store and return
+Masked = tuple[Sample, np.ndarray]  # a sample and its action mask, which the other buffers also store and return
 
 
 def encode(batch: list[list[Masked]]) -> bytes:
@@ -21,9 +21,14 @@ def encode(batch: list[list[Masked]]) -> bytes:
     for group in batch:
         first = group[0][0]
         parts += [first.tokens[: first.prompt_length], first.prompt.encode()]
-        header.append([(each.member, each.reward, each.policy_version, each.task_id) for each, _ in group])
-        for each, mask in group:
-            parts += [each.tokens[each.prompt_length :], each.logprobs, np.packbits(mask), each.response.encode()]
+        header.append([(sample.member, sample.reward, sample.policy_version, sample.task_id) for sample, _ in group])
+        for sample, mask in group:
+            parts += [
+                sample.tokens[sample.prompt_length :],
+                sample.logprobs,
+                np.packbits(mask),
+                sample.response.encode(),
+            ]
     sizes = [len(part) if isinstance(part, bytes) else part.nbytes for part in parts]
     return b"".join([json.dumps([header, sizes]).encode(), b"\n", *parts])
 
@@ -45,12 +50,12 @@ def decode(payload: bytes) -> list[Masked]:
     return records
 
 
-class StrawSide:
+class StrawBuffer:
     def __init__(self, folder: str) -> None:
         self._store = SharedFilesystemStore(folder, "bench")
         self._queue = Coordinator(self._store, exclusive_owner="this process")
         self._numbers = itertools.count()
-        self._nothing = self._store.publish([], submission_id="nothing")  # an ack needs a result; all share this one
+        self._empty_result = self._store.publish([], submission_id="nothing")  # Every ack needs a result.
 
     def build(self, batch: Batch) -> list[list[Masked]]:
         return [[(sample, np.ones(len(sample.logprobs), np.bool_)) for sample in group] for group in batch]
@@ -61,11 +66,11 @@ class StrawSide:
         self._queue.submit_tasks(name, [TaskSpec(name, input_ref=stored, allow_empty=True)])
 
     def read(self) -> list[Masked]:
-        (taken,) = self._queue.acquire("trainer").assignments
-        (record,) = self._store.read(taken.task.input_ref)
+        (assignment,) = self._queue.acquire("trainer").assignments
+        (record,) = self._store.read(assignment.task.input_ref)
         records = decode(record.payload)
-        result = {"result_ref": self._nothing, "result_digest": self._nothing.digest}
-        self._queue.complete_task(taken.lease, submission_id=f"ack-{taken.task.task_id}", **result)
+        result = {"result_ref": self._empty_result, "result_digest": self._empty_result.digest}
+        self._queue.complete_task(assignment.lease, submission_id=f"ack-{assignment.task.task_id}", **result)
         return records
 
     def sample(self, record: Masked) -> Sample:
@@ -77,4 +82,4 @@ class StrawSide:
 
 
 if __name__ == "__main__":
-    serve(StrawSide)
+    serve(StrawBuffer)

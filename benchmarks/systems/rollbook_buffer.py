@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from benchmarks.sides.round_trip import serve
+from benchmarks.systems.round_trip import serve
 from benchmarks.workload import BATCH_GROUPS, Batch, Sample
 from rollbook import Experience, Group, open_buffer
 
@@ -31,7 +31,7 @@ def _experience(sample: Sample) -> Experience:
     )
 
 
-class RollbookSide:
+class RollbookBuffer:
     build = staticmethod(groups_of)
 
     def __init__(self, url: str) -> None:
@@ -56,4 +56,4 @@ class RollbookSide:
 
 
 if __name__ == "__main__":
-    serve(RollbookSide)
+    serve(RollbookBuffer)
