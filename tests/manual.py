@@ -1,6 +1,6 @@
-"""The examples in the docs, the lines of the tables that say how each is tested, and a folder to run them in.
+"""Find the examples in the docs, describe how each is tested, and provide a folder to run them in.
 
-Every worker imports this module, so it imports nothing heavy.
+Every forked worker imports this module, so it imports nothing heavy.
 """
 
 import itertools
@@ -24,21 +24,21 @@ STEPS = 2
 
 @dataclass(frozen=True)
 class RunBy:
-    """Another test runs it, named as `file::function`."""
+    """Marks an example that another test runs. `test` has the form `file::function`."""
 
     test: str
 
 
 @dataclass(frozen=True)
 class Needs:
-    """It cannot run on a bare CPU. Its settings and arguments are checked, and `test` may name what runs it."""
+    """Marks an example that cannot run on a bare CPU, so it is only validated. `test` may name a test that runs it."""
 
     what: str
     test: str | None = None
 
 
 class With:
-    """It runs with these overrides, on the tiny model or one of `STAND_INS`, after `prepare(folder)`."""
+    """Marks an example that runs with these overrides, on the tiny model or a stand-in, after `prepare(folder)`."""
 
     def __init__(self, *overrides, model="tiny", prepare=None, slow=False):
         self.overrides, self.model, self.prepare, self.slow = overrides, model, prepare, slow
@@ -58,7 +58,7 @@ class Example:
 
     @property
     def words(self):
-        """A command's words, without the variables that it sets or a last `&`."""
+        """The command's words, without the variables that it sets or a trailing `&`."""
         words = shlex.split(self.text.removesuffix("&"), comments=True) if self.language == "shell" else []
         return list(itertools.dropwhile(re.compile(r"\w+=").match, words))
 
@@ -71,23 +71,23 @@ def examples(page, text=None):
     text = (ROOT / page).read_text() if text is None else text
     for match in FENCE.finditer(text):
         line, language, body = text.count("\n", 0, match.start(3)) + 1, match[2], textwrap.dedent(match[3])
-        if language == "text" or (not language and "──" in body):  # output, or a diagram
+        if language in ("text", "mermaid") or (not language and "──" in body):  # This is output or a diagram.
             continue
         if language not in SHELLS:
             yield Example(page, line, language, body)
             continue
-        prompt = r"\$ " if body.startswith("$ ") else ""  # in a transcript, the other lines are output
-        for found in re.finditer(rf"^{prompt} *([^#\s](?:\\\n|.)*)", body, re.MULTILINE):
-            for command in found[1].replace("\\\n", " ").split(" && "):
-                yield Example(page, line + body.count("\n", 0, found.start()), "shell", command.strip())
+        prompt = r"\$ " if body.startswith("$ ") else ""  # A transcript's other lines are output.
+        for line_match in re.finditer(rf"^{prompt} *([^#\s](?:\\\n|.)*)", body, re.MULTILINE):
+            for command in line_match[1].replace("\\\n", " ").split(" && "):
+                yield Example(page, line + body.count("\n", 0, line_match.start()), "shell", command.strip())
 
 
 def blocks(page, language):
-    return [each.text for each in examples(page) if each.language == language]
+    return [example.text for example in examples(page) if example.language == language]
 
 
 def source_of(test):
-    """The text of the file that holds `file::function`."""
+    """Return the text of the file that holds `file::function`."""
     file, name = test.split("::")
     source = (ROOT / file).read_text()
     assert f"\ndef {name}(" in source, f"{file} has no {name}"
@@ -102,39 +102,39 @@ def _teacher(folder):
     return folder
 
 
-def _bytes(folder):
-    """It can read any text, and tools."""
+def _byte_model(folder):
+    """Save a model whose byte-level tokenizer can encode any text, including tool definitions."""
     import torch
     import transformers
 
     from tests.explorer import stage
 
     torch.manual_seed(0)
-    words = stage.tokenizer()
-    config = transformers.LlamaConfig(**stage.text_config(words) | {"max_position_embeddings": 32768})
-    for part in (transformers.LlamaForCausalLM(config), words):
+    tokenizer = stage.tokenizer()
+    config = transformers.LlamaConfig(**stage.text_config(tokenizer) | {"max_position_embeddings": 32768})
+    for part in (transformers.LlamaForCausalLM(config), tokenizer):
         part.save_pretrained(folder)
-    return _ending_by_chance(folder)
+    return _add_eos_tokens(folder)
 
 
-def _vision(folder):
+def _vision_model(folder):
     from tests.policy import tiny_vlm
 
-    return _ending_by_chance(tiny_vlm.save("idefics3", folder))
+    return _add_eos_tokens(tiny_vlm.save("idefics3", folder))
 
 
-def _ending_by_chance(folder):
-    """Makes an EOS of most bytes outside ASCII."""
+def _add_eos_tokens(folder):
+    """Make most bytes outside ASCII an EOS, so that a random model ends its responses."""
     import transformers
 
     transformers.GenerationConfig(eos_token_id=[1, *range(97, 191)]).save_pretrained(folder)
     return folder
 
 
-STAND_INS = {"bytes": _bytes, "vision": _vision}
+STAND_INS = {"bytes": _byte_model, "vision": _vision_model}
 
 
-def _at_home(folder, arguments, output):
+def _run_in_folder(folder, arguments, output):
     os.chdir(folder)
     sys.path.append(str(folder))
     os.environ.update(HOME=str(folder), ALFWORLD_DATA=str(folder / "alfworld"))
@@ -150,7 +150,7 @@ class Reader(Project):
 
     def command(self, *arguments):
         output = self.folder / f"{arguments[0]}.out"
-        process = forks.Process(target=_at_home, args=(self.folder, arguments, output), daemon=True)
+        process = forks.Process(target=_run_in_folder, args=(self.folder, arguments, output), daemon=True)
         process.start()
         self._processes.append(process)
         return process
@@ -158,31 +158,31 @@ class Reader(Project):
     def start(self, command, *overrides):
         return self.command(command, str(self.config), *overrides)
 
-    def prepare(self, how):
-        if how.model != "tiny":
-            self.model = STAND_INS[how.model](self.folder / how.model)
-        if how.prepare:
-            how.prepare(self.folder)
-        return how.overrides
+    def prepare(self, coverage):
+        if coverage.model != "tiny":
+            self.model = STAND_INS[coverage.model](self.folder / coverage.model)
+        if coverage.prepare:
+            coverage.prepare(self.folder)
+        return coverage.overrides
 
     def run_small(self, config, *overrides, command="run"):
-        """Runs a config on the stand-in, for `STEPS` unless the overrides say otherwise, and checks that it trained.
+        """Run a config on the stand-in model, by default for `STEPS` steps, and check that it trained.
 
-        `run` starts the sides as forks. The launcher, which starts them cold, has tests/launcher/test_supervisor.py.
+        `run` forks the workers. tests/launcher/test_supervisor.py covers the launcher, which starts fresh processes.
         """
         self.config = self.folder / config
         settings = load_config(self.config, overrides)
         small = [f"trainer.steps={STEPS}"]
         if settings.model.path:
             small.append(f"model.path={self.model}")
-        if settings.explorer.reward == "math":  # a random model gets no sum right, so nothing would be learned
+        if settings.explorer.reward == "math":  # A random model gets no sum right, so it would learn nothing.
             small.append(f"explorer.reward={PLUGINS}:ones")
         if isinstance(settings.trainer.algorithm, dict) and "teacher" in settings.trainer.algorithm:
             small.append(f"trainer.algorithm.teacher={_teacher(self.folder / 'teacher')}")
         settings = load_config(self.config, [*small, *overrides])
         self.run_dir = settings.run_dir
-        both = ["train", "explore"] if settings.purpose == "rollouts" else ["train"]
-        self.finish(*(self.start(side, *small, *overrides) for side in (both if command == "run" else [command])))
+        roles = ["train", "explore"] if settings.purpose == "rollouts" else ["train"]
+        self.finish(*(self.start(role, *small, *overrides) for role in (roles if command == "run" else [command])))
 
         assert self.query("SELECT error FROM failures") == []
         assert self.query("SELECT 1 FROM experiences WHERE trainable_tokens > 0")

@@ -1,9 +1,10 @@
 """The examples in the docs run, and the generated parts are current.
 
 A YAML block is merged into the tiny config and trained, and a page's `rollbook` commands run in order beside a
-finished run. Any other example, and any for which that will not do, needs a line in `TABLE`.
+finished run. Any other example, and any for which that will not do, needs a line in `COVERAGE`.
 """
 
+import json
 import re
 import runpy
 import shutil
@@ -11,10 +12,12 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import typer.main
 import yaml
 
+from rollbook import open_buffer
 from rollbook.cli.main import app
 from rollbook.config import load_config
 from tests.analysis.viewing import Viewer
@@ -25,28 +28,28 @@ from tests.manual import PAGES, ROOT, Needs, Reader, RunBy, With, blocks, exampl
 from tests.project import until
 from tests.records import read_tasks
 
-HERE, GAMES = "tests/test_docs.py::", "tests/explorer/workflows/test_self_play.py::"
-RANKS = "tests/runs/test_ranks.py::"
-COMPONENTS = RunBy(HERE + "test_the_workflow_tool_and_reward_examples_run")
-OPERATORS = RunBy(HERE + "test_the_operator_example_runs")
-NIM = RunBy(GAMES + "test_the_example_game_is_short_and_is_learned")
+THIS_FILE, GAME_TESTS = "tests/test_docs.py::", "tests/explorer/workflows/test_self_play.py::"
+RANK_TESTS = "tests/runs/test_ranks.py::"
+COMPONENTS = RunBy(THIS_FILE + "test_the_workflow_tool_and_reward_examples_run")
+OPERATORS = RunBy(THIS_FILE + "test_the_operator_example_runs")
+NIM = RunBy(GAME_TESTS + "test_the_example_game_is_short_and_is_learned")
 
-# A key is a page and some text. It stands for each block or command of that page that holds the text.
-TABLE = {
+# A key is a page and some text. It matches every block or command of that page that contains the text.
+COVERAGE = {
     ("README.md", "make "): Needs("a fresh installation"),
     ("README.md", ". .venv/bin/activate"): Needs("a fresh installation"),
     ("docs/algorithms.md", "class BestOfGroup"): RunBy(
         "tests/trainer/algorithms/test_runs.py::test_the_algorithm_in_the_docs_runs"
     ),
-    ("docs/buffer.md", "with open_buffer"): RunBy(HERE + "test_the_buffer_example_runs"),
+    ("docs/buffer.md", "with open_buffer"): RunBy(THIS_FILE + "test_the_buffer_example_runs"),
     ("docs/data.md", "sources:"): With("model.max_model_len=1024"),
     ("docs/games.md", "load_player"): RunBy(
-        GAMES + "test_a_killed_mahjong_run_resumes_exactly_and_its_policy_plays_in_five_lines"
+        GAME_TESTS + "test_a_killed_mahjong_run_resumes_exactly_and_its_policy_plays_in_five_lines"
     ),
     ("docs/games.md", "class Nim"): NIM,
     ("docs/games.md", "nim.py:Nim"): NIM,
     ("docs/inspecting.md", "trainer.steps=40"): With("trainer.steps=5"),
-    ("docs/math_reward.md", "assert math("): RunBy(HERE + "test_the_math_example_runs"),
+    ("docs/math_reward.md", "assert math("): RunBy(THIS_FILE + "test_the_math_example_runs"),
     ("docs/math_reward.md", "benchmarks.math_agreement"): Needs("the public sets"),
     ("docs/operators.md", "PenalizeRepeats"): OPERATORS,
     ("docs/queries.md", "SELECT"): RunBy(
@@ -54,78 +57,86 @@ TABLE = {
     ),
     ("docs/rewards.md", "shortest"): COMPONENTS,
     ("docs/scaling.md", "ranks: 2"): Needs(
-        "the launcher", RANKS + "test_when_one_rank_is_killed_the_launcher_restarts_them_all"
+        "the launcher", RANK_TESTS + "test_when_one_rank_is_killed_the_launcher_restarts_them_all"
     ),
-    ("docs/scaling.md", "torchrun"): Needs("eight devices", RANKS + "test_under_torchrun"),
+    ("docs/scaling.md", "torchrun"): Needs("eight devices", RANK_TESTS + "test_under_torchrun"),
     ("docs/vllm.md", "vllm"): Needs(
         "vLLM", "tests/engines/test_vllm_server.py::test_the_docs_command_is_the_one_tested"
     ),
-    ("docs/sql.md", "-- Cut-offs"): RunBy(HERE + "test_the_sql_examples_run"),
-    ("docs/vision.md", "cat.png"): RunBy(HERE + "test_the_rows_with_pictures_are_read"),
+    ("docs/sql.md", "-- Truncation"): RunBy(THIS_FILE + "test_the_sql_examples_run"),
+    ("docs/vision.md", "cat.png"): RunBy(THIS_FILE + "test_the_rows_with_images_are_read"),
     ("docs/workflows.md", "def think_again"): COMPONENTS,
     ("docs/workflows.md", "class Guess"): COMPONENTS,
     ("docs/workflows.md", "Notebook"): COMPONENTS,
 }
 
-# What the pages leave to the reader to write.
-OWN_FILES = {
+# The pages name these files, and leave it to the reader to write them.
+USER_FILES = {
     "my_package/filters.py": "def drop_short(experiences):\n    return [e for e in experiences if e.response]",
     "my_operators.py": "def MinLength(experiences, tokens):\n"
     "    return [e for e in experiences if e.action_mask.sum() >= tokens]",
     "right.py": "def reward(response, task):\n    return float('1' in response)",
 }
-MINE = "\n".join(blocks("docs/workflows.md", "python") + blocks("docs/rewards.md", "python"))
+USER_CODE = "\n".join(blocks("docs/workflows.md", "python") + blocks("docs/rewards.md", "python"))
 UNCOVERED = object()
 
 
-def how_of(example):
-    for (page, text), how in TABLE.items():
+def coverage_of(example):
+    for (page, text), coverage in COVERAGE.items():
         if page == example.page and text in example.text:
-            return how
+            return coverage
     return With() if example.language == "yaml" or example.is_command else UNCOVERED
 
 
-EXAMPLES = {example: how_of(example) for page in PAGES for example in examples(page)}
+EXAMPLES = {example: coverage_of(example) for page in PAGES for example in examples(page)}
 
 
-def those(*kinds):
-    return [example for example, how in EXAMPLES.items() if isinstance(how, kinds)]
+def examples_with(*kinds):
+    return [example for example, coverage in EXAMPLES.items() if isinstance(coverage, kinds)]
 
 
-def case(value, *covered):
-    return pytest.param(value, id=str(value), marks=[pytest.mark.slow] * any(EXAMPLES[each].slow for each in covered))
+def param_for(value, *covered):
+    return pytest.param(
+        value, id=str(value), marks=[pytest.mark.slow] * any(EXAMPLES[example].slow for example in covered)
+    )
 
 
-COMMANDS = {page: found for page in PAGES if (found := [e for e in those(With) if e.page == page and e.is_command])}
+def commands_of(page):
+    return [example for example in examples_with(With) if example.page == page and example.is_command]
+
+
+COMMANDS = {page: commands_of(page) for page in PAGES if commands_of(page)}
 
 
 @pytest.fixture
 def reader(tmp_path, tiny_model, monkeypatch):
     """A working folder with the tiny `config.yaml`, and the files that the pages name."""
-    with Reader(tmp_path, tiny_model) as made:
-        for name, text in (OWN_FILES | {"mine.py": MINE, "sums.jsonl": (tmp_path / "train.jsonl").read_text()}).items():
+    with Reader(tmp_path, tiny_model) as instance:
+        for name, text in (
+            USER_FILES | {"mine.py": USER_CODE, "sums.jsonl": (tmp_path / "train.jsonl").read_text()}
+        ).items():
             (tmp_path / name).parent.mkdir(exist_ok=True)
             (tmp_path / name).write_text(text)
         for source, target in (("examples", "."), ("examples", "examples"), ("configs", "configs")):
             shutil.copytree(ROOT / source, tmp_path / target, dirs_exist_ok=True)
         monkeypatch.chdir(tmp_path)
         monkeypatch.syspath_prepend(tmp_path)
-        yield made
+        yield instance
 
 
 @pytest.fixture(scope="module")
 def quickstart(tmp_path_factory, tiny_model):
     """A finished run whose rewards are 0 or 1, as the quickstart's are."""
-    with Reader(tmp_path_factory.mktemp("quickstart"), tiny_model) as made:
-        (made.folder / "right.py").write_text(OWN_FILES["right.py"])
-        made.run(
+    with Reader(tmp_path_factory.mktemp("quickstart"), tiny_model) as instance:
+        (instance.folder / "right.py").write_text(USER_FILES["right.py"])
+        instance.run(
             "explorer.reward=right.py:reward", "explorer.truncated_reward=0", "operators=[mask_response_truncated]"
         )
-        return made.run_dir
+        return instance.run_dir
 
 
-def merged(example, config):
-    """Writes a block over the tiny config, unless it is a whole config itself."""
+def merge_into_config(example, config):
+    """Merge a YAML block into the tiny config, or replace that config if the block is a whole one."""
     block = yaml.safe_load(example.text)
     settings = {} if "run_dir" in block else yaml.safe_load(config.read_text())
     settings.pop("tasks" if "tasks" in block else None, None)
@@ -136,9 +147,71 @@ def merged(example, config):
 
 
 def arguments_of(example):
-    """A `rollbook` command's name, and its arguments as the command reads them."""
+    """Return a `rollbook` command's name and its parsed arguments."""
     _, name, *rest = example.words
     return name, typer.main.get_command(app).commands[name].make_context(name, rest).params
+
+
+def query(run_dir, sql):
+    with open_buffer(f"sqlite:///{Path(run_dir).resolve()}/book.db") as buffer:
+        return buffer.query(sql)
+
+
+def assert_contains(actual, expected):
+    """Check that every value of a YAML block is in the dumped config. A file's path may have become absolute."""
+    if isinstance(expected, dict):
+        for key, value in expected.items():
+            assert_contains(actual[key], value)
+    elif isinstance(expected, list):
+        for actual_item, expected_item in zip(actual, expected, strict=True):
+            assert_contains(actual_item, expected_item)
+    else:
+        assert actual == expected or str(actual).endswith(f"/{expected}")
+
+
+def check_result(command, arguments, printed):
+    """Compare what a command printed and wrote with the contents of the run that it was given."""
+    run = arguments.get("run")
+    records = "SELECT group_id, episode_id, response FROM experiences ORDER BY 1, 2"
+    match command:
+        case "init":
+            assert load_config(Path(arguments["folder"], "config.yaml")).explorer.reward
+        case "sql":
+            rows = query(run, arguments["query"])
+            assert len(printed.splitlines()) > len(rows)
+            for row in rows:
+                assert all(column in printed for column in row)
+                assert all(value in printed for value in row.values() if isinstance(value, str) and value.isalnum())
+        case "status":
+            assert "step      4 of 4, finished" in printed
+        case "show":
+            episodes = query(run, f"SELECT episode_id FROM experiences WHERE group_id = '{arguments['group']}'")
+            assert episodes and re.findall(r"^episode (\S+):", printed, re.M) == [row["episode_id"] for row in episodes]
+        case "doctor":
+            serious, warnings = (len(re.findall(f"^{level} ", printed, re.M)) for level in ("SERIOUS", "warning"))
+            assert f"12 checks: {serious} serious, {warnings} warning(s)." in printed
+        case "apply":
+            training_records = query(run, "SELECT 1 FROM experiences WHERE split = 'train'")
+            assert f"the {len(training_records)} training records" in printed
+            if arguments["into"]:
+                assert query(arguments["into"], records) == query(run, records)
+        case "replay":
+            log = "SELECT DISTINCT step FROM training_log ORDER BY step"
+            assert query(arguments["into"], log) == query(run, log)
+            assert any(Path(arguments["into"], "model").iterdir())
+        case "export":
+            file = Path(arguments["file"])
+            if file.suffix == ".parquet":
+                rows = pyarrow.parquet.read_table(file).to_pylist()
+                assert len(rows) == len(query(run, records))
+            else:
+                rows = [json.loads(line) for line in file.read_text().splitlines()]
+                assert rows and all(row["messages"][-1]["role"] == "assistant" for row in rows)
+            assert f"Wrote {len(rows)} row(s)" in printed
+        case "import":
+            assert query(run, records) == query("runs/quickstart", records)
+        case _:
+            pytest.fail(f"Add a check of the result of `rollbook {command}`.")
 
 
 def test_the_config_reference_is_current():
@@ -151,73 +224,102 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / target if target else page).read_text(), re.MULTILINE)
-        assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], target
+        assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], target
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.startswith("docs/")])
+def test_the_source_files_that_a_page_names_exist(page):
+    paths = re.findall(r"`(\w+/[\w/]+\.py)`", Path(page).read_text())
+    assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "rollbook" / path).exists()] == []
 
 
 def test_every_example_has_a_test():
-    missing = [f"{example}: {example.text[:60]}" for example, how in EXAMPLES.items() if how is UNCOVERED]
-    missing += [str(example) for example in those(With) if example.language != "yaml" and not example.is_command]
-    assert not missing, "Give each of these a RunBy or Needs line in TABLE"
+    missing = [f"{example}: {example.text[:60]}" for example, coverage in EXAMPLES.items() if coverage is UNCOVERED]
+    missing += [
+        str(example) for example in examples_with(With) if example.language != "yaml" and not example.is_command
+    ]
+    assert not missing, "Give each of these a RunBy or Needs line in COVERAGE"
 
 
 def test_each_line_of_the_table_has_its_example_and_its_test():
-    for (page, text), how in TABLE.items():
+    for (page, text), coverage in COVERAGE.items():
         assert any(text in example.text for example in examples(page)), (page, text)
-        if getattr(how, "test", None):
-            source = source_of(how.test)
-            assert f'blocks("{page}"' in source or not isinstance(how, RunBy), f"{how.test} does not read {page}"
+        if getattr(coverage, "test", None):
+            source = source_of(coverage.test)
+            assert f'blocks("{page}"' in source or not isinstance(coverage, RunBy), (
+                f"{coverage.test} does not read {page}"
+            )
 
 
 def test_a_new_example_is_found_and_counts_as_uncovered():
     page = "- a\n  ```python\n  x = 1\n  ```\n```sh\n# b\nA=1 rollbook sql \\\n c && ls\n```\n```\n$ pwd\n/\n```\n"
-    code, command, *others = found = list(examples("new.md", page))
+    code, command, *others = parsed = list(examples("new.md", page))
     assert (code.text, command.words) == ("x = 1\n", ["rollbook", "sql", "c"])
-    assert [(each.line, each.text) for each in others] == [(7, "ls"), (11, "pwd")]
-    assert [how_of(each) is UNCOVERED for each in found] == [True, False, True, True]
+    assert [(example.line, example.text) for example in others] == [(7, "ls"), (11, "pwd")]
+    assert [coverage_of(example) is UNCOVERED for example in parsed] == [True, False, True, True]
 
 
-@pytest.mark.parametrize("example", [case(each, each) for each in those(With) if each.language == "yaml"])
+@pytest.mark.parametrize(
+    "example", [param_for(example, example) for example in examples_with(With) if example.language == "yaml"]
+)
 def test_a_yaml_block_trains(example, reader):
-    reader.run_small(merged(example, reader.config), *reader.prepare(EXAMPLES[example]))
+    reader.run_small(merge_into_config(example, reader.config), *reader.prepare(EXAMPLES[example]))
     assert "Traceback" not in reader.output()
 
 
-@pytest.mark.parametrize("page", [case(page, *commands) for page, commands in COMMANDS.items()])
+@pytest.mark.parametrize("page", [param_for(page, *commands) for page, commands in COMMANDS.items()])
 def test_a_pages_commands_run_in_order(page, reader, quickstart):
     shutil.copytree(quickstart, "runs/quickstart")
     for example in COMMANDS[page]:
-        (name, given), overrides = arguments_of(example), reader.prepare(EXAMPLES[example])
-        (output := reader.folder / f"{name}.out").write_text("")
+        name, arguments = arguments_of(example)
+        overrides = reader.prepare(EXAMPLES[example])
+        output = reader.folder / f"{name}.out"
+        output.write_text("")
         if name in ("run", "explore", "train"):
-            reader.run_small(given["config"], *(given["overrides"] or ()), *overrides, command=name)
+            reader.run_small(arguments["config"], *(arguments["overrides"] or ()), *overrides, command=name)
             continue
         process = reader.command(*example.words[1:], *overrides, *["--port", "0"] * (name == "view"))
         if name == "view":
-            address = until(lambda: re.search(r"http://\S+", output.read_text()))[0]
+            address = until(lambda output=output: re.search(r"http://\S+", output.read_text()))[0]
             assert Viewer(address, process.pid).sql("SELECT max(step) FROM training_log")["rows"] == [[4]]
             continue
         process.join(90)
         printed = output.read_text()
-        assert process.exitcode == 0 or (name, process.exitcode) == ("doctor", 1), f"{example}\n{printed}"
-        assert printed and "Traceback" not in printed, example
-        for made in (given.get("into"), given.get("file"), given.get("folder")):
-            assert made is None or Path(made).exists(), example
+        is_serious = name == "doctor" and "SERIOUS" in printed
+        assert process.exitcode == int(is_serious), f"{example}\n{printed}"
+        assert "Traceback" not in printed, example
+        check_result(name, arguments, printed)
 
 
-@pytest.mark.parametrize("example", [each for each in those(RunBy, Needs) if each.language == "yaml"], ids=str)
+@pytest.mark.parametrize(
+    "example", [example for example in examples_with(RunBy, Needs) if example.language == "yaml"], ids=str
+)
 def test_a_yaml_block_that_does_not_train_here_is_valid(example, reader):
-    assert yaml.safe_load(example.text).keys() <= load_config(merged(example, reader.config)).model_fields_set
+    config = load_config(merge_into_config(example, reader.config))
+    assert_contains(config.model_dump(mode="json"), yaml.safe_load(example.text))
 
 
-@pytest.mark.parametrize("example", [e for e in those(Needs) if e.is_command or e.words[:1] == ["make"]], ids=str)
+@pytest.mark.parametrize(
+    "example",
+    [example for example in examples_with(Needs) if example.is_command or example.words[:1] == ["make"]],
+    ids=str,
+)
 def test_a_command_that_does_not_run_here_is_valid(example, reader):
     if not example.is_command:
-        assert subprocess.run([*example.words, "--dry-run"], cwd=ROOT, capture_output=True).returncode == 0
-    elif "config" in (given := arguments_of(example)[1]):
-        assert load_config(Path(given["config"]), given["overrides"] or ()).trainer.steps > 0
+        recipe = subprocess.check_output([*example.words, "--dry-run"], cwd=ROOT, text=True)
+        assert {"demo": "run configs/quickstart.yaml", "test": "pytest"}[example.words[1]] in recipe
+        return
+    _, arguments = arguments_of(example)
+    config = load_config(Path(arguments["config"]), arguments["overrides"]).model_dump(mode="json")
+    for override in arguments["overrides"]:
+        key, _, value = override.partition("=")
+        setting = config
+        for part in key.split("."):
+            setting = setting[part]
+        assert (setting["name"] if isinstance(setting, dict) else setting) == yaml.safe_load(value)
 
 
-def test_the_rows_with_pictures_are_read(tmp_path):
+def test_the_rows_with_images_are_read(tmp_path):
     import av
     from PIL import Image
 
@@ -260,7 +362,7 @@ def test_the_operator_example_runs(project):
 
 def test_the_workflow_tool_and_reward_examples_run(project):
     mine = project.folder / "mine.py"
-    mine.write_text(MINE)
+    mine.write_text(USER_CODE)
 
     def setting(page, number, key):
         return yaml.safe_load(blocks(page, "yaml")[number].replace("mine.py", str(mine)))["explorer"][key]
@@ -277,5 +379,5 @@ def test_the_workflow_tool_and_reward_examples_run(project):
 @pytest.mark.parametrize("storage", ["sqlite", POSTGRESQL])
 def test_the_sql_examples_run(project, url):
     project.run(f"buffer.url={url}", "operators=[{name: reward_range, min: -0.5}]")
-    queries = [query for block in blocks("docs/sql.md", "sql") for query in block.split(";") if query.strip()]
-    assert all(project.query(query) for query in queries)
+    queries = [sql for block in blocks("docs/sql.md", "sql") for sql in block.split(";") if sql.strip()]
+    assert all(project.query(sql) for sql in queries)

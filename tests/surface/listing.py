@@ -1,4 +1,4 @@
-"""Rollbook's public surface, a fact a line. `python -m tests.surface.listing` adds new facts to public.txt."""
+"""List Rollbook's public surface, one fact per line. `python -m tests.surface.listing` adds new ones to public.txt."""
 
 import dataclasses
 import enum
@@ -34,8 +34,8 @@ MODULES = [
 ]
 VIEWS = ["experiences", "training_log", "metrics", "failures"]
 
-# Classes that Rollbook makes and hands over, with their attributes. Their constructors are private.
-HANDED_OVER = {
+# Rollbook creates these classes and passes them to user code. These attributes are public, but not the constructors.
+PASSED_TO_USERS = {
     "Buffer": [],
     "Lease": ["groups"],
     "Chat": ["episode_id", "evaluating", "info", "member", "messages", "stop_reason", "tools"],
@@ -43,12 +43,14 @@ HANDED_OVER = {
     "Seat": [],
     "Tokens": [],
 }
-ATTRIBUTES = HANDED_OVER | {"Game": ["fan", "over", "seat", "winner"]}
+ATTRIBUTES = PASSED_TO_USERS | {"Game": ["fan", "over", "seat", "winner"]}
 
 
 def signature(function):
-    """Without annotations, which may be refined."""
-    parameters = (each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values())
+    """Return the signature without its annotations, which a release may refine."""
+    parameters = (
+        parameter.replace(annotation=parameter.empty) for parameter in inspect.signature(function).parameters.values()
+    )
     return str(inspect.Signature(list(parameters))) + (" is async" if inspect.iscoroutinefunction(function) else "")
 
 
@@ -72,15 +74,15 @@ def members(cls, name):
         if base.__name__ in ("RollbookError", "Algorithm")
     )
     for attribute in ATTRIBUTES.get(cls.__name__, ()):
-        assert any(f"self.{attribute}" in inspect.getsource(base) for base in _own(cls)), attribute
+        assert any(f"self.{attribute}" in inspect.getsource(base) for base in _rollbook_bases(cls)), attribute
         yield f"{name}.{attribute}"
     if issubclass(cls, BaseModel):
         yield from options(cls, f"{name}: ")
         yield from (f"{name}.{variable}" for variable in cls.__class_vars__ if not variable.startswith("_"))
-    elif cls.__name__ not in HANDED_OVER and not issubclass(cls, Exception):
+    elif cls.__name__ not in PASSED_TO_USERS and not issubclass(cls, Exception):
         yield f"{name}{signature(cls)}"
     yield from (f"{name}.{field.name}" for field in (dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()))
-    for member in {member for base in _own(cls) for member in vars(base)}:
+    for member in {member for base in _rollbook_bases(cls) for member in vars(base)}:
         if member.startswith(("_", "model_")) and member != "__call__":
             continue
         if inspect.isfunction(value := inspect.getattr_static(cls, member)):
@@ -89,12 +91,12 @@ def members(cls, name):
             yield f"{name}.{member}"
 
 
-def _own(cls):
+def _rollbook_bases(cls):
     return [base for base in cls.__mro__ if base.__module__.startswith("rollbook")]
 
 
 def exports():
-    for module in (importlib.import_module(f"rollbook{each}") for each in MODULES):
+    for module in (importlib.import_module(f"rollbook{suffix}") for suffix in MODULES):
         for name in module.__all__:
             target, name = getattr(module, name), f"python {module.__name__}.{name}"
             yield from [name, *members(target, name)] if inspect.isclass(target) else [name + signature(target)]
@@ -102,8 +104,8 @@ def exports():
 
 def components():
     for kind, named in plugins.BUILT_IN.items():
-        for name, place in named.items():
-            module, _, attribute = place.partition(":")
+        for name, path in named.items():
+            module, _, attribute = path.partition(":")
             target = getattr(importlib.import_module(f"rollbook.{module}"), attribute)
             if inspect.isclass(target) and issubclass(target, BaseModel):
                 yield from [f"{kind} {name}", *options(target, f"{kind} {name}: ")]
@@ -114,12 +116,14 @@ def components():
 
 def commands():
     for name, command in typer.main.get_command(app).commands.items():
-        arguments = [each.name for each in command.params if each.param_type_name == "argument"]
+        arguments = [parameter.name for parameter in command.params if parameter.param_type_name == "argument"]
         yield " ".join([f"command {name}", *arguments])
-        for option in (each for each in command.params if each.param_type_name == "option" and not each.hidden):
+        for option in (
+            parameter for parameter in command.params if parameter.param_type_name == "option" and not parameter.hidden
+        ):
             yield f"command {name} {option.opts[0]} = {option.default}"
             choices = type(option.default) if isinstance(option.default, enum.Enum) else ()
-            yield from (f"command {name} {option.opts[0]} may be {each}" for each in choices)
+            yield from (f"command {name} {option.opts[0]} may be {choice}" for choice in choices)
 
 
 def results():
@@ -128,8 +132,8 @@ def results():
             with buffer._storage.query(f"SELECT * FROM {view}") as (columns, _):
                 yield from (f"view {view}: column {number} is {name}" for number, name in enumerate(columns, 1))
         with Worker(buffer._storage, "explorer", RunLimits(1, 1), {}):
-            now = buffer._storage.read(status)
-        for key, value in (now | {"workers": now["workers"][0]}).items():
+            run_status = buffer._storage.read(status)
+        for key, value in (run_status | {"workers": run_status["workers"][0]}).items():
             yield f"json status: {key}"
             yield from (f"json status: {key}.{inner}" for inner in (value if isinstance(value, dict) else ()))
     yield from (f"exported column {name}" for name in COLUMNS)

@@ -1,4 +1,4 @@
-"""A program written against a release keeps working. So a line of public.txt may grow, but never goes."""
+"""A program written for a release must keep working, so a line of public.txt may be extended but never removed."""
 
 import pytest
 
@@ -32,8 +32,8 @@ def test_a_run_has_the_public_metrics_and_values_and_a_strategy_its_columns(proj
         "operator": "drop_truncated/dropped",
         "buffer": "waiting",
     }
-    found = {row["name"] for row in project.query("SELECT name FROM metrics")}
-    assert {f"{kind}/{name}" for kind, names in metrics.items() for name in names.split()} <= found
-    fates = project.query("SELECT DISTINCT status, dropped_by, stop_reason FROM experiences WHERE split = 'train'")
+    logged = {row["name"] for row in project.query("SELECT name FROM metrics")}
+    assert {f"{kind}/{name}" for kind, names in metrics.items() for name in names.split()} <= logged
+    endings = project.query("SELECT DISTINCT status, dropped_by, stop_reason FROM experiences WHERE split = 'train'")
     expected = {("trained", None, "eos"), ("dropped", "drop_truncated", "max_response_tokens")}
-    assert {tuple(row.values()) for row in fates} == expected
+    assert {tuple(row.values()) for row in endings} == expected
