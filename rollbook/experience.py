@@ -4,7 +4,7 @@ A workflow runs one or more episodes on a `Task`. Each call to the policy in an 
 is also called a record. The records of one task's episodes form a `Group`. The explorer writes groups to the buffer,
 and the trainer reads them from it.
 
-The three classes come first, then the functions that work on records, and last the validation of their fields.
+The classes come first, then the functions that work on records, and last the validation of their fields.
 """
 
 import json
@@ -48,7 +48,8 @@ class Task:
     row: Mapping[str, Any] = field(default_factory=dict)
     tools: Sequence[Mapping[str, Any]] = ()  # The OpenAI tool schemas in the row's `tools` column.
     workflow: str | None = None  # The workflow for this row, if it overrides the config's.
-    # The columns that are null or contain a null field, with None in those places. `row` may omit them.
+    # The columns that are null or contain a null field, with None in those places. `row` may omit them, but rewards
+    # that were written for TRL expect every column.
     with_nulls: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -65,7 +66,10 @@ class Experience:
 
     A record is immutable, and its fields are validated and copied on construction. The per-token arrays all have the
     same length T, and `logprobs[t]` is the logprob of `tokens[t]` given the tokens before it. The turns of an episode
-    share one copy of their context in memory (see utils/token_arrays.py). docs/records.md has the full reference.
+    share one copy of their context in memory, so the arrays are properties that expand it (see the end of this file).
+
+    `finish_reason` is the API's word for the ending, `stop_reason` is its exact cause, and `truncate_status` says
+    whether the prompt or the response hit a token limit. docs/records.md has the full reference.
     """
 
     tokens: np.ndarray  # [T] The context, followed by the sampled tokens.

@@ -204,7 +204,10 @@ class ReplayPlanner:
             self._next_attempts[row["task_number"]] = row["attempt"] + 1 if row["dropped_by"] == STALE else None
 
     def _rewrite_steps(self, steps: LoggedSteps) -> LoggedSteps:
-        """Return a part of the log for the new run, with markers on the steps that changed or became empty."""
+        """Rewrite these logged steps for the new run.
+
+        Each step after `last_valid_step` gets the metric `replay/changed`, and `replay/skipped` if no record is left.
+        """
         step_of_ack = {ack["id"]: ack["step"] for ack in steps.acks}
         uses = list(self._rewrite_uses(steps, step_of_ack))
         changed = [step for step in step_of_ack.values() if step > self.last_valid_step]

@@ -1,7 +1,6 @@
 """The commands. Each one imports what it needs when it runs, so that `--help`, `sql` and `status` start quickly."""
 
 import atexit
-import contextlib
 import dataclasses
 import enum
 import gc
@@ -187,26 +186,13 @@ def view_command(
     run: Run, port: Annotated[int, typer.Option(min=0, max=65535, help="The port to use. 0 picks a free one.")] = 8765
 ) -> None:
     """Serve a web page for browsing a run. It can be reached from this machine only."""
-    import socket
-
-    import uvicorn
-
-    from rollbook.analysis.viewer.group_detail import TokenDecoder
-    from rollbook.analysis.viewer.server import make_app
+    from rollbook.analysis.viewer import server
     from rollbook.launcher import run_dir
 
     with run_dir.open_readonly(run):  # A wrong RUN should be reported here, and not on the page.
         settings = run_dir.saved_settings(run)
-    decoder = TokenDecoder(f"{run}/model", settings["model"]["path"]) if settings else TokenDecoder()
-    decoder.load()
-    viewer = make_app(run_dir.without_password(run), lambda: run_dir.open_readonly(run), decoder)
-    try:
-        listener = socket.create_server(("127.0.0.1", port))
-    except OSError as error:
-        raise RollbookError(f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Try --port 0.") from error
-    print(f"Open http://127.0.0.1:{listener.getsockname()[1]}/ in a browser. Ctrl-C stops the viewer.", flush=True)
-    with listener, contextlib.suppress(KeyboardInterrupt):
-        uvicorn.Server(uvicorn.Config(viewer, log_level="warning", lifespan="off")).run([listener])
+    models = [f"{run}/model", settings["model"]["path"]] if settings else []
+    server.serve(run_dir.without_password(run), lambda: run_dir.open_readonly(run), models, port)
 
 
 @app.command("apply")
@@ -245,6 +231,7 @@ def replay_command(
     if exit_code := run_worker("trainer", config_path, [], launched=False):
         print(f"To finish the replay: {rollbook_command('train', config_path)}")
         raise typer.Exit(exit_code)
+    # The suggested command runs for at least ten more steps.
     steps = max(config.step_limit, planner.log_summary.step + 10) if config.step_limit else "null"
     print(f"To continue the run: {rollbook_command('run', config_path)} trainer.steps={steps}")
 

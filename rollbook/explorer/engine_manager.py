@@ -30,7 +30,7 @@ class EngineManager:
         """Wait until a colocated trainer has released the GPU, and wake the engine."""
         await self._gpu_lock.take()
 
-    async def sleep(self) -> None:
+    async def release_gpu(self) -> None:
         """Report the idle engine's metrics, and release the GPU to a colocated trainer."""
         await self._reporter.report(now=True)
         await self._gpu_lock.give_up(self.engine)
@@ -54,7 +54,7 @@ class EngineManager:
         await self._subscriber.pause()
         return False
 
-    async def until_new_weights(self, waiting: Coroutine[object, object, None]) -> None:
+    async def wait_unless_new_weights(self, waiting: Coroutine[object, object, None]) -> None:
         """Await `waiting`, but return early if the trainer publishes weights."""
         await self._subscriber.doorbell.interrupt(waiting)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from typing import Any, NamedTuple
 
 from rollbook.config import Config
 from rollbook.coordinator import rollout_scheduler, run_state
@@ -12,16 +13,25 @@ from rollbook.explorer import evaluation
 from rollbook.explorer.engine_manager import manage_engine
 from rollbook.explorer.rollout import RolloutRunner
 from rollbook.explorer.rollout_manager import RolloutManager
+from rollbook.sync.publisher import Announcement
 
 log = logging.getLogger(__name__)
 
-_POLLED_KEYS = (run_state.PUBLISHED, run_state.FINISHED, run_state.EVALUATED, run_state.HALTED, run_state.PLAN)
+
+class _RunState(NamedTuple):
+    """What the explorer polls. Each field is read from the `run_state` key of the same name."""
+
+    published: Announcement | None  # The trainer's newest weights.
+    finished: dict[str, Any] | None  # The mark that a trainer leaves when it ends the run.
+    evaluated: int | None  # The newest policy version that has been evaluated.
+    halted: str | None  # The reason why a worker has aborted the run.
+    plan: dict[str, Any] | None  # The current trainer's id and limits.
 
 
 async def explore(config: Config, worker: Worker, tasks: RunDatasets, expect_trainer: bool) -> None:
     """Generate rollouts until the trainer has finished and its last weights are evaluated. Cancel it to stop early."""
     # A finished run that is being extended still holds its old `finished` mark, which must not end this loop.
-    old_finish = worker.storage.write(rollout_scheduler.start_exploring, worker.limits, len(tasks.train))
+    earlier_finish = worker.storage.write(rollout_scheduler.start_exploring, worker.limits, len(tasks.train))
     async with manage_engine(config, worker) as engine_manager:
         engine = engine_manager.engine
         runner = RolloutRunner(config, engine, before_rollout=engine_manager.wake)
@@ -35,30 +45,30 @@ async def explore(config: Config, worker: Worker, tasks: RunDatasets, expect_tra
 
         with RolloutManager(config, worker, runner, tasks.train) as rollouts:
             while True:
-                state = await asyncio.to_thread(worker.storage.read, run_state.get_many, *_POLLED_KEYS)
-                published, finish, evaluated, abort_message, trainer_plan = state
-                is_finished = finish not in (None, old_finish)
+                state = _RunState(*await asyncio.to_thread(worker.storage.read, run_state.get_many, *_RunState._fields))
+                is_finished = state.finished not in (None, earlier_finish)
                 is_idle = rollouts.all_done()
-                if trainer_plan and rollouts.any_done():
-                    await engine_manager.notify_trainer(trainer_plan["trainer"], is_idle)
-                if abort_message:
-                    raise RollbookError(abort_message)
+                if state.plan and rollouts.any_done():
+                    await engine_manager.notify_trainer(state.plan["trainer"], is_idle)
+                if state.halted:
+                    raise RollbookError(state.halted)
                 if is_finished:
                     rollouts.cancel()
                 if is_idle:
                     await engine_manager.yield_gpu_if_requested()
 
-                if not await engine_manager.sync_weights(published):
-                    continue
-                if tasks.eval and config.evaluation.is_due(engine.version, evaluated, is_finished):
+                if not await engine_manager.sync_weights(state.published):
+                    continue  # The load failed, and `sync_weights` has waited until a retry is due.
+                if tasks.eval and config.evaluation.is_due(engine.version, state.evaluated, is_finished):
                     await evaluate(engine.version)
                 if is_finished:
                     return
 
+                # Each rollout that this starts is generated, scored, filtered and stored in the background.
                 tasks_exhausted = await rollouts.refill(engine.version)
                 if tasks_exhausted and not expect_trainer:
                     log.info("Every task's group is stored, and no trainer is running.")
                     return
                 if not rollouts.running:
-                    await engine_manager.sleep()
-                await engine_manager.until_new_weights(rollouts.wait())
+                    await engine_manager.release_gpu()
+                await engine_manager.wait_unless_new_weights(rollouts.wait())

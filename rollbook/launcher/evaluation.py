@@ -94,7 +94,7 @@ def _evaluate_loss(
     with DistributedLearner(config, alone=True) as learner:
         if weights:
             copy_into(learner.policy.module, dict(weights.read()))
-        evaluation.evaluate(config, worker, learner, datasets, weights.version if weights else 0, final=True)
+        evaluation.evaluate_if_due(config, worker, learner, datasets, weights.version if weights else 0, final=True)
 
 
 def _checkpoint_weights(config: Config, checkpoint: Path) -> "WeightsRef":

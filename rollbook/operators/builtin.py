@@ -89,7 +89,7 @@ class DropDuplicates(Options):
 class LengthPenalty(Options):
     """Subtracts `per_token` from an episode's reward for each token that it sampled."""
 
-    rescales_rewards: ClassVar[bool] = False  # A penalty leaves the step rewards as they are.
+    rescales_rewards: ClassVar[bool] = False  # Otherwise the pipeline would rescale step rewards to match.
 
     per_token: float = Field(0.001, ge=0)
 
@@ -123,7 +123,8 @@ class NormalizeRewards(Options):
         if all_same(rewards):
             return _rescore(experiences, lambda reward, episode: 0.0)
         std = rewards.std() if self.scale else 1.0
-        merged = dict(zip(rewards, merge_ties(rewards.tolist()), strict=True))  # Rounding must not become a signal.
+        # Rewards that differ only by rounding count as equal, so that normalizing does not amplify the difference.
+        merged = dict(zip(rewards, merge_ties(rewards.tolist()), strict=True))
         records = _rescore(experiences, lambda reward, episode: (merged[reward] - rewards.mean()) / std)
         return [step_rewards.rescaled(record, float(1 / std)) for record in records]
 
@@ -139,6 +140,7 @@ class PriorityFromSpread(Options):
 
 def rejected_side(experiences: Records) -> Records:
     """Drop the rejected response of an imported preference pair. SFT runs this operator without being asked."""
+    # An import stores a pair as two records that no policy sampled, with the rewards 1 and 0.
     is_pair = [(record.reward, record.policy_version) for record in experiences] == [(1, None), (0, None)]
     return experiences[:1] if is_pair else experiences
 

@@ -44,7 +44,7 @@ class TransferInitInfo:
     architecture: dict[str, object]
     max_model_len: int
     lora_scale: float
-    takes_turns: bool  # whether the engine is colocated with the trainer
+    colocated: bool  # whether the engine shares its GPU with the trainer
 
 
 class Extension:
@@ -93,7 +93,7 @@ class WeightTransferBackend(WeightTransferEngine):
             raise ValueError("its logprobs are not those of the sampled distribution")
         if model.max_model_len < init_info.max_model_len:
             raise ValueError(f"its context of {model.max_model_len} tokens is less than model.max_model_len")
-        if init_info.takes_turns and self.device.type == "cuda" and not model.enable_sleep_mode:
+        if init_info.colocated and self.device.type == "cuda" and not model.enable_sleep_mode:
             raise ValueError("it cannot give up its memory, as sync.take_turns asks")
         if any(getattr(text_config, key, None) != value for key, value in init_info.architecture.items()):
             raise ValueError(f"it serves {model.model}, which is another model than model.path")

@@ -13,7 +13,10 @@ NCCL_SURVIVES_A_PEER = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TORCH_NCCL_ENABLE_MO
 
 
 def prepare_nccl(peer: str) -> None:
-    """Set NCCL's environment variables. Call this before creating the first group, because they are read only once."""
+    """Set NCCL's environment so that this process survives a dead peer, and uses loopback if the host `peer` does.
+
+    Call this before creating the first process group, because NCCL reads its environment once.
+    """
     on_loopback = {"NCCL_SOCKET_IFNAME": "lo"} if local_address(peer).startswith("127.") else {}
     for name, value in (NCCL_SURVIVES_A_PEER | on_loopback).items():
         os.environ.setdefault(name, value)

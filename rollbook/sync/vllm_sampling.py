@@ -31,7 +31,7 @@ def apply_top_k_top_p(
 
 
 def install() -> None:
-    """Replace the function that all of vLLM's samplers call when they report processed logprobs.
+    """Replace vLLM's `apply_top_k_top_p` with the version that keeps tied tokens, as the trainer does.
 
     A custom logits processor cannot do this, since vLLM's two model runners have different interfaces for those.
     """

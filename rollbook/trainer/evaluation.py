@@ -17,7 +17,7 @@ from rollbook.trainer.offline_data import require_language_model
 log = logging.getLogger(__name__)
 
 
-def evaluate(
+def evaluate_if_due(
     config: Config,
     worker: Worker,
     learner: DistributedLearner,

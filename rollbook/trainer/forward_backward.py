@@ -11,9 +11,9 @@ import torch
 from rollbook.errors import RollbookError
 from rollbook.experience import Experience, Group
 from rollbook.policy.base import Policy
-from rollbook.trainer import losses
+from rollbook.trainer import loss_accumulator
 from rollbook.trainer.dist_context import DistContext, MicroBatches
-from rollbook.trainer.losses import LossAccumulator, LossOutput, LossTerm, ModelOutputs, TokenArrays
+from rollbook.trainer.loss_accumulator import LossAccumulator, LossOutput, LossTerm, ModelOutputs, TokenArrays
 
 log = logging.getLogger(__name__)
 
@@ -150,18 +150,18 @@ class ForwardBackward:
     def score(self, groups: Mapping[int, Group]) -> dict[str, TokenArrays]:
         """Return the `logprobs` of the groups' trained tokens and, if there is a value head, their `values`."""
         records = [record for group in groups.values() for record in group.experiences]
-        lengths = losses.trained_lengths(records)
+        lengths = loss_accumulator.trained_lengths(records)
         scored = [(positions, self._forward(records, positions)) for positions in self._micro_batches(records)]
         results = {}
         for name in ["logprobs", "values"] if self._value_head else ["logprobs"]:
             local: dict[int, np.ndarray] = {}
             for positions, outputs in scored:
                 values = outputs[name].double().cpu().numpy()
-                arrays = losses.split(values, [lengths[position] for position in positions])
+                arrays = loss_accumulator.split(values, [lengths[position] for position in positions])
                 local.update(zip(positions, arrays, strict=False))
             gathered = ChainMap(*self._dist.all_gather_object(local))
             per_record = [gathered.get(position, np.zeros(0)) for position in range(len(records))]
-            results[name] = losses.by_group(per_record, groups)
+            results[name] = loss_accumulator.by_group(per_record, groups)
         return results
 
     def shrink_micro_batches(self, cause: str) -> None:

@@ -21,7 +21,7 @@ from rollbook.trainer.algorithms.base import Algorithm
 from rollbook.trainer.algorithms.sft_dpo import SFT
 from rollbook.trainer.dist_context import SINGLE_PROCESS, DistContext, full_tensor
 from rollbook.trainer.forward_backward import NEW_RUN_MEMORY_HINT, ForwardBackward, OutOfMemory
-from rollbook.trainer.losses import LossTerm, TokenArrays, trained_lengths
+from rollbook.trainer.loss_accumulator import LossTerm, TokenArrays, trained_lengths
 from rollbook.trainer.memory import Budget
 from rollbook.trainer.optimizer import AdamW
 from rollbook.trainer.preparation import make_value_head, prepare, reference_copy, trained_parameters

@@ -13,7 +13,7 @@ from rollbook.sync.publisher import Publisher
 from rollbook.trainer.batch_loader import BatchLoader
 from rollbook.trainer.checkpoints import Checkpoints
 from rollbook.trainer.distributed import DistributedLearner
-from rollbook.trainer.evaluation import evaluate
+from rollbook.trainer.evaluation import evaluate_if_due
 from rollbook.trainer.guards import Guards, check_group_size
 from rollbook.trainer.learner import NonFiniteError
 from rollbook.trainer.resume import resume
@@ -34,9 +34,10 @@ def train(config: Config, worker: Worker, examples: TaskSampler | None, eval_set
     with DistributedLearner(config) as learner, Publisher(config, worker, learner) as publisher:
         checkpoints = Checkpoints(config, worker, learner)
         if not resume(config, worker, loader, learner, checkpoints, publisher):
-            return
-        evaluate(config, worker, learner, eval_sets, loader.last_step)
+            return  # A stop was requested while the logged steps were being redone.
+        evaluate_if_due(config, worker, learner, eval_sets, loader.last_step)
 
+        # Training has stalled when every advantage was 0 for `trainer.max_zero_advantage_steps` steps in a row.
         step_start = time.monotonic()
         while not guards.is_stalled and (batch := loader.next_batch(learner.policy)):
             step = loader.last_step + 1
@@ -55,15 +56,15 @@ def train(config: Config, worker: Worker, examples: TaskSampler | None, eval_set
             if step % config.trainer.save_every == 0:
                 checkpoints.save(step)
                 loader.prune()
-            evaluate(config, worker, learner, eval_sets, step)
+            evaluate_if_due(config, worker, learner, eval_sets, step)
 
         checkpoints.save(loader.last_step)
         if worker.stopping.is_set():
             log.info("The trainer has stopped and saved after step %d.", loader.last_step)
             return
         guards.report_stall()
-        evaluate(config, worker, learner, eval_sets, loader.last_step, final=True)
-        guards.check_trained()
+        evaluate_if_due(config, worker, learner, eval_sets, loader.last_step, final=True)
+        guards.check_trained()  # A run that learned from no batch must not save a model.
         publisher.publish(loader.last_step, last=True)
         with atomic_io.atomic_path(config.run_dir / "model") as folder:
             learner.save(folder)

@@ -32,7 +32,7 @@ _GROUP_MOMENTS = f"""SELECT group_id, min(version) AS version,
     HAVING count(truncate_status) = 0) AS finished GROUP BY group_id HAVING NOT {_EQUAL_REWARDS}"""
 
 
-def cut_offs(stats: RunStats) -> Finding | None:
+def truncated_episodes(stats: RunStats) -> Finding | None:
     truncated = stats.summarize(
         f"""SELECT group_id, policy_version AS version, stop_reason, use_count * trainable_tokens AS trained_tokens,
         substr(response, 1, 60) AS reply FROM experiences WHERE {IS_ROLLOUT} AND truncate_status IS NOT NULL
@@ -58,7 +58,7 @@ def cut_offs(stats: RunStats) -> Finding | None:
     )
 
 
-def repeated_replies(stats: RunStats) -> Finding | None:
+def repeated_responses(stats: RunStats) -> Finding | None:
     """Find episodes that are stuck in a loop. Only the text is compared, so responses that ended normally count too."""
     loops = stats.summarize(
         f"""SELECT group_id, episode_id, min(policy_version) AS version, min(turn) - 2 AS from_turn,
@@ -83,7 +83,7 @@ def repeated_replies(stats: RunStats) -> Finding | None:
     )
 
 
-def collapsed_replies(stats: RunStats) -> Finding | None:
+def collapsed_responses(stats: RunStats) -> Finding | None:
     total = sum(stats.records[version] for version in stats.recent_versions)
     since = min(stats.recent_versions, default=0)
     is_recent = f"{IS_ROLLOUT} AND prompt_tokens > 0 AND response_tokens > 0 AND coalesce(policy_version, 0) >= {since}"
@@ -311,9 +311,9 @@ def _has_inputs(db: Database, group_id: str) -> bool:
 
 
 CHECKS = (
-    cut_offs,
-    repeated_replies,
-    collapsed_replies,
+    truncated_episodes,
+    repeated_responses,
+    collapsed_responses,
     no_reward_spread,
     reward_tracks_length,
     logprob_gap,

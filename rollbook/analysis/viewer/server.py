@@ -1,6 +1,9 @@
 """The viewer's HTTP routes. They are read-only, and private to the page in static/."""
 
+import contextlib
 import json
+import os
+import socket
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
@@ -9,6 +12,7 @@ from pathlib import Path
 from typing import Annotated
 
 import sqlalchemy as sa
+import uvicorn
 from fastapi import Body, FastAPI, Query, Request, Response
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.staticfiles import StaticFiles
@@ -70,6 +74,20 @@ class DoctorJob:
                     self.results.append(result)
         except Exception as error:
             self.error = str(error)
+
+
+def serve(run_name: str, open_storage: OpenStorage, models: list[str], port: int) -> None:
+    """Serve the viewer on loopback until Ctrl-C. The first of `models` with a tokenizer decodes tokens."""
+    decoder = group_detail.TokenDecoder(*models)
+    decoder.load()
+    app = make_app(run_name, open_storage, decoder)
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise RollbookError(f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Try --port 0.") from error
+    print(f"Open http://127.0.0.1:{listener.getsockname()[1]}/ in a browser. Ctrl-C stops the viewer.", flush=True)
+    with listener, contextlib.suppress(KeyboardInterrupt):
+        uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off")).run([listener])
 
 
 def make_app(run_name: str, open_storage: OpenStorage, decoder: group_detail.TokenDecoder) -> FastAPI:

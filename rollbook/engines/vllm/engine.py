@@ -104,7 +104,7 @@ class VllmEngine(LanguageEngine):
             "architecture": {key: getattr(self._text_config, key, None) for key in _ARCHITECTURE_KEYS},
             "max_model_len": self.max_model_len,
             "lora_scale": self._lora.alpha / self._lora.rank if self._lora else 0.0,
-            "takes_turns": self._colocated,
+            "colocated": self._colocated,
         }
         await self._backend.open(init_info)
         self._last_token_time = time.monotonic()
