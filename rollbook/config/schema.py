@@ -76,6 +76,10 @@ class ModelConfig(Options):
     chat_template: str | None = Field(
         None, description="Chat template to use instead of the tokenizer's, as Jinja text or the path of a file."
     )
+    chat_template_kwargs: dict[str, Any] = Field(
+        {}, description="Variables for the chat template, such as `enable_thinking: false` or `reasoning_effort: low`."
+    )
+    trust_remote_code: bool = Field(False, description="Run the Python code that comes with the model's files.")
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="Compute precision. `auto` is bfloat16 on CUDA, else float32. Trained weights stay float32."
     )
@@ -92,6 +96,9 @@ class ModelConfig(Options):
 
 class ExampleColumns(Options):
     prompt_key: str | None = Field(None, description="Column that holds the prompt. Common names are detected.")
+    prompt_template: str | None = Field(
+        None, description="Text that builds the prompt from several columns, each named in braces, as in `{question}`."
+    )
     response_key: str | None = Field(None, description="Column that holds the target response, for SFT.")
 
 
@@ -131,6 +138,10 @@ class TasksConfig(TaskColumns):
     eval_path: DataSource | None = Field(None, description="Held-out tasks, evaluated before and after training.")
     sources: list[TaskSet] = Field([], description="Several named and weighted datasets, instead of `tasks.path`.")
     shuffle: bool = Field(False, description="Shuffle the rows in each epoch. The order depends on `seed`.")
+    sampler: Component = Field(
+        None, description="Chooses each task by the earlier rewards: `curriculum` or your own. By default, in order."
+    )
+    candidates: PositiveInt = Field(8, le=1024, description="Number of rows that `tasks.sampler` compares in a draw.")
     epochs: PositiveInt | None = Field(
         None, description="Number of passes over the tasks. The run trains on all unless `trainer.steps` ends it first."
     )
@@ -289,6 +300,9 @@ class TrainerConfig(Options):
     )
     weight_decay: Float = Field(0.0, ge=0, description="Weight decay of the AdamW optimizer.")
     max_grad_norm: Float = Field(1.0, gt=0, description="Gradients are clipped to this norm.")
+    router_loss_coef: Float = Field(
+        0.0, ge=0, description="Weight of the load-balancing loss of a mixture-of-experts model. 0 disables it."
+    )
     max_logprob_gap: Float | None = Field(
         None,
         gt=0,
