@@ -31,7 +31,7 @@ def tokenize_example(task: Task, group_id: str, tokenizer: ChatTokenizer, max_to
     """
     try:
         if task.answer is None:
-            records = [tokenize_conversation(tokenizer, task.prompt, task.tools, max_tokens, task.id)]
+            records = records_from_messages(tokenizer, task.prompt, task.tools, max_tokens=max_tokens, task_id=task.id)
         else:
             records = [
                 tokenize_conversation(tokenizer, [*task.prompt, *response], task.tools, max_tokens, task.id, reward)
@@ -60,6 +60,21 @@ def check_template(dataset: TaskDataset, tokenizer: ChatTokenizer) -> None:
             tokenize_example(dataset[row], "sample", tokenizer, 0)
         except ConfigError as error:
             raise ConfigError(f"{dataset.source_name}, row {row + 1}: {error}") from error
+
+
+def records_from_messages(
+    tokenizer: ChatTokenizer,
+    messages: Sequence[Message],
+    tools: Tools = (),
+    *,
+    max_tokens: int,
+    task_id: str | None = None,
+    episode_id: str = "example",
+    reward: float | None = None,
+) -> list[Experience]:
+    """Return the records of one episode that train a written conversation's assistant turns."""
+    record = tokenize_conversation(tokenizer, messages, tools, max_tokens, task_id, reward)
+    return [record]
 
 
 def tokenize_conversation(
