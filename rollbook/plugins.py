@@ -58,6 +58,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "math": "explorer.rewards:math",
         "trl": "explorer.rewards:Trl",
     },
+    "sampler": {"curriculum": "data.curriculum:Curriculum"},
     "storage": {
         "file": "buffer.storages:FileStorageConfig",
         "queue": "buffer.storages:QueueStorageConfig",
@@ -84,9 +85,12 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "tool_agent": "explorer.workflows:ToolAgent",
     },
 }
-_ARGUMENT_COUNTS = {"operator": 1, "reward": 2, "workflow": 2}  # the positional arguments that Rollbook passes
+_ARGUMENT_COUNTS = {"operator": 1, "reward": 2, "sampler": 3, "workflow": 2}  # the positional arguments passed
 _TRL_ARGUMENTS = {"prompts", "completions", "completion_ids"}
-SUPPLIED = {"reward": ("messages", "records"), "tool": ("task",)}  # keywords passed to functions that declare them
+SUPPLIED = {  # the keywords that are passed to functions that declare them
+    "reward": ("messages", "records", "reasoning", "content"),
+    "tool": ("task",),
+}
 
 COPIES = "ROLLBOOK_PLUGIN_COPIES"  # the environment variable for the root folder of plugin files copied by Ray
 
