@@ -20,6 +20,7 @@ DEFAULT_STEPS = 100
 # The keys that name components, and the kind of component that each one names.
 COMPONENTS = {
     "model.policy": "policy",
+    "tasks.sampler": "sampler",
     "explorer.engine": "engine",
     "explorer.workflow": "workflow",
     "explorer.reward": "reward",
@@ -478,6 +479,12 @@ class Config(Options):
         return self
 
     @model_validator(mode="after")
+    def _check_sampler_has_rewards(self) -> Self:
+        if self.tasks.sampler is not None and self.purpose != "rollouts":
+            raise ValueError("tasks.sampler chooses tasks by their rewards, so it needs an algorithm with rollouts.")
+        return self
+
+    @model_validator(mode="after")
     def _drop_unused_default_reward(self) -> Self:
         if "reward" not in self.explorer.model_fields_set and not self._algorithm_class().needs_reward:
             vars(self)["explorer"] = self.explorer.model_copy(update={"reward": []})
@@ -534,7 +541,9 @@ class Config(Options):
             if not section:
                 yield from ((kind, spec) for spec in getattr(self, name))
             elif kind not in ("workflow", "reward"):  # Each dataset may have its own, so these follow below.
-                yield kind, getattr(getattr(self, section), name)
+                spec = getattr(getattr(self, section), name)
+                if spec is not None or kind != "sampler":  # Only the sampler is optional.
+                    yield kind, spec
         for defaults, task_sets in ((self.explorer, self.tasks.sources), (self.evaluator(), self.evaluation.sets)):
             for explorer in (defaults, *map(defaults.for_set, task_sets)):
                 yield "workflow", explorer.workflow

@@ -9,7 +9,7 @@ import json
 import os
 import tempfile
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -142,6 +142,15 @@ class TaskDataset(Sequence[Task]):
             )
         _check_workflow(name)
         return name
+
+
+def column_value(row: Mapping[str, Any], column: str) -> object:
+    """Return a row's value in a column, or in a nested one such as `extra_info.level`. An empty cell gives None."""
+    cells, name = normalize_keys(dict(row)), normalize_name(column)
+    outer, _, inner = name.partition(".")
+    if name not in cells and isinstance(cells.get(outer), dict):
+        return column_value(cells[outer], inner)
+    return None if cells.get(name) == "" else cells.get(name)
 
 
 def _template_features(task: Task) -> tuple[bool, ...]:

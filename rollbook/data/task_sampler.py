@@ -9,9 +9,10 @@ from typing import Self
 
 import numpy as np
 
+from rollbook import plugins
 from rollbook.config.schema import Config, ExplorerConfig, TaskSet
-from rollbook.data.dataset import TaskDataset
-from rollbook.errors import ConfigError
+from rollbook.data.dataset import TaskDataset, column_value
+from rollbook.errors import ConfigError, suggest
 from rollbook.experience import Task
 
 CYCLE_DRAWS = 10_000  # The order in which datasets are interleaved repeats after about this many draws.
@@ -41,6 +42,16 @@ class TaskSampler:
         task = self.datasets[index][self._cached_permutation(index, epoch)[row] if self._shuffle else row]
         return task, f"{task.id}:{epoch}"
 
+    def candidates(self, number: int, count: int, rng: np.random.Generator) -> list[Task]:
+        """Return up to `count` different random tasks, from the dataset whose turn this number is."""
+        dataset = self.datasets[self._cycle[number % len(self._cycle)][0]]
+        return [dataset[row] for row in rng.choice(len(dataset), min(count, len(dataset)), replace=False)]
+
+    def by_id(self, task_id: str) -> Task:
+        name, _, row = task_id.rpartition(":")
+        task: Task = next(dataset for dataset in self.datasets if dataset.settings.name == name)[int(row)]
+        return task
+
     def _permutation(self, index: int, epoch: int) -> np.ndarray:
         name_hash = zlib.crc32(self.datasets[index].settings.name.encode())
         return np.random.default_rng([self._seed, name_hash, epoch]).permutation(len(self.datasets[index]))
@@ -56,6 +67,7 @@ class RunDatasets:
         if not config.train_sets():
             raise ConfigError("'tasks.path' is required: it names the tasks, or the examples to learn from.")
         datasets = [_read_dataset(task_set, config, config.explorer) for task_set in config.train_sets()]
+        _check_cohort_column(config, datasets)
         return cls(TaskSampler(datasets, config.tasks.shuffle, config.seed), read_eval_datasets(config))
 
     def __iter__(self) -> Iterator[TaskDataset]:
@@ -84,6 +96,18 @@ def read_datasets_for(role: str, config: Config) -> RunDatasets | None:
 
 def read_eval_datasets(config: Config) -> list[TaskDataset]:
     return [_read_dataset(task_set, config, config.evaluator()) for task_set in config.eval_sets()]
+
+
+def _check_cohort_column(config: Config, datasets: Sequence[TaskDataset]) -> None:
+    """Reject a `by` that names no column. The curriculum would otherwise run without its shared priors."""
+    if config.tasks.sampler is None:
+        return
+    name, options = plugins.split("sampler", config.tasks.sampler)
+    if name != "curriculum" or not (column := options.get("by")):
+        return
+    if all(column_value(task.row, column) is None for dataset in datasets for task in dataset):
+        hint = suggest(column, [name for dataset in datasets for name in dataset[0].row])
+        raise ConfigError(f"No task has a value in the column '{column}' (tasks.sampler.by). {hint}")
 
 
 def _read_dataset(task_set: TaskSet, config: Config, explorer: ExplorerConfig) -> TaskDataset:

@@ -39,7 +39,7 @@ def record_edits(config: Config, role: str, datasets: RunDatasets | None, storag
 def _components(config: Config, role: str, datasets: RunDatasets | None) -> Iterator[tuple[str, plugins.Spec]]:
     """Yield the kind and the spec of each distinct component that this worker runs."""
     has_explorer = config.purpose == "rollouts" and config.train_sets()
-    kinds = ("workflow", "reward") if role == "explorer" else ("algorithm", "strategy")
+    kinds = ("sampler", "workflow", "reward") if role == "explorer" else ("algorithm", "strategy")
     runs_operators = role == "explorer" or not has_explorer
     seen = []
     for kind, spec in config.components():
