@@ -245,7 +245,7 @@ def test_older_names_are_accepted_with_a_warning(project, older, name, caplog):
         (["launcher.explorer.gpus=0.5"], "whole numbers"),
         (["launcher.rank=2"], "Did you mean 'launcher.ranks'"),
         (["explorer.engine={name: vllm, url: 'http://127.0.0.1:1', tensor_parallel_size: 2}"], "server's command line"),
-        (["explorer.engine={name: vllm, arguments: {logprobs_mode: raw_logprobs}}"], "follows from the rest"),
+        (["explorer.engine={name: vllm, arguments: {logprobs_mode: raw_logprobs}}"], "sets it from other config keys"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(project, overrides, cause):
