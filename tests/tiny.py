@@ -19,6 +19,7 @@ TEMPLATE = (
 
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 GROUPED = SIZES | {"num_key_value_heads": 2, "head_dim": 8}
+WINDOWED = GROUPED | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 ON_THE_TREE = {
     "llama": ("llama", GROUPED | {"tie_word_embeddings": True}),
     "qwen2": ("qwen2", GROUPED),
@@ -26,10 +27,7 @@ ON_THE_TREE = {
     "olmo_in_place": ("olmo", SIZES | {"clip_qkv": 0.3}),
     "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4}),
     "mistral_sliding": ("mistral", GROUPED | {"sliding_window": 5}),
-    "gemma3_mixed": (
-        "gemma3_text",
-        GROUPED | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
-    ),
+    "gemma3_mixed": ("gemma3_text", WINDOWED),
 }
 OFF_THE_TREE = {
     "gemma2_softcap": ("gemma2", GROUPED),
@@ -39,6 +37,32 @@ OFF_THE_TREE = {
     "lfm2_convolution": ("lfm2", GROUPED | {"layer_types": ["conv", "full_attention"]}),
 }
 ARCHITECTURES = ON_THE_TREE | OFF_THE_TREE
+
+HYBRID = GROUPED | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 24}
+# A test asks for these by name. They are kept out of `ARCHITECTURES`, over which many tests are repeated.
+FAMILIES = {
+    "qwen3_5": ("qwen3_5_text", HYBRID),
+    "qwen3_5_moe": ("qwen3_5_moe_text", HYBRID | SHARED_EXPERT),
+    "qwen3_next": ("qwen3_next", HYBRID | SHARED_EXPERT),
+    "qwen3_moe": ("qwen3_moe", GROUPED | EXPERTS),
+    "mixtral": ("mixtral", GROUPED | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "gpt_oss": ("gpt_oss", WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "glm4_moe": ("glm4_moe", GROUPED | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}),
+    "gemma4": (
+        "gemma4_text",
+        WINDOWED
+        | {"global_head_dim": 16, "final_logit_softcapping": 3.0}
+        | {"vocab_size_per_layer_input": len(TOKENS), "hidden_size_per_layer_input": 8},
+    ),
+}
 
 
 def tokenizer(template=TEMPLATE):
@@ -51,7 +75,7 @@ def tokenizer(template=TEMPLATE):
 
 
 def config(architecture="llama"):
-    kind, options = ARCHITECTURES[architecture]
+    kind, options = (FAMILIES | ARCHITECTURES)[architecture]
     shared = {"vocab_size": len(TOKENS), "max_position_embeddings": 1024, "initializer_range": 0.1}
     return transformers.AutoConfig.for_model(
         kind, bos_token_id=BOS, eos_token_id=END, pad_token_id=None, **shared, **options
