@@ -93,8 +93,11 @@ class Experience:
     turn: int = 0
     inputs: Mapping[str, np.ndarray] = field(default_factory=dict)  # Other policy inputs, such as images.
     info: dict[str, Any] = field(default_factory=dict)  # Any JSON.
+    # The roles and order of the call's messages, as conversation.py encodes them. It is set with `replace`.
+    message_layout: str | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
+        vars(self)["message_layout"] = None
         _validate(self, FIELDS)
 
     def replace(self, **changes: Any) -> Self:
@@ -133,13 +136,18 @@ class Group:
         vars(self).update(experiences=records, priority=require_finite("priority", self.priority))
 
 
+@dataclass(frozen=True, kw_only=True)
+class WrittenGroup(Group):
+    """An example to imitate in a run that trains on rollouts. It is from `trainer.expert`, or an operator added it."""
+
+
 def source_of(task: Task) -> str | None:
     """Return the name of the dataset that a task came from, or None if the task was made by hand."""
     return task.source if isinstance(task, DatasetTask) else None
 
 
 def is_expert_group(group_id: str) -> bool:
-    """Return whether a group is an example from `trainer.expert`. The stored format records that in the id alone."""
+    """Return whether a group is an example from `trainer.expert`."""
     return group_id.startswith(f"{EXPERT}:")
 
 

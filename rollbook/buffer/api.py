@@ -133,7 +133,10 @@ class Lease:
         self._ended = False
 
     def ack(self, step: int | None = None, *, priorities: Mapping[str, float] | None = None) -> None:
-        """Confirm that the groups were used, and log the use under `step`. `priorities` sets new ones by group id."""
+        """Confirm that the groups were used. `priorities` sets new ones by group id.
+
+        `training_log` shows the use under `step`, but a run's trainer never takes that for one of its own steps.
+        """
         batch = self._batch
         priorities = priorities or {}
         pk_by_id = {group.id: group_pk for group, group_pk in zip(batch.groups, batch.group_pks, strict=True)}
@@ -141,7 +144,7 @@ class Lease:
             raise ValueError(f"priorities names groups that are not in this lease: {', '.join(sorted(unknown))}")
         by_pk = {pk_by_id[group_id]: require_finite("priority", value) for group_id, value in priorities.items()}
         step = None if step is None else operator.index(step)
-        use = leases.Ack(self._token, batch.group_pks, batch.record_ids, self._max_uses, step, priorities=by_pk)
+        use = leases.Ack(self._token, batch.group_pks, batch.record_ids, self._max_uses, None, None, by_pk, step)
         if self._end(leases.ack, use):
             self._buffer._releases_since_ack = 0
             retention.enforce(self._buffer._storage, self._buffer._keep_steps)

@@ -22,10 +22,20 @@ _RELEASE_AS_USED = _RELEASE.values(
     last_used=sa.bindparam("ack_id", 0, sa.BigInteger),
     state=sa.case((groups.c.use_count + 1 >= sa.bindparam("max_uses", 1), schema.CONSUMED), else_=groups.c.state),
 )
-_NEW_ACK = acks.insert().values(step=sa.bindparam("ack_step", None), lease=_TOKEN, created_at=NOW).returning(acks.c.id)
+_NEW_ACK = (
+    acks.insert()
+    .returning(acks.c.id)
+    .values(
+        step=sa.bindparam("ack_step", None), outside_step=sa.bindparam("named_step", None), lease=_TOKEN, created_at=NOW
+    )
+)
 _UPDATE_ONE = groups.update().where(groups.c.seq == sa.bindparam("group_pk"))
 _REOPEN = groups.update().values(
-    state=sa.case((groups.c.screened_by.is_(None), schema.UNFILTERED), else_=schema.READY),
+    state=sa.case(
+        (groups.c.parent_id.is_not(None), schema.ADDED),
+        (groups.c.screened_by.is_(None), schema.UNFILTERED),
+        else_=schema.READY,
+    ),
     last_used=sa.case((groups.c.use_count == 0, 0), else_=groups.c.last_used),
     dropped_by=None,
 )
@@ -39,9 +49,10 @@ class Ack:
     group_pks: list[int]
     record_ids: list[int]
     max_uses: int
-    step: int | None
+    step: int | None  # The trainer's step, or None if another reader used the groups.
     advantages: Sequence[float] | None = None  # One for each entry of `record_ids`.
     priorities: Mapping[int, float] = field(default_factory=dict)  # New priorities, by the group's primary key.
+    outside_step: int | None = None  # The step that another reader named. It appears only in `training_log`.
 
 
 def lease(
@@ -75,7 +86,7 @@ def ack(db: Database, use: Ack) -> int | None:
     """
     if db.retrying and db.execute(sa.select(acks.c.id).where(acks.c.step == use.step, acks.c.lease == use.token)).all():
         return None
-    [(ack_id,)] = db.fetch(_NEW_ACK, ack_step=use.step, token=use.token)
+    [(ack_id,)] = db.fetch(_NEW_ACK, ack_step=use.step, named_step=use.outside_step, token=use.token)
     still_held = db.fetch(_RELEASE_AS_USED, seqs=use.group_pks, token=use.token, ack_id=ack_id, max_uses=use.max_uses)
     if len(still_held) != len(use.group_pks):
         raise LeaseLost("The lease expired before its ack, so the ack was refused. Lease with a longer ttl.")
@@ -89,7 +100,7 @@ def ack(db: Database, use: Ack) -> int | None:
 
 def drop(db: Database, group_pks: list[int], reason: str) -> None:
     """Mark groups as dropped, so that no reader leases them. Their records stay in the buffer."""
-    readable = _UPDATE_LISTED.where(groups.c.state.in_((schema.UNFILTERED, schema.READY)))
+    readable = _UPDATE_LISTED.where(groups.c.state.in_((schema.UNFILTERED, schema.READY, schema.ADDED)))
     last_used = sa.case((groups.c.use_count == 0, LAST_ACK_ID + 1), else_=groups.c.last_used)
     statement = readable.values(state=schema.DROPPED, dropped_by=reason, last_used=last_used, **NO_LEASE)
     db.execute(statement, {"seqs": group_pks})

@@ -20,7 +20,7 @@ from rollbook.buffer.schema import EVAL, LAST_GROUP_PK, PRUNED, Row, groups, in_
 from rollbook.buffer.serialization import CorruptPayload
 from rollbook.buffer.storages.base import Storage
 from rollbook.buffer.storages.database import Database
-from rollbook.experience import MAX_GROUP_RECORDS, Experience, Group, construct_unchecked, is_expert_group
+from rollbook.experience import MAX_GROUP_RECORDS, Experience, Group, WrittenGroup, construct_unchecked
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,9 @@ PAGE_SIZE = 16  # The number of groups that `pages` holds in memory at once.
 _GROUPS = (
     sa.select().outerjoin_from(groups, payloads, payloads.c.group_seq == groups.c.seq).where(in_list(groups.c.seq))
 )
-_PAYLOADS = _GROUPS.add_columns(groups.c.seq, groups.c.id, groups.c.priority, payloads.c.verdict, payloads.c.data)
+_PAYLOADS = _GROUPS.add_columns(
+    groups.c.seq, groups.c.id, groups.c.priority, groups.c.written, payloads.c.verdict, payloads.c.data
+)
 _GROUP_ROWS = _GROUPS.add_columns(groups, payloads.c.verdict).order_by(groups.c.seq)
 _RECORDS = sa.select(records.c.group_seq, records.c.id).where(in_list(records.c.group_seq))
 _TEXTS = _RECORDS.add_columns(records.c.prompt_of, records.c.prompt, records.c.response)
@@ -66,9 +68,14 @@ class StoredGroup:
         return self.row["state"] == EVAL
 
     @property
+    def written(self) -> bool:
+        """Whether the group is a `WrittenGroup`. No reward or operator runs on those."""
+        return bool(self.row["written"])
+
+    @property
     def expert(self) -> bool:
-        """Whether the group is a demonstration from `trainer.expert`. No reward or operator runs on those."""
-        return is_expert_group(self.row["id"])
+        """Whether the group is an example from `trainer.expert`."""
+        return self.written and self.row["added_by"] is None
 
     @property
     def generated(self) -> Sequence[Experience]:
@@ -93,7 +100,7 @@ def load_groups(db: Database, group_pks: list[int], as_generated: bool = False) 
     batch = LoadedBatch()
     media_cache: dict[str, np.ndarray] = {}
     for group_pk in group_pks:
-        _, group_id, priority, packed_result, payload = rows[group_pk]
+        _, group_id, priority, written, packed_result, payload = rows[group_pk]
         try:
             if payload is None:
                 raise CorruptPayload("its payload is missing")
@@ -104,7 +111,7 @@ def load_groups(db: Database, group_pks: list[int], as_generated: bool = False) 
             batch.corrupt[group_pk] = f"group {group_id} is corrupt: {error}"
             continue
         values = {"id": group_id, "experiences": tuple(kept.values()), "priority": priority}
-        batch.groups.append(construct_unchecked(Group, values))
+        batch.groups.append(construct_unchecked(WrittenGroup if written else Group, values))
         batch.group_pks.append(group_pk)
         batch.record_ids += [group_pk * MAX_GROUP_RECORDS + position for position in kept]
     return batch

@@ -11,7 +11,7 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
-FORMAT = "1"  # The revision of the newest migration.
+FORMAT = "2"  # The revision of the newest migration.
 VERSION_TABLE = "rollbook_format"
 OLDEST_CHECKPOINT = "oldest_checkpoint"  # The `run_state` key for that checkpoint's step. Step 0 is the base model.
 
@@ -23,6 +23,7 @@ CONSUMED = 3  # It has been used `max_uses` times.
 DROPPED = 4
 EVAL = 5
 PRUNED = 6  # Retention has deleted its records. The row remains, so that its id cannot be put again.
+ADDED = 7  # An operator added it. It joins a batch on top of `groups_per_step`, so flow control ignores it.
 
 # This means UNFILTERED or READY. The `+ 0` makes the planner skip `groups_by_state` and use the strategy's index.
 READABLE = "state + 0 < 2"
@@ -57,7 +58,13 @@ groups = sa.Table(
     sa.Column("task_number", sa.BigInteger),
     sa.Column("attempt", sa.Integer),
     _required("created_at", sa.Double),
+    sa.Column("source", sa.Text),  # The name of the dataset that its task came from.
+    sa.Column("explorer", sa.Text),  # The `Worker.name` of the explorer that generated it.
+    sa.Column("parent_id", sa.Text),  # If an operator added the group, the id of the group that it was filtering.
+    sa.Column("added_by", sa.Text),  # The name of that operator.
+    sa.Column("written", sa.SmallInteger),  # 1 for a `WrittenGroup`, and otherwise null.
     sa.Index("groups_by_state", "state", "use_count", "last_used"),
+    sa.Index("groups_by_parent", "parent_id"),  # It holds only the groups that have a parent.
 )
 
 # The columns that users query. A record's `id` is `group_seq * MAX_GROUP_RECORDS` plus its position in the group.
@@ -84,6 +91,7 @@ records = sa.Table(
     sa.Column("prompt", sa.Text),
     _required("response", sa.Text),
     sa.Index("records_by_group", "group_seq"),
+    sa.Index("records_without_reward", "episode_id"),  # It holds only those with an `episode_id` and no `raw_reward`.
 )
 
 # The trainer reads these blobs: `data` is the group as generated, and `verdict` is its packed `FilterResult`.
@@ -116,9 +124,10 @@ acks = sa.Table(
     "acks",
     metadata,
     sa.Column("id", _Id, primary_key=True),
-    sa.Column("step", sa.BigInteger),
+    sa.Column("step", sa.BigInteger),  # The trainer's step.
     _required("lease", sa.Text),
     _required("created_at", sa.Double),
+    sa.Column("outside_step", sa.BigInteger),  # The step that a `Lease.ack` named. The trainer never redoes it.
     sa.Index("acks_by_step", "step"),
 )
 
@@ -183,6 +192,112 @@ task_failures = sa.Table(
     _required("error", sa.Text),
     _required("traceback", sa.Text),
     _required("created_at", sa.Double),
+)
+
+# A task is stored at its first use, and is never pruned. A held-out task may have the id of a training task.
+task_rows = sa.Table(
+    "task_rows",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    _required("source", sa.Text),
+    sa.Column("split", sa.Text, primary_key=True),  # "train" or "eval"
+    sa.Column("prompt", sa.Text),
+    sa.Column("answer", sa.Text),
+    _required("data", sa.Text),  # JSON: the dataset's row, without its media.
+)
+
+# Each task number has one row, which is never pruned.
+task_draws = sa.Table(
+    "task_draws",
+    metadata,
+    sa.Column("number", _Id, primary_key=True, autoincrement=False),
+    _required("task_id", sa.Text),
+    sa.Column("cohort", sa.Text),  # Tasks with the same value in the sampler's `by` column share one.
+    sa.Column("policy_version", sa.Integer),
+    sa.Column("rewards", sa.Text),  # JSON: each episode's raw reward. It is null until the visit's group is stored.
+    sa.Column("mean_reward", sa.Double),
+    sa.Index("task_draws_by_task", "task_id", "number"),
+    sa.Index("task_draws_by_cohort", "cohort", "number"),
+)
+
+# Each write to an operator's state is a new row, so that a replay can leave out those of the groups that it omits.
+operator_state = sa.Table(
+    "operator_state",
+    metadata,
+    sa.Column("id", _Id, primary_key=True),  # The order of the writes.
+    _required("operator", sa.Text),
+    _required("key", sa.Text),
+    _required("value", sa.Text),  # JSON
+    _required("group_id", sa.Text),  # The group whose filter result the write was committed with.
+    sa.Index("operator_state_by_key", "operator", "key", "id"),
+    sa.Index("operator_state_by_group", "group_id"),
+)
+
+# These are the episodes of agents that call a server. They wait here until they are rewarded and put into a group.
+episodes = sa.Table(
+    "episodes",
+    metadata,
+    sa.Column("seq", _Id, primary_key=True),  # The arrival order.
+    sa.Column("id", sa.Text, nullable=False, unique=True),
+    sa.Column("key_hash", sa.Text, unique=True),  # The API key itself is never stored.
+    sa.Column("task_id", sa.Text),
+    sa.Column("group_name", sa.Text),  # The group that the client asked for.
+    _required("status", sa.Text),  # "open", "ended" or "grouped"
+    sa.Column("reward", sa.Double),
+    sa.Column("group_id", sa.Text),
+    sa.Column("info", sa.Text),  # JSON
+    sa.Column("expires_at", sa.Double),
+    _required("created_at", sa.Double),
+    sa.Index("episodes_by_status", "status", "group_name"),
+    sa.Index("episodes_by_expiry", "status", "expires_at"),
+)
+
+# Grouping an episode clears the last three columns of its calls. The rows remain, since a reward may name a call.
+calls = sa.Table(
+    "calls",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),  # The id of the completion.
+    _required("episode_id", sa.Text),
+    _required("turn", sa.Integer),
+    sa.Column("parent", sa.Text),  # The call whose tokens this one extends.
+    sa.Column("digest", sa.Text),  # A hash of its tools, messages and response, by which a later call finds it.
+    sa.Column("policy_version", sa.Integer),
+    sa.Column("dropped_by", sa.Text),  # Why it must not train, such as that its client had gone.
+    _required("created_at", sa.Double),
+    sa.Column("prompt", sa.Text),
+    sa.Column("response", sa.Text),
+    sa.Column("data", sa.LargeBinary),  # The rest of its record, with only the tokens and media beyond the parent's.
+    sa.Index("calls_by_episode", "episode_id", "turn"),
+)
+
+# These rewards came after their episodes had been stored without one.
+late_rewards = sa.Table(
+    "late_rewards",
+    metadata,
+    sa.Column("episode_id", sa.Text, primary_key=True),
+    _required("group_seq", sa.BigInteger),
+    _required("reward", sa.Double),
+    _required("created_at", sa.Double),
+)
+
+setting_changes = sa.Table(
+    "setting_changes",
+    metadata,
+    sa.Column("step", sa.BigInteger, primary_key=True),  # The first step with the new value.
+    sa.Column("key", sa.Text, primary_key=True),
+    _required("old_value", sa.Text),  # JSON
+    _required("new_value", sa.Text),  # JSON
+    _required("created_at", sa.Double),
+)
+
+# Explorers that share an evaluation claim its tasks here. A claim without a worker or a result waits to be run.
+evaluation_claims = sa.Table(
+    "evaluation_claims",
+    metadata,
+    sa.Column("policy_version", sa.Integer, primary_key=True),
+    sa.Column("task_id", sa.Text, primary_key=True),
+    sa.Column("worker", sa.Text),
+    sa.Column("result", sa.Text),  # JSON: what the task adds to the evaluation's metrics.
 )
 
 

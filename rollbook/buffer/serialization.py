@@ -171,7 +171,10 @@ def _encode(records: Sequence[Experience]) -> tuple[object, list[TokenArray], li
             arrays.append(joined[mask])
             layouts[name] = "mask", absent
     input_types = [(dtype, shape) for dtype, shape, _ in input_indices]
-    return [headers, token_dtype, len(edges), layouts, input_types], arrays, [data for _, _, data in input_indices]
+    header = [headers, token_dtype, len(edges), layouts, input_types]
+    if any(message_layouts := [record.message_layout for record in records]):
+        header.append(message_layouts)
+    return header, arrays, [data for _, _, data in input_indices]
 
 
 def _skip_when_packing(arrays: Sequence[TokenArray | None]) -> int:
@@ -186,7 +189,7 @@ def _skip_when_packing(arrays: Sequence[TokenArray | None]) -> int:
 
 def unpack(blob: bytes, texts: Sequence[tuple[str, str]]) -> list[Experience]:
     """Rebuild records from their payload, and from their prompts and responses in the `records` table."""
-    (raw_headers, token_dtype, edge_count, layouts, input_types), offset = decode_frame(blob)
+    (raw_headers, token_dtype, edge_count, layouts, input_types, *message_layouts), offset = decode_frame(blob)
     headers = list(map(_RecordHeader._make, raw_headers))
     if len(headers) != len(texts):
         raise CorruptPayload(f"{len(texts)} of its {len(headers)} records are in the table")
@@ -228,6 +231,7 @@ def unpack(blob: bytes, texts: Sequence[tuple[str, str]]) -> list[Experience]:
     for position, (header, (prompt, response)) in enumerate(zip(headers, texts, strict=True)):
         values = dict(zip(_SCALAR_FIELDS, header.scalars, strict=True))
         values.update(logprobs=None, token_versions=None, step_rewards=None)
+        values["message_layout"] = message_layouts[0][position] if message_layouts else None
         window = slice(windows.starts[position], windows.starts[position + 1])
         for name, array in joined.items():
             values[name] = after_zeros(skips[position], array[window])

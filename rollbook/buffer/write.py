@@ -13,7 +13,7 @@ from rollbook.buffer.schema import LAST_ACK_ID, NOW, Row, groups, in_list, paylo
 from rollbook.buffer.serialization import packed_array_bytes
 from rollbook.buffer.storages.database import Database
 from rollbook.errors import BufferFull, StorageError
-from rollbook.experience import MAX_GROUP_RECORDS, Experience, Group, token_count
+from rollbook.experience import MAX_GROUP_RECORDS, Experience, Group, WrittenGroup, token_count
 from rollbook.media import digest, is_media_input
 from rollbook.utils.text import sanitize_optional_text, sanitize_text, sanitized_json
 
@@ -27,13 +27,17 @@ _NOW_AND_LAST_ACK = sa.select(NOW, LAST_ACK_ID)
 
 @dataclass(frozen=True)
 class GroupInsert:
-    """A group to store, with the result of the operators and the task that it came from, if those are known."""
+    """A group to store, with the result of the operators and where it came from, as far as those are known."""
 
     group: Group
     filter_result: FilterResult | None = None
     evaluation: bool = False
     task_number: int | None = None
     attempt: int | None = None
+    source: str | None = None  # The name of the dataset that its task came from.
+    explorer: str | None = None  # The `Worker.name` of the explorer that generated it.
+    parent_id: str | None = None  # If an operator added the group, the id of the group that it was filtering.
+    added_by: str | None = None  # The name of that operator.
 
     @property
     def dropped_by(self) -> str | None:
@@ -70,12 +74,12 @@ def put(db: Database, inserts: Sequence[GroupInsert], capacity: int | None = Non
     return [group_pk for group_pk, _ in inserted]
 
 
-def put_filter_result(db: Database, group_pk: int, generated: Sequence[Experience], result: FilterResult) -> None:
-    """Store the result of the operators for a stored group, unless the group has received one since it was read."""
+def put_filter_result(db: Database, group_pk: int, generated: Sequence[Experience], result: FilterResult) -> bool:
+    """Store the result of the operators for a stored group. Return False if it has received one since it was read."""
     last_ack_id = db.execute(sa.select(LAST_ACK_ID)).scalar_one()
     if_unfiltered = groups.update().where(groups.c.seq == group_pk, groups.c.state == schema.UNFILTERED)
     if not db.execute(if_unfiltered.values(_filtered_group_columns(result, last_ack_id))).rowcount:
-        return
+        return False
     db.execute(payloads.update().where(payloads.c.group_seq == group_pk).values(verdict=result.pack(generated)))
     rows = [
         {
@@ -88,6 +92,7 @@ def put_filter_result(db: Database, group_pk: int, generated: Sequence[Experienc
         for position, (record, dropped_by) in enumerate(zip(result.records, result.dropped_by, strict=True))
     ]
     db.execute(records.update().where(records.c.id == sa.bindparam("record_id")), rows)
+    return True
 
 
 def count_groups(db: Database, limit: int, *conditions: sa.ColumnElement[bool]) -> int:
@@ -146,8 +151,17 @@ def _group_row(insert: GroupInsert, now: float, last_ack_id: int) -> Row:
         "task_number": insert.task_number,
         "attempt": insert.attempt,
         "created_at": now,
+        "source": insert.source,
+        "explorer": insert.explorer,
+        "parent_id": insert.parent_id,
+        "added_by": insert.added_by,
+        "written": 1 if isinstance(group, WrittenGroup) else None,
     }
-    return row | _filtered_group_columns(insert.filter_result, last_ack_id) if insert.filter_result else row
+    if insert.filter_result:
+        row |= _filtered_group_columns(insert.filter_result, last_ack_id)
+    if insert.parent_id is not None and row["state"] == schema.READY:
+        row["state"] = schema.ADDED
+    return row
 
 
 def _filtered_group_columns(result: FilterResult, last_ack_id: int) -> Row:

@@ -18,7 +18,7 @@ from typing import Any, Self
 import psutil
 import sqlalchemy as sa
 
-from rollbook.buffer.schema import NO_LEASE, NOW, READY, UNFILTERED, claims, groups, workers
+from rollbook.buffer.schema import ADDED, NO_LEASE, NOW, READY, UNFILTERED, claims, groups, workers
 from rollbook.buffer.storages.base import Storage, T
 from rollbook.buffer.storages.database import Database
 from rollbook.coordinator import run_state
@@ -56,6 +56,7 @@ class Worker:
         self.storage = storage
         self.limits = limits
         self.id = id or uuid.uuid4().hex
+        self.name = f"{socket.gethostname()}:{os.getpid()}"  # The `explorer` column shows this.
         self.status = "starting"
         self.stopping = threading.Event()  # The launcher sets this to ask for a clean stop.
         self._identity = Identity(self.id, role, this_host(), os.getpid(), _process_start(os.getpid()) or 0.0)
@@ -140,7 +141,7 @@ def unregister(db: Database, worker_id: str) -> None:
 
 def release_all(db: Database, worker_id: str) -> None:
     """Release every group that is leased to a worker."""
-    leased = groups.update().where(groups.c.state.in_((UNFILTERED, READY)), groups.c.lease == worker_id)
+    leased = groups.update().where(groups.c.state.in_((UNFILTERED, READY, ADDED)), groups.c.lease == worker_id)
     db.execute(leased.values(NO_LEASE))
 
 

@@ -29,7 +29,10 @@ from rollbook.utils.token_arrays import TokenArray, frozen
 SEGMENT_RECORDS = 128  # A larger put is split into several segments, so that reading one group loads little else.
 ROW_GROUP_TOKENS = 2**19
 
-_TEXT_FIELDS = ("task_id", "episode_id", "prompt", "response", "finish_reason", "stop_reason", "truncate_status")
+_TEXT_FIELDS = (
+    *("task_id", "episode_id", "prompt", "response"),
+    *("finish_reason", "stop_reason", "truncate_status", "message_layout"),
+)
 _NUMBER_FIELDS = {
     **dict.fromkeys(("turn", "policy_version", "top_k"), pa.int32()),
     **dict.fromkeys(("reward", "priority", "temperature", "top_p"), pa.float64()),
@@ -183,7 +186,8 @@ def _to_table(rows: Sequence[tuple[int, str, Experience]]) -> pa.Table:
 
 
 def _from_table(table: pa.Table) -> list[Experience]:
-    columns = {name: table[name].to_pylist() for name in (*_TEXT_FIELDS, *_NUMBER_FIELDS, "info", "inputs", "exact")}
+    columns = table.drop_columns(["id", "group_id", *TOKEN_ARRAYS]).to_pydict()
+    columns.setdefault("message_layout", [None] * table.num_rows)  # A segment of format 1 has no such column.
     cells = {name: list(table[name]) for name in TOKEN_ARRAYS}
     records = []
     for row in range(table.num_rows):
