@@ -22,7 +22,7 @@ from rollbook.buffer.schema import measurements
 from rollbook.buffer.storages.database import Database
 from rollbook.buffer.write import GroupInsert
 from rollbook.config import Config
-from rollbook.coordinator import rollout_scheduler
+from rollbook.coordinator import rollout_scheduler, task_history
 from rollbook.coordinator.rollout_scheduler import EpisodeFailure
 from rollbook.coordinator.workers import Worker
 from rollbook.data.dataset import TaskDataset
@@ -92,6 +92,8 @@ async def evaluate(
     """
     worker.status = f"evaluating version {version} on {sum(map(len, datasets))} tasks"
     log.info(worker.status)
+    task_rows = [task_history.TaskRow.of(task, "eval") for dataset in datasets for task in dataset]
+    await worker.write(task_history.put_tasks, task_rows)
     results = await asyncio.gather(*(_run_set(config, runner, dataset, version) for dataset in datasets))
     failures = [failure for result in results for failure in result.failures]
     if failures and not any(result.succeeded for result in results):
