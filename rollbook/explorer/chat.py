@@ -14,7 +14,11 @@ from rollbook.experience import Experience, require_finite
 from rollbook.explorer import token_history
 from rollbook.explorer.episode import Episode, to_components
 from rollbook.explorer.session import EpisodeSession, SamplingConfig, Truncated
-from rollbook.policy.tokenizer import ChatTokenizer, Message, abridge, text_of
+from rollbook.policy import thinking
+from rollbook.policy.chat_template import is_prefill
+from rollbook.policy.messages import Message, text_of
+from rollbook.policy.tokenizer import ChatTokenizer, abridge
+from rollbook.policy.tool_calls import ToolCall
 from rollbook.policy.vision import media_io
 from rollbook.utils.concurrency import in_thread
 
@@ -34,10 +38,12 @@ class Chat(EpisodeSession):
         self._previous_turn: token_history.PreviousTurn | None = None
         self._initial_message_count = 0  # The first prompt's messages are never dropped.
         self._dropped_turns = 0
+        self._last_turn = ""  # the last response, after the part of its turn that was in the prompt
 
     async def send(self, prompt: str | Sequence[Any]) -> str:
         """Add a user message, as text or a list of parts, or else a list of messages. Return the model's response.
 
+        If the last of the messages is the assistant's, the model continues it, and the response is that continuation.
         If the prompt does not fit or the response is truncated, this does not return, and the episode ends there.
         """
         return await self._call_on_engine_loop(self._send, _as_messages(prompt))
@@ -89,17 +95,29 @@ class Chat(EpisodeSession):
             raise Truncated
         generation = await self._generate(request, new_text)
         record = self._record(request, generation, new_text)
+        prefill = self._engine.tokenizer.template.inline_text(messages.pop()) if prompt.is_prefilled else ""
+        message = self._read_turn(prompt, prefill)
         if generation.finish_reason != "stop":
             raise Truncated
-        response = record.response
-        if prompt.text.rstrip().endswith("<think>") and "</think>" not in response:
-            self._records[-1] = record.replace(info=record.info | {"unclosed_thinking": True})
-        self.messages[:] = [*messages, {"role": "assistant", "content": response}]
+        self.messages[:] = [*messages, message]
         sampled = generation.tokens
         if generation.stop_reason != record.stop_reason:  # The template writes its end-of-turn token itself.
             sampled = sampled[:-1]
-        self._previous_turn = token_history.PreviousTurn(prompt, sampled, response) if sampled else None
-        return response
+        self._previous_turn = token_history.PreviousTurn(prompt, sampled, record.response, message) if sampled else None
+        return record.response
+
+    def _read_turn(self, prompt: token_history.Prompt, prefill: str) -> Message:
+        """Return the last response as a message, and note in its record what the response alone does not show."""
+        record = self._records[-1]
+        content = prefill + record.response
+        self._last_turn = content if prefill else thinking.opened_by(prompt.text) + content
+        facts: dict[str, object] = {"prefill": prefill} if prefill else {}
+        if thinking.is_unclosed(self._last_turn):
+            facts["unclosed_thinking"] = True
+            content = self._last_turn  # Without its opening marker, the thinking would pass for an answer.
+        if facts:
+            self._records[-1] = record.replace(info=record.info | facts)
+        return {"role": "assistant", "content": content}
 
     async def _prepare(self, new_messages: list[Message]) -> tuple[list[Message], token_history.Prompt]:
         """Return the conversation with the new messages, and its prompt. Images and videos are read in a thread."""
@@ -107,8 +125,8 @@ class Chat(EpisodeSession):
             self._engine.tokenizer.check_tools(self.tools)
         messages = [*self.messages, *new_messages]
         if not self.messages or not self._records:
-            self._initial_message_count, self._dropped_turns = len(messages), 0
-        if self._previous_turn and {"role": "assistant", "content": self._previous_turn.response} not in messages:
+            self._initial_message_count, self._dropped_turns = len(messages) - is_prefill(messages), 0
+        if self._previous_turn and self._previous_turn.message not in messages:
             self._previous_turn = None  # The workflow has rewritten the last response.
         if media_io.is_text(messages):
             return self._build_prompt(messages)
@@ -122,7 +140,7 @@ class Chat(EpisodeSession):
         target_length = min(max_length, engine.max_model_len - sampling.max_response_tokens)
         while True:
             prompt = token_history.build(engine.tokenizer, messages, self.tools, self._previous_turn, max_length)
-            droppable = range(self._initial_message_count, len(messages))
+            droppable = range(self._initial_message_count, len(messages) - prompt.is_prefilled)
             turn_starts = [index for index in droppable if messages[index]["role"] == "assistant"]
             if not sampling.drop_old_turns or prompt.length <= target_length or len(turn_starts) < 2:
                 return messages, prompt
@@ -204,6 +222,17 @@ def last_stop_string(chat: Chat) -> str:
     """Return the stop string that ended the chat's last response, or "" if the response ended otherwise."""
     stop_reason = chat._records[-1].stop_reason
     return stop_reason if stop_reason and stop_reason in chat._sampling.stop else ""
+
+
+def last_tool_calls(chat: Chat) -> list[ToolCall]:
+    """Return the calls in the chat's last response. A stop string such as `Observation:` is not part of a call."""
+    syntax = chat._engine.tokenizer.template.check_tool_syntax()
+    return syntax.extract(chat._last_turn.removesuffix(last_stop_string(chat)), chat.tools)[1]
+
+
+def last_content(chat: Chat) -> str:
+    """Return the chat's last response without its reasoning. The whitespace at its end may be a stop string."""
+    return thinking.split(chat._last_turn)[1]
 
 
 @functools.lru_cache(64)

@@ -8,7 +8,8 @@ from typing import Any, Literal
 from rollbook.coordinator.rollout_scheduler import EpisodeFailure
 from rollbook.errors import describe_failure, hide_passwords
 from rollbook.experience import Experience, require_finite
-from rollbook.policy.tokenizer import Message
+from rollbook.policy import thinking
+from rollbook.policy.messages import Message
 from rollbook.utils.concurrency import PermanentFailure
 
 RewardComponents = dict[str | None, float | None]  # A reward that is a plain number has one component, named None.
@@ -36,9 +37,19 @@ class Episode:
 
     @property
     def response(self) -> str:
-        """The last response as rewards see it. It gets a `<think>` tag if the prompt opened one that never closed."""
+        """The last response as rewards see it: after its prefill, or after `<think>` if the prompt left that open."""
         last = self.records[-1]
-        return f"<think>\n{last.response}" if last.info.get("unclosed_thinking") else last.response
+        response: str = last.info.get("prefill", "") + last.response
+        lacks_marker = last.info.get("unclosed_thinking") and not thinking.is_unclosed(response)
+        return f"<think>\n{response}" if lacks_marker else response
+
+    @property
+    def reasoning(self) -> str:
+        return thinking.split_reasoning(self.response)[0]
+
+    @property
+    def content(self) -> str:
+        return thinking.split_reasoning(self.response)[1]
 
     def final_records(self, truncated_reward: float | None) -> list[Experience]:
         """Return the records as they are stored, each with the episode's reward and `info`.

@@ -20,6 +20,8 @@ from rollbook.explorer.episode import Episode
 from rollbook.explorer.game_session import Table
 from rollbook.explorer.rewards.runner import RewardManager, RewardRunner
 from rollbook.explorer.session import EpisodeSession, SamplingConfig, Workflow, run_workflow
+from rollbook.explorer.thinking_monitor import ThinkingMonitor
+from rollbook.explorer.workflows.tool_agent import ToolAgent
 from rollbook.policy.tokenizer import abridge
 from rollbook.utils import concurrency
 
@@ -54,6 +56,7 @@ class RolloutRunner:
         self._config, self._engine, self._before_rollout = config, engine, before_rollout
         self.rewards = RewardManager(config)
         self.unfinished = 0  # episodes that are running, or waiting for a slot or for their group's batch rewards
+        self._thinking_monitor = ThinkingMonitor(config.model.max_response_tokens)
         self._slots = asyncio.Semaphore(config.explorer.concurrency)
         self._workflows: dict[tuple[str | None, str], Workflow] = {}
         self._workflow_for(Task())  # The configured workflows are built now, so that a broken one fails early.
@@ -125,6 +128,7 @@ class RolloutRunner:
                 await self.rewards.score(task, [episode for episode in episodes if episode.needs_scoring], batch=False)
         finally:
             self.unfinished -= 1
+        self._thinking_monitor.observe(episodes)
         return episodes
 
     def _new_session(self, sampling: SamplingConfig, task_id: str, group_id: str, member: int) -> EpisodeSession:
@@ -136,7 +140,10 @@ class RolloutRunner:
         dataset_name, spec = resolve_workflow(self._config, task)
         key = dataset_name, repr(spec)
         if key not in self._workflows:
-            self._workflows[key] = _build_workflow(spec, self._config.explorer.shared_loop)
+            workflow = _build_workflow(spec, self._config.explorer.shared_loop)
+            if isinstance(workflow, ToolAgent) and isinstance(self._engine, LanguageEngine):
+                workflow.check_template(self._engine.tokenizer)
+            self._workflows[key] = workflow
         return self._workflows[key]
 
 

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollbook.media import MediaItem
-from rollbook.policy.tokenizer import ChatTokenizer, Message
+from rollbook.policy.chat_template import is_prefill
+from rollbook.policy.messages import Message
+from rollbook.policy.tokenizer import ChatTokenizer
 from rollbook.policy.vision.media_io import media_of
 
 
@@ -18,6 +20,7 @@ class Prompt:
     text: str
     media: list[MediaItem]
     tokens: list[int]
+    is_prefilled: bool  # The text ends inside the conversation's last message, which the model continues.
     overflows: bool = False  # The text is far too long for the model, and `tokens` holds only its beginning.
 
     @property
@@ -31,6 +34,7 @@ class PreviousTurn:
     prompt: Prompt
     sampled: list[int]
     response: str
+    message: Message  # the response as it was added to the conversation
 
 
 def build(
@@ -41,17 +45,19 @@ def build(
     max_tokens: int = 2**20,
 ) -> Prompt:
     """Return the next turn's prompt. It is tokenized afresh if the template or the workflow rewrote earlier turns."""
-    text, media = tokenizer.render(messages, tools), media_of(messages)
+    is_prefilled = is_prefill(messages) and not (previous and messages[-1] == previous.message)
+    text = tokenizer.render_prompt(messages, tools) if is_prefilled else tokenizer.render(messages, tools)
+    media = media_of(messages)
     if (beginning := tokenizer.overflow_prefix(text, max_tokens)) is not None:
-        return Prompt(text, [], beginning, overflows=True)
+        return Prompt(text, [], beginning, is_prefilled, overflows=True)
     if previous and (new_text := _text_after_response(text, previous)):
         media_count = len(previous.prompt.media)
         if media[:media_count] == previous.prompt.media:
             # The template closes the turn in its own way, which is usually with the EOS that was sampled.
             sampled = previous.sampled[:-1] if previous.sampled[-1] in tokenizer.eos_ids else previous.sampled
             new_tokens = tokenizer.encode_continuation(tokenizer.expand_media_tokens(new_text, media[media_count:]))
-            return Prompt(text, media, [*previous.prompt.tokens, *sampled, *new_tokens])
-    return Prompt(text, media, tokenizer.encode_prompt(tokenizer.expand_media_tokens(text, media)))
+            return Prompt(text, media, [*previous.prompt.tokens, *sampled, *new_tokens], is_prefilled)
+    return Prompt(text, media, tokenizer.encode_prompt(tokenizer.expand_media_tokens(text, media)), is_prefilled)
 
 
 def _text_after_response(text: str, previous: PreviousTurn) -> str | None:

@@ -8,16 +8,17 @@ import jinja2
 
 from rollbook.errors import ConfigError
 from rollbook.media import MediaItem
+from rollbook.policy.chat_template import ChatTemplate
+from rollbook.policy.messages import Message, Part, Tools, parts_of, text_of
 from rollbook.policy.vision.processor import MediaProcessor
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+__all__ = ["MAX_TEXT_CHARACTERS", "ChatTokenizer", "Message", "Part", "abridge", "parts_of", "text_of"]
+
 MAX_TEXT_CHARACTERS = 8 * 2**20  # This is about two million tokens. A tokenizer needs over 100 bytes per character.
 _CHUNK_CHARACTERS = 2**16
-
-Message = Mapping[str, Any]  # Its `content` is text or a list of parts.
-Part = Mapping[str, Any]  # Its `type` says whether it is text, an image or a video.
 
 
 class ChatTokenizer:
@@ -27,67 +28,36 @@ class ChatTokenizer:
         *configs: object,
         chat_template: str | None = None,
         processor: MediaProcessor | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         """Wrap a tokenizer. `configs` are the model's config and generation config, which may name more EOS ids."""
         self.hf_tokenizer, self.processor = hf_tokenizer, processor
         self._renderer = processor.hf_processor if processor else hf_tokenizer  # the owner of the chat template
-        self._template = chat_template if not chat_template or "{" in chat_template else _read_template(chat_template)
-        self._renderer.chat_template = self._template or self._renderer.chat_template or hf_tokenizer.chat_template
+        source = chat_template if not chat_template or "{" in chat_template else _read_template(chat_template)
+        self._renderer.chat_template = source or self._renderer.chat_template or hf_tokenizer.chat_template
         self.eos_ids: set[int] = set()
-        for source in (hf_tokenizer, *configs):
-            if (eos := getattr(source, "eos_token_id", None)) is not None:
+        for owner in (hf_tokenizer, *configs):
+            if (eos := getattr(owner, "eos_token_id", None)) is not None:
                 self.eos_ids.update(eos if isinstance(eos, list) else [eos])
+        eos_texts = [text for eos_id in sorted(self.eos_ids) if (text := self.decode([eos_id]))]
+        self.template = ChatTemplate(hf_tokenizer, processor, eos_texts, chat_template_kwargs or {})
         if processor:
             processor.markers = {kind: self._full_marker(kind, token) for kind, token in processor.markers.items()}
 
     def save(self, folder: Path) -> None:
         self._renderer.save_pretrained(folder)
 
-    def render(
-        self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = (), finished: bool = False
-    ) -> str:
-        """Apply the chat template, and add the generation prompt unless the conversation is `finished`.
+    def render(self, messages: Sequence[Message], tools: Tools = (), finished: bool = False) -> str:
+        """Apply the chat template, and add the generation prompt unless the conversation is `finished`."""
+        return self.template.render(messages, tools, finished)
 
-        Without a chat template, the contents are concatenated, with an EOS token after each assistant message.
-        """
-        if not self._renderer.chat_template:
-            markers = self.processor.markers if self.processor else {}
-            eos = self.hf_tokenizer.eos_token or ""
-            return "".join(text_of(message, markers) + eos * (message["role"] == "assistant") for message in messages)
-        prepared, after_prompt = [], False
-        for message in messages:
-            after_prompt = after_prompt or message["role"] == "assistant"
-            prepared.append({**message, "content": self._template_content(message, after_prompt)})
-        options = {"tools": list(tools) or None, "chat_template": self._template, "add_generation_prompt": not finished}
-        try:
-            return str(self._renderer.apply_chat_template(prepared, tokenize=False, **options))
-        except jinja2.TemplateSyntaxError as error:
-            raise ConfigError(f"model.chat_template is not valid Jinja: {error.message}") from error
-        except TypeError as error:
-            hint = " A vision-language model's template gets each content as a list of parts." if self.processor else ""
-            raise ConfigError(f"The chat template fails: {error}.{hint}") from error
+    def render_prompt(self, messages: Sequence[Message], tools: Tools = ()) -> str:
+        """Return the text that the model is to continue. A last message from the assistant is left open."""
+        return self.template.render_prompt(messages, tools)
 
-    def _template_content(self, message: Message, after_prompt: bool) -> str | list[Part]:
-        """Return the content as the template takes it. After the prompt, text such as `<image>` is only text."""
-        if not self.processor:
-            return text_of(message, {})
-        escape = self.processor.escape_media_tokens if after_prompt else str
-        parts = parts_of(message)
-        return [{**part, "text": escape(part["text"])} if part["type"] == "text" else part for part in parts]
-
-    def check_tools(self, tools: Sequence[Mapping[str, Any]]) -> None:
+    def check_tools(self, tools: Tools) -> None:
         """Raise ConfigError if the chat template would hide the tools or their results from the model."""
-        result = "the tool's result"
-        turns = [("user", "1"), ("assistant", "2"), ("tool", result)]
-        try:
-            text = self.render([{"role": role, "content": content} for role, content in turns], tools)
-        except jinja2.TemplateError:
-            text = ""
-        if result not in text or not all(tool["function"]["name"] in text for tool in tools):
-            raise ConfigError(
-                "The model's chat template ignores tools or their results, so the model would never see them. "
-                "Set model.chat_template to one that shows both, such as configs/tools.jinja, or tools_smolvlm.jinja."
-            )
+        self.template.check_tools(tools)
 
     def expand_media_tokens(self, text: str, media: Sequence[MediaItem]) -> str:
         """Return rendered text with each image or video marker replaced by that item's placeholder tokens."""
@@ -140,17 +110,6 @@ class ChatTokenizer:
         if token in marker and set(self.encode(marker)) <= set(self.hf_tokenizer.added_tokens_decoder):
             return marker  # The processor's expansion may replace the surrounding tokens too.
         return token
-
-
-def parts_of(message: Message) -> list[Part]:
-    content = message["content"]
-    return content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
-
-
-def text_of(message: Message, markers: Mapping[str, str]) -> str:
-    """Return a message's content as text, with a marker for each image and video."""
-    parts = parts_of(message)
-    return "".join(part["text"] if part["type"] == "text" else markers.get(part["type"], "") for part in parts)
 
 
 def abridge(text: str) -> str:

@@ -1,6 +1,7 @@
 """Run the configured rewards on finished episodes, per response or per group, in this process or in reward workers."""
 
 import asyncio
+import copy
 import dataclasses
 import functools
 import inspect
@@ -69,9 +70,9 @@ class RewardRunner:
     async def _compute(self, task: Task, episodes: Sequence[Episode]) -> list[RewardComponents]:
         if not self.batch:
             [episode] = episodes
-            extras = {name: getattr(episode, name).copy() for name in self._extra_names}
+            extras = {name: copy.copy(getattr(episode, name)) for name in self._extra_names}
             return [to_components(await self._call((episode.response, task), extras))]
-        extras = {name: [getattr(episode, name).copy() for episode in episodes] for name in self._extra_names}
+        extras = {name: [copy.copy(getattr(episode, name)) for episode in episodes] for name in self._extra_names}
         scores = await self._call(([episode.response for episode in episodes], task), extras)
         if not hasattr(scores, "__len__") or isinstance(scores, dict) or len(scores) != len(episodes):
             raise ValueError(f"a batch reward must return a list of {len(episodes)} scores, not {scores!r:.80}")

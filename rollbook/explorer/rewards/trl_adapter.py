@@ -11,7 +11,8 @@ from pydantic import PrivateAttr
 from rollbook import plugins
 from rollbook.experience import Experience, Task
 from rollbook.plugins import Options
-from rollbook.policy.tokenizer import Message
+from rollbook.policy.chat_template import is_prefill
+from rollbook.policy.messages import Message
 from rollbook.utils.concurrency import PermanentFailure
 
 # Python raises these when a function reads text as messages: `completion[0]["content"]` or `completion[0].get(...)`.
@@ -97,7 +98,7 @@ def _declares_text(signature: inspect.Signature) -> bool:
 def _completion(conversation: Sequence[Message], prompt: Sequence[Message]) -> list[Message]:
     """Return the conversation from the policy's first response on. The prompt may hold assistant messages too."""
     response_indices = [index for index, message in enumerate(conversation) if message["role"] == "assistant"]
-    responses_in_prompt = sum(message["role"] == "assistant" for message in prompt)
+    responses_in_prompt = sum(message["role"] == "assistant" for message in prompt) - is_prefill(prompt)
     return list(conversation[response_indices[responses_in_prompt] :])
 
 

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field
 
 from rollbook import plugins
 from rollbook.experience import Task
-from rollbook.explorer.chat import Chat, last_stop_string
+from rollbook.explorer.chat import Chat, last_content, last_stop_string
 from rollbook.explorer.session import new_executor
 from rollbook.explorer.workflows.one_turn import initial_messages
 from rollbook.plugins import Options
@@ -63,8 +63,8 @@ class Environment(Options):
             if not self.history:
                 chat.messages.clear()
             system_prompt = None if chat.messages else self.system_prompt
-            response = await chat.send(initial_messages(system_prompt, as_content(observation)))
-            action = self._parse_action(response, last_stop_string(chat))
+            await chat.send(initial_messages(system_prompt, as_content(observation)))
+            action = self._parse_action(last_content(chat), last_stop_string(chat))
             observation, reward, terminated, truncated, _ = _check_result("step", await executor.call(env.step, action))
             chat.reward_step(reward)
             chat.info.update(env_done=bool(terminated), env_rounds=step)
@@ -73,11 +73,11 @@ class Environment(Options):
         if not terminated:
             chat.stop_reason = "max_env_steps"
 
-    def _parse_action(self, response: str, stop: str) -> str:
-        """Return the last match of `action_pattern`, or else the whole response without its stop string."""
-        matches = list(self.action_pattern.finditer(response))
+    def _parse_action(self, content: str, stop: str) -> str:
+        """Return the last match of `action_pattern`, or else the whole content without its stop string."""
+        matches = list(self.action_pattern.finditer(content))
         if not matches:
-            return response.removesuffix(stop).strip()
+            return content.removesuffix(stop).strip()
         action = matches[-1][1 if self.action_pattern.groups else 0]
         return (action or "").strip()
 

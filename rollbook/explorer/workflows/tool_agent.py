@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,14 +12,14 @@ from pydantic import Field, PrivateAttr
 
 from rollbook.errors import ConfigError, suggest
 from rollbook.experience import Task
-from rollbook.explorer.chat import Chat, last_stop_string
+from rollbook.explorer.chat import Chat, last_tool_calls
 from rollbook.explorer.session import new_executor
-from rollbook.explorer.workflows import tool_parser
 from rollbook.explorer.workflows.one_turn import initial_messages
-from rollbook.explorer.workflows.tool_parser import ToolCall
 from rollbook.explorer.workflows.tools import ToolProvider, ToolResult, ToolSignature
 from rollbook.plugins import Options
-from rollbook.policy.tokenizer import Message, parts_of, text_of
+from rollbook.policy.messages import Message, parts_of, text_of
+from rollbook.policy.tokenizer import ChatTokenizer
+from rollbook.policy.tool_calls import ToolCall
 from rollbook.policy.vision import media_io
 from rollbook.utils.concurrency import SerialExecutor, in_thread
 
@@ -27,6 +28,13 @@ class _Tool(NamedTuple):
     signature: ToolSignature
     function: Callable[..., object]
     executor: SerialExecutor | None  # An object's methods share one. Each call of a plain function gets its own.
+
+
+class _Outcome(NamedTuple):
+    message: Message
+    reward: float | None = None
+    error: str | None = None
+    seconds: float = 0.0
 
 
 class ToolAgent(Options):
@@ -46,6 +54,11 @@ class ToolAgent(Options):
         if duplicates := [name for name, count in names.items() if count > 1]:
             raise ConfigError(f"two tools are named {duplicates[0]}.")
 
+    def check_template(self, tokenizer: ChatTokenizer) -> None:
+        """Raise ConfigError unless the chat template shows these tools, and writes calls that can be parsed."""
+        tokenizer.check_tools([signature.schema for provider in self._providers for signature in provider.signatures])
+        tokenizer.template.check_tool_syntax()
+
     async def __call__(self, task: Task, chat: Chat) -> None:
         async with contextlib.AsyncExitStack() as stack:
             tools = await self._open_tools(task, chat, stack)
@@ -53,8 +66,8 @@ class ToolAgent(Options):
             messages = initial_messages(self.system_prompt, task.prompt)
             for turn in range(1, self.max_turns + 1):
                 chat.info["num_turns"] = 2 * turn
-                response = await chat.send(messages)
-                if not (calls := tool_parser.parse(response, last_stop_string(chat))):
+                await chat.send(messages)
+                if not (calls := last_tool_calls(chat)):
                     return
                 if turn < self.max_turns:
                     messages = await self._run_calls(chat, tools, calls)
@@ -82,17 +95,15 @@ class ToolAgent(Options):
         if len(calls) > limit:
             error = f"{len(calls) - limit} more call(s) were not run: a reply may make {limit}"
             calls = [*calls[:limit], ToolCall(error=error)]
-        results = await asyncio.gather(*(self._run_call(chat, tools, call) for call in calls))
-        notes = []
-        for call, (message, reward) in zip(calls, results, strict=True):
-            notes.append({"name": call.name, "arguments": call.arguments, "result": text_of(message, media_io.MARKERS)})
-            if reward is not None:
-                chat.reward_step(reward)
-        chat.note(tool_calls=notes)
-        return [message for message, _ in results]
+        outcomes = await asyncio.gather(*(self._run_call(chat, tools, call) for call in calls))
+        for outcome in outcomes:
+            if outcome.reward is not None:
+                chat.reward_step(outcome.reward)
+        chat.note(tool_calls=[_describe(call, outcome) for call, outcome in zip(calls, outcomes, strict=True)])
+        return [outcome.message for outcome in outcomes]
 
-    async def _run_call(self, chat: Chat, tools: dict[str, _Tool], call: ToolCall) -> tuple[Message, float | None]:
-        """Return the tool's message and its step reward. Any error becomes the message, for the model to read."""
+    async def _run_call(self, chat: Chat, tools: dict[str, _Tool], call: ToolCall) -> _Outcome:
+        """Run one call. Any error becomes the tool's message, for the model to read."""
         header = {"role": "tool", "name": call.name} if call.name else {"role": "tool"}
         try:
             if call.error:
@@ -102,7 +113,8 @@ class ToolAgent(Options):
             tool = tools[call.name]
             function = functools.partial(tool.function, **tool.signature.validate(call.arguments))
         except ValueError as error:
-            return self._shorten(header | {"content": f"Error: {error}"}), None
+            return self._failure(header, str(error), seconds=0.0)
+        start = time.monotonic()
         try:
             with contextlib.nullcontext(tool.executor) if tool.executor else new_executor(chat) as executor:
                 output = await executor.call(function, timeout=self.tool_timeout)
@@ -111,8 +123,12 @@ class ToolAgent(Options):
             if not media_io.is_text([message]):
                 message = await in_thread(functools.partial(media_io.load_media, message))
         except Exception as error:
-            return self._shorten(header | {"content": f"Error: {type(error).__name__}: {error}"}), None
-        return self._shorten(message), result.reward
+            return self._failure(header, f"{type(error).__name__}: {error}", time.monotonic() - start)
+        return _Outcome(self._shorten(message), result.reward, seconds=time.monotonic() - start)
+
+    def _failure(self, header: Message, error: str, seconds: float) -> _Outcome:
+        message = self._shorten({**header, "content": f"Error: {error}"})
+        return _Outcome(message, error=error[: self.max_output_chars], seconds=seconds)
 
     def _shorten(self, message: Message) -> Message:
         """Limit the text of a tool message to `max_output_chars` in all, and say how much was left out."""
@@ -125,3 +141,14 @@ class ToolAgent(Options):
                 remaining = max(0, remaining - len(text))
             parts.append(part)
         return {**message, "content": parts if isinstance(message["content"], list) else parts[0]["text"]}
+
+
+def _describe(call: ToolCall, outcome: _Outcome) -> dict[str, object]:
+    """Return a call's row for the `tool_calls` view."""
+    return {
+        "name": call.name,
+        "arguments": call.arguments,
+        "result": text_of(outcome.message, media_io.MARKERS),
+        "error": outcome.error,
+        "seconds": round(outcome.seconds, 6),
+    }

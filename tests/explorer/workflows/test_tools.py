@@ -14,7 +14,7 @@ from pydantic import Field
 from rollbook import Task, plugins
 from rollbook.errors import ConfigError
 from rollbook.explorer.workflows import ToolResult
-from rollbook.explorer.workflows.tool_parser import parse
+from rollbook.policy.tokenizer import ChatTokenizer
 from tests.explorer import stage
 from tests.explorer.stage import play, records
 
@@ -76,6 +76,10 @@ def call(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
+def parse(response):
+    return ChatTokenizer(stage.tokenizer()).template.tool_syntax.extract(response)[1]
+
+
 def results(record):
     return [tool_call["result"] for tool_call in record.info["tool_calls"]]
 
@@ -84,7 +88,9 @@ def test_a_plain_answer_has_two_turns_and_one_tool_round_has_four():
     [plain] = records(agent("add"), ["5"])
     asking, answering = records(agent("add"), [call("add", a=2, b="3"), "5"])
     assert (plain.info["num_turns"], answering.info["num_turns"]) == (2, 4)
-    assert asking.info["tool_calls"] == [{"name": "add", "arguments": {"a": 2, "b": "3"}, "result": "5"}]
+    [noted] = asking.info["tool_calls"]
+    assert noted.pop("seconds") > 0
+    assert noted == {"name": "add", "arguments": {"a": 2, "b": "3"}, "result": "5", "error": None}
     assert (answering.prompt, answering.reward) == ("5", 1.0)
 
 
@@ -148,8 +154,9 @@ def test_a_class_keeps_state_for_one_episode_and_gives_step_rewards():
 )
 def test_what_goes_wrong_with_a_call_goes_back_to_the_model_as_text(response, message):
     limits = {"tool_timeout": 0.5, "max_output_chars": 100, "max_parallel_calls": 2}
-    _, answering = records(agent("add", "misbehave", **limits), [response, "so"])
+    asking, answering = records(agent("add", "misbehave", **limits), [response, "so"])
     assert message in answering.prompt and answering.reward == 1
+    assert (asking.info["tool_calls"][-1]["error"] is None) == ("ramble" in response)
 
 
 def test_a_model_that_keeps_calling_is_stopped_and_scored():
