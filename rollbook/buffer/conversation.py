@@ -76,17 +76,21 @@ def conversation_of(record: Experience, parent: Conversation | None) -> Conversa
 def conversations(episode: Iterable[Experience]) -> list[Conversation] | None:
     """Rebuild the conversation of each record of an episode, in turn order.
 
-    Return None if that is impossible, because a record has no layout or the call that it continues is missing.
+    Return None if that is impossible, because a record has no layout or the call that it continues is missing. Raise
+    ValueError if a layout is malformed, as an imported one may be.
     """
     by_turn: dict[int, Conversation] = {}
     rebuilt = []
     for record in episode:
         if record.message_layout is None:
             return None
-        parent_turn = json.loads(record.message_layout).get("parent")
-        if parent_turn is not None and parent_turn not in by_turn:
-            return None
-        by_turn[record.turn] = conversation_of(record, by_turn.get(parent_turn))
+        try:
+            parent_turn = json.loads(record.message_layout).get("parent")
+            if parent_turn is not None and parent_turn not in by_turn:
+                return None
+            by_turn[record.turn] = conversation_of(record, by_turn.get(parent_turn))
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            raise ValueError(f"message_layout is malformed: {record.message_layout!r:.80}") from error
         rebuilt.append(by_turn[record.turn])
     return rebuilt
 

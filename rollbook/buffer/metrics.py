@@ -1,7 +1,7 @@
 """Rollout metrics. Each group stores sums, which are added up over a batch and then divided to give the means."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ _RATIOS = {  # The name of each metric, and the stored keys of its numerator and
 def metric_sums(episodes: Sequence[Sequence[Experience]]) -> Counter[str]:
     """Return the sums behind the rollout metrics, for episodes that no operator has changed yet.
 
-    The numbers under `info["metrics"]` in the last record of an episode are summed too.
+    The numbers under `info["metrics"]` in the last record of an episode are summed too, as are the reward's parts.
     """
     rewards = [reward for episode in episodes if (reward := episode_reward(episode)) is not None]
     records = [record for episode in episodes for record in episode]
@@ -30,12 +30,12 @@ def metric_sums(episodes: Sequence[Sequence[Experience]]) -> Counter[str]:
     sums["truncated"] = sum(any(record.truncate_status for record in episode) for episode in episodes)
     sums["response_tokens"] = sum(int(np.count_nonzero(record.action_mask)) for record in records)
     for episode in episodes:
-        if not isinstance(custom_metrics := episode[-1].info.get("metrics"), dict):
-            continue
-        for name, value in custom_metrics.items():
-            if isinstance(value, int | float):
-                sums[f"sum:{name}"] += value
-                sums[f"count:{name}"] += 1
+        for key, prefix in (("metrics", ""), ("rewards", "reward/")):
+            values = episode[-1].info.get(key)
+            for name, value in values.items() if isinstance(values, dict) else ():
+                if isinstance(value, int | float):
+                    sums[f"sum:{prefix}{name}"] += value
+                    sums[f"count:{prefix}{name}"] += 1
     return sums
 
 
@@ -48,3 +48,18 @@ def metric_means(sums: Mapping[str, float], prefix: str) -> dict[str, float]:
         for name, (total, count) in ratios.items()
         if sums.get(count)
     }
+
+
+def rollout_metrics(groups: Iterable[tuple[str | None, Mapping[str, float]]]) -> dict[str, float]:
+    """Return the `rollout/` metrics of a step from each group's source and sums, over all groups and by source."""
+    totals: Counter[str] = Counter()
+    by_source: dict[str, Counter[str]] = defaultdict(Counter)
+    for source, sums in groups:
+        totals.update(sums)
+        if source is not None:
+            by_source[source].update(sums)
+    metrics: dict[str, float] = {}
+    if by_source.keys() != {"train"}:  # That is the name of `tasks.path`, whose metrics would only repeat the totals.
+        for source, source_sums in by_source.items():
+            metrics |= metric_means(source_sums, f"rollout/{source}")
+    return metrics | metric_means(totals, "rollout")

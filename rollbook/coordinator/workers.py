@@ -15,9 +15,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-import psutil
 import sqlalchemy as sa
 
+from rollbook.buffer.liveness import HEARTBEAT_TIMEOUT, WORKERS, is_alive, process_start, this_host
 from rollbook.buffer.schema import ADDED, NO_LEASE, NOW, READY, UNFILTERED, claims, groups, workers
 from rollbook.buffer.storages.base import Storage, T
 from rollbook.buffer.storages.database import Database
@@ -28,7 +28,6 @@ from rollbook.errors import ConfigError, RollbookError, StorageError, hide_passw
 log = logging.getLogger(__name__)
 
 HEARTBEAT_INTERVAL = 2.0  # seconds
-HEARTBEAT_TIMEOUT = 60.0  # seconds without a heartbeat after which a worker counts as dead
 MODEL_WEIGHTS = "model.weights"  # the key of the base model's fingerprint among the settings
 TEACHER_WEIGHTS = "teacher.weights"
 
@@ -42,6 +41,10 @@ class Identity:
     host: str
     pid: int
     process_start: float
+
+    @classmethod
+    def of_this_process(cls, worker_id: str, role: str) -> Self:
+        return cls(worker_id, role, this_host(), os.getpid(), process_start(os.getpid()) or 0.0)
 
 
 class Worker:
@@ -59,7 +62,7 @@ class Worker:
         self.name = f"{socket.gethostname()}:{os.getpid()}"  # The `explorer` column shows this.
         self.status = "starting"
         self.stopping = threading.Event()  # The launcher sets this to ask for a clean stop.
-        self._identity = Identity(self.id, role, this_host(), os.getpid(), _process_start(os.getpid()) or 0.0)
+        self._identity = Identity.of_this_process(self.id, role)
         self._settings = settings
         self._exited = threading.Event()
         self._heartbeat_thread = threading.Thread(target=self._send_heartbeats, daemon=True)
@@ -131,6 +134,13 @@ def register(db: Database, worker: Identity, settings_by_role: Mapping[str, Sett
     _insert_worker(db, worker, "starting")
 
 
+def announce_explorer(db: Database, explorer_id: str, status: str) -> None:
+    """List an explorer that has yet to join, so that a running trainer does not report that there is none."""
+    db.lock_exclusively()
+    if any(row.role == "trainer" for row in remove_dead(db)):
+        _insert_worker(db, Identity.of_this_process(explorer_id, "explorer"), status)
+
+
 def unregister(db: Database, worker_id: str) -> None:
     """Remove a worker, and free its tasks and its leased groups for others."""
     db.lock_exclusively()
@@ -172,16 +182,7 @@ def _record_heartbeat(db: Database, worker: Identity, status: str) -> None:
 
 def list_workers(db: Database) -> Sequence[sa.Row[Any]]:
     """Return the rows of the `workers` table, each with `silence`, the seconds since its last heartbeat."""
-    query = sa.select(workers, (NOW - workers.c.heartbeat).label("silence"))
-    return db.execute(query.order_by(workers.c.role, workers.c.pid)).all()
-
-
-def is_alive(worker: sa.Row[Any]) -> bool:
-    """Return whether a worker's process still exists. On another host, only its heartbeat can show that."""
-    if worker.host != this_host():
-        return bool(worker.silence <= HEARTBEAT_TIMEOUT)
-    start = _process_start(worker.pid)
-    return start is not None and abs(start - worker.process_start) <= 1.5
+    return db.execute(WORKERS).all()
 
 
 def remove_dead(db: Database) -> list[sa.Row[Any]]:
@@ -198,21 +199,6 @@ def remove_dead(db: Database) -> list[sa.Row[Any]]:
         else:
             unregister(db, row.id)
     return remaining
-
-
-def this_host() -> str:
-    """Return a host name that is shared by exactly those processes that can see each other's process ids."""
-    namespace = "/proc/self/ns/pid"
-    return f"{socket.gethostname()} {os.readlink(namespace) if os.path.exists(namespace) else ''}".strip()
-
-
-def _process_start(pid: int) -> float | None:
-    """Return when a process started, in seconds after boot, or None if it has ended. This detects a reused pid."""
-    try:
-        process = psutil.Process(pid)
-        return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time() - psutil.boot_time()
-    except psutil.NoSuchProcess:
-        return None
 
 
 def _describe_workers(db: Database, role: str) -> str:

@@ -25,6 +25,7 @@ class Database(Storage):
     connection: sa.Connection
     driver: Any  # The sqlite3 or psycopg connection underneath `connection`.
     retrying = False  # Whether an earlier attempt at this transaction may have committed before its connection broke.
+    _overlay = ""  # The script that each connection runs first, if a buffer of an earlier format is open for reading.
 
     def __init__(self, engine: sa.Engine, name: str, read_only: bool) -> None:
         self.name, self.dialect = name, engine.dialect.name
@@ -35,9 +36,14 @@ class Database(Storage):
         except sa.exc.DBAPIError as error:
             raise self._storage_error(error) from error
         try:
-            if self.read(lambda db: migrations.stored_format(db.connection)) != FORMAT:
-                if read_only:
-                    raise StorageError(f"{name} holds no Rollbook buffer.")
+            stored_format = self.read(lambda db: migrations.stored_format(db.connection))
+            if stored_format is None and read_only:
+                raise StorageError(f"{name} holds no Rollbook buffer.")
+            if stored_format != FORMAT and read_only:
+                self._overlay = migrations.overlay(engine.dialect)
+                self.read(lambda db: db._apply_overlay(db.driver))
+                sa.event.listen(engine, "connect", lambda driver, _: self._apply_overlay(driver))
+            elif stored_format != FORMAT:
                 self.write(_upgrade)
         except BaseException:
             self.close()
@@ -108,6 +114,10 @@ class Database(Storage):
         """
 
     @abstractmethod
+    def _apply_overlay(self, driver: Any) -> None:
+        """Run `_overlay` on a connection, and commit it."""
+
+    @abstractmethod
     def _begin(self, writes: bool, durable: bool) -> None: ...
 
     @abstractmethod
@@ -143,4 +153,6 @@ class Database(Storage):
 
 def _upgrade(db: Database) -> None:
     db.lock_exclusively()
+    if migrations.stored_format(db.connection) not in (None, FORMAT):  # Another process may have just upgraded it.
+        migrations.check_no_live_workers(db.connection, db.name)
     migrations.upgrade(db.connection)

@@ -58,6 +58,7 @@ class PostgresStorage(Database):
         arguments = self._engine.dialect.create_connect_args(self._engine.url)[1]
         try:
             with closing(psycopg.connect(**arguments)) as connection:
+                self._apply_overlay(connection)
                 connection.read_only = True
                 connection.adapters.register_loader("jsonb", TextLoader)  # `info` is text on every storage.
                 with connection.cursor("rollbook") as cursor:  # A named cursor streams, and accepts only one SELECT.
@@ -77,6 +78,11 @@ class PostgresStorage(Database):
 
     def insert_groups(self, rows: Sequence[Row]) -> dict[str, int]:
         return dict(self.fetch(_INSERT_GROUPS, rows=json.dumps(rows)))
+
+    def _apply_overlay(self, driver: psycopg.Connection[Any]) -> None:
+        if self._overlay:
+            driver.cursor().execute(self._overlay.encode(), binary=False)
+            driver.commit()
 
     def _begin(self, writes: bool, durable: bool) -> None:
         if not durable:

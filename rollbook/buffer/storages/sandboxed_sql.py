@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from rollbook.buffer.storages.base import Cursor, Storage
+from rollbook.buffer.storages.sqlite import check_quoted_names
 from rollbook.errors import StorageError
 
 MAX_VALUE_BYTES = 2 * 2**20  # SQLite does not check the deadline during a function call, so values are limited.
@@ -78,6 +79,7 @@ def _select_on_sqlite(connection: sqlite3.Connection, sql: str, deadline: float)
     connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_VALUE_BYTES)
     connection.setlimit(sqlite3.SQLITE_LIMIT_COLUMN, MAX_COLUMNS)
     connection.set_progress_handler(lambda: time.monotonic() >= deadline, 1000)
+    check_quoted_names(connection, sql)
     cursor = connection.execute(sql)
     return [column[0] for column in cursor.description or ()], cursor
 

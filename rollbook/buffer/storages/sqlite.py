@@ -1,5 +1,6 @@
 """The SQLite storage. It uses WAL mode, so the processes of one machine can share it."""
 
+import re
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -14,6 +15,8 @@ from rollbook.errors import StorageError
 from rollbook.utils.polling import Poller
 
 _READ_ACTIONS = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
+# This matches everything in which a double quote can appear: a string, a name in any of its quotes, or a comment.
+_QUOTED = re.compile(r"""'[^']*'|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?(?:\*/|\Z)|"((?:[^"]|"")*)\"""", re.DOTALL)
 
 
 class SqliteStorage(Database):
@@ -39,6 +42,9 @@ class SqliteStorage(Database):
         self.insert_rows(groups, [(group_pk, *map(row.get, names)) for group_pk, row in enumerate(rows, first_pk)])
         return {row["id"]: group_pk for group_pk, row in enumerate(rows, first_pk)}
 
+    def _apply_overlay(self, driver: sqlite3.Connection) -> None:
+        driver.executescript(self._overlay)
+
     def _begin(self, writes: bool, durable: bool) -> None:
         if writes and durable != self._durable:
             self.driver.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
@@ -50,7 +56,9 @@ class SqliteStorage(Database):
 
     def _connect_read_only(self) -> sqlite3.Connection:
         uri = f"{self._path.as_uri()}?mode=ro"
-        return sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
+        self._apply_overlay(connection)
+        return connection
 
     def _connect(self) -> sqlite3.Connection:
         try:
@@ -80,11 +88,30 @@ def read_only_query(connect: Callable[[], sqlite3.Connection], sql: str) -> Iter
         with closing(connect()) as connection:
             connection.execute("SELECT 1 FROM json_each('[]'), json_tree('[]')")  # Their first use counts as a write.
             connection.set_authorizer(_authorize_reads)
+            check_quoted_names(connection, sql)
             cursor = connection.execute(sql)
             yield [column[0] for column in cursor.description or ()], cursor
     except sqlite3.Error as error:
         denied = "authoriz" in str(error) or "is a view" in str(error)
         raise StorageError("Queries are read-only: one SELECT." if denied else f"SQL: {error}") from error
+
+
+def check_quoted_names(connection: sqlite3.Connection, sql: str) -> None:
+    """Raise StorageError if a name in double quotes is no column. SQLite would silently take it for a string.
+
+    It never does that with backticks, so this compiles the statement with those instead.
+    """
+
+    def in_backticks(match: re.Match[str]) -> str:
+        return match[0] if match[1] is None else " `" + match[1].replace('""', '"').replace("`", "``") + "` "
+
+    if (strict := _QUOTED.sub(in_backticks, sql)) == sql:
+        return
+    try:
+        connection.execute(strict if sql.lstrip()[:7].upper() == "EXPLAIN" else f"EXPLAIN {strict}").close()
+    except sqlite3.OperationalError as error:
+        if str(error).startswith("no such column"):  # The statement as typed reports any other error better.
+            raise StorageError(f"SQL: {error}. Double quotes name a column, and single quotes make text.") from error
 
 
 def _is_busy(error: BaseException | None) -> bool:
