@@ -1,19 +1,21 @@
 """Load the transformers model at `model.path`, with its tokenizer or processor, as a language policy."""
 
 import copy
+import functools
+import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import torch
 import transformers
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from rollbook import plugins
 from rollbook.config.schema import ModelConfig
 from rollbook.errors import ConfigError, first_line
-from rollbook.policy import devices
+from rollbook.policy import devices, vocabulary
 from rollbook.policy.causal_lm import LanguagePolicy, context_length
 from rollbook.policy.loader import compute_dtype
 from rollbook.policy.lora import LoraAdapter
@@ -23,6 +25,8 @@ from rollbook.policy.vision.processor import MediaProcessor
 if TYPE_CHECKING:
     from rollbook.policy import LanguagePolicyConfig
 
+log = logging.getLogger(__name__)
+
 
 def load_language_policy(
     settings: ModelConfig, options: "LanguagePolicyConfig", device: torch.device
@@ -31,9 +35,15 @@ def load_language_policy(
     dtype = compute_dtype(settings, device)
     with _open_model(settings) as config:
         loaded_dtype = dtype if config.dtype == dtype else torch.float32
-        model = auto_model_class(config).from_pretrained(settings.path, dtype=loaded_dtype)
+        model = auto_model_class(config).from_pretrained(
+            settings.path, dtype=loaded_dtype, trust_remote_code=settings.trust_remote_code
+        )
         tokenizer = _build_tokenizer(settings, options, config, model.generation_config)
-    adapter = _set_trainable_parameters(model, settings, options)
+    token_ids = vocabulary.untrained_template_tokens(model, tokenizer) if settings.lora else []
+    if token_ids:
+        names = ", ".join(tokenizer.decode([token_id]) for token_id in token_ids)
+        log.info("The base model never trained the tokens %s, so their embeddings train along with LoRA.", names)
+    adapter = _set_trainable_parameters(model, settings, options.freeze_vision or not tokenizer.processor, token_ids)
     for parameter in model.parameters():
         if not parameter.requires_grad:
             parameter.data = parameter.data.to(dtype)
@@ -43,9 +53,12 @@ def load_language_policy(
 
 def load_skeleton(settings: ModelConfig) -> PreTrainedModel:
     """Return the model on the meta device. It has no weights, but shows their shapes and which of them train."""
-    with _open_model(settings) as config, torch.device("meta"):
-        model = auto_model_class(config).from_config(config)
-        _set_trainable_parameters(model, settings, plugins.build("policy", settings.policy))
+    options = plugins.build("policy", settings.policy)
+    with _open_model(settings) as config:
+        freeze_vision = options.freeze_vision or not _load_processor(settings, options, config)
+        with torch.device("meta"):
+            model = auto_model_class(config).from_config(config, trust_remote_code=settings.trust_remote_code)
+            _set_trainable_parameters(model, settings, freeze_vision)
     return model
 
 
@@ -85,12 +98,12 @@ def _check_weights_fit(model: PreTrainedModel, settings: ModelConfig, device: to
 
 
 def _set_trainable_parameters(
-    model: PreTrainedModel, settings: ModelConfig, options: "LanguagePolicyConfig"
+    model: PreTrainedModel, settings: ModelConfig, freeze_vision: bool, token_ids: Sequence[int] = ()
 ) -> LoraAdapter | None:
     """Add the LoRA adapter and freeze the vision tower, as configured. Return the adapter, if there is one."""
-    freeze_vision = _is_vlm(model.config) and options.freeze_vision
+    freeze_vision = _is_vlm(model.config) and freeze_vision
     if settings.lora:
-        return LoraAdapter(model, settings.lora, text_only=freeze_vision)
+        return LoraAdapter(model, settings.lora, freeze_vision, token_ids)
     if freeze_vision:
         model.requires_grad_(False)
         model.get_decoder().requires_grad_(True)
@@ -104,18 +117,67 @@ def _build_tokenizer(
     config: PreTrainedConfig,
     generation: GenerationConfig | None,
 ) -> ChatTokenizer:
-    if _is_vlm(config):
-        processor = MediaProcessor(
-            transformers.AutoProcessor.from_pretrained(settings.path, **options.processor), config
-        )
-        processor.check_settings(options.processor)
+    if processor := _load_processor(settings, options, config):
         hf_tokenizer = copy.deepcopy(processor.hf_processor.tokenizer)
     else:
-        processor = None
-        hf_tokenizer = transformers.AutoTokenizer.from_pretrained(settings.path)
-    return ChatTokenizer(
-        hf_tokenizer, config.get_text_config(), generation, chat_template=settings.chat_template, processor=processor
+        hf_tokenizer = _load_text_tokenizer(settings)
+    text_config = config.get_text_config()
+    tokenizer = ChatTokenizer(
+        hf_tokenizer,
+        text_config,
+        generation,
+        chat_template=settings.chat_template,
+        chat_template_kwargs=settings.chat_template_kwargs,
+        processor=processor,
     )
+    vocabulary.check_embeddings_cover(tokenizer, text_config.vocab_size)
+    return tokenizer
+
+
+def _load_text_tokenizer(settings: ModelConfig) -> PreTrainedTokenizerBase:
+    hf_tokenizer = transformers.AutoTokenizer.from_pretrained(settings.path, **_tokenizer_options(settings))
+    vocab_file = str(getattr(hf_tokenizer, "vocab_file", None))
+    if vocab_file.endswith("tekken.json") and not hf_tokenizer.chat_template:
+        # Some of Mistral's models come with this file alone. mistral-common then writes their chat template.
+        from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+        hf_tokenizer = convert_tekken_tokenizer(vocab_file)
+        if not hf_tokenizer.chat_template and not settings.chat_template:
+            raise ConfigError(
+                f"The model '{settings.path}' has its chat format only in tekken.json. Install mistral-common, which "
+                "turns that into a chat template, or set model.chat_template."
+            )
+    return hf_tokenizer
+
+
+def _load_processor(
+    settings: ModelConfig, options: "LanguagePolicyConfig", config: PreTrainedConfig
+) -> MediaProcessor | None:
+    """Return a vision-language model's processor. A family that is also a text model, as Qwen3.5 is, can do without."""
+    if not _is_vlm(config):
+        return None
+    try:
+        hf_processor = transformers.AutoProcessor.from_pretrained(
+            settings.path, **_tokenizer_options(settings), **options.processor
+        )
+    except (ImportError, OSError) as error:
+        if options.processor or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise
+        _log_text_only(first_line(error))
+        return None
+    processor = MediaProcessor(hf_processor, config)
+    processor.check_settings(options.processor)
+    return processor
+
+
+@functools.cache
+def _log_text_only(cause: str) -> None:
+    log.info("The model takes text only, and its vision tower is frozen, because its processor cannot load: %s", cause)
+
+
+def _tokenizer_options(settings: ModelConfig) -> dict[str, bool]:
+    # Where mistral-common is installed, transformers would prefer its tokenizer, which has no chat template.
+    return {"trust_remote_code": settings.trust_remote_code, "mistral_format": False}
 
 
 @contextmanager
@@ -125,8 +187,13 @@ def _open_model(settings: ModelConfig) -> Iterator[PreTrainedConfig]:
         raise ConfigError(f"Cannot load the model: there is no folder {settings.path}.")
     transformers.logging.disable_progress_bar()
     try:
-        yield transformers.AutoConfig.from_pretrained(settings.path)
+        yield transformers.AutoConfig.from_pretrained(settings.path, trust_remote_code=settings.trust_remote_code)
     except ConfigError:
         raise
     except (OSError, ValueError, ImportError) as error:
+        if "trust_remote_code=True" in str(error):
+            raise ConfigError(
+                f"The model '{settings.path}' comes with Python code that it needs. Read that code, and if you trust "
+                "it, set model.trust_remote_code to true."
+            ) from error
         raise ConfigError(f"Cannot load the model '{settings.path}': {first_line(error)}") from error

@@ -12,6 +12,10 @@ from rollbook.policy.checksum import checksum, checksum_matches
 
 Tensors = Mapping[str, torch.Tensor]
 
+TOKEN_ROWS = (
+    ".token_adapter."  # This is in the names of the embedding rows that train along with LoRA, and of their ids.
+)
+
 
 class WeightLoadError(Exception):
     """Weights are unreadable, or differ from those published. Weight sync skips fsync, so a power cut can cause it."""
@@ -39,12 +43,14 @@ def trainable_state_dict(module: torch.nn.Module, frozen: bool = False) -> dict[
 def copy_into(module: torch.nn.Module, tensors: Tensors) -> None:
     targets = trainable_state_dict(module)
     check_shapes(targets, {name: tensor.shape for name, tensor in tensors.items()})
-    for name, target in targets.items():
-        target.copy_(tensors[name])
+    for name, tensor in tensors.items():
+        targets[name].copy_(tensor)
 
 
 def check_shapes(targets: Tensors, shapes: Mapping[str, torch.Size]) -> None:
-    if {name: tensor.shape for name, tensor in targets.items()} != shapes:
+    """Raise unless the stored tensors fit. A stored adapter that has no token rows uses those of the base model."""
+    expected = {name: tensor.shape for name, tensor in targets.items() if name in shapes or TOKEN_ROWS not in name}
+    if expected != shapes:
         raise StorageError("The stored weights do not match the model that model.path and model.lora describe.")
 
 

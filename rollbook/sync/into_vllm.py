@@ -21,6 +21,7 @@ from vllm.model_executor.model_loader import reload
 from rollbook.policy.pretrained import auto_model_class
 from rollbook.policy.state_dict import WeightLoadError, trainable_state_dict
 from rollbook.sync import VLLM_BACKEND, vllm_sampling
+from rollbook.sync.lora_merge import AdapterMerger
 from rollbook.sync.weights import NamedTensors, WeightsRef
 
 T = TypeVar("T")
@@ -134,28 +135,14 @@ class WeightTransferBackend(WeightTransferEngine):
     def _with_base_weights(self, sent: NamedTensors) -> NamedTensors:
         """Yield the tensors that were sent, and then the base model's others, with any LoRA adapters merged in."""
         missing = dict.fromkeys(trainable_state_dict(self._skeleton, frozen=True))
-        adapters: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+        adapter = AdapterMerger(self._skeleton, self._lora_scale)
         for name, tensor in sent:
-            layer, is_adapter, part = name.partition(".lora_")
-            if is_adapter:
-                adapters[f"{layer}.weight"][part.partition(".")[0]] = tensor
-            else:
+            if not adapter.take(name, tensor):
                 del missing[name]
                 yield name, tensor
         for name in missing:
-            tensor = self._base_weights[name]
-            if adapter := adapters.pop(name, None):
-                tensor = tensor.to(self.device).float() + self._lora_scale * self._lora_delta(name, adapter)
-            yield name, tensor
-        if adapters:
-            raise ValueError(f"the adapters of {', '.join(adapters)} fit no layer")
-
-    def _lora_delta(self, name: str, adapter: dict[str, torch.Tensor]) -> torch.Tensor:
-        down, up = (adapter[part].to(self.device).float() for part in sorted(adapter))
-        layer = self._skeleton.get_submodule(name.removesuffix(".weight"))
-        delta = up.flatten(1) @ down.flatten(1)
-        transposed = isinstance(layer, torch.nn.Embedding | transformers.Conv1D)
-        return (delta.T if transposed else delta).reshape(layer.weight.shape)
+            yield name, adapter.merge(name, self._base_weights[name], self.device)
+        adapter.check_all_merged()
 
     def _as_on_disk(self, tensors: NamedTensors) -> NamedTensors:
         """Rename tensors as in a checkpoint. A tied output head gets both its names, or vLLM would keep the old one."""
@@ -171,9 +158,10 @@ class WeightTransferBackend(WeightTransferEngine):
     @functools.cached_property
     def _skeleton(self) -> transformers.PreTrainedModel:
         """The Hugging Face model on the meta device, which gives the names and shapes without using memory."""
-        config = transformers.AutoConfig.from_pretrained(self.model_config.model)
+        is_trusted = self.model_config.trust_remote_code
+        config = transformers.AutoConfig.from_pretrained(self.model_config.model, trust_remote_code=is_trusted)
         with torch.device("meta"):
-            return auto_model_class(config).from_config(config)
+            return auto_model_class(config).from_config(config, trust_remote_code=is_trusted)
 
     @functools.cached_property
     def _base_weights(self) -> dict[str, torch.Tensor]:

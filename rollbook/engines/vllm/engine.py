@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 MAX_TRIES = 3  # When vLLM fails one request this often, the explorer exits so that it can be restarted.
 HEALTH_CHECK_SECONDS = 2.0
 TIMEOUT_SECONDS = 600.0  # vLLM counts as dead if no request gets a token, or a call hangs, for this long.
+# For a Mistral model, vLLM would otherwise read the files in Mistral's own format, which the trainer does not use.
+HF_FORMAT_ARGUMENTS = ("tokenizer_mode", "config_format", "load_format")
 _NON_FINITE_LOGPROB = -9999.0  # A server reports this in place of a logprob of NaN or minus infinity.
 _ARCHITECTURE_KEYS = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
 

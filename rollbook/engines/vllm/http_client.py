@@ -17,7 +17,14 @@ from PIL import Image
 
 from rollbook import plugins
 from rollbook.config import Config
-from rollbook.engines.vllm.engine import TIMEOUT_SECONDS, Outcomes, RequestRejected, StreamChunk, raise_worker_error
+from rollbook.engines.vllm.engine import (
+    HF_FORMAT_ARGUMENTS,
+    TIMEOUT_SECONDS,
+    Outcomes,
+    RequestRejected,
+    StreamChunk,
+    raise_worker_error,
+)
 from rollbook.errors import ConfigError, EngineLost
 from rollbook.sync import VLLM_BACKEND, VLLM_EXTENSION, colocation
 from rollbook.utils.concurrency import in_thread
@@ -150,6 +157,10 @@ def server_command(config: Config, max_model_len: int) -> str:
     words = ["vllm", "serve", config.model.path or "", "--host", "127.0.0.1", "--max-model-len", str(max_model_len)]
     words += ["--enable-scale-out", "--logprobs-mode", "processed_logprobs"]
     words += ["--weight-transfer-config.backend", VLLM_BACKEND, "--worker-extension-cls", VLLM_EXTENSION]
+    for name in HF_FORMAT_ARGUMENTS:
+        words += [f"--{name.replace('_', '-')}", "hf"]
+    if config.model.trust_remote_code:
+        words.append("--trust-remote-code")
     if colocation.is_colocated(config):
         words += ["--enable-sleep-mode", "--gpu-memory-utilization", "0.5"]
     if config.model.dtype != "auto":

@@ -15,7 +15,7 @@ from PIL import Image
 
 from rollbook import plugins
 from rollbook.config import Config
-from rollbook.engines.vllm.engine import Outcomes, RequestRejected, StreamChunk, raise_worker_error
+from rollbook.engines.vllm.engine import HF_FORMAT_ARGUMENTS, Outcomes, RequestRejected, StreamChunk, raise_worker_error
 from rollbook.errors import ConfigError, EngineLost, suggest
 from rollbook.policy.loader import choose_device, compute_dtype
 from rollbook.sync import VLLM_BACKEND, VLLM_EXTENSION, colocation
@@ -112,6 +112,8 @@ def _engine_arguments(config: Config, options: "VllmEngineConfig", max_model_len
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[device.index :])
     arguments = {
         "model": config.model.path,
+        "trust_remote_code": config.model.trust_remote_code,
+        **dict.fromkeys(HF_FORMAT_ARGUMENTS, "hf"),
         "dtype": str(compute_dtype(config.model, device)).removeprefix("torch."),
         "max_model_len": max_model_len,
         "logprobs_mode": "processed_logprobs",
