@@ -14,6 +14,7 @@ from rollbook.policy.base import Policy
 from rollbook.trainer import loss_accumulator
 from rollbook.trainer.dist_context import DistContext, MicroBatches
 from rollbook.trainer.loss_accumulator import LossAccumulator, LossOutput, LossTerm, ModelOutputs, TokenArrays
+from rollbook.trainer.router_loss import RouterLoss
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +35,10 @@ class ForwardBackward:
         value_head: torch.nn.Module | None,
         micro_batch_tokens: int,
         dist: DistContext,
+        router_loss: RouterLoss | None = None,
     ) -> None:
         self._policy, self._reference, self._value_head, self._dist = policy, reference, value_head, dist
-        self.micro_batch_tokens = micro_batch_tokens
+        self.micro_batch_tokens, self._router_loss = micro_batch_tokens, router_loss
         self._last_micro_batch: list[Experience] = []
 
     def run(self, terms: Sequence[LossTerm], old_logprobs: TokenArrays | None = None) -> LossOutput:
@@ -45,6 +47,8 @@ class ForwardBackward:
         `old_logprobs` is None in a step's first update, where they equal the logprobs of the forward pass.
         """
         total = LossOutput({"loss": 0.0}, 0.0, {}, {})
+        if self._router_loss and torch.is_grad_enabled():
+            total.metrics["router_loss"] = self._measure_routing(self._router_loss, terms)
         for term in terms:
             accumulator = LossAccumulator(term, old_logprobs)
             micro_batches = self._micro_batches(accumulator.records)
@@ -58,6 +62,15 @@ class ForwardBackward:
             total = total.plus(term, accumulator.reduce(rank_totals))
         return total
 
+    def _measure_routing(self, router_loss: RouterLoss, terms: Sequence[LossTerm]) -> float:
+        """Count the experts' tokens over the whole update, and return the load-balancing loss."""
+        records = [record for term in terms for group in term.groups.values() for record in group.experiences]
+        counts = []
+        for positions in self._micro_batches(records):
+            count = router_loss.count(self._start_micro_batch(records, positions))
+            counts += [count] if positions else []
+        return router_loss.start_update(counts, self._dist)
+
     def _run_independent(self, accumulator: LossAccumulator, micro_batches: MicroBatches) -> None:
         """Run one forward and one backward pass per micro-batch, for a loss that is a sum over tokens."""
         algorithm = accumulator.term.algorithm
@@ -70,10 +83,8 @@ class ForwardBackward:
                 torch.autograd.backward(padding, [torch.zeros_like(tensor) for tensor in padding])
             del outputs  # They must not take up memory during the next forward pass.
 
-    def _forward(
-        self, records: Sequence[Experience], positions: list[int], entropy: bool = False, with_reference: bool = False
-    ) -> ModelOutputs:
-        """Run the models on the records at `positions`.
+    def _start_micro_batch(self, records: Sequence[Experience], positions: list[int]) -> list[Experience]:
+        """Return the records at `positions`, and remember them in case memory runs out.
 
         A rank whose micro-batch is empty must still join FSDP's collectives, so it runs the shortest record as padding.
         """
@@ -82,9 +93,17 @@ class ForwardBackward:
             trained = [record for record in records if record.action_mask.any()]
             micro_batch = [min(trained, key=lambda record: len(record.tokens))]
         self._last_micro_batch = micro_batch
+        return micro_batch
+
+    def _forward(
+        self, records: Sequence[Experience], positions: list[int], entropy: bool = False, with_reference: bool = False
+    ) -> ModelOutputs:
+        """Run the models on the records at `positions`."""
+        micro_batch = self._start_micro_batch(records, positions)
         with torch.no_grad():
             reference = self._reference.score(micro_batch) if self._reference and with_reference else None
-        scores = self._policy.score(micro_batch, entropy=entropy, hidden=self._value_head is not None)
+        scorer = self._router_loss if self._router_loss and positions and torch.is_grad_enabled() else self._policy
+        scores = scorer.score(micro_batch, entropy=entropy, hidden=self._value_head is not None)
         outputs = {"logprobs": scores.logprobs}
         if scores.entropy is not None:
             outputs["entropy"] = scores.entropy

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from rollbook.config.schema import TrainerConfig
-from rollbook.experience import Group, is_expert_group
+from rollbook.experience import Group, WrittenGroup, is_expert_group
 from rollbook.policy import devices
 from rollbook.policy.base import Policy, is_language_model
 from rollbook.policy.state_dict import trainable_state_dict
@@ -25,6 +25,7 @@ from rollbook.trainer.loss_accumulator import LossTerm, TokenArrays, trained_len
 from rollbook.trainer.memory import Budget
 from rollbook.trainer.optimizer import AdamW
 from rollbook.trainer.preparation import make_value_head, prepare, reference_copy, trained_parameters
+from rollbook.trainer.router_loss import RouterLoss
 
 log = logging.getLogger(__name__)
 
@@ -60,11 +61,14 @@ class Learner:
         """`policy` must still have its initial weights, since they become the reference unless there is a teacher."""
         self.policy, self.dist = policy, dist
         self._algorithm, self._config, self._seed = algorithm, config, seed
+        router_loss = RouterLoss.for_policy(policy, config.router_loss_coef)
         reference = teacher or (reference_copy(policy) if algorithm.needs_reference else None)
         value_head = make_value_head(policy, dist) if algorithm.needs_values else None
         self._masters, memory_plan = prepare(policy, reference, config, dist, budget)
         self._working_weights = trained_parameters(policy)
-        self._forward_backward = ForwardBackward(policy, reference, value_head, memory_plan.micro_batch_tokens, dist)
+        self._forward_backward = ForwardBackward(
+            policy, reference, value_head, memory_plan.micro_batch_tokens, dist, router_loss
+        )
         self.value_parameters = dict(value_head.named_parameters("value_head")) if value_head else {}
         self.parameters = self._masters | self.value_parameters
         self._learning_rates = [config.learning_rate, getattr(algorithm, "value_learning_rate", config.learning_rate)]
@@ -129,20 +133,24 @@ class Learner:
             torch._foreach_copy_(list(self._working_weights.values()), list(self._masters.values()))
 
     def _loss_terms(self, groups: Sequence[Group]) -> tuple[list[LossTerm], TokenArrays]:
-        """Split the batch between the algorithm and SFT, which trains the expert examples, and compute advantages.
+        """Split the batch between the algorithm and SFT, which trains the written examples, and compute advantages.
 
         An algorithm with a value head needs a forward pass for that, whose logprobs are returned too.
         """
         expert = self._config.expert
-        examples = {position: group for position, group in enumerate(groups) if expert and is_expert_group(group.id)}
+        examples = {
+            position: group
+            for position, group in enumerate(groups)
+            if isinstance(group, WrittenGroup) or (expert and is_expert_group(group.id))
+        }
         rollouts = {position: group for position, group in enumerate(groups) if position not in examples}
         terms, scores = [], {}
         if rollouts:
             if self._algorithm.needs_values:
                 scores = self._retry_on_oom(self._forward_backward.score, rollouts)
             terms.append(LossTerm.of(self._algorithm, rollouts, scores.get("values", {})))
-        if expert and examples:
-            scale, metric_prefix = (expert.weight, "expert_") if rollouts else (1.0, "")
+        if examples:
+            scale, metric_prefix = (expert.weight if expert else 1.0, "expert_") if rollouts else (1.0, "")
             terms.append(LossTerm.of(SFT(), examples, {}, scale, metric_prefix))
         return terms, scores.get("logprobs", {})
 

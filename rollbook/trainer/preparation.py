@@ -91,7 +91,9 @@ def _fit_to_gpu(
     footprint = Footprint.of(policy.module, policy.dtype, budget.reference_size)
     memory_plan = plan_memory(with_activations(footprint, policy), budget, config)
     log.info("%s", memory_plan)
-    fast_paths = [FastTraining(model) for model in (policy, reference) if model and model.shares_prefixes]
+    # The router loss reads the routers' outputs through hooks, which a compiled layer would not call.
+    models = [] if config.router_loss_coef else [policy, reference]
+    fast_paths = [FastTraining(model) for model in models if model and model.shares_prefixes]
     _apply_checkpointing(policy, memory_plan)
     for fast_path in fast_paths:
         fast_path.enable()

@@ -14,7 +14,7 @@ from rollbook.policy import GamePolicyConfig, LanguagePolicyConfig, prefix_tree
 from rollbook.trainer.dist_context import DistContext, full_tensor
 from rollbook.trainer.learner import Learner, NonFiniteError
 from tests import tiny
-from tests.policy import tiny_vlm
+from tests.policy import checkpoints, tiny_vlm
 from tests.project import PLUGINS, forks
 from tests.records import record
 from tests.trainer.test_learner import groups
@@ -53,13 +53,18 @@ CASES = {
     "the same, coupled": {"algorithm": "gspo", "batch": single},
     "lora": {"algorithm": {"name": "grpo", "kl_coef": 0.1}, "model": {"lora": LoraConfig(rank=2)}},
     "the plain path": {"policy": LanguagePolicyConfig(share_prefixes=False)},
-    "an image on one rank": {"is_vlm": True, "batch": with_one_image},
+    "an image on one rank": {"folder": "vlm", "batch": with_one_image},
     "the same, on the plain path": {
-        "is_vlm": True,
+        "folder": "vlm",
         "batch": with_one_image,
         "policy": LanguagePolicyConfig(share_prefixes=False),
     },
     "a game": {"policy": GamePolicyConfig(network={"name": "mlp", "observations": 3, "actions": 3}), "batch": games},
+    "a router loss, with lora on experts and on a token's rows": {
+        "folder": "experts",
+        "model": {"lora": LoraConfig(rank=2)},
+        "trainer": {"router_loss_coef": 1.0, "micro_batch_tokens": 60},
+    },
     "bfloat16": {"model": {"dtype": "bfloat16"}},
     "bfloat16 with lora": {"algorithm": {"name": "grpo", "kl_coef": 0.1}, "model": {"dtype": "bfloat16", "lora": {}}},
     "a loss that is not finite": {"algorithm": {"name": f"{PLUGINS}:PoisonedGRPO", "poisoned": ["2"]}},
@@ -69,7 +74,7 @@ CASES = {
 def two_steps(case, folders, dist):
     """Return the metrics, advantages and weight changes. It uses plain SGD, since AdamW would hide a wrong scale."""
     options = case.get("policy", LanguagePolicyConfig())
-    path = None if isinstance(options, GamePolicyConfig) else str(folders[case.get("is_vlm", False)])
+    path = None if isinstance(options, GamePolicyConfig) else str(folders[case.get("folder", "text")])
     torch.manual_seed(0)
     policy = options.load(
         ModelConfig(path=path, policy="game" if path is None else "language", **case.get("model", {})), CPU
@@ -103,7 +108,13 @@ def as_rank(variables, folders, results):
 
 @pytest.fixture(scope="module")
 def folders(tiny_model, tmp_path_factory):
-    return {False: tiny_model, True: tiny_vlm.save("idefics3", tmp_path_factory.mktemp("vlm"))}
+    return {
+        "text": tiny_model,
+        "vlm": tiny_vlm.save("idefics3", tmp_path_factory.mktemp("vlm")),
+        "experts": checkpoints.save(
+            checkpoints.with_untrained_end(tiny.model("qwen3_moe")), tmp_path_factory.mktemp("experts")
+        ),
+    }
 
 
 @pytest.fixture(scope="module", params=[2, pytest.param(3, marks=pytest.mark.slow)])

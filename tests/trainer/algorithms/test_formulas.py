@@ -9,6 +9,7 @@ import torch
 
 from rollbook import Group, plugins
 from rollbook.config.schema import TrainerConfig
+from rollbook.experience import WrittenGroup
 from rollbook.trainer.algorithms.ppo import PPO
 from rollbook.trainer.learner import Learner
 from tests import tiny
@@ -259,11 +260,12 @@ def test_distillation_logs_each_records_mean_advantage_and_masked_tokens_give_no
     assert learner_of({"name": "opd", "teacher": "given"}).step(with_truncated, 1).advantages == [*advantages, 0]
 
 
-def test_expert_examples_add_their_sft_loss():
+@pytest.mark.parametrize(("expert", "weight"), [({"path": "unused", "weight": 0.25}, 0.25), (None, 1.0)])
+def test_written_examples_add_their_sft_loss(expert, weight):
     examples = [
-        Group(id=f"expert:{n}:0", experiences=[r.replace(reward=None, logprobs=None)])
+        WrittenGroup(id=f"written:{n}", experiences=[r.replace(reward=None, logprobs=None)])
         for n, r in enumerate(batch()[:3])
     ]
-    learner, plain = learner_of({"name": "dapo", **LOOSE}, expert={"path": "unused", "weight": 0.25}), Plain(groups())
-    loss = FORMULAS["dapo"][1](plain) - 0.25 * reference(plain.model, batch()[:3]).mean()
+    learner, plain = learner_of({"name": "dapo", **LOOSE}, expert=expert), Plain(groups())
+    loss = FORMULAS["dapo"][1](plain) - weight * reference(plain.model, batch()[:3]).mean()
     assert_agrees(learner, backward(learner, groups() + examples), plain.model, loss)
