@@ -170,10 +170,10 @@ def token_count(record: Experience) -> int:
     return len(vars(record)["tokens"])
 
 
-def construct_unchecked(cls: type[T], values: Mapping[str, object]) -> T:
-    """Build an `Experience` or a `Group` from values that have already been validated, without validating again."""
+def construct_unchecked(cls: type[T], values: dict[str, Any]) -> T:
+    """Build an `Experience` or a `Group` from values that have already been validated. It keeps the dictionary."""
     instance = object.__new__(cls)
-    vars(instance).update(values)
+    object.__setattr__(instance, "__dict__", values)
     return instance
 
 

@@ -69,7 +69,7 @@ def conversation_of(record: Experience, parent: Conversation | None) -> Conversa
         if "span" in entry and "content" not in entry:
             entry["content"] = record.prompt[slice(*entry.pop("span"))]
         messages.append(entry)
-    messages.append({"role": "assistant", "content": record.response})
+    messages.append({"role": "assistant", "content": record.info.get("prefill", "") + record.response})
     return Conversation(record.turn, messages, layout.get("tools", parent.tools if parent else []))
 
 

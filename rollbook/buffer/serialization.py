@@ -10,6 +10,7 @@ A long header is compressed with zlib, and its length is then negative. Each arr
 4. The positions and the values of the step rewards that are not 0.
 5. Each distinct input, once.
 
+If any record has a `message_layout`, the header ends with a list of them.
 `prompt` and `response` are in the `records` table. The header repeats them only if SQL cannot hold them exactly.
 """
 
@@ -71,7 +72,7 @@ def decode_frame(blob: bytes) -> tuple[Any, int]:
         raise CorruptPayload("its checksum does not match")
     length = int.from_bytes(blob[4:8], "little", signed=True)
     text = blob[8 : 8 + abs(length)]
-    return json.loads(zlib.decompress(text) if length < 0 else text), 8 + abs(length)
+    return json.loads((zlib.decompress(text) if length < 0 else text).decode()), 8 + abs(length)
 
 
 class _Windows:
@@ -100,6 +101,11 @@ class _Windows:
         record_indices = np.searchsorted(self._record_starts, positions, "right") - 1
         offsets = positions - np.take(self._record_starts, record_indices) - np.take(self.skips, record_indices)
         return np.take(self.starts, record_indices) + offsets.clip(min=0)
+
+    def split(self, joined: np.ndarray) -> list[TokenArray | None]:
+        """Return each record's array, which shares the memory of `joined`."""
+        bounds = zip(self.skips, self.starts, self.starts[1:], strict=False)
+        return [after_zeros(skip, joined[start:end]) if skip else joined[start:end] for skip, start, end in bounds]
 
     def concatenate(self, arrays: Sequence[TokenArray], dtype: DTypeLike) -> np.ndarray:
         if not any(self.skips):
@@ -201,7 +207,10 @@ def unpack(blob: bytes, texts: Sequence[tuple[str, str]]) -> list[Experience]:
         return array
 
     lengths = [header.length for header in headers]
-    tokens = _rebuild_tokens(headers, read_array(token_dtype, sum(lengths) - sum(header.shared for header in headers)))
+    shared_lengths = [header.shared for header in headers]
+    suffixes = read_array(token_dtype, sum(lengths) - sum(shared_lengths))
+    shares_little = max(shared_lengths) < MIN_PREFIX  # Plain arrays are then faster to build, and hardly larger.
+    tokens = _copy_tokens(headers, suffixes, sum(lengths)) if shares_little else _share_tokens(headers, suffixes)
     edges = read_array(_INT32, edge_count)
     bounds = [*edges.tolist(), sum(lengths)]
     counts = {"all": sum(lengths), "mask": sum(map(operator.sub, bounds[1::2], bounds[::2]))}
@@ -214,7 +223,7 @@ def unpack(blob: bytes, texts: Sequence[tuple[str, str]]) -> list[Experience]:
     inputs = [frozen(read_array(dtype, math.prod(shape)).reshape(shape).copy()) for dtype, shape in input_types]
 
     # Each of these arrays is rebuilt once for the whole group, and a record gets a slice of it.
-    is_dense = max(lengths) < MIN_PREFIX or any(layout == "all" for layout, _ in layouts.values())
+    is_dense = shares_little or any(layout == "all" for layout, _ in layouts.values())
     skips = [0] * len(lengths) if is_dense else _skips_when_unpacking(lengths, bounds, reward_positions)
     windows = _Windows(lengths, skips)
     mask = edges_to_mask(windows.from_stored(edges).tolist(), windows.starts[-1])
@@ -227,26 +236,48 @@ def unpack(blob: bytes, texts: Sequence[tuple[str, str]]) -> list[Experience]:
             array[mask if layout == "mask" else windows.from_stored(reward_positions)] = stored_values[name]
         joined[name] = frozen(array)
 
-    records: list[Experience] = []
-    for position, (header, (prompt, response)) in enumerate(zip(headers, texts, strict=True)):
-        values = dict(zip(_SCALAR_FIELDS, header.scalars, strict=True))
-        values.update(logprobs=None, token_versions=None, step_rewards=None)
-        values["message_layout"] = message_layouts[0][position] if message_layouts else None
-        window = slice(windows.starts[position], windows.starts[position + 1])
-        for name, array in joined.items():
-            values[name] = after_zeros(skips[position], array[window])
-        values["tokens"] = tokens[position]
-        values["inputs"] = {name: inputs[index] for name, index in header.inputs.items()} if inputs else {}
-        values["prompt"] = header.exact_prompt or prompt
-        values["response"] = header.exact_response or response
-        records.append(construct_unchecked(Experience, values))
+    columns: dict[str, list[TokenArray | None]] = {name: [None] * len(headers) for name in _OPTIONAL_ARRAYS}
+    columns |= {name: windows.split(array) for name, array in joined.items()}
     for name, (_, absent) in layouts.items():
         for position in absent:
-            vars(records[position])[name] = None
+            columns[name][position] = None
+
+    records: list[Experience] = []
+    for position, (header, (prompt, response)) in enumerate(zip(headers, texts, strict=True)):
+        values = {
+            "tokens": tokens[position],
+            "action_mask": columns["action_mask"][position],
+            "logprobs": columns["logprobs"][position],
+            "token_versions": columns["token_versions"][position],
+            "step_rewards": columns["step_rewards"][position],
+            "inputs": {name: inputs[index] for name, index in header.inputs.items()} if inputs else {},
+            "prompt": header.exact_prompt or prompt,
+            "response": header.exact_response or response,
+            "message_layout": message_layouts[0][position] if message_layouts else None,
+        }
+        values.update(zip(_SCALAR_FIELDS, header.scalars, strict=True))
+        records.append(construct_unchecked(Experience, values))
     return records
 
 
-def _rebuild_tokens(headers: Sequence[_RecordHeader], suffixes: np.ndarray) -> list[TokenArray]:
+def _copy_tokens(headers: Sequence[_RecordHeader], suffixes: np.ndarray, total: int) -> list[TokenArray]:
+    """Return each record's tokens as a slice of one array."""
+    joined = np.empty(total, np.int32)
+    starts = [0]
+    suffix_start = 0
+    for length, parent, shared, *_ in headers:
+        start, suffix_end = starts[-1], suffix_start + length - shared
+        if shared:
+            joined[start : start + shared] = joined[starts[parent] : starts[parent] + shared]
+        joined[start + shared : start + length] = suffixes[suffix_start:suffix_end]
+        suffix_start = suffix_end
+        starts.append(start + length)
+    frozen(joined)
+    return [joined[start:end] for start, end in itertools.pairwise(starts)]
+
+
+def _share_tokens(headers: Sequence[_RecordHeader], suffixes: np.ndarray) -> list[TokenArray]:
+    """Return each record's tokens in a form that refers to its parent's for a long prefix."""
     tokens: list[TokenArray] = []
     suffixes = frozen(suffixes.astype(np.int32))
     start = 0

@@ -81,6 +81,8 @@ def test_the_views_have_their_public_columns(buffer):
         "use_count": 1,
         "priority": 0.0,
         "info": '{"n": 2}',
+        "written": False,
+        **dict.fromkeys(("source", "explorer", "parent_id", "added_by")),
     }
     logged = {"step": 7, "group_id": "a", "experience_id": 100_000, "advantage": None}
     assert buffer.query("SELECT * FROM training_log") == [logged]

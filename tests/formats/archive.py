@@ -69,6 +69,23 @@ def url_of(storage, run_dir):
     return {"sqlite": f"sqlite:///{run_dir}/book.db", "file": f"file://{run_dir}/book"}[storage]
 
 
+def restore(number, storage, run_dir, postgres_url=None):
+    """Unpack one format's run into `run_dir`, and return its buffer's URL. A queue's snapshot is an SQLite file."""
+    kept_as = "sqlite" if storage == "queue" else storage
+    with tempfile.TemporaryDirectory() as unpacked:
+        shutil.unpack_archive(Path(__file__).with_name(f"format_{number}.zip"), unpacked)
+        shutil.copytree(Path(unpacked, kept_as), run_dir)
+    if storage == "queue":  # A queue has SQLite's default page size. WAL mode is what `open_buffer` would leave.
+        with closing(sqlite3.connect(run_dir / "book.db")) as connection:
+            connection.executescript(
+                "PRAGMA journal_mode = DELETE; PRAGMA page_size = 4096; VACUUM; PRAGMA journal_mode = WAL"
+            )
+    if storage != "postgresql":
+        return url_of(kept_as, run_dir)
+    subprocess.run(["psql", "-q", "-v", "ON_ERROR_STOP=1", "-f", run_dir / "book.sql", postgres_url], check=True)
+    return postgres_url
+
+
 def train(project, url, steps):
     project.finish(project.start("train", *SETTINGS, f"buffer.url={url}", f"trainer.steps={steps}"))
 

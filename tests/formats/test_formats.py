@@ -1,6 +1,5 @@
 import json
 import shutil
-import subprocess
 from pathlib import Path
 
 import psycopg
@@ -15,12 +14,15 @@ from rollbook.buffer import read, schema
 from rollbook.config import load_config
 from rollbook.coordinator import workers
 from rollbook.data import import_records
+from rollbook.launcher import run_dir
 from tests.conftest import DURABLE
 from tests.formats import archive
 from tests.project import Project
 
+FORMATS = range(1, int(schema.FORMAT) + 1)
 
-@pytest.fixture(params=range(1, int(schema.FORMAT) + 1))
+
+@pytest.fixture(params=FORMATS)
 def stored(request, tmp_path):
     shutil.unpack_archive(Path(__file__).with_name(f"format_{request.param}.zip"), tmp_path / "stored")
     return tmp_path / "stored"
@@ -41,24 +43,27 @@ def test_the_migrations_make_the_tables_that_the_code_uses(storage, buffer):
     assert buffer._storage.read(differences) == []
 
 
-@pytest.mark.parametrize("storage", DURABLE)
-def test_a_run_stored_in_any_format_opens_whole_and_resumes(storage, url, stored, tmp_path):
-    with Project(tmp_path / "old", "doors") as old, Project(tmp_path / "new", "doors") as new:
-        shutil.copytree(stored / storage, old.run_dir)
-        if storage == "postgresql":
-            subprocess.run(["psql", "-q", "-v", "ON_ERROR_STOP=1", "-f", old.run_dir / "book.sql", url], check=True)
-        else:
-            url = archive.url_of(storage, old.run_dir)
-        with open_buffer(url) as buffer:
-            assert buffer._storage.read(read.load_groups, [1, 2, 3, 4, 5], True).groups == archive.games()
-        archive.train(old, url, 5)
-
-        with open_buffer(fresh := archive.url_of("sqlite", new.run_dir)) as buffer:
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    with Project(tmp_path_factory.mktemp("unbroken"), "doors") as project:
+        with open_buffer(url := archive.url_of("sqlite", project.run_dir)) as buffer:
             buffer.put(archive.games())
-        archive.train(new, fresh, 5)
+        archive.train(project, url, 5)
+        yield project
+
+
+@pytest.mark.parametrize("number", FORMATS)
+def test_a_run_stored_in_any_format_opens_whole_and_resumes(number, storage, url, unbroken, tmp_path):
+    with Project(tmp_path / "old", "doors") as old:
+        stored_url = archive.restore(number, storage, old.run_dir, url)
+        url = url if storage == "queue" else stored_url
+        with run_dir.host_queue(load_config(old.config, [*archive.SETTINGS, f"buffer.url={url}"])):
+            archive.train(old, url, 5)
+        with open_buffer(stored_url) as buffer:
+            assert buffer._storage.read(read.load_groups, [1, 2, 3, 4, 5], True).groups == archive.games()
         assert "redoing step 3" in old.output()
-        assert old.history() == new.history()
-        torch.testing.assert_close(old.weights(), new.weights())
+        assert old.history() == unbroken.history()
+        torch.testing.assert_close(old.weights(), unbroken.weights())
 
 
 def test_a_stored_config_loads_and_counts_as_unchanged(stored):

@@ -4,6 +4,7 @@ Each `put` writes new segments, with one row for each record. An SQLite index ho
 views. A group's payload in that index is only a pointer to its rows in a segment.
 """
 
+import itertools
 import json
 import time
 import zlib
@@ -24,7 +25,7 @@ from rollbook.errors import StorageError
 from rollbook.experience import MAX_GROUP_RECORDS, TOKEN_ARRAYS, Experience, Group
 from rollbook.utils import atomic_io
 from rollbook.utils.text import sanitize_optional_text, sanitized_json
-from rollbook.utils.token_arrays import TokenArray, frozen
+from rollbook.utils.token_arrays import frozen
 
 SEGMENT_RECORDS = 128  # A larger put is split into several segments, so that reading one group loads little else.
 ROW_GROUP_TOKENS = 2**19
@@ -188,7 +189,7 @@ def _to_table(rows: Sequence[tuple[int, str, Experience]]) -> pa.Table:
 def _from_table(table: pa.Table) -> list[Experience]:
     columns = table.drop_columns(["id", "group_id", *TOKEN_ARRAYS]).to_pydict()
     columns.setdefault("message_layout", [None] * table.num_rows)  # A segment of format 1 has no such column.
-    cells = {name: list(table[name]) for name in TOKEN_ARRAYS}
+    arrays = {name: _from_list_column(table[name]) for name in TOKEN_ARRAYS}
     records = []
     for row in range(table.num_rows):
         values = {name: column[row] for name, column in columns.items()}
@@ -199,15 +200,26 @@ def _from_table(table: pa.Table) -> list[Experience]:
         }
         values |= json.loads(values.pop("exact") or "{}")
         for name in TOKEN_ARRAYS:
-            values[name] = _from_list_cell(name, cells[name][row], values["episode_id"])
+            array = arrays[name][row]
+            values[name] = (
+                None if array is None else experience.compact(name, frozen(array.copy()), values["episode_id"])
+            )
         records.append(experience.construct_unchecked(Experience, values))
     return records
 
 
-def _from_list_cell(name: str, cell: pa.ListScalar, episode_id: str | None) -> TokenArray | None:
-    if not cell.is_valid:
-        return None
-    return experience.compact(name, frozen(cell.values.to_numpy(zero_copy_only=False).copy()), episode_id)
+def _from_list_column(column: pa.ChunkedArray) -> list[np.ndarray | None]:
+    arrays: list[np.ndarray | None] = []
+    for chunk in column.chunks:
+        if chunk.null_count == len(chunk):
+            arrays += [None] * len(chunk)
+            continue
+        offsets = chunk.offsets.to_numpy().tolist()
+        values = chunk.values[offsets[0] : offsets[-1]].to_numpy(zero_copy_only=False)
+        for row, (start, end) in enumerate(itertools.pairwise(offsets)):
+            is_null = start == end and not chunk[row].is_valid
+            arrays.append(None if is_null else values[start - offsets[0] : end - offsets[0]])
+    return arrays
 
 
 def _to_list_array(arrays: Sequence[np.ndarray | None], dtype: DTypeLike) -> pa.Array:

@@ -50,7 +50,8 @@ class MemoryDatabase(SqliteStorage):
         """Replace the database with a snapshot, unless the queue is already in use."""
         with self._lock:
             if not self.read(_is_in_use):
-                _open_snapshot(snapshot).backup(self._memory)
+                # Opening the file as a buffer sets these two bytes to WAL mode, which memory does not support.
+                _open_snapshot(snapshot[:18] + b"\1\1" + snapshot[20:]).backup(self._memory)
                 self.write(_upgrade_snapshot)
 
     def _connect(self) -> sqlite3.Connection:

@@ -15,6 +15,7 @@ from rollbook.errors import StorageError
 from rollbook.utils.polling import Poller
 
 _READ_ACTIONS = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
+_ONE_SELECT = "Queries are read-only: one SELECT."
 # This matches everything in which a double quote can appear: a string, a name in any of its quotes, or a comment.
 _QUOTED = re.compile(r"""'[^']*'|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?(?:\*/|\Z)|"((?:[^"]|"")*)\"""", re.DOTALL)
 
@@ -90,10 +91,12 @@ def read_only_query(connect: Callable[[], sqlite3.Connection], sql: str) -> Iter
             connection.set_authorizer(_authorize_reads)
             check_quoted_names(connection, sql)
             cursor = connection.execute(sql)
-            yield [column[0] for column in cursor.description or ()], cursor
+            if cursor.description is None:
+                raise StorageError(_ONE_SELECT)
+            yield [column[0] for column in cursor.description], cursor
     except sqlite3.Error as error:
-        denied = "authoriz" in str(error) or "is a view" in str(error)
-        raise StorageError("Queries are read-only: one SELECT." if denied else f"SQL: {error}") from error
+        denied = str(error) in ("not authorized", "authorization denied") or str(error).endswith("because it is a view")
+        raise StorageError(_ONE_SELECT if denied else f"SQL: {error}") from error
 
 
 def check_quoted_names(connection: sqlite3.Connection, sql: str) -> None:
