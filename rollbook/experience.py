@@ -12,7 +12,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, Self, TypeVar, get_args
+from typing import Any, Literal, Self, TypeVar, cast, get_args
 
 import numpy as np
 
@@ -93,12 +93,12 @@ class Experience:
     turn: int = 0
     inputs: Mapping[str, np.ndarray] = field(default_factory=dict)  # Other policy inputs, such as images.
     info: dict[str, Any] = field(default_factory=dict)  # Any JSON.
-    # The roles and order of the call's messages, as conversation.py encodes them. It is set with `replace`.
-    message_layout: str | None = field(default=None, init=False, repr=False)
+    # The roles and order of the call's messages, as conversation.py encodes them. Only `replace` sets it. It is no
+    # dataclass field, so that `Experience(**dataclasses.asdict(record))` is still an equal record.
+    message_layout = cast(str | None, None)
 
     def __post_init__(self) -> None:
-        vars(self)["message_layout"] = None
-        _validate(self, FIELDS)
+        _validate(self, _ARGUMENTS)
 
     def replace(self, **changes: Any) -> Self:
         """Return a validated copy of the record with these fields changed."""
@@ -111,10 +111,11 @@ class Experience:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Experience):
             return False
-        return all(values_equal(getattr(self, name), getattr(other, name)) for name in FIELDS)
+        return all(values_equal(getattr(self, name), getattr(other, name)) for name in _ARGUMENTS)
 
 
-FIELDS = tuple(spec.name for spec in fields(Experience))
+_ARGUMENTS = tuple(spec.name for spec in fields(Experience))
+FIELDS = (*_ARGUMENTS, "message_layout")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -305,7 +306,7 @@ def as_json(name: str, value: object, depth: int = 0) -> Any:
 
 
 _NUMERIC_KINDS = "biuf"  # NumPy's codes for bool, int, unsigned int and float.
-_OPTIONAL_FIELDS = {spec.name for spec in fields(Experience) if spec.default is None}
+_OPTIONAL_FIELDS = {spec.name for spec in fields(Experience) if spec.default is None} | {"message_layout"}
 _CHOICES = {"finish_reason": get_args(FinishReason), "truncate_status": get_args(TruncateStatus)}
 # A converter takes a field's name and value. It returns the value to keep, or raises a ValueError that names the field.
 _CONVERTERS: dict[str, Callable[[str, object], object]] = {

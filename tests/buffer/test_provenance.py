@@ -20,7 +20,9 @@ def test_a_group_keeps_its_origin_and_its_records_their_layouts(buffer):
         write.GroupInsert(written, parent_id="a", added_by="relabel"),
     ]
     buffer._storage.write(write.put, inserts)
-    assert buffer.lease(2).groups == [sampled, written]
+    leased = buffer.lease(2).groups
+    assert leased == [sampled, written]
+    assert [stored.message_layout for stored in leased[0].experiences] == [None, laid_out.message_layout]
     rows = buffer.query("SELECT DISTINCT group_id, source, explorer, written, parent_id, added_by FROM experiences")
     assert sorted(tuple(row.values()) for row in rows) == [
         ("a", "sums", "host:1", False, None, None),

@@ -188,7 +188,6 @@ def _to_table(rows: Sequence[tuple[int, str, Experience]]) -> pa.Table:
 
 def _from_table(table: pa.Table) -> list[Experience]:
     columns = table.drop_columns(["id", "group_id", *TOKEN_ARRAYS]).to_pydict()
-    columns.setdefault("message_layout", [None] * table.num_rows)  # A segment of format 1 has no such column.
     arrays = {name: _from_list_column(table[name]) for name in TOKEN_ARRAYS}
     records = []
     for row in range(table.num_rows):
@@ -201,9 +200,9 @@ def _from_table(table: pa.Table) -> list[Experience]:
         values |= json.loads(values.pop("exact") or "{}")
         for name in TOKEN_ARRAYS:
             array = arrays[name][row]
-            values[name] = (
-                None if array is None else experience.compact(name, frozen(array.copy()), values["episode_id"])
-            )
+            values[name] = None if array is None else frozen(array.copy())
+            if array is not None and values["turn"]:  # Only a later turn repeats a context.
+                values[name] = experience.compact(name, values[name], values["episode_id"])
         records.append(experience.construct_unchecked(Experience, values))
     return records
 
