@@ -14,6 +14,7 @@ from benchmarks import workload
 from benchmarks.locations import open_locations
 from benchmarks.measuring import Ratio, print_ratios, print_table
 from benchmarks.systems.rollbook_buffer import groups_of
+from rollbook.buffer.effects import Entry
 from rollbook.buffer.storages import connect
 from rollbook.buffer.write import GroupInsert
 from rollbook.coordinator import rollout_scheduler, run_state, workers
@@ -37,9 +38,8 @@ def measure(url: str, explorers: int) -> dict[str, float]:
             held = storage.write(rollout_scheduler.reserve_tasks, str(number), limits, 0, TASKS, durable=False).held
         for claim in held:
             insert = GroupInsert(groups_of(next(batches))[0], None, False, claim.task_number, 0)
-            times["store"].append(
-                milliseconds(storage.write, rollout_scheduler.store_rollout, claim, insert, [], limits)
-            )
+            finished = [rollout_scheduler.FinishedTask(claim, Entry(insert))]
+            times["store"].append(milliseconds(storage.write, rollout_scheduler.store_rollouts, finished, limits))
             times["reserve"].append(
                 milliseconds(storage.write, rollout_scheduler.reserve_tasks, str(explorers - 1), limits, 0, 1)
             )

@@ -17,7 +17,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from rollbook.errors import ConfigError, describe_failure, hide_passwords, suggest
 from rollbook.utils import yaml12
@@ -44,6 +44,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
     "operator": {
         "drop_duplicates": "operators.builtin:DropDuplicates",
         "drop_equal_rewards": "operators.builtin:DropEqualRewards",
+        "drop_near_duplicates": "operators.near_duplicates:DropNearDuplicates",
         "drop_truncated": "operators.builtin:DropTruncated",
         "length_penalty": "operators.builtin:LengthPenalty",
         "mask_response_truncated": "operators.builtin:MaskResponseTruncated",
@@ -88,6 +89,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
 _ARGUMENT_COUNTS = {"operator": 1, "reward": 2, "sampler": 3, "workflow": 2}  # the positional arguments passed
 _TRL_ARGUMENTS = {"prompts", "completions", "completion_ids"}
 SUPPLIED = {  # the keywords that are passed to functions that declare them
+    "operator": ("task", "state", "metrics", "add_group"),
     "reward": ("messages", "records", "reasoning", "content"),
     "tool": ("task",),
 }
@@ -103,6 +105,21 @@ class Options(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True, hide_input_in_errors=True
     )
+
+
+class CallOptions(Options):
+    """The options of any operator that tell Rollbook how to call it. The operator does not receive them."""
+
+    concurrency: int = Field(1, ge=1, strict=True)  # calls at once
+    batch: int | None = Field(None, ge=1, strict=True)  # groups per call, which then takes and returns a list
+    retries: int | None = Field(None, ge=0, strict=True)  # The default is `explorer.retries`.
+
+
+def split_call_options(target: object, options: Mapping[str, Any]) -> tuple[CallOptions, dict[str, Any]]:
+    """Separate an operator's call options from the options that it receives, which are all that it declares."""
+    declared = inspect.signature(target).parameters if callable(target) else {}
+    for_rollbook = {key: options[key] for key in CallOptions.model_fields if key in options and key not in declared}
+    return CallOptions(**for_rollbook), {key: value for key, value in options.items() if key not in for_rollbook}
 
 
 def split(kind: str, spec: Spec) -> tuple[str, dict[str, Any]]:
@@ -139,6 +156,8 @@ def check(kind: str, spec: Spec) -> tuple[Any, dict[str, Any]]:
         check("function", {"name": name} | {key: value for key, value in options.items() if key != "conversational"})
         return target, options
     try:
+        if kind == "operator":
+            _, options = split_call_options(target, options)
         if inspect.isclass(target) and issubclass(target, BaseModel):
             target(**options)
         elif callable(target):
@@ -235,7 +254,8 @@ def _check_call(kind: str, target: Callable[..., object], options: Mapping[str, 
     for option, value in options.items():
         if isinstance(value, str) and _is_mistyped(kind, signature.parameters.get(option), value):
             raise TypeError(yaml12.mistyped_option_message(option, value))
-    supplied = {name: None for name in SUPPLIED.get(kind, ()) if name in signature.parameters}
+    keywords = [] if is_class else list(signature.parameters)[argument_count:]
+    supplied = {name: None for name in SUPPLIED.get(kind, ()) if name in keywords}
     bind = signature.bind_partial if kind in ("tool", "function") and not is_class else signature.bind
     try:
         bind(*[None] * argument_count, **{**supplied, **options})

@@ -177,7 +177,7 @@ class Project:
             assert (row["status"] == "dropped") == bool(row["dropped_by"])
             assert (row["uses"] or 0) == (row["steps"] or 0) == row["use_count"] <= max_uses
             assert row["status"] == "leased" or bool(row["uses"]) == (row["status"] == "trained")
-            if row["uses"] and max_staleness is not None:
+            if row["uses"] and max_staleness is not None and not row["added_by"]:
                 assert 0 <= row["first"] - 1 - row["policy_version"] <= max_staleness
             if not row["dropped_by"]:
                 assert group_uses.setdefault(row["group_id"], (row["first"], row["uses"])) == (

@@ -12,10 +12,11 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from rollbook.analysis.copy_tasks import copy_task_history, copy_tasks
 from rollbook.analysis.rescore import GroupRescorer, trainable_records
 from rollbook.buffer import read, write
 from rollbook.buffer.read import StoredGroup
-from rollbook.buffer.schema import DROPPED, OLDEST_CHECKPOINT, READY, UNFILTERED, Row
+from rollbook.buffer.schema import ADDED, DROPPED, OLDEST_CHECKPOINT, READY, UNFILTERED, Row
 from rollbook.buffer.storages.base import Storage
 from rollbook.coordinator import run_state, step_log
 from rollbook.coordinator.flow_control import STALE
@@ -63,6 +64,10 @@ class ReplayPlanner:
         self._trainable_positions: dict[int, list[int]] = {}  # of each trained group that changed, by source pk
         self._next_attempts: dict[int, int | None] = {}  # by task number, with None for a task that is done
         self._expert_groups = 0
+        # An added group is stored after its parent, and follows its fate. These sets hold ids of groups.
+        self._not_copied: set[str] = set()
+        self._with_exclusions: set[str] = set()
+        self._without_substitute: set[str] = set()  # dropped, with no added group in its place so far
         self._last_evaluated_version: int | None = None
         self._check_not_pruned()
 
@@ -86,6 +91,7 @@ class ReplayPlanner:
         while failures := self._source.read(step_log.read_failures, last_episode_id):
             target.write(step_log.put_failures, failures, durable=False)
             last_episode_id = failures[-1]["episode_id"]
+        copy_tasks(self._source, target)
         self._copy_state(target)
 
     def _find_exclusions(self) -> dict[int, set[int]]:
@@ -103,19 +109,22 @@ class ReplayPlanner:
         return exclusions
 
     async def _copy_groups(self, page: list[StoredGroup], exclusions: dict[int, set[int]], target: Storage) -> None:
-        trainable = [stored for stored in page if _can_train(stored) and self._should_copy(stored)]
-        to_filter = [stored for stored in trainable if self._needs_filtering(stored)]
-        filtered = {stored.group_pk: stored for stored in await self._change.rescorer.rescore(to_filter)}
+        # Whether an evaluation is copied depends on the groups before it, so that is decided in the loop below.
+        page = [stored for stored in page if stored.evaluation or self._should_copy(stored)]
+        filtered = await self._change.rescorer.rescore(page, self._needs_filtering, self._source, target)
         copies: dict[int, tuple[Row, write.GroupInsert | None]] = {}
         for old in page:
-            if not self._should_copy(old):
+            if old.evaluation and not self._should_copy(old):
                 continue
-            new = filtered.get(old.group_pk, old)
+            new = filtered[old.group_pk].stored if old.group_pk in filtered else old
+            if old.group_pk in exclusions:
+                self._with_exclusions.add(old.row["id"])
             if _can_train(old):
-                new = self._exclude_episodes(new, exclusions.get(old.group_pk, set()))
+                positions = set(range(len(old.generated))) if self._lost_its_origin(old) else None
+                new = self._exclude_episodes(new, positions or exclusions.get(old.group_pk, set()))
                 self._invalidate_if_changed(old, new)
             insert = write.GroupInsert(new.group, new.filter_result, new.evaluation) if new.group else None
-            copies[old.group_pk] = self._target_row(new), insert
+            copies[old.group_pk] = self._target_row(new) | self._state_of_added(old, new), insert
             self._track_progress(old)
         pks_by_id = target.write(step_log.put_groups, list(copies.values()), durable=False)
         self._target_pks.update({source_pk: pks_by_id[row["id"]] for source_pk, (row, _) in copies.items()})
@@ -131,7 +140,31 @@ class ReplayPlanner:
             return bool(stored.row["last_used"] <= self.log_summary.last_ack)
         if stored.evaluation:  # It comes after the groups that trained its version, so any change to them is known.
             return self._keeps_evaluations and (stored.row["policy_version"] or 0) <= self.last_valid_step
-        return stored.row["task_number"] is None or (stored.row["policy_version"] or 0) <= self.log_summary.step
+        is_too_new = (
+            stored.row["task_number"] is not None and (stored.row["policy_version"] or 0) > self.log_summary.step
+        )
+        if is_too_new:
+            self._not_copied.add(stored.row["id"])
+        return not is_too_new and stored.row["parent_id"] not in self._not_copied
+
+    def _lost_its_origin(self, stored: StoredGroup) -> bool:
+        """Return whether a group was added from excluded records, or by an operator that is no longer listed."""
+        if stored.row["added_by"] is None:
+            return False
+        names = [operator.name for operator in self._change.rescorer.pipeline.operators]
+        is_unlisted = self._change.filters_again and stored.row["added_by"] not in names
+        return is_unlisted or stored.row["parent_id"] in self._with_exclusions
+
+    def _state_of_added(self, old: StoredGroup, new: StoredGroup) -> Row:
+        """Return the state that an added group had before its use, if only steps that are not replayed used it."""
+        if old.filter_result and old.filter_result.group_dropped_by:
+            self._without_substitute.add(old.row["id"])
+        if old.row["parent_id"] is None or not _can_train(old):
+            return {}
+        is_substitute = old.row["parent_id"] in self._without_substitute
+        self._without_substitute.discard(old.row["parent_id"])
+        row = self._target_row(new)
+        return {} if row["use_count"] or row["state"] == DROPPED else {"state": READY if is_substitute else ADDED}
 
     def _needs_filtering(self, stored: StoredGroup) -> bool:
         """Return whether to run the operators on a group now.
@@ -139,6 +172,8 @@ class ReplayPlanner:
         That includes an unused group that other operators filtered. Otherwise the trainer would filter it again later,
         which would undo an exclusion.
         """
+        if not _can_train(stored) or stored.written:
+            return False
         has_other_operators = stored.row["screened_by"] != self._change.rescorer.pipeline.signature
         return (
             self._change.filters_again
@@ -248,6 +283,7 @@ class ReplayPlanner:
         attempts = ((number, self._next_attempts.get(number, 0)) for number in range(next_task))
         unfinished_tasks = {number: attempt for number, attempt in attempts if attempt is not None}
         target.write(step_log.put_state, state, unfinished_tasks)
+        copy_task_history(self._source, target, next_task, self.log_summary.step)
 
     def _settings_differ(self, role: str) -> bool:
         before = self._source_state.get(f"{role}_settings") or {}

@@ -8,15 +8,14 @@ from dataclasses import asdict, replace
 
 import sqlalchemy as sa
 
-from rollbook.buffer import leases, sampling, schema, write
-from rollbook.buffer.filter_result import FilterResult
+from rollbook.buffer import effects, leases, sampling, schema, write
 from rollbook.buffer.metrics import metric_means
 from rollbook.buffer.schema import DROPPED, EXCLUDED_BY_WHERE, PRUNED, READY, UNFILTERED, acks, groups, in_list, uses
 from rollbook.buffer.storages.database import Database
 from rollbook.coordinator import code_edits, flow_control, run_state, workers
 from rollbook.coordinator.flow_control import UNUSED, BatchResult, RunLimits
 from rollbook.errors import RollbookError
-from rollbook.experience import MAX_GROUP_RECORDS, Group
+from rollbook.experience import MAX_GROUP_RECORDS
 
 _UNTIL_RELEASED = math.inf  # The trainer's leases never time out. They end when it leaves the run or dies.
 
@@ -32,7 +31,9 @@ def start_training(db: Database, trainer_id: str, limits: RunLimits, pipeline_si
     leases.reopen_excluded_and_corrupt(db)
     leases.reopen_consumed(db, limits.max_uses)
     flow_control.readmit_stale(db, limits.oldest_version(last_step + 1))
-    db.execute(groups.update().where(UNUSED, groups.c.screened_by != pipeline_signature).values(state=UNFILTERED))
+    has_other_operators = sa.and_(UNUSED, groups.c.screened_by != pipeline_signature, groups.c.parent_id.is_(None))
+    effects.undo(db, sa.select(groups.c.id).where(has_other_operators))
+    db.execute(groups.update().where(has_other_operators).values(state=UNFILTERED))
     exclude_by_where(db, limits.where, None)
     return last_step
 
@@ -47,6 +48,9 @@ def lease_batch(
     if db.retrying:  # An earlier try may have leased a batch, and then lost its connection.
         workers.release_all(db, trainer_id)
     result = flow_control.choose_batch(db, limits, selection, step)
+    if not result.unfiltered and not result.waiting_for:
+        matches_where = schema.matches(limits.where) if limits.where else sa.true()
+        result = replace(result, batch=result.batch + effects.added_groups_for(db, result.batch, matches_where))
     if result.batch:
         leases.hold(db, result.batch, trainer_id, _UNTIL_RELEASED)
     return result
@@ -73,27 +77,35 @@ def commit_step(
     if expert_groups:
         run_state.put(db, run_state.NEXT_EXAMPLE, next_example)
         stored_pks = write.put(db, expert_groups) or []  # This is empty if an earlier try has stored them.
-        group_pks = [pk for pk, entry in zip(stored_pks, expert_groups, strict=False) if not entry.dropped_by]
+        kept = {pk: entry.group for pk, entry in zip(stored_pks, expert_groups, strict=False) if not entry.dropped_by}
+        group_pks = list(kept)
         leases.hold(db, group_pks, trainer_id, _UNTIL_RELEASED)
-        record_ids = [group_pk * MAX_GROUP_RECORDS for group_pk in group_pks]
+        record_ids = [pk * MAX_GROUP_RECORDS + position for pk in kept for position in range(len(kept[pk].experiences))]
         ack = replace(ack, group_pks=ack.group_pks + group_pks, record_ids=ack.record_ids + record_ids)
     metrics = _rollout_metrics(db, ack.group_pks) | metrics
+    effects.mark_ready(db, ack.group_pks)
     if leases.ack(db, ack) is not None:
         run_state.put_metrics(db, step, metrics)
         exclude_by_where(db, limits.where, ack.group_pks)
     return metrics
 
 
-def store_filter_result(db: Database, group_pk: int, generated: Group, result: FilterResult, where: str | None) -> None:
-    write.put_filter_result(db, group_pk, generated.experiences, result)
-    exclude_by_where(db, where, [group_pk])
+def store_filtered(db: Database, entries: Sequence[effects.Entry], where: str | None) -> list[bool]:
+    """Store groups with what the operators made of them. Return for each whether `where` excludes it."""
+    return [bool(exclude_by_where(db, where, group_pks)) for group_pks in effects.store(db, entries)]
 
 
-def store_examples(db: Database, entries: Sequence[write.GroupInsert], next_example: int, where: str | None) -> int:
-    """Store SFT or DPO examples with the dataset's new position. Return how many do not match `where`."""
+def store_examples(db: Database, inserts: Sequence[write.GroupInsert], next_example: int, where: str | None) -> int:
+    return sum(store_example_entries(db, [effects.Entry(insert) for insert in inserts], next_example, where))
+
+
+def store_example_entries(
+    db: Database, entries: Sequence[effects.Entry], next_example: int, where: str | None
+) -> list[bool]:
+    """Store SFT or DPO examples with the dataset's new position. Return for each whether `where` excludes it."""
     db.lock_exclusively()
     run_state.put(db, run_state.NEXT_EXAMPLE, next_example)
-    return exclude_by_where(db, where, write.put(db, entries))
+    return store_filtered(db, entries, where)
 
 
 def exclude_by_where(db: Database, where: str | None, group_pks: list[int] | None) -> int:
@@ -145,5 +157,7 @@ def _rollout_metrics(db: Database, group_pks: list[int]) -> dict[str, float]:
         totals.update(json.loads(metric_sums or "{}"))
         if dropped_by:
             totals[f"dropped/{dropped_by}"] += 1
-    counts = {name: float(value) for name, value in totals.items() if name.startswith(("operator/", "dropped/"))}
+    # A metric that an operator reports is a mean over the groups that it was reported for. The others are counts.
+    names = [name for name in totals if name.startswith(("operator/", "dropped/"))]
+    counts = {name: totals[name] / totals.get(f"reports:{name}", 1) for name in names}
     return counts | metric_means(totals, "rollout") | {"buffer/waiting": write.count_waiting(db, 10_000)}

@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass
 
 import sqlalchemy as sa
 
-from rollbook.buffer import write
+from rollbook.buffer import effects, write
 from rollbook.buffer.schema import CONSUMED, NOW, READY, UNFILTERED, claims, groups, task_failures
 from rollbook.buffer.storages.database import Database
-from rollbook.coordinator import batches, flow_control, run_state, workers
+from rollbook.coordinator import batches, flow_control, run_state, task_history, workers
 from rollbook.coordinator.flow_control import RunLimits
 from rollbook.utils.text import sanitize_text
 
@@ -40,6 +40,16 @@ class EpisodeFailure:
     attempts: int
     error: str
     traceback: str
+
+
+@dataclass(frozen=True)
+class FinishedTask:
+    """Everything that a task's rollout leaves in the buffer."""
+
+    claim: TaskClaim
+    entry: effects.Entry | None  # It is None if no episode got as far as calling the model.
+    failures: Sequence[EpisodeFailure] = ()
+    visit: task_history.Visit | None = None
 
 
 def start_exploring(db: Database, limits: RunLimits, task_count: int) -> object:
@@ -89,19 +99,17 @@ def reserve_tasks(db: Database, explorer_id: str, limits: RunLimits, version: in
     return Reservation(sorted(claimed, key=lambda claim: claim.task_number), is_done)
 
 
-def store_rollout(
-    db: Database,
-    claim: TaskClaim,
-    entry: write.GroupInsert | None,
-    failures: Sequence[EpisodeFailure],
-    limits: RunLimits,
-) -> bool:
-    """Store a task's group and end its claim, atomically. Return whether `buffer.where` excludes the group."""
-    excluded = batches.exclude_by_where(db, limits.where, write.put(db, [entry])) if entry else 0
+def store_rollouts(db: Database, finished: Sequence[FinishedTask], limits: RunLimits) -> list[bool]:
+    """Store tasks' groups and end their claims, atomically. Return for each whether `buffer.where` excludes it."""
+    excluded = iter(batches.store_filtered(db, [task.entry for task in finished if task.entry], limits.where))
     db.lock_exclusively()
-    db.execute(claims.delete().where(claims.c.task_number == claim.task_number, claims.c.attempt == claim.attempt))
-    put_failures(db, failures)
-    return bool(excluded)
+    for task in finished:
+        claim = task.claim
+        db.execute(claims.delete().where(claims.c.task_number == claim.task_number, claims.c.attempt == claim.attempt))
+        put_failures(db, task.failures)
+        if task.visit:
+            task_history.put_visit(db, task.visit)
+    return [next(excluded) if task.entry else False for task in finished]
 
 
 def store_evaluation(

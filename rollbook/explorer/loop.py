@@ -43,7 +43,7 @@ async def explore(config: Config, worker: Worker, tasks: RunDatasets, expect_tra
         if tasks.eval and worker.storage.read(run_state.get, run_state.EVALUATED) is None:
             await evaluate(0)  # The base model is evaluated first, however far the trainer has got.
 
-        with RolloutManager(config, worker, runner, tasks.train) as rollouts:
+        with RolloutManager(config, worker, runner, tasks.train, engine) as rollouts:
             while True:
                 state = _RunState(*await asyncio.to_thread(worker.storage.read, run_state.get_many, *_RunState._fields))
                 is_finished = state.finished not in (None, earlier_finish)

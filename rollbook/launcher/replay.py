@@ -4,8 +4,9 @@ This module builds the configs and the new run's folder. `analysis.rescore` and 
 """
 
 import asyncio
+import functools
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -18,14 +19,15 @@ from rollbook.buffer.storages.base import Storage
 from rollbook.config import Config, load_config, run_folder
 from rollbook.config.loader import make_config
 from rollbook.config.resume import SECTIONS_BY_ROLE, resume_invariants
-from rollbook.config.schema import DataKind
+from rollbook.config.schema import DataKind, ModelConfig
 from rollbook.coordinator import base_weights, run_state, workers
 from rollbook.coordinator.flow_control import NO_LIMIT
+from rollbook.data.stored_tasks import StoredTasks
 from rollbook.data.task_sampler import RunDatasets
 from rollbook.errors import ConfigError
-from rollbook.experience import Task
 from rollbook.explorer.rewards.rescorer import Rescorer
 from rollbook.launcher import run_dir, run_length
+from rollbook.operators.operator import Tokenize
 from rollbook.operators.pipeline import Pipeline
 from rollbook.utils.atomic_io import atomic_path
 
@@ -46,8 +48,13 @@ def rescore_run(run: str, overrides: Sequence[str], into: Path | None) -> Rescor
     if _overridden(overrides, _EVAL_REWARD) and not _overridden(overrides, _REWARD):
         raise ConfigError("apply rescores held-out records only together with the others. Name explorer.reward too.")
     with run_dir.open_readonly(run) as source:
-        config = _apply_config(run_dir.saved_settings(run) or {}, overrides)
-        rescorer = _make_rescorer(config, source, overrides)
+        settings = run_dir.saved_settings(run) or {}
+        config = _apply_config(settings, overrides, with_tasks=_overridden(overrides, _REWARD))
+
+        def read_datasets() -> RunDatasets | None:
+            return _read_datasets(_apply_config(settings, overrides, with_tasks=True), source, overrides)
+
+        rescorer = _make_rescorer(config, source, overrides, read_datasets, _lazy_tokenizer(settings))
         algorithm = plugins.build("algorithm", config.trainer.algorithm)
         if into is None:
             return asyncio.run(rescore_buffer(source, rescorer, algorithm, None))
@@ -74,7 +81,9 @@ def create_replay(run: str, into: Path, exclude: str | None, overrides: Sequence
             stored = source.read(run_state.get, f"{role}_settings") or {}
             comparable[role] = _with_stored_paths(invariants[role], stored, Path(run))
             _check_base_weights(comparable[role], stored, overrides)
-        rescorer = _make_rescorer(config, source, overrides)
+        read_datasets = functools.partial(_read_datasets, config, source, overrides)
+        # Each step's groups come from the log, so what the operators add now is not used.
+        rescorer = _make_rescorer(config, source, overrides, read_datasets, tokenize=lambda messages, tools: [])
         filters_again = _overridden(overrides, *_FILTER_KEYS)
         change = ReplayChange(comparable, rescorer, filters_again, _overridden(overrides, _REWARD), exclude)
         last_step = config.step_limit or NO_LIMIT - 1
@@ -116,14 +125,39 @@ def _check_base_weights(invariants: dict[str, Any], stored: dict[str, Any], over
     workers.check_weights_unchanged(stored, unchanged)
 
 
-def _make_rescorer(config: Config, source: Storage, overrides: Sequence[str]) -> GroupRescorer:
+def _make_rescorer(
+    config: Config,
+    source: Storage,
+    overrides: Sequence[str],
+    read_datasets: Callable[[], RunDatasets | None],
+    tokenize: Tokenize,
+) -> GroupRescorer:
     """Build the rescorer. The reward runs again only if an override names it, as a user does after editing its file."""
-    if not _overridden(overrides, _REWARD):
-        return GroupRescorer(Pipeline.from_config(config))
-    return GroupRescorer(Pipeline.from_config(config), Rescorer(config), _tasks_by_id(config, source, overrides))
+    pipeline = Pipeline.from_config(config)
+    score = Rescorer(config) if _overridden(overrides, _REWARD) else None
+    has_new_tasks = pipeline.declares("task") and _overridden(overrides, *_TASK_KEYS)
+    datasets = read_datasets() if score or has_new_tasks else None
+    tasks = {task.id: task for dataset in datasets for task in dataset} if datasets else None
+    return GroupRescorer(pipeline, score, tasks, StoredTasks(source, read_datasets), tokenize)
 
 
-def _tasks_by_id(config: Config, source: Storage, overrides: Sequence[str]) -> dict[str, Task] | None:
+def _lazy_tokenizer(settings: dict[str, Any]) -> Tokenize:
+    """Return a tokenizer that loads only if an operator adds a group, since `apply` otherwise needs no model."""
+
+    @functools.cache
+    def load() -> Tokenize:
+        from rollbook.data.sft import records_from_messages
+        from rollbook.policy.pretrained import load_tokenizer
+
+        if "model" not in settings:
+            raise ConfigError("add_group needs the model's tokenizer, so name a run's folder and not only its buffer")
+        tokenizer, max_tokens = load_tokenizer(ModelConfig(**settings["model"]))
+        return functools.partial(records_from_messages, tokenizer, max_tokens=max_tokens)
+
+    return lambda messages, tools: load()(messages, tools)
+
+
+def _read_datasets(config: Config, source: Storage, overrides: Sequence[str]) -> RunDatasets | None:
     if not config.train_sets():
         return None
     datasets = RunDatasets.read(config)
@@ -134,16 +168,16 @@ def _tasks_by_id(config: Config, source: Storage, overrides: Sequence[str]) -> d
                 f"The rows of {key} have changed since the run, and records refer to their tasks by row. "
                 f"If every task is still in its row, confirm that by naming the file: {key}=FILE."
             )
-    return {task.id: task for dataset in datasets for task in dataset}
+    return datasets
 
 
-def _apply_config(settings: dict[str, Any], overrides: Sequence[str]) -> Config:
+def _apply_config(settings: dict[str, Any], overrides: Sequence[str], with_tasks: bool) -> Config:
     """Build a config from only the settings that `apply` uses.
 
     That way, the run's other components do not have to load, and a buffer without a config works too.
     """
     keys = set(APPLY_KEYS)
-    if _overridden(overrides, _REWARD):
+    if with_tasks:
         keys |= {"explorer.workflow", "explorer.stop"}  # They tell if a task needs a prompt, and what ended a response.
     else:
         keys -= {_REWARD, _EVAL_REWARD, *_TASK_KEYS}

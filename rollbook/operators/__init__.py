@@ -11,10 +11,13 @@ from rollbook.operators.builtin import (
     PriorityFromSpread,
     RewardRange,
 )
+from rollbook.operators.near_duplicates import DropNearDuplicates
+from rollbook.operators.state import State
 
 __all__ = [
     "DropDuplicates",
     "DropEqualRewards",
+    "DropNearDuplicates",
     "DropTruncated",
     "LengthPenalty",
     "MaskResponseTruncated",
@@ -22,4 +25,5 @@ __all__ = [
     "OverlongPenalty",
     "PriorityFromSpread",
     "RewardRange",
+    "State",
 ]

@@ -13,7 +13,7 @@ from pydantic import Field, model_validator
 
 from rollbook.experience import Experience, episode_positions, episode_reward
 from rollbook.operators import step_rewards
-from rollbook.operators.pipeline import sampled_tokens
+from rollbook.operators.tracking import sampled_tokens
 from rollbook.plugins import Options
 from rollbook.utils.rounding import all_same, at_least, merge_ties
 

@@ -1,32 +1,39 @@
-"""Run the configured operators on a group, and decide which of its records can be trained on."""
+"""Run the configured operators on groups, and decide which of their records can be trained on."""
 
-import functools
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Self, TypeVar
 
-import numpy as np
-
-from rollbook import errors, experience, plugins
-from rollbook.buffer.filter_result import CHANGEABLE_FIELDS, FilterResult
+from rollbook import plugins
+from rollbook.buffer.effects import AddedExample, Effects
+from rollbook.buffer.filter_result import FilterResult
 from rollbook.buffer.metrics import metric_sums
+from rollbook.buffer.operator_state import Lookup, StateConflict, StateUpdate, Write
+from rollbook.buffer.storages.base import Storage
 from rollbook.config import Config
-from rollbook.config.resume import canonical_spec
-from rollbook.experience import Experience, Group, construct_unchecked, episode_positions, episode_reward, values_equal
-from rollbook.operators import step_rewards
-from rollbook.operators.step_rewards import RecordsByPosition
-from rollbook.utils.concurrency import call_user_code
+from rollbook.experience import Group, episode_reward
+from rollbook.operators.operator import Call, Job, Operator, Stage, Tokenize
+from rollbook.operators.state import SharedState
+from rollbook.operators.tracking import TrackedGroup, count_changes, failure_reason
+
+T = TypeVar("T")
+
+MAX_GROUPS_AT_ONCE = 128  # unless an operator's `concurrency` and `batch` ask for more
 
 
-class OperatorError(errors.RollbookError):
-    """An operator raised an exception, or returned something that it may not."""
+@dataclass(frozen=True)
+class Filtered:
+    """Everything that the operators made of one group. It must be stored in one transaction."""
+
+    result: FilterResult
+    effects: Effects = field(default_factory=Effects)
 
 
 class Pipeline:
-    """Runs operators on one group at a time, between two rules that no operator can override.
+    """Runs operators on groups, between two rules that no operator can override.
 
     1. Before the operators, an episode that did not finish loses its reward, or gets `truncated_reward` if it was
        truncated. The explorer has done the same to the stored `raw_reward`, which is all that evaluations see. Here it
@@ -41,20 +48,21 @@ class Pipeline:
 
     def __init__(
         self,
-        specs: Sequence[plugins.Spec],
+        specs: Sequence[plugins.Spec | Operator],
         truncated_reward: float | None,
         needs_reward: bool,
         timeout: float,
         all_or_nothing: bool = False,
         train_truncated: bool | None = None,
+        retries: int = 0,
     ) -> None:
         self.all_or_nothing = all_or_nothing
         self.train_truncated = train_truncated
-        self._operators = [(plugins.label("operator", spec), plugins.build("operator", spec)) for spec in specs]
+        self.operators = [spec if isinstance(spec, Operator) else Operator.from_spec(spec) for spec in specs]
         self._truncated_reward = truncated_reward
         self._needs_reward = needs_reward
-        self._timeout = timeout
-        settings = [[canonical_spec("operator", spec) for spec in specs], truncated_reward, needs_reward]
+        self._timeout, self._retries = timeout, retries
+        settings = [[operator.identity for operator in self.operators], truncated_reward, needs_reward]
         if train_truncated is not None:
             settings.append(train_truncated)
         self.signature = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:12]
@@ -70,20 +78,86 @@ class Pipeline:
             timeout=config.explorer.timeout,
             all_or_nothing=config.purpose == "preference",
             train_truncated=getattr(algorithm, "train_truncated", None),
+            retries=config.explorer.retries,
         )
 
+    def declares(self, keyword: str) -> bool:
+        """Return whether any operator takes `task`, `state`, `metrics` or `add_group`."""
+        return any(keyword in operator.keywords for operator in self.operators)
+
+    @property
+    def has_batches(self) -> bool:
+        return any(operator.options.batch for operator in self.operators)
+
+    @property
+    def width(self) -> int:
+        """How many groups to pass to `filter` at a time. It is 1 unless an operator can work on several at once."""
+        widest = max((operator.width for operator in self.operators), default=1)
+        return 1 if widest == 1 else max(widest, MAX_GROUPS_AT_ONCE)
+
+    async def filter(
+        self,
+        jobs: Sequence[Job],
+        commit: Callable[[list[Filtered]], Awaitable[T]],
+        storage: Storage | None = None,
+        tokenize: Tokenize | None = None,
+    ) -> T:
+        """Filter groups, and return what `commit` returns for the results, which it must store in order and atomically.
+
+        If it raises StateConflict, the calls that the conflict affects are made again. Without a `storage`, the
+        operators' state starts empty. Without `tokenize`, operators cannot add groups.
+        """
+        stages = [Stage(operator, jobs, self._timeout, self._retries, tokenize) for operator in self.operators]
+        while True:
+            results = await self._run_stages(stages, jobs, storage)
+            try:
+                return await commit(results)
+            except StateConflict:
+                continue
+
+    async def preview(self, jobs: Sequence[Job], tokenize: Tokenize | None = None) -> list[Filtered]:
+        """Filter groups, starting from an empty state, and store nothing."""
+        stages = [Stage(operator, jobs, self._timeout, self._retries, tokenize) for operator in self.operators]
+        return await self._run_stages(stages, jobs, None)
+
     async def apply(self, group: Group) -> FilterResult:
-        state = _GroupState(group)
+        """Return the filter result of one group, from `preview`."""
+        [filtered] = await self.preview([Job(group)])
+        return filtered.result
+
+    def drop(self, group: Group, reason: str) -> FilterResult:
+        """Return the result for a group that is dropped before any operator sees it."""
+        records = group.experiences
+        return FilterResult(records, [reason] * len(records), reason, group.priority, {}, self.signature)
+
+    async def _run_stages(self, stages: list[Stage], jobs: Sequence[Job], storage: Storage | None) -> list[Filtered]:
+        """Run each operator on all the groups before the next. Operators share no state, so the order is immaterial."""
+        progress = [self._start(job.group) for job in jobs]
+        occurrences: Counter[str] = Counter()
+        for stage in stages:
+            name = stage.operator.name
+            occurrences[name] += 1  # An operator that is listed twice has two states.
+            shared = SharedState(name if occurrences[name] == 1 else f"{name}#{occurrences[name]}", storage)
+            calls = await stage.run([entry.group.remaining() for entry in progress], shared)
+            for entry, call in zip(progress, calls, strict=True):
+                entry.record(name, call)
+        filtered = []
+        for job, entry in zip(jobs, progress, strict=True):
+            state = StateUpdate(job.group.id, job.replaces, entry.reads, entry.writes)
+            effects = Effects(state if self.declares("state") else None, entry.added)
+            filtered.append(Filtered(self._finish(job.group, entry), effects))
+        return filtered
+
+    def _start(self, group: Group) -> "_Progress":
+        state = TrackedGroup(group)
         for position, reason in state.unfinished.items():
             reward = self._truncated_reward if reason.endswith("truncated") else None
             state.records[position] = state.records[position].replace(reward=reward)
         metrics = metric_sums([[state.records[position] for position in episode] for episode in state.episodes])
+        return _Progress(state, metrics)
 
-        for name, operator in self._operators:
-            before = state.remaining()
-            after = await self._call(name, operator, before, group) if before else {}
-            metrics.update(_operator_metrics(name, before, after))
-            state.update(name, after)
+    def _finish(self, group: Group, progress: "_Progress") -> FilterResult:
+        state = progress.group
         # A dropped group is attributed to the operator that took its last record, or else to the commonest reason.
         group_dropped_by = None if state.remaining() else list(state.dropped_by.values())[-1]
 
@@ -98,31 +172,11 @@ class Pipeline:
             dropped_by=[state.dropped_by.get(position) for position in range(len(state.records))],
             group_dropped_by=group_dropped_by,
             priority=max(priorities, default=group.priority),
-            metric_sums=metrics,
+            metric_sums=progress.metric_sums,
             signature=self.signature,
         )
 
-    def drop(self, group: Group, reason: str) -> FilterResult:
-        """Return the result for a group that is dropped before any operator sees it."""
-        records = group.experiences
-        return FilterResult(records, [reason] * len(records), reason, group.priority, {}, self.signature)
-
-    async def _call(
-        self, name: str, operator: Callable[..., object], before: RecordsByPosition, group: Group
-    ) -> RecordsByPosition:
-        """Call one operator on copies of the records, and return the records that it keeps."""
-        try:
-            copies = [record.replace() for record in before.values()]
-            after = _validate(await call_user_code(operator, copies, timeout=self._timeout), before, group)
-            unbound = operator.func if isinstance(operator, functools.partial) else operator  # a function with options
-            return step_rewards.follow_rescaling(before, after) if getattr(unbound, "rescales_rewards", True) else after
-        except Exception as error:
-            raise OperatorError(
-                f"The operator {name} failed on group {group.id}: {errors.describe_failure(error)}. "
-                "The group is stored. Fix the operator and run the same command again."
-            ) from error
-
-    def _drop_untrainable(self, state: "_GroupState") -> None:
+    def _drop_untrainable(self, state: TrackedGroup) -> None:
         train_truncated = self._truncated_reward is not None if self.train_truncated is None else self.train_truncated
         for position, reason in state.unfinished.items():
             if not (train_truncated and reason.endswith("truncated")):
@@ -140,107 +194,27 @@ class Pipeline:
                 state.dropped_by = dict.fromkeys(range(len(state.records)), reasons[0]) | state.dropped_by
 
 
-def failure_reason(episode: Sequence[Experience]) -> str | None:
-    """Return why an episode did not finish: `error`, `abort` or its truncate status. Return None if it finished."""
-    for reason in ("error", "abort"):
-        if any(record.finish_reason == reason for record in episode):
-            return reason
-    return next((record.truncate_status for record in episode if record.truncate_status), None)
+@dataclass
+class _Progress:
+    """What the operators so far have done to one group."""
 
+    group: TrackedGroup
+    metric_sums: Counter[str]
+    reads: dict[Lookup, list[str]] = field(default_factory=dict)
+    writes: list[Write] = field(default_factory=list)
+    added: list[AddedExample] = field(default_factory=list)
 
-def sampled_tokens(record: Experience) -> int:
-    """Count the tokens that the policy sampled, including those that an operator has masked since."""
-    generated = record.generated if isinstance(record, _TrackedRecord) else record
-    return int(np.count_nonzero(generated.action_mask))
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class _TrackedRecord(Experience):
-    """A record as operators see it. It knows which record it is a copy of, and `replace` preserves that."""
-
-    position: int = field(repr=False)  # its index in the group
-    generated: Experience = field(repr=False)  # the record before any operator changed it
-
-
-class _GroupState:
-    """One group on its way through the pipeline. Records are identified by their position in the group."""
-
-    def __init__(self, group: Group) -> None:
-        self.records: list[Experience] = [
-            construct_unchecked(_TrackedRecord, vars(record.replace()) | {"position": position, "generated": record})
-            for position, record in enumerate(group.experiences)
-        ]
-        self.episodes = episode_positions(self.records)
-        self.dropped_by: dict[int, str] = {}  # in the order of dropping
-        self.masked_by: dict[int, str] = {}  # the operator that masked a record's last trainable token
-        self.unfinished: dict[int, str] = {}  # the `failure_reason` of each record whose episode has one
-        for episode in self.episodes:
-            if reason := failure_reason([self.records[position] for position in episode]):
-                self.unfinished |= dict.fromkeys(episode, reason)
-
-    def remaining(self, episode: Sequence[int] | None = None) -> RecordsByPosition:
-        """Return the records of the group, or of one episode, that have not been dropped."""
-        positions = episode or range(len(self.records))
-        return {position: self.records[position] for position in positions if position not in self.dropped_by}
-
-    def drop(self, positions: Iterable[int], reason: str) -> None:
-        """Drop records. One that was dropped before keeps its first reason."""
-        for position in positions:
-            self.dropped_by.setdefault(position, reason)
-
-    def update(self, operator_name: str, kept: RecordsByPosition) -> None:
-        self.drop(self.remaining().keys() - kept.keys(), operator_name)
-        for position, record in kept.items():
-            self.records[position] = record
-            if not record.action_mask.any() and sampled_tokens(record):
-                self.masked_by.setdefault(position, operator_name)
-
-    def why_empty(self, position: int) -> str:
-        """Return the reason why a record has no trainable tokens."""
-        return self.masked_by.get(position) or self.records[position].truncate_status or "no_trainable_tokens"
-
-    def mark_lost_truncations(self) -> None:
-        """Mark the remaining turns of each episode whose truncated turn was dropped.
-
-        The trainer does not see dropped turns, but must know that this episode's reward leaves out its step rewards.
-        """
-        for episode in self.episodes:
-            turns = self.remaining(episode)
-            if episode[0] in self.unfinished and not any(record.truncate_status for record in turns.values()):
-                for position, record in turns.items():
-                    if record.step_rewards is not None:
-                        self.records[position] = record.replace(info=record.info | {step_rewards.TRUNCATED: True})
-
-
-def _validate(returned: object, before: RecordsByPosition, group: Group) -> RecordsByPosition:
-    """Check that an operator returned its own records with only the allowed changes, and key them by position."""
-    if not isinstance(returned, Iterable):
-        raise TypeError(f"it must return the records to keep, not {returned!r:.80}")
-    kept: RecordsByPosition = {}
-    for record in returned:
-        is_known = isinstance(record, _TrackedRecord) and record.position in before
-        if not is_known or record.generated is not group.experiences[record.position] or record.position in kept:
-            raise TypeError("it may return only the records that it was given, or their `replace` copies, once")
-        for name in experience.FIELDS:
-            if name not in CHANGEABLE_FIELDS and not values_equal(
-                getattr(record, name), getattr(record.generated, name)
-            ):
-                raise ValueError(f"it changed {name}, but may change only {', '.join(CHANGEABLE_FIELDS)}")
-        if np.any(record.action_mask & ~record.generated.action_mask):
-            raise ValueError("it unmasked tokens that the policy did not sample")
-        kept[record.position] = record.replace()  # This validates an `info` that was changed in place.
-    return kept
-
-
-def _operator_metrics(name: str, before: RecordsByPosition, after: RecordsByPosition) -> dict[str, int]:
-    def count_changed(*fields: str) -> int:
-        return sum(
-            any(not values_equal(getattr(before[position], key), getattr(record, key)) for key in fields)
-            for position, record in after.items()
-        )
-
-    return {
-        f"operator/{name}/dropped": len(before) - len(after),
-        f"operator/{name}/masked": count_changed("action_mask"),
-        f"operator/{name}/changed": count_changed("reward", "priority", "info"),
-    }
+    def record(self, name: str, call: Call) -> None:
+        self.group.update(name, call.kept)
+        counts = count_changes(call.received, self.group.remaining())
+        if call.examples:
+            counts["added"] = len(call.examples)
+        sums = {**counts, **call.metrics}
+        self.metric_sums.update({f"operator/{name}/{key}": value for key, value in sums.items()})
+        self.metric_sums.update({f"reports:operator/{name}/{key}": 1 for key in call.metrics})
+        self.reads |= call.reads
+        self.writes += call.writes
+        for records in call.examples:
+            is_empty = not any(record.action_mask.any() for record in records)
+            reason = failure_reason(records) or ("no_trainable_tokens" if is_empty else None)
+            self.added.append(AddedExample(name, records, reason))

@@ -1,6 +1,5 @@
 """The trainer's access to the buffer: it waits for batches, commits steps, and reads committed steps back."""
 
-import asyncio
 import logging
 import time
 from collections import Counter
@@ -14,9 +13,9 @@ from rollbook.coordinator.doorbell import Doorbell
 from rollbook.coordinator.workers import Worker
 from rollbook.data.task_sampler import TaskSampler
 from rollbook.errors import StorageError
-from rollbook.experience import Group, require_finite
-from rollbook.operators.pipeline import Pipeline
+from rollbook.experience import Group, WrittenGroup, require_finite
 from rollbook.policy.base import Policy, rejection_reason
+from rollbook.trainer.filtering import TrainerFilter
 from rollbook.trainer.learner import StepResult
 from rollbook.trainer.offline_data import DatasetSource, ExpertMix
 from rollbook.utils.polling import Poller
@@ -31,8 +30,8 @@ class BatchLoader:
     def __init__(self, config: Config, worker: Worker, examples: TaskSampler | None) -> None:
         """`examples` samples `trainer.expert` if that is set, and otherwise the dataset of an SFT or DPO run."""
         self._config, self._worker, self._storage = config, worker, worker.storage
-        self._pipeline = Pipeline.from_config(config)
-        self._event_loop = asyncio.Runner()
+        self._filter = TrainerFilter(config, worker)
+        self._pipeline = self._filter.pipeline
         self._strategy = plugins.build("strategy", config.buffer.strategy)
         order = sampling.order_of(self._strategy, config.seed)
         self._selection = sampling.Selection(order, config.buffer.max_uses, filtered_only=True)
@@ -74,7 +73,7 @@ class BatchLoader:
             last_seen_pk, retry_time = newest_pk, 0.0
             lease = self._storage.write(batches.lease_batch, worker.id, limits, self._selection, step, durable=False)
             if lease.unfiltered:
-                self._run_operators(lease.unfiltered)
+                self._run_operators(lease.unfiltered, policy)
             elif lease.batch:
                 batch = self._storage.read(read.load_groups, lease.batch)
                 if not self._reject_corrupt(batch) and not self._reject_unscorable(batch, policy):
@@ -131,13 +130,13 @@ class BatchLoader:
         _, keep_steps = self._storage.limits(None, self._config.buffer.keep_steps)
         retention.enforce(self._storage, keep_steps)
 
-    def _run_operators(self, group_pks: list[int]) -> None:
+    def _run_operators(self, group_pks: list[int], policy: Policy) -> None:
         """Filter groups that no explorer has filtered with the current operators, and store the results."""
         self._worker.status = "running operators"
-        batch, where = self._storage.read(read.load_groups, group_pks, True), self._worker.limits.where
-        for group_pk, group in zip(batch.group_pks, batch.groups, strict=True):
-            filter_result = self._event_loop.run(self._pipeline.apply(group))
-            self._storage.write(batches.store_filter_result, group_pk, group, filter_result, where, durable=False)
+        batch, width = self._storage.read(read.load_groups, group_pks, True), self._pipeline.width
+        groups = list(zip(batch.group_pks, batch.groups, strict=True))
+        for start in range(0, len(groups), width):
+            self._filter.filter_stored(dict(groups[start : start + width]), policy)
         self._reject_corrupt(batch)
 
     def _reject_corrupt(self, batch: LoadedBatch) -> bool:
@@ -163,7 +162,8 @@ class BatchLoader:
             batch.group_pks, batch.groups, strict=False
         ):  # Expert examples come last, without keys.
             end = start + len(group.experiences)
-            if (priority := self._strategy.after_training(group, advantages[start:end])) is not None:
+            is_rollout = not isinstance(group, WrittenGroup)
+            if is_rollout and (priority := self._strategy.after_training(group, advantages[start:end])) is not None:
                 priorities[group_pk] = require_finite("a strategy's priority", priority)
             start = end
         return priorities

@@ -14,7 +14,7 @@ from rollbook.config import Config
 from rollbook.coordinator import batches, step_log
 from rollbook.coordinator.workers import Worker
 from rollbook.errors import ConfigError
-from rollbook.experience import Experience, Group, episode_positions, episode_reward
+from rollbook.experience import Experience, Group, WrittenGroup, episode_positions, episode_reward
 from rollbook.trainer.algorithms.base import Algorithm
 from rollbook.utils.rounding import all_same
 
@@ -48,7 +48,7 @@ class Guards:
         if not self._learned_nothing(result.metrics):
             self._zero_steps = 0
             return
-        groups = batch.groups[: len(batch.group_pks)]  # without expert examples
+        groups = [group for group in batch.groups if not isinstance(group, WrittenGroup)]
         self._check_group_sizes(groups)
         self._zero_steps += 1
         cause = _explain_zero_advantages(groups)
@@ -92,6 +92,7 @@ class Guards:
         if "train/expert_loss" in metrics:
             return False
         is_regularized = self._algorithm.kl_coef > 0 or self._algorithm.entropy_coef > 0
+        is_regularized |= self._config.trainer.router_loss_coef > 0
         has_gradient = metrics["train/grad_norm"] > 0 and not (is_regularized and self._algorithm.needs_reward)
         return metrics.get("train/zero_advantage") == 1 and not has_gradient
 

@@ -4,15 +4,17 @@ import pytest
 
 from rollbook import Group, RollbookError, open_buffer
 from rollbook.buffer import write
+from rollbook.operators.operator import Operator
 from rollbook.operators.pipeline import Pipeline
+from rollbook.plugins import CallOptions
 from tests.records import column, group, record
 
 TRUNCATED = {"finish_reason": "length", "reward": None}
 
 
 def apply_operators(records, *operators, truncated_reward=None):
-    pipeline = Pipeline([spec for spec in operators if not callable(spec)], truncated_reward, True, 5)
-    pipeline._operators += [("mine", operator) for operator in operators if callable(operator)]
+    specs = [Operator("mine", spec, CallOptions()) if callable(spec) else spec for spec in operators]
+    pipeline = Pipeline(specs, truncated_reward, True, 5)
     return asyncio.run(pipeline.apply(records if isinstance(records, Group) else Group(id="g", experiences=records)))
 
 

@@ -1,0 +1,64 @@
+"""Find the task of a stored group, for operators that run outside the explorer that generated it."""
+
+import functools
+import json
+from collections.abc import Callable
+from typing import Any
+
+import sqlalchemy as sa
+
+from rollbook.buffer.schema import Row, task_rows
+from rollbook.buffer.storages.base import Storage
+from rollbook.buffer.storages.database import Database
+from rollbook.data.chat_formats import to_tool_schemas
+from rollbook.data.columns import normalize_keys
+from rollbook.data.task_sampler import RunDatasets
+from rollbook.experience import DatasetTask, Group, Task
+
+
+class StoredTasks:
+    """Reads tasks from the buffer. The datasets are read only for a task that was run before format 2 stored tasks."""
+
+    def __init__(self, storage: Storage, read_datasets: Callable[[], RunDatasets | None]) -> None:
+        self._storage, self._datasets = storage, functools.cache(read_datasets)
+
+    def task_of(self, group: Group) -> Task | None:
+        """Return the group's task, or None if it has none, as may be so for a group that was put from outside."""
+        task_id = group.experiences[0].task_id or ""
+        if row := self._storage.read(_read_row, task_id):
+            return _as_task(row)
+        source, _, index = task_id.rpartition(":")
+        if not index.isdecimal() or not (datasets := self._datasets()):
+            return None
+        matching = (dataset for dataset in datasets.train.datasets if dataset.settings.name == source)
+        return next((dataset[int(index)] for dataset in matching if int(index) < len(dataset)), None)
+
+
+def _read_row(db: Database, task_id: str) -> Row | None:
+    query = sa.select(task_rows).where(task_rows.c.id == task_id, task_rows.c.split == "train")
+    row = db.execute(query).mappings().first()
+    return dict(row) if row else None
+
+
+def _as_task(stored: Row) -> Task:
+    row = json.loads(stored["data"])
+    prompt, answer = (_column_value(stored[name], row) for name in ("prompt", "answer"))
+    columns = normalize_keys(row)
+    tools = to_tool_schemas(columns.get("tools") or columns.get("functions"))
+    return DatasetTask(id=stored["id"], source=stored["source"], prompt=prompt, answer=answer, row=row, tools=tools)
+
+
+def _column_value(text: str | None, row: Row) -> Any:
+    """Recover a prompt or an answer. Text is stored as it is and other values as JSON, so the row tells 4 from "4"."""
+    if text is None or _holds(row, text):
+        return text
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _holds(value: object, text: str) -> bool:
+    if isinstance(value, dict | list):
+        return any(_holds(item, text) for item in (value.values() if isinstance(value, dict) else value))
+    return value == text
