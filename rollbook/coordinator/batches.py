@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 import sqlalchemy as sa
 
 from rollbook.buffer import effects, leases, sampling, schema, write
-from rollbook.buffer.metrics import metric_means
+from rollbook.buffer.metrics import rollout_metrics
 from rollbook.buffer.schema import DROPPED, EXCLUDED_BY_WHERE, PRUNED, READY, UNFILTERED, acks, groups, in_list, uses
 from rollbook.buffer.storages.database import Database
 from rollbook.coordinator import code_edits, flow_control, run_state, workers
@@ -149,15 +149,21 @@ def drop_counts(db: Database) -> dict[str, int]:
 
 def _rollout_metrics(db: Database, group_pks: list[int]) -> dict[str, float]:
     """Return the metrics of the groups that a step uses for the first time, and of those dropped since the last."""
-    unused = sa.select(groups.c.tally, groups.c.dropped_by).where(groups.c.use_count == 0)
+    unused = sa.select(groups.c.tally, groups.c.dropped_by, groups.c.source, groups.c.written).where(
+        groups.c.use_count == 0
+    )
     trained = db.execute(unused.where(in_list(groups.c.seq, "pks")), {"pks": group_pks}).all()
     dropped = db.execute(unused.where(groups.c.state == DROPPED, groups.c.last_used > schema.LAST_ACK_ID)).all()
     totals: Counter[str] = Counter()
-    for metric_sums, dropped_by in (*trained, *dropped):
-        totals.update(json.loads(metric_sums or "{}"))
-        if dropped_by:
-            totals[f"dropped/{dropped_by}"] += 1
+    sums_of_rollouts = []
+    for row in (*trained, *dropped):
+        sums = json.loads(row.tally or "{}")
+        totals.update(sums)
+        if row.dropped_by:
+            totals[f"dropped/{row.dropped_by}"] += 1
+        if not row.written:
+            sums_of_rollouts.append((row.source, sums))
     # A metric that an operator reports is a mean over the groups that it was reported for. The others are counts.
     names = [name for name in totals if name.startswith(("operator/", "dropped/"))]
     counts = {name: totals[name] / totals.get(f"reports:{name}", 1) for name in names}
-    return counts | metric_means(totals, "rollout") | {"buffer/waiting": write.count_waiting(db, 10_000)}
+    return counts | rollout_metrics(sums_of_rollouts) | {"buffer/waiting": write.count_waiting(db, 10_000)}
