@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from rollbook import Experience, Group, open_buffer
+from rollbook.buffer import conversation, schema, write
 from rollbook.buffer.schema import FORMAT
 from rollbook.buffer.storages import connect
 from rollbook.config.loader import make_config
@@ -65,6 +66,25 @@ def games():
     ]
 
 
+def messages(record):
+    return [{"role": "system", "content": "Pick a door."}, {"role": "user", "content": record.prompt}]
+
+
+def put_games(db):
+    """Store the games with what format 2 added: their origin, messages and tasks, and an operator's state."""
+    for number, game in enumerate(games()):
+        records = [
+            record.replace(message_layout=conversation.layout_of(messages(record), [], record.prompt, None))
+            for record in game.experiences
+        ]
+        write.put(db, [write.GroupInsert(Group(id=game.id, experiences=records), source="doors", explorer="host:1")])
+        db.upsert(
+            schema.task_draws, [{"number": number, "task_id": "doors:0", "rewards": "[0, 1]", "mean_reward": 0.5}]
+        )
+    db.upsert(schema.task_rows, [{"id": "doors:0", "source": "doors", "split": "train", "data": '{"level": 3}'}])
+    db.execute(schema.operator_state.insert().values(operator="mine", key="seen", value="1", group_id="game 0"))
+
+
 def url_of(storage, run_dir):
     return {"sqlite": f"sqlite:///{run_dir}/book.db", "file": f"file://{run_dir}/book"}[storage]
 
@@ -113,7 +133,7 @@ def main():
             with Project(Path(scratch, storage), "doors") as project:
                 url = server.new_database() if storage == "postgresql" else url_of(storage, project.run_dir)
                 with open_buffer(url) as buffer:
-                    buffer.put(games())
+                    buffer._storage.write(put_games)
                 train(project, url, 3)
                 with open_buffer(url) as buffer:  # The zip must not name a folder of this machine.
                     buffer._storage.write(run_state.put, run_state.RUN_DIR, None)

@@ -10,11 +10,12 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from rollbook import open_buffer
-from rollbook.buffer import read, schema
+from rollbook.buffer import conversation, read, schema
 from rollbook.config import load_config
 from rollbook.coordinator import workers
 from rollbook.data import import_records
-from rollbook.launcher import run_dir
+from rollbook.launcher import replay, run_dir
+from tests.analysis.stories import fingerprint, query
 from tests.conftest import DURABLE
 from tests.formats import archive
 from tests.project import Project
@@ -64,6 +65,33 @@ def test_a_run_stored_in_any_format_opens_whole_and_resumes(number, storage, url
         assert "redoing step 3" in old.output()
         assert old.history() == unbroken.history()
         torch.testing.assert_close(old.weights(), unbroken.weights())
+
+
+@pytest.mark.parametrize("number", FORMATS)
+def test_a_run_stored_in_any_format_is_replayed_without_being_changed(number, tmp_path):
+    with Project(tmp_path, "doors") as old:
+        archive.restore(number, "sqlite", old.run_dir)
+        run_dir.write_config(load_config(old.config, archive.SETTINGS))
+        before = fingerprint(old.run_dir)
+        _, planner = replay.create_replay(str(old.run_dir), tmp_path / "replayed", "group_id = 'game 2'", [])
+        assert (planner.start_step, planner.last_valid_step) == (2, 2)
+        assert {row["step"] for row in query(tmp_path / "replayed", "SELECT step FROM training_log")} == {1, 2}
+        assert fingerprint(old.run_dir) == before
+
+
+@pytest.mark.parametrize("storage", DURABLE)
+@pytest.mark.parametrize("number", FORMATS[1:])
+def test_what_format_2_added_is_kept(number, storage, url, tmp_path):
+    with open_buffer(archive.restore(number, storage, tmp_path / "run", url)) as buffer:
+        assert buffer.query("SELECT DISTINCT source, explorer FROM experiences") == [
+            {"source": "doors", "explorer": "host:1"}
+        ]
+        assert buffer.query("SELECT id, visits, mean_reward, data FROM tasks") == [
+            {"id": "doors:0", "visits": 5, "mean_reward": 0.5, "data": '{"level": 3}'}
+        ]
+        assert buffer.query("SELECT key, value FROM operator_state") == [{"key": "seen", "value": "1"}]
+        [record, *_] = buffer._storage.read(read.load_groups, [1]).groups[0].experiences
+        assert conversation.conversation_of(record, None).messages[:-1] == archive.messages(record)
 
 
 def test_a_stored_config_loads_and_counts_as_unchanged(stored):
