@@ -16,6 +16,7 @@ import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransferEngineFactory
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.model_loader import reload
 
 from rollbook.policy.pretrained import auto_model_class
@@ -120,6 +121,8 @@ class WeightTransferBackend(WeightTransferEngine):
         sent = itertools.chain(list(itertools.islice(sent, 1)), sent)
         self._is_intact = False
         expected = {name for name, _ in self.model.named_parameters()}
+        if self.device.type == "cpu":
+            _discard_expert_kernels(self.model)
         _start_reload(self.model)
         try:
             loaded = self.model.load_weights(self._as_on_disk(self._with_base_weights(sent)))
@@ -168,6 +171,14 @@ class WeightTransferBackend(WeightTransferEngine):
         """The weights of `model.path`. They are loaded in the file's own dtype, so that they stay memory-mapped."""
         model = type(self._skeleton).from_pretrained(self.model_config.model, dtype="auto")
         return trainable_state_dict(model, frozen=True)
+
+
+def _discard_expert_kernels(model: torch.nn.Module) -> None:
+    """Make vLLM's CPU build pack the new expert weights for its kernel, which it does only when it builds one."""
+    for module in model.modules():
+        method = getattr(module, "quant_method", None)
+        if isinstance(method, UnquantizedFusedMoEMethod):
+            method.moe_kernel = None
 
 
 WeightTransferEngineFactory.register_engine(VLLM_BACKEND, WeightTransferBackend)

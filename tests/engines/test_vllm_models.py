@@ -25,9 +25,10 @@ def test_the_default_lora_targets_of_a_base_model_with_experts_reach_vllm(tmp_pa
     model = checkpoints.with_untrained_end(transformers.AutoModelForCausalLM.from_config(config))
     engine = {"name": "vllm", "arguments": ARGUMENTS}
     with Rig(config_for(checkpoints.save(model, tmp_path / "base"), engine, lora={"rank": 4})) as rig:
-        policy = rig.trained(1)
-        rig.run(rig.engine.load(tiny.published(policy.module, tmp_path / "weights", 1)))
-        assert_agree(rig, policy, many())
+        for version in (1, 2):
+            policy = rig.trained(version)
+            rig.run(rig.engine.load(tiny.published(policy.module, tmp_path / "weights", version)))
+            assert_agree(rig, policy, many())
 
 
 @pytest.mark.parametrize("has_tokenizer_json", [True, False])
