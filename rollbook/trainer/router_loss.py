@@ -107,7 +107,7 @@ class RouterLoss:
             weights = np.bincount(np.concatenate([branch.path for branch in branches]))
         else:  # A record with media is alone in its micro-batch, and runs with all its tokens.
             width = len(records[0].tokens) if records[0].inputs else lengths.max()
-            weights = (np.arange(width) < lengths[:, None]).flatten()
+            weights = (np.arange(width) < lengths[:, None]).flatten().astype(np.intp)
         return to_device(weights.astype(np.float32), policy.module.device)
 
 
