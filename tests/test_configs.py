@@ -33,6 +33,7 @@ ON_VLLM = "tests/engines/test_vllm_server.py::test_the_gpu_configs_run_when_scal
 TABLE = {
     "configs/alfworld.yaml": With(*FEW, *SHORT_GAMES, model="bytes", prepare=alfworld_games, slow=True),
     "configs/calculator.yaml": With(*FEW, *WARM_UP_AND_RL, "model.max_model_len=1024", model="bytes"),  # a token a byte
+    "configs/curriculum.yaml": With(*FEW, "tasks.eval_path.per_level=1", model="bytes"),
     "configs/gsm8k.yaml": RunBy(
         "tests/data/test_samples.py::test_the_gsm8k_config_runs_with_a_small_model_and_local_files"
     ),

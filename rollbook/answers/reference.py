@@ -22,6 +22,18 @@ _PLACEHOLDER = re.compile(
     r"|#[^\s!?]{2,}[!?]|#(?:n/[adb]|nv|div/0|value|ref|name|num|null|spill|error|getting_data)|Err:\d{3}",
     re.I,
 )
+_PLAIN_NUMBER = re.compile(r"-?[0-9]{1,30}(?:\.[0-9]{1,30})?")
+# Besides `####`, these are what a worked solution could mark an answer with, or hide one behind.
+_OTHER_MARKERS = re.compile(r"[#\\~\[答故]|<[A-Za-z/|\uff5c]|(?i:answer)")
+
+
+def check_reference(answer: object) -> None:
+    """Raise ValueError as `read_reference` does, but skip the work for a plain number, alone or after GSM8K's ####."""
+    if isinstance(answer, (str, int, float)):
+        working, _, final = str(answer).rpartition("\n#### ")
+        if _PLAIN_NUMBER.fullmatch(final) and not (working and _OTHER_MARKERS.search(working)):
+            return
+    read_reference(answer)
 
 
 def read_reference(answer: object) -> tuple[str, Kind]:

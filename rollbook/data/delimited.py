@@ -78,7 +78,7 @@ def detect_dialect(file: TextIO, header_names: Collection[str]) -> Dialect:
         lines.append(text.rstrip("\r\n"))
         if not text.endswith(("\r", "\n")):  # This is the last line, or the beginning of a very long one.
             break
-    delimiters = "\t,;" if file.name.lower().endswith(".tsv") else ",;\t"  # The first one wins a tie.
+    delimiters = "\t,;" if file.name.lower().endswith((".tsv", ".tsv.gz")) else ",;\t"  # The first one wins a tie.
     if lines and (separator := _SEPARATOR_LINE.fullmatch(lines[0])):
         delimiters, lines[0] = separator[1], ""
     candidates = []
@@ -182,7 +182,7 @@ def _parse_rows(file: TextIO, dialect: Dialect) -> Iterator[_ParsedRow]:
     )
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
+            if any(map(str.strip, cells)):
                 if not width:
                     _check_header(line, cells)
                     width = len(cells)

@@ -1,13 +1,18 @@
 """Reads rows from wherever `tasks.path` points: a JSON, CSV or Parquet file, a Hugging Face dataset or a function."""
 
 import base64
+import functools
+import gzip
+import io
 import json
 import os
 import re
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+import sys
+import zlib
+from collections.abc import Collection, Generator, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from rollbook import plugins
 from rollbook.data import MAX_ROW_CHARACTERS, BadLine, Row, delimited
@@ -17,18 +22,21 @@ from rollbook.experience import as_json
 
 MAX_GENERATED_ROWS = 100_000_000
 JSON_CHUNK_CHARACTERS = 2**16
+PROGRESS_BYTES = 2**23  # Reading a file of this size, or an eighth of it if compressed, shows a progress bar.
 
 Source = Path | plugins.Spec  # a file, or a function that yields rows
-LocatedRows = Iterator[tuple[str, Row]]  # each row with its location for error messages, such as "line 3"
+LocatedRows = Generator[tuple[str, Row], None, None]  # each row with its location for errors, such as "line 3"
 
 _HEADER_NAMES = {"seed", *(name for tiers in STANDARD_NAMES.values() for tier in tiers for name in tier)}
 _BYTES_PREFIX = "data:;base64,"
+_PLAIN_TYPES = {str, int, bool}
+_DECODER = json.JSONDecoder()
 _NON_SPACE = re.compile(r"\S")
 _MAY_FOLLOW = {"[": "{]", "{": ",]", ",": "{", "]": ""}  # In a JSON list of objects. "{" stands for a whole object.
 
 
 def read_rows(source: Source, configured_columns: Collection[str] = ()) -> LocatedRows:
-    """Yield the rows of a dataset. A file with an unknown extension is read as JSON.
+    """Yield the rows of a dataset. A file with an unknown extension is read as JSON, and a `.gz` is unpacked.
 
     `configured_columns` are the columns that the config names, which help to find the header of a CSV file.
     """
@@ -37,7 +45,7 @@ def read_rows(source: Source, configured_columns: Collection[str] = ()) -> Locat
     if _is_csv(source):
         rows = read_csv(source, _header_names(configured_columns), strip_spaces=True)
         return ((location, {name: cell for name, cell in row.items() if name or cell}) for location, row in rows)
-    if source.suffix.lower() == ".parquet":
+    if _format_suffix(source) == ".parquet":
         return _limit_row_size(source, ((location, ArrowRow(row)) for location, row in read_parquet(source)))
     return read_json(source)
 
@@ -55,7 +63,7 @@ def delimiter_of(source: Source, configured_columns: Collection[str]) -> str | N
     """Return the delimiter of a CSV or TSV file, and None for any other source."""
     if not isinstance(source, Path) or not _is_csv(source):
         return None
-    with _open_text(source, newline="") as file:
+    with _open_text(source, newline="", shows_progress=False) as file:
         return delimited.detect_dialect(file, _header_names(configured_columns)).delimiter
 
 
@@ -89,7 +97,7 @@ def read_parquet(path: Path) -> LocatedRows:
 
     number = 0
     try:
-        with pq.ParquetFile(path, pre_buffer=False) as file:
+        with _open_bytes(path) as stream, pq.ParquetFile(stream, pre_buffer=False) as file:
             for batch in file.iter_batches(batch_size=64, use_threads=False):
                 # Large rows are converted one at a time, because Python's lists take many times the memory of Arrow's.
                 for piece in pa.Table.from_batches([batch]).to_batches(1 if batch.nbytes > 2**20 else None):
@@ -114,13 +122,13 @@ def read_json(path: Path) -> LocatedRows:
 
 
 def _json_lines(file: TextIO) -> Iterator[tuple[int, Row]]:
-    for line, text in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+    for line, text in enumerate(iter(functools.partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(text) > MAX_ROW_CHARACTERS:
             raise BadLine(line, f"the row is longer than {MAX_ROW_CHARACTERS:,} characters")
-        if not text.strip():
+        if text.isspace():
             continue
         try:
-            row = json.loads(text)
+            row = _parse_line(text)
         except json.JSONDecodeError as error:
             raise BadLine(line, f"{error.msg} at column {error.colno}") from error
         except (ValueError, RecursionError) as error:
@@ -128,6 +136,15 @@ def _json_lines(file: TextIO) -> Iterator[tuple[int, Row]]:
         if not isinstance(row, dict):
             raise BadLine(line, f"the line holds a {type(row).__name__}")
         yield line, row
+
+
+def _parse_line(text: str) -> object:
+    """Return `json.loads(text)`, in half the time if the line is just an object and a line break."""
+    if text[0] == "{":
+        row, end = _DECODER.raw_decode(text)
+        if text[end:] == "\n":
+            return row
+    return json.loads(text)
 
 
 class _JsonList:
@@ -138,7 +155,6 @@ class _JsonList:
 
     def __init__(self, file: TextIO) -> None:
         self._file = file
-        self._decoder = json.JSONDecoder()
         self._text = ""  # a window of the file
         self._position = 0  # of the next unread character in the window
         self._line = 1  # of that character in the file
@@ -170,7 +186,7 @@ class _JsonList:
         while True:
             try:
                 row: Row
-                row, end = self._decoder.raw_decode(self._text, self._position)
+                row, end = _DECODER.raw_decode(self._text, self._position)
             except json.JSONDecodeError as error:
                 error_line = self._line + self._text.count("\n", self._position, error.pos)
                 if self._read_more():  # The object may continue beyond the window.
@@ -204,9 +220,14 @@ class ArrowRow(Row):
     """
 
     def __init__(self, columns: Row) -> None:
+        self.with_nulls: Row = {}
+        if _PLAIN_TYPES.issuperset(map(type, columns.values())) and "bytes" not in columns:
+            super().__init__(columns)  # There is nothing to convert.
+            return
         super().__init__(_from_arrow(columns, keep_nulls=False))
-        original = _from_arrow(columns, keep_nulls=True)
-        self.with_nulls = {name: value for name, value in original.items() if name not in self or value != self[name]}
+        if self != columns:
+            original = _from_arrow(columns, keep_nulls=True)
+            self.with_nulls = {name: cell for name, cell in original.items() if name not in self or cell != self[name]}
 
 
 def _from_arrow(value: Any, keep_nulls: bool) -> Any:
@@ -257,8 +278,12 @@ def _count_characters(value: object) -> int:
     return len(value) if isinstance(value, str) and not value.startswith(_BYTES_PREFIX) else 1
 
 
+def _format_suffix(path: Path) -> str:
+    return os.path.splitext(path.name.lower().removesuffix(".gz"))[1]
+
+
 def _is_csv(source: Source) -> bool:
-    return isinstance(source, Path) and source.suffix.lower() in (".csv", ".tsv")
+    return isinstance(source, Path) and _format_suffix(source) in (".csv", ".tsv")
 
 
 def _header_names(configured_columns: Collection[str]) -> set[str]:
@@ -266,14 +291,39 @@ def _header_names(configured_columns: Collection[str]) -> set[str]:
 
 
 @contextmanager
-def _open_text(path: Path, newline: str | None) -> Iterator[TextIO]:
+def _open_bytes(path: Path, shows_progress: bool = True) -> Iterator[BinaryIO]:
+    """Open a file, or what a `.gz` file holds. On a terminal, a large file has a progress bar while it is open."""
+    is_gzip = path.suffix.lower() == ".gz"
+    try:
+        with ExitStack() as stack:
+            file: Any = stack.enter_context(path.open("rb"))
+            size = path.stat().st_size
+            if shows_progress and size * (8 if is_gzip else 1) >= PROGRESS_BYTES and sys.stderr.isatty():
+                file = stack.enter_context(_with_progress_bar(file, size, f"Checking {path.name}"))
+            yield stack.enter_context(gzip.open(file)) if is_gzip else file
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ConfigError(f"Cannot unpack {path} as gzip: {error}.") from error
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def _with_progress_bar(file: BinaryIO, size: int, description: str) -> AbstractContextManager[BinaryIO]:
+    from rich import console, markup, progress
+
+    terminal = console.Console(stderr=True)
+    return progress.wrap_file(file, size, description=markup.escape(description), console=terminal, transient=True)
+
+
+@contextmanager
+def _open_text(path: Path, newline: str | None, shows_progress: bool = True) -> Iterator[TextIO]:
     """Open a UTF-8 file, and turn any failure to read or parse it into a `ConfigError` that names the file."""
     try:
-        with path.open(encoding="utf-8-sig", newline=newline) as file:
-            yield file
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+        with _open_bytes(path, shows_progress) as stream:
+            yield io.TextIOWrapper(stream, encoding="utf-8-sig", newline=newline)
     except UnicodeDecodeError as error:
-        raise ConfigError(f'{path} is not UTF-8 text. Save it as UTF-8 (in Excel, as "CSV UTF-8").') from error
+        raise ConfigError(
+            f'{path} is not UTF-8 text. Save it as UTF-8 (in Excel, as "CSV UTF-8"). '
+            "If it is compressed, unpack it, or end its name in .gz if it is gzip."
+        ) from error
     except BadLine as error:
         raise ConfigError(f"{path}, line {error.line}: {error.cause}.") from error

@@ -1,16 +1,21 @@
 """Loads a run's datasets, and maps each task number to a task."""
 
 import functools
+import hashlib
 import itertools
+import json
+import shutil
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 
 from rollbook import plugins
-from rollbook.config.schema import Config, ExplorerConfig, TaskSet
+from rollbook.config.schema import Config, DataKind, ExplorerConfig, TaskSet
 from rollbook.data.dataset import TaskDataset, column_value
 from rollbook.errors import ConfigError, suggest
 from rollbook.experience import Task
@@ -57,18 +62,49 @@ class TaskSampler:
         return np.random.default_rng([self._seed, name_hash, epoch]).permutation(len(self.datasets[index]))
 
 
+class DatasetLoader:
+    """Checks each dataset once. With a folder, it first looks there for what the run's launcher has checked."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder
+        self._loaded: dict[str, TaskDataset] = {}  # by a file name that is the hash of all that the check depends on
+
+    def load(
+        self, task_set: TaskSet, purpose: DataKind, workflow: plugins.Spec = "single_turn", uses_math: bool = False
+    ) -> TaskDataset:
+        arguments = [task_set.model_dump(mode="json"), purpose, plugins.split("workflow", workflow)[0], uses_math]
+        name = hashlib.sha256(json.dumps(arguments, sort_keys=True).encode()).hexdigest()[:16]
+        if name not in self._loaded:
+            saved = self._folder / name if self._folder and (self._folder / name).exists() else None
+            self._loaded[name] = TaskDataset(task_set, purpose, workflow, uses_math, saved)
+        return self._loaded[name]
+
+    @contextmanager
+    def hand_over(self, folder: Path) -> Iterator[None]:
+        """Move the checked datasets into `folder`, and keep them there for the workers until the block ends."""
+        try:
+            folder.mkdir(exist_ok=True)
+            while self._loaded:
+                name, dataset = self._loaded.popitem()
+                dataset.save(folder / name)
+                del dataset  # This frees its temporary file.
+            yield
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
 @dataclass(frozen=True)
 class RunDatasets:
     train: TaskSampler
     eval: Sequence[TaskDataset]
 
     @classmethod
-    def read(cls, config: Config) -> Self:
+    def read(cls, config: Config, loader: DatasetLoader | None = None) -> Self:
         if not config.train_sets():
             raise ConfigError("'tasks.path' is required: it names the tasks, or the examples to learn from.")
-        datasets = [_read_dataset(task_set, config, config.explorer) for task_set in config.train_sets()]
+        datasets = [_read_dataset(task_set, config, config.explorer, loader) for task_set in config.train_sets()]
         _check_cohort_column(config, datasets)
-        return cls(TaskSampler(datasets, config.tasks.shuffle, config.seed), read_eval_datasets(config))
+        return cls(TaskSampler(datasets, config.tasks.shuffle, config.seed), read_eval_datasets(config, loader))
 
     def __iter__(self) -> Iterator[TaskDataset]:
         return itertools.chain(self.train.datasets, self.eval)
@@ -80,22 +116,22 @@ class RunDatasets:
         return {keys.get(name, f"the set {name}"): fingerprint for name, fingerprint in fingerprints.items()}
 
 
-def read_datasets_for(role: str, config: Config) -> RunDatasets | None:
+def read_datasets_for(role: str, config: Config, loader: DatasetLoader) -> RunDatasets | None:
     """Load the datasets that a worker needs. The trainer loads only SFT or DPO data, including `trainer.expert`."""
     if role == "explorer":
-        return RunDatasets.read(config)
+        return RunDatasets.read(config, loader)
     if config.purpose == "rollouts":
         if not config.trainer.expert:
             return None
-        examples = TaskDataset(config.trainer.expert.as_set(), "sft")
+        examples = loader.load(config.trainer.expert.as_set(), "sft")
         return RunDatasets(TaskSampler([examples], config.tasks.shuffle, config.seed), [])
     if config.train_sets():
-        return RunDatasets.read(config)
-    return RunDatasets(TaskSampler([]), read_eval_datasets(config))
+        return RunDatasets.read(config, loader)
+    return RunDatasets(TaskSampler([]), read_eval_datasets(config, loader))
 
 
-def read_eval_datasets(config: Config) -> list[TaskDataset]:
-    return [_read_dataset(task_set, config, config.evaluator()) for task_set in config.eval_sets()]
+def read_eval_datasets(config: Config, loader: DatasetLoader | None = None) -> list[TaskDataset]:
+    return [_read_dataset(task_set, config, config.evaluator(), loader) for task_set in config.eval_sets()]
 
 
 def _check_cohort_column(config: Config, datasets: Sequence[TaskDataset]) -> None:
@@ -110,7 +146,9 @@ def _check_cohort_column(config: Config, datasets: Sequence[TaskDataset]) -> Non
         raise ConfigError(f"No task has a value in the column '{column}' (tasks.sampler.by). {hint}")
 
 
-def _read_dataset(task_set: TaskSet, config: Config, explorer: ExplorerConfig) -> TaskDataset:
+def _read_dataset(
+    task_set: TaskSet, config: Config, explorer: ExplorerConfig, loader: DatasetLoader | None
+) -> TaskDataset:
     explorer = explorer.for_set(task_set)
     uses_math_reward = config.purpose == "rollouts" and any(spec["name"] == "math" for spec, _ in explorer.rewards())
-    return TaskDataset(task_set, config.purpose, explorer.workflow, uses_math_reward)
+    return (loader or DatasetLoader()).load(task_set, config.purpose, explorer.workflow, uses_math_reward)

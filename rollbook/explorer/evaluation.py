@@ -107,7 +107,11 @@ async def evaluate(
     metrics = _all_metrics(config, datasets, results, earlier_lowest)
     if excluded_rewards := {reward for result in results for reward in result.excluded_rewards}:
         metrics["eval/relative_rewards"] = float(len(excluded_rewards))
-    inserts = [GroupInsert(group, evaluation=True) for result in results for group in result.groups]
+    inserts = [
+        GroupInsert(group, evaluation=True, source=dataset.settings.name, explorer=worker.name)
+        for dataset, result in zip(datasets, results, strict=True)
+        for group in result.groups
+    ]
     await worker.write(rollout_scheduler.store_evaluation, version, inserts, failures, metrics)
     log.info("version %d: held-out reward %s", version, describe_metrics(metrics))
 

@@ -6,7 +6,7 @@ from rollbook.buffer.storages.base import Storage
 from rollbook.config import Config
 from rollbook.coordinator import batches, run_state
 from rollbook.coordinator.flow_control import NO_LIMIT, RunLimits
-from rollbook.data.task_sampler import RunDatasets
+from rollbook.data.task_sampler import DatasetLoader, RunDatasets
 
 log = logging.getLogger("rollbook")
 
@@ -28,11 +28,11 @@ def run_limits(config: Config, capacity: int | None = None, datasets: RunDataset
     )
 
 
-def with_schedule_end(config: Config) -> Config:
+def with_schedule_end(config: Config, loader: DatasetLoader | None = None) -> Config:
     """Fill in `decay_steps` for a learning rate that decays over `tasks.epochs`. This reads and counts the tasks."""
     if config.trainer.schedule == "constant" or config.trainer.decay_steps is not None:
         return config
-    datasets = RunDatasets.read(config)
+    datasets = RunDatasets.read(config, loader)
     steps = run_limits(config, datasets=datasets).steps_for_epochs(len(datasets.train))
     return config.model_copy(update={"trainer": config.trainer.model_copy(update={"decay_steps": steps})})
 

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 from rollbook import plugins
 from rollbook.config import Config
 from rollbook.coordinator.workers import unregister
-from rollbook.data.task_sampler import read_datasets_for
+from rollbook.data.task_sampler import DatasetLoader, read_datasets_for
 from rollbook.errors import USER_ERROR, ConfigError, StorageError, require_extra
 from rollbook.launcher import run_dir, run_length, summary
 from rollbook.launcher.local import LaunchBackend, LocalBackend, ProcessHandle
@@ -21,6 +21,7 @@ from rollbook.trainer.guards import check_group_size
 
 log = logging.getLogger("rollbook")
 
+CHECKED_TASKS = ".checked-tasks"  # the folder in run_dir that holds the checked datasets while a launcher runs
 STOP_SECONDS = {"trainer": 600.0, "explorer": 10.0}  # The trainer needs time to finish its step and save.
 RANK_EXIT_SECONDS = 3.0  # Once one rank has failed, the others get this long to report why they are exiting.
 NO_RESTART_CODES = (USER_ERROR, 128 + signal.SIGTERM, 128 + signal.SIGINT)
@@ -82,15 +83,20 @@ def launch(config: Config, roles: Sequence[str] = ("explorer", "trainer")) -> in
     counts = {role: counts[role] for role in roles if counts[role]}
     if counts.get("explorer", 0) > 1 and plugins.split("engine", config.explorer.engine)[1].get("url"):
         raise ConfigError("Explorers cannot share a vLLM server. Start others with `rollbook explore` and another url.")
-    # The workers repeat these checks. Making them here reports a mistake once, before anything starts.
+    # Checking here reports a mistake once, before anything starts. The workers then get the checked datasets.
+    loader = DatasetLoader()
     for role in counts:
-        read_datasets_for(role, config)
+        read_datasets_for(role, config, loader)
     if "trainer" in counts:  # Once an explorer has stored a group, group_size can no longer be corrected.
         check_group_size(config)
-    config = run_length.with_schedule_end(config)
+    config = run_length.with_schedule_end(config, loader)
     run_dir.make_folder(config)
     start_logging(config, "launcher")
-    with _open_backend(config, counts) as backend, run_dir.host_queue(config):
+    with (
+        _open_backend(config, counts) as backend,
+        run_dir.host_queue(config),
+        loader.hand_over(config.run_dir / CHECKED_TASKS),
+    ):
         with run_dir.open_for_run(config) as storage:
             run_dir.check_buffer_owner(config, storage)
         log.info("The run directory is %s", config.run_dir)

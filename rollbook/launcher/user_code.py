@@ -47,8 +47,10 @@ def _components(config: Config, role: str, datasets: RunDatasets | None) -> Iter
             seen.append((kind, spec))
             yield kind, spec
     if role == "explorer" and datasets:
-        named_by_rows = {task.workflow for dataset in datasets if dataset.settings.workflow_key for task in dataset}
-        yield from (("workflow", name) for name in sorted(filter(None, named_by_rows)))
+        named_by_rows = {
+            name for dataset in datasets if dataset.settings.workflow_key for name in dataset.row_workflows
+        }
+        yield from (("workflow", name) for name in sorted(named_by_rows))
 
 
 def _source_files(value: object) -> Iterator[Path]:

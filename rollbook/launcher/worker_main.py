@@ -1,20 +1,23 @@
 """Run an explorer or the trainer in this process: set up logs and signals, join the run, and enter the loop."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import sys
-from collections.abc import Coroutine, Sequence
+import threading
+import uuid
+from collections.abc import Coroutine, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rollbook.config import Config, load_config
+from rollbook.config import Config, load_config, run_folder
 from rollbook.config.resume import SECTIONS_BY_ROLE, resume_invariants
-from rollbook.coordinator import base_weights, run_state
+from rollbook.coordinator import base_weights, run_state, workers
 from rollbook.coordinator.workers import Worker
-from rollbook.data.task_sampler import RunDatasets, read_datasets_for
+from rollbook.data.task_sampler import DatasetLoader, RunDatasets, read_datasets_for
 from rollbook.errors import ConfigError, RollbookError
-from rollbook.launcher import run_dir, run_length, summary, user_code
+from rollbook.launcher import run_dir, run_length, summary, supervisor, user_code
 from rollbook.launcher.process_setup import start_logging, stop_on_signals
 from rollbook.monitors.runner import run_monitors
 from rollbook.utils.subprocess_worker import exit_with_parent
@@ -27,30 +30,51 @@ def run_worker(role: str, config_path: Path, overrides: Sequence[str], launched:
 
     A worker that `rollbook run` has launched reads its id and its config from standard input instead of the file.
     """
-    worker_id = None
     if launched:
         worker_id = sys.stdin.buffer.readline().decode().strip()
         config = Config.model_validate_json(sys.stdin.buffer.readline())
         exit_with_parent()
     else:
-        config = run_length.with_schedule_end(load_config(config_path, overrides))
+        worker_id, config = uuid.uuid4().hex, load_config(config_path, overrides)
+    if role == "explorer" and config.purpose != "rollouts":
+        raise ConfigError("This algorithm trains on the dataset in tasks.path, with no explorer. Use `rollbook train`.")
+    if role == "trainer" and config.launcher.ranks > 1 and "RANK" not in os.environ:
+        return supervisor.launch(config, [role])
+    loader = DatasetLoader(config.run_dir / supervisor.CHECKED_TASKS if launched else None)
     if role == "trainer" and int(os.environ.get("RANK", 0)):
         from rollbook.trainer.distributed import worker_loop
 
-        worker_loop(config)
+        worker_loop(run_length.with_schedule_end(config, loader))
         return 0
-    if role == "trainer" and config.launcher.ranks > 1 and "RANK" not in os.environ:
-        from rollbook.launcher.supervisor import launch
+    with _announced(config, worker_id) if role == "explorer" else contextlib.nullcontext():
+        config = run_length.with_schedule_end(config, loader)
+        datasets = read_datasets_for(role, config, loader)
+    return _join_run(role, config, datasets, worker_id, launched)
 
-        return launch(config, [role])
-    return _join_run(role, config, worker_id)
+
+@contextlib.contextmanager
+def _announced(config: Config, worker_id: str) -> Iterator[None]:
+    """Tell a waiting trainer about this explorer while it checks its tasks. It can join the run only after that."""
+    done = threading.Event()
+
+    def announce() -> None:
+        while not done.wait(workers.HEARTBEAT_INTERVAL):
+            if not run_folder.holds_run(config.run_dir):
+                continue
+            with contextlib.suppress(RollbookError), run_dir.open_for_run(config) as storage:  # Joining reports it.
+                run_dir.check_buffer_owner(config, storage)
+                storage.write(workers.announce_explorer, worker_id, "checking its tasks", durable=False)
+
+    thread = threading.Thread(target=announce, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
-def _join_run(role: str, config: Config, worker_id: str | None) -> int:
-    launched = worker_id is not None
-    if role == "explorer" and config.purpose != "rollouts":
-        raise ConfigError("This algorithm trains on the dataset in tasks.path, with no explorer. Use `rollbook train`.")
-    datasets = read_datasets_for(role, config)
+def _join_run(role: str, config: Config, datasets: RunDatasets | None, worker_id: str, launched: bool) -> int:
     run_dir.make_folder(config)
     start_logging(config, role)
     for dataset in datasets or ():
