@@ -5,6 +5,7 @@ A finished run in the folder is not repeated, so the same command also continues
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -32,6 +33,8 @@ def run(folder: Path, overrides: Sequence[str]) -> Result:
         command = [sys.executable, "-m", "rollbook.cli", "run", str(ROOT / "configs/curriculum.yaml")]
         summary = subprocess.check_output([*command, f"run_dir={folder}", *overrides])
         (folder / "summary.txt").write_bytes(summary)
+        for name in ("checkpoints", "weights", "model"):  # They take 3 GB, and only the buffer is read.
+            shutil.rmtree(folder / name, ignore_errors=True)
     with run_dir.open_readonly(str(folder)) as storage:
         with storage.query("SELECT rewards FROM task_history") as (_, rows):
             signal = fmean(not all_same(fill_missing(json.loads(row[0]))) for row in rows)
