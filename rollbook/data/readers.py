@@ -300,7 +300,9 @@ def _open_bytes(path: Path, shows_progress: bool = True) -> Iterator[BinaryIO]:
             size = path.stat().st_size
             if shows_progress and size * (8 if is_gzip else 1) >= PROGRESS_BYTES and sys.stderr.isatty():
                 file = stack.enter_context(_with_progress_bar(file, size, f"Checking {path.name}"))
-            yield stack.enter_context(gzip.open(file)) if is_gzip else file
+            if is_gzip:
+                file = stack.enter_context(gzip.open(file))
+            yield file
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ConfigError(f"Cannot unpack {path} as gzip: {error}.") from error
     except OSError as error:

@@ -50,7 +50,7 @@ class RowShapes:
                 if is_text and isinstance(cell, str):
                     shape.append(_text_shape(cell))
                 elif is_text and isinstance(cell, (int, float)):
-                    shape.append((type(cell), bool(cell)))
+                    shape.append((type(cell).__name__, bool(cell)))
                 elif is_chat and isinstance(cell, list):
                     shape.append(tuple(map(_message_shape, cell)))
                 else:

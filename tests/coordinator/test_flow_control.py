@@ -2,7 +2,7 @@
 
 import pytest
 
-from rollbook.buffer import leases, read, sampling, write
+from rollbook.buffer import effects, leases, read, sampling, write
 from rollbook.coordinator import batches, rollout_scheduler
 from rollbook.coordinator.flow_control import RunLimits
 from rollbook.coordinator.workers import Worker
@@ -22,7 +22,9 @@ def test_the_example_in_the_modules_docstring(buffer):
         generated = group(str(claim.task_number), policy_version=0)
         result = Pipeline([], None, True, 5).drop(generated, "test") if is_dropped else apply_operators(generated)
         entry = write.GroupInsert(generated, result, False, claim.task_number, claim.attempt)
-        storage.write(rollout_scheduler.store_rollout, claim, entry, [], limits)
+        storage.write(
+            rollout_scheduler.store_rollouts, [rollout_scheduler.FinishedTask(claim, effects.Entry(entry))], limits
+        )
 
     def lease():
         return storage.write(batches.lease_batch, trainer.id, limits, sampling.Selection(sampling.Order("seq")), 1)
