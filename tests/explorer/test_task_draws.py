@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from rollbook import Experience, Group, RollbookError, Task
-from rollbook.buffer.storages import SqliteStorage
+from rollbook.buffer.storages import SqliteStorage, connect
 from rollbook.config.loader import make_config
 from rollbook.coordinator import task_history
 from rollbook.coordinator.rollout_scheduler import EpisodeFailure
@@ -25,9 +25,12 @@ from rollbook.launcher.run_length import run_limits
 SEEN = []
 
 
-def watching(task, history, rng):
-    SEEN.append((task.id, history))
-    return rng.random()
+class Watching:
+    by = "level"
+
+    def __call__(self, task, history, rng):
+        SEEN.append((task.id, history))
+        return rng.random()
 
 
 def forgetful(task, history, rng):
@@ -94,19 +97,20 @@ def test_a_rerun_replaces_its_visit_and_an_episode_without_records_is_a_miss(dra
     assert first.visit(Rollout(None, [failure], False)).rewards == [None]
 
 
-def test_a_sampler_sees_only_the_visits_of_older_weights(drawing):
-    run = drawing([{}], f"tasks.sampler={__name__}:watching")
-    first, second, _unfinished = run.draw(range(3), 0)
-    run.finish(second, 1, None)
-    run.finish(first, 0.5, 0.5)
-    SEEN.clear()
-    run.draw([3], 0)
-    run.draw([4], 1)
+def test_a_sampler_sees_only_the_visits_of_older_weights(url, tmp_path):
+    with closing(connect(url)) as storage:
+        run = Drawing(storage, tmp_path, [{"level": 1}], f"tasks.sampler={__name__}:Watching")
+        first, second, _unfinished = run.draw(range(3), 0)
+        run.finish(second, 1, None)
+        run.finish(first, 0.5, 0.5)
+        SEEN.clear()
+        run.draw([3], 0)
+        run.draw([4], 1)
     assert SEEN == [("train:0", []), ("train:0", [[0.5, 0.5], [1, 0]])]
 
 
 def test_the_first_draw_of_a_number_stands(drawing):
-    run = drawing([{}] * 50, f"tasks.sampler={__name__}:watching")
+    run = drawing([{}] * 50, f"tasks.sampler={__name__}:Watching")
     draws = run.draw(range(4), 0)
     other = drawing([{}] * 50, "tasks.sampler=curriculum", "seed=1")
     assert [draw.group_id for draw in other.draw(range(4), 3)] == [draw.group_id for draw in draws]
