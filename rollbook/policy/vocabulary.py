@@ -13,7 +13,8 @@ from rollbook.policy.tokenizer import ChatTokenizer
 log = logging.getLogger(__name__)
 
 # Tokens that never occur in training all get the same gradient, so their rows of the output head end up alike.
-UNTRAINED_SIMILARITY = 0.99
+# In SmolLM2-135M-Instruct their cosine similarity is 1.00000, and that of its chat tokens is at most 0.993.
+UNTRAINED_SIMILARITY = 0.999
 _CHUNK_ROWS = 8192
 _RESPONSE = "123"
 

@@ -8,11 +8,14 @@ import torch
 import transformers
 
 from rollbook.config.schema import ModelConfig
+from rollbook.engines.torch.engine import TorchEngine
 from rollbook.errors import ConfigError
-from rollbook.policy import LanguagePolicyConfig, pretrained
+from rollbook.policy import LanguagePolicyConfig, pretrained, vocabulary
 from rollbook.policy.state_dict import TOKEN_ROWS, copy_into, trainable_state_dict
+from rollbook.policy.tokenizer import ChatTokenizer
 from rollbook.sync.lora_merge import AdapterMerger
 from tests import tiny
+from tests.engines.test_torch_engine import as_records, generate, many, sampled
 from tests.policy import checkpoints
 from tests.policy.test_scoring import batch, reference
 from tests.records import record
@@ -60,6 +63,16 @@ def test_lora_learns_a_closing_token_that_the_base_model_never_trained(tmp_path,
 
 def test_lora_trains_no_token_rows_of_a_chat_model(tiny_model):
     assert all(".lora_" in name for name in trainable_state_dict(load(tiny_model, lora={}).module))
+
+
+@pytest.mark.slow
+def test_a_real_models_unused_tokens_are_told_from_its_chat_tokens():
+    policy = load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert vocabulary.untrained_template_tokens(policy.module, policy.tokenizer) == []
+    hf_tokenizer = policy.tokenizer.hf_tokenizer
+    template = hf_tokenizer.chat_template.replace("<|im_end|>", hf_tokenizer.decode([5]))
+    tokenizer = ChatTokenizer(hf_tokenizer, chat_template=template)
+    assert vocabulary.untrained_template_tokens(policy.module, tokenizer) == [5]
 
 
 def test_a_stored_adapter_without_token_rows_still_loads(tmp_path):
@@ -132,3 +145,13 @@ def test_qwen3_5_trains_on_text_without_its_processor_and_is_saved_whole(tmp_pat
     before, after = map(transformers.AutoModelForImageTextToText.from_pretrained, (base, tmp_path / "saved"))
     assert_scores_like(logprobs, after)
     torch.testing.assert_close(after.model.visual.state_dict(), before.model.visual.state_dict())
+
+
+def test_trained_token_rows_reach_the_engine(tmp_path):
+    base = checkpoints.save(checkpoints.with_untrained_end(tiny.model()), tmp_path)
+    trained, served = perturb(load(base, lora={"rank": 2})), load(base, lora={"rank": 2})
+    engine, requests = TorchEngine(served), many()
+    copy_into(served.module, trainable_state_dict(trained.module))
+    generations = generate(engine, requests)
+    expected = trained.score(as_records(requests, generations)).logprobs
+    torch.testing.assert_close(sampled(generations), expected, atol=1e-4, rtol=0)
