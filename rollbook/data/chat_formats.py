@@ -1,12 +1,13 @@
 """Converts ShareGPT and OpenAI messages and tools, and stored episodes, to the format that chat templates take."""
 
 import ast
+import itertools
 import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from rollbook.experience import Experience
+from rollbook.experience import Experience, Task
 from rollbook.utils.text import sanitize_text
 
 ROLES = {
@@ -17,9 +18,18 @@ ROLES = {
     "model": "assistant",
     "bot": "assistant",
     "function_call": "assistant",
+    "tool_call": "assistant",
     "function": "tool",
     "observation": "tool",
+    "tool_response": "tool",
+    "ipython": "tool",
 }
+_CALL_ROLES = ("function_call", "tool_call")  # The content of such a message is a tool call as JSON.
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+# Other trainers' ways to say that a turn is not trained, by a value that is false or 0. They become `"weight": 0`.
+_TRAIN_FLAGS = ("weight", "loss", "train", "training", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale")
+_FLAG_TEXTS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+_TEXT_PARTS = ("text", "input_text", "output_text")
 
 Message = dict[str, Any]
 
@@ -56,7 +66,38 @@ def to_messages(column: str, value: Any, role: str) -> list[Message]:
     if not messages or not all(map(_is_message, messages)):
         expected = "text or a list of messages with a role and content"
         raise ValueError(f"'{column}' must be {expected}, not {json.dumps(value):.60}")
-    return [_normalize_message(message) for message in messages]
+    converted: list[Message] = []
+    for original in messages:
+        message = _normalize_message(original)
+        if _role_of(original) in _CALL_ROLES and converted and converted[-1]["role"] == "assistant":
+            # ms-swift writes one turn as several messages: its text, and then each of its calls.
+            turn = converted.pop()
+            message = message | turn | {"tool_calls": [*turn.get("tool_calls", ()), *message["tool_calls"]]}
+        converted.append(message)
+    return converted
+
+
+def parse_flag(value: object) -> bool | None:
+    """Return the truth value of true, false, 1 or 0, also as the text of a CSV cell. Any other value gives None."""
+    return _FLAG_TEXTS.get(str(value).strip().casefold()) if isinstance(value, str | int | float) else None
+
+
+def template_features(task: Task) -> tuple[bool, ...]:
+    """Return which of the features that a chat template may lack are needed to render this task."""
+    messages = task.prompt if isinstance(task.prompt, list) else []
+    if isinstance(task.answer, list) and all(isinstance(response, list) for response in task.answer):  # a DPO pair
+        messages = [*messages, *filter(_is_message, itertools.chain(*task.answer))]
+    turns = [message for message in messages if message.get("role") == "assistant"]
+    return (
+        bool(task.tools),
+        any(message.get("role") == "tool" for message in messages),
+        any(isinstance(message.get("content"), list) for message in messages),
+        any(turn.get("weight") != 0 for turn in turns),
+        any("tool_calls" in turn for turn in turns),
+        any(len(turn.get("tool_calls", ())) > 1 for turn in turns),
+        any("tool_calls" in turn and turn.get("content") for turn in turns),
+        any("reasoning_content" in turn or "</think>" in str(turn.get("content")) for turn in turns),
+    )
 
 
 def to_tool_schemas(value: object) -> list[dict[str, Any]]:
@@ -104,18 +145,61 @@ def _is_message(value: object) -> bool:
     return has_role and (isinstance(content, str | list) or only_calls_tools)
 
 
+def _role_of(message: Message) -> str:
+    return str(message.get("role", message.get("from"))).strip().lower()
+
+
 def _normalize_message(message: Message) -> Message:
-    fields = dict(message)
-    role = fields.pop("role", fields.pop("from", ""))
-    content = fields.pop("content", fields.pop("value", None)) or ""
-    if role.lower() not in ROLES:
+    role = _role_of(message)
+    if role not in ROLES:
         raise ValueError(f"a message has the role '{role:.40}'. The roles are {', '.join(ROLES)}")
+    fields = {key: value for key, value in message.items() if key not in ("role", "from")}
+    content = fields.pop("content", fields.pop("value", None)) or ""
     calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)
-    if role.lower() == "function_call":
-        calls, content = _parse_json("function_call", content), ""
+    reasoning = next(filter(None, [fields.pop(key, None) for key in _REASONING_KEYS]), "")
+    if not isinstance(reasoning, str):
+        raise ValueError(f"a message's reasoning must be text, not {reasoning!r:.60}")
+    if isinstance(content, list):
+        content, reasoning_in_parts, calls_in_parts = _split_parts(content)
+        reasoning, calls = reasoning or reasoning_in_parts, calls or calls_in_parts
+    if role in _CALL_ROLES and not calls:
+        calls, content = _parse_json(role, content), ""
+        if not calls:
+            raise ValueError(f"a '{role}' message holds no call")
     if calls:
+        calls = _parse_json("tool_calls", calls) if isinstance(calls, str) else calls
         fields["tool_calls"] = [_normalize_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    return {"role": ROLES[role.lower()], "content": content, **fields}
+    if reasoning:
+        fields["reasoning_content"] = reasoning
+    if any(parse_flag(fields.get(key)) is False for key in _TRAIN_FLAGS) or parse_flag(fields.get("masked")):
+        fields["weight"] = 0
+    return {"role": ROLES[role], "content": content, **fields}
+
+
+def _split_parts(parts: list[Any]) -> tuple[str | list[Any], str, list[Any]]:
+    """Return the content, the reasoning and the tool calls in a list of parts.
+
+    LLaMA-Factory's parts hold everything under `value`, where OpenAI's name the key after the part's type.
+    """
+    content, reasoning, calls = [], "", []
+    for part in parts:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind in (*_TEXT_PARTS, "reasoning", "thinking"):
+            text = part.get("text", part.get("value", part.get(kind)))
+            if not isinstance(text, str):
+                raise ValueError(f"a part of the type '{kind}' needs its text under `text` or `value`")
+            if kind in _TEXT_PARTS:
+                content.append({"type": "text", "text": text})
+            else:
+                reasoning += text
+        elif kind == "tool_call":
+            call = part.get("value", part)
+            calls.append(_parse_json(kind, call) if isinstance(call, str) else call)
+        elif kind in ("image", "image_url", "video", "video_url") and "value" in part:
+            content.append({"type": kind.removesuffix("_url"), kind.removesuffix("_url"): part["value"]})
+        else:
+            content.append(part)
+    return content or "", reasoning, calls
 
 
 def _normalize_tool_call(call: Any) -> dict[str, Any]:

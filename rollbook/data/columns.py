@@ -1,12 +1,14 @@
 """Detects which columns of a dataset hold its prompts, answers and responses, and extracts them from each row."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from rollbook.config.schema import DataKind, TaskSet
 from rollbook.data import Row
-from rollbook.data.chat_formats import Message, answer_text, parse_serialized_messages, to_messages
+from rollbook.data.chat_formats import ROLES, Message, answer_text, parse_flag, parse_serialized_messages, to_messages
+from rollbook.data.prompt_template import fill_template, template_columns
 from rollbook.errors import ConfigError, suggest
 from rollbook.experience import EXPERT
 
@@ -41,7 +43,12 @@ class ColumnMapping:
         if purpose == "preference" and "prompt" in map(normalize_name, self._all_columns):
             # Next to a prompt column, a conversation column is only a copy of the chosen response.
             candidates = [column for column in candidates if normalize_name(column) not in _CONVERSATIONS]
+        self._template = settings.prompt_template
+        self._template_columns = self._check_template(settings, candidates)
+        # CSV cannot tell an empty text from a missing value.
+        self._empty_cell = "" if re.search(r"\.[ct]sv(\.gz)?$", dataset_name, re.IGNORECASE) else None
         self.columns = {key: self._find_column(key, getattr(settings, key), candidates) for key in _SETTINGS[purpose]}
+        self._kto_column = self._find_kto_column(sample) if purpose == "sft" else None
         for kind in ("chosen", "rejected"):
             if purpose == "preference" and self.columns[f"{kind}_key"] is None:
                 raise ConfigError(f"{dataset_name} has no {kind} column. {self._advice(f'{kind}_key')}.")
@@ -55,32 +62,40 @@ class ColumnMapping:
         else:
             prompt_type = "messages" if prompt_is_chat or any(is_chat) else "plaintext"
         mapped = {key.removesuffix("_key"): column for key, column in self.columns.items() if column}
-        if not mapped:
+        if not mapped and not self._template:
             return "no prompt"
-        used = {*_ALWAYS_READ, *(normalize_name(column).partition(".")[0] for column in mapped.values())}
-        if "instruction" in used:  # Alpaca
+        read_columns = [*mapped.values(), *self._template_columns, self._kto_column or ""]
+        used = {*_ALWAYS_READ, *(normalize_name(column).partition(".")[0] for column in read_columns)}
+        if "instruction" in used and not self._template:  # Alpaca
             used |= {"input", "history"}
         unused = ", ".join(column for column in self._all_columns if normalize_name(column) not in used)
-        description = ", ".join([prompt_type, *(f"{role} in '{column}'" for role, column in mapped.items())])
+        sources = ["prompt from prompt_template"] if self._template else []
+        sources += [f"{role} in '{column}'" for role, column in mapped.items()]
+        description = ", ".join([prompt_type, *sources])
+        if self._kto_column:
+            description += f"; rows whose '{self._kto_column}' is false are not trained"
         return f"{description}; not shown to the model: {unused:.200}" if unused else description
 
     def extract(self, row: Row, needs_prompt: bool) -> tuple[str | list[Message] | None, object]:
         """Return the prompt and the answer of a row whose keys are normalized. An invalid row raises ValueError.
 
         For `sft`, the prompt is the whole conversation and there is no answer. For `preference`, the answer is a pair:
-        the chosen messages and the rejected ones. Assistant turns that must not be trained get `"weight": 0`.
+        the chosen messages and the rejected ones. Assistant turns that must not be trained get `"weight": 0`, and
+        a prefill, which the response continues, gets `"prefix": True`.
         """
         if self.purpose == "preference":
             return self._preference_pair(row)
         if self.purpose == "sft":
-            return self._conversation(row), None
+            messages = self._conversation(row)
+            is_undesirable = parse_flag(_cell(row, self._kto_column)) is False
+            return _with_zero_weights(messages) if is_undesirable else messages, None
         answer = _cell(row, self.columns["answer_key"])
-        prompt_cell = _cell(row, self.columns["prompt_key"])
+        prompt_cell = self._prompt_cell(row)
         if not needs_prompt and prompt_cell is None:
             return None, answer
         prompt = self._prompt(row, prompt_cell)
-        if len(prompt) > 1 and prompt[-1]["role"] == "assistant":  # The model must not see the final response.
-            *prompt, final_response = prompt
+        if len(prompt) > 1 and prompt[-1]["role"] == "assistant" and not self._ends_in_prefill(prompt):
+            *prompt, final_response = prompt  # The model must not see the final response.
             answer = final_response if answer is None else answer
         is_text = len(prompt) == 1 and isinstance(prompt_cell, str)
         return prompt[0]["content"] if is_text else prompt, answer_text(answer)
@@ -93,8 +108,11 @@ class ColumnMapping:
                 hint = suggest(configured, candidates)
                 raise ConfigError(f"{self._dataset_name} has no column '{configured}' ({key}). {hint}")
             return configured
+        if setting == "prompt_key" and self._template:
+            return None
+        in_prompt = set(map(normalize_name, self._template_columns))
         for tier in STANDARD_NAMES[setting]:
-            matches = [column for name, column in by_name.items() if name in tier]
+            matches = [column for name, column in by_name.items() if name in tier and name not in in_prompt]
             if len(matches) > 1:
                 names = " and ".join(matches)
                 raise ConfigError(f"{self._dataset_name} has the columns {names}. Set {key} to the one to use.")
@@ -102,11 +120,67 @@ class ColumnMapping:
                 return matches[0]
         return None
 
+    def _check_template(self, settings: TaskSet, candidates: Sequence[str]) -> list[str]:
+        """Return the columns that `prompt_template` names. Raise ConfigError unless the dataset has them all."""
+        if self._template is None:
+            return []
+        key, columns = f"{self._config_section}.prompt_template", template_columns(self._template)
+        if settings.prompt_key:
+            raise ConfigError(f"Set either {key} or {self._config_section}.prompt_key, not both.")
+        if not columns:
+            raise ConfigError(f"{key} names no column. Put one in single braces: {', '.join(self._all_columns)}.")
+        for column in columns:
+            if normalize_name(column) not in map(normalize_name, candidates):
+                raise ConfigError(
+                    f"{self._dataset_name} has no column '{column}' ({key}). "
+                    f"To keep a brace as text, write it twice. {suggest(column, candidates)}"
+                )
+        return columns
+
+    def _find_kto_column(self, sample: Sequence[Row]) -> str | None:
+        """Return the column that says whether a row's response is desirable, if this is a KTO dataset."""
+        rows = [normalize_keys(row) for row in sample]
+        response_column = normalize_name(self.columns["response_key"] or "")
+        prompt_column = self.columns["prompt_key"]
+        holds_response = any(_ends_in_assistant(_cell(row, prompt_column)) for row in rows)
+        for column in ("kto_tag", "label"):
+            labels = [row[column] for row in rows if row.get(column) is not None]
+            is_target = column == response_column and not holds_response
+            if not labels or is_target or column in map(normalize_name, self._template_columns):
+                continue
+            # Beside other columns than KTO's, the labels 0 and 1 are more likely to be classes.
+            is_kto_layout = column == "kto_tag" or holds_response or response_column == "completion"
+            are_booleans = all(str(label).strip().casefold() in ("true", "false") for label in labels)
+            if are_booleans or (is_kto_layout and None not in map(parse_flag, labels)):
+                return column
+        return None
+
+    def _prompt_cell(self, row: Row) -> object:
+        if self._template is None:
+            return _cell(row, self.columns["prompt_key"])
+        return fill_template(
+            self._template, lambda name: self._empty_cell if (cell := _cell(row, name)) is None else cell
+        )
+
+    def _ends_in_prefill(self, prompt: Sequence[Message]) -> bool:
+        """Return whether a prompt's last message begins the response. In a conversation, it is the whole response."""
+        last = prompt[-1]
+        if len(prompt) < 2 or last["role"] != "assistant" or "tool_calls" in last:
+            return False
+        return normalize_name(self.columns["prompt_key"] or "") == "prompt" or last.get("prefix") is True
+
+    def _as_context(self, prompt: list[Message]) -> list[Message]:
+        """Return the prompt of a separate response. None of its turns is trained."""
+        context = _with_zero_weights(prompt)
+        return [*context[:-1], context[-1] | {"prefix": True}] if self._ends_in_prefill(prompt) else context
+
     def _advice(self, setting: str) -> str:
         return f"Set {self._config_section}.{setting} to one of: {', '.join(self._all_columns)}"
 
     def _prompt(self, row: Row, cell: object) -> list[Message]:
         column = self.columns["prompt_key"]
+        if self._template:
+            return _with_system_prompt(row, to_messages("prompt_template", cell, "user"))
         if column is None:
             raise ValueError(
                 f"no column has a standard name for a prompt. {self._advice('prompt_key')}. "
@@ -120,17 +194,17 @@ class ColumnMapping:
 
     def _conversation(self, row: Row) -> list[Message]:
         prompt_column, response_column = self.columns["prompt_key"], self.columns["response_key"]
-        messages = self._prompt(row, _cell(row, prompt_column))
+        messages = self._prompt(row, self._prompt_cell(row))
         if messages[-1]["role"] == "assistant" and normalize_name(prompt_column or "") in _CONVERSATIONS:
             return messages
-        if response_column is None:
+        if response_column is None or normalize_name(response_column) == self._kto_column:
             if any(message["role"] == "assistant" for message in messages):
                 return messages
             raise ValueError(f"there is no response to train on. {self._advice('response_key')}")
         response = to_messages(response_column, _cell(row, response_column), "assistant")
         if response[: len(messages)] == messages:  # The response column repeats the prompt.
             response = response[len(messages) :]
-        return _with_zero_weights(messages) + response
+        return self._as_context(messages) + response
 
     def _preference_pair(self, row: Row) -> tuple[list[Message], list[list[Message]]]:
         columns = (self.columns["chosen_key"] or "", self.columns["rejected_key"] or "")
@@ -138,7 +212,7 @@ class ColumnMapping:
         if chosen[0]["role"] == "assistant":
             if len(self._all_columns) == 2:
                 raise ValueError("a pair of texts needs a column with its prompt; or else write both as conversations")
-            prompt = self._prompt(row, _cell(row, self.columns["prompt_key"]))
+            prompt = self._prompt(row, self._prompt_cell(row))
         else:  # Both are whole conversations, and the prompt is their common beginning.
             message_pairs = zip(chosen[:-1], rejected[:-1], strict=False)
             prompt = [message for message, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], message_pairs)]
@@ -146,7 +220,7 @@ class ColumnMapping:
             prompt = prompt and _with_system_prompt(row, prompt)
         if not prompt or chosen[0]["role"] != "assistant" or rejected[0]["role"] != "assistant":
             raise ValueError(f"'{columns[0]}' and '{columns[1]}' must be two responses to one prompt")
-        return _with_zero_weights(prompt), [chosen, rejected]
+        return self._as_context(prompt), [chosen, rejected]
 
 
 def normalize_name(column: str) -> str:
@@ -173,6 +247,11 @@ def _cell(row: Row, column: str | None) -> object:
     if name not in row and isinstance(row.get(outer), dict):
         return normalize_keys(row[outer]).get(inner)
     return parse_serialized_messages(column, row.get(name))
+
+
+def _ends_in_assistant(cell: object) -> bool:
+    last = cell[-1] if isinstance(cell, list) and cell else None
+    return isinstance(last, dict) and ROLES.get(str(last.get("role", last.get("from"))).lower()) == "assistant"
 
 
 def _alpaca_history(history: Any) -> list[Message]:

@@ -9,6 +9,7 @@ from rollbook.data import Row
 from rollbook.data.chat_formats import Message
 
 KINDS = ("image", "video")
+_MARKER = re.compile(r"(?<!`)<\|?(?P<kind>image|video|audio)[ _]?(?P<number>\d*)\|?>(?!`)")
 
 Part = dict[str, Any]  # one element of a message's content: text, an image or a video
 
@@ -22,6 +23,7 @@ def with_media(prompt: str | list[Message], row: Row, folder: Path) -> str | lis
     media = {kind: _media_entries(kind, row.get(f"{kind}s") or row.get(kind)) for kind in KINDS}
     messages = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
     if not any(media.values()) and not any(isinstance(message["content"], list) for message in messages):
+        _check_markers(messages, [])
         return prompt
     marker_pattern = "|".join(f"<{kind}>" for kind in KINDS if media[kind])
     contents = [_split_content(message["content"], marker_pattern) for message in messages]
@@ -38,7 +40,26 @@ def with_media(prompt: str | list[Message], row: Row, folder: Path) -> str | lis
     for part in (part for parts in contents for part in parts):
         if key := _source_key(part):
             part[key] = _resolve_source(part[key], folder)
-    return [{**message, "content": parts} for message, parts in zip(messages, contents, strict=True)]
+    messages = [{**message, "content": parts} for message, parts in zip(messages, contents, strict=True)]
+    _check_markers(messages, [part["type"].removesuffix("_url") for parts in contents for part in parts])
+    return messages
+
+
+def _check_markers(messages: list[Message], part_kinds: list[str]) -> None:
+    """Refuse a question that refers to media that the model would not get. An HTML element is not a marker."""
+    for message in messages:
+        if message["role"] != "user":
+            continue
+        content = message["content"]
+        text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+        for marker in _MARKER.finditer(text) if "<" in text else ():
+            kind = marker["kind"]
+            if part_kinds.count(kind) < max(1, int(marker["number"] or 1)) and f"</{kind}>" not in text:
+                fix = "Audio is not supported" if kind == "audio" else f"List its files in a column named `{kind}s`"
+                raise ValueError(
+                    f"the prompt has the marker {marker[0]}, but the row has no such {kind}. {fix}. "
+                    "If the marker is only text, put it in backticks"
+                )
 
 
 def _media_entries(kind: str, cell: object) -> list[Part]:
@@ -51,7 +72,9 @@ def _split_content(content: str | list[Part] | None, marker_pattern: str) -> lis
     if isinstance(content, list):
         if not all(isinstance(part, dict) and part.get("type") in ("text", "image_url", *KINDS) for part in content):
             raise ValueError("each part of a message's content needs the `type` text, image, image_url or video")
-        return [dict(part) for part in content]
+        if any(part["type"] != "text" for part in content):
+            return [dict(part) for part in content]
+        return [piece for part in content for piece in _split_content(part["text"], marker_pattern)]
     pieces = re.split(f"({marker_pattern})", content or "") if marker_pattern else [content or ""]
     parts = []
     for index, piece in enumerate(pieces):  # Text and markers alternate.
