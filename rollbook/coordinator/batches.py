@@ -95,10 +95,6 @@ def store_filtered(db: Database, entries: Sequence[effects.Entry], where: str | 
     return [bool(exclude_by_where(db, where, group_pks)) for group_pks in effects.store(db, entries)]
 
 
-def store_examples(db: Database, inserts: Sequence[write.GroupInsert], next_example: int, where: str | None) -> int:
-    return sum(store_example_entries(db, [effects.Entry(insert) for insert in inserts], next_example, where))
-
-
 def store_example_entries(
     db: Database, entries: Sequence[effects.Entry], next_example: int, where: str | None
 ) -> list[bool]:

@@ -183,7 +183,9 @@ def _split_parts(parts: list[Any]) -> tuple[str | list[Any], str, list[Any]]:
     """
     content, reasoning, calls = [], "", []
     for part in parts:
-        kind = part.get("type") if isinstance(part, dict) else None
+        if not isinstance(part, dict):
+            raise ValueError(f"each part of a message's content must be an object with a `type`, not {part!r:.60}")
+        kind = part.get("type")
         if kind in (*_TEXT_PARTS, "reasoning", "thinking"):
             text = part.get("text", part.get("value", part.get(kind)))
             if not isinstance(text, str):

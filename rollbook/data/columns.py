@@ -158,9 +158,9 @@ class ColumnMapping:
     def _prompt_cell(self, row: Row) -> object:
         if self._template is None:
             return _cell(row, self.columns["prompt_key"])
-        return fill_template(
-            self._template, lambda name: self._empty_cell if (cell := _cell(row, name)) is None else cell
-        )
+        cells = {column: _cell(row, column) for column in self._template_columns}
+        cells = {column: self._empty_cell if cell is None else cell for column, cell in cells.items()}
+        return fill_template(self._template, cells)
 
     def _ends_in_prefill(self, prompt: Sequence[Message]) -> bool:
         """Return whether a prompt's last message begins the response. In a conversation, it is the whole response."""

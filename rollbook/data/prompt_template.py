@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Mapping
 
 # A doubled brace is a literal one. So are the braces of `\boxed{}`, which name no column.
 _FIELD = re.compile(r"\{\{|\}\}|\{(?P<column>[^{}]+?)(?:\[(?P<index>\d+)\])?\}")
@@ -13,13 +13,13 @@ def template_columns(template: str | None) -> list[str]:
     return list(dict.fromkeys(match["column"] for match in _FIELD.finditer(template or "") if match["column"]))
 
 
-def fill_template(template: str, cell_of: Callable[[str], object]) -> str:
+def fill_template(template: str, cells: Mapping[str, object]) -> str:
     """Replace each field with its cell. Text goes in as it is, a list as one item a line, and other values as JSON."""
 
     def replace(match: re.Match[str]) -> str:
         if not match["column"]:
             return match[0][0]
-        cell = cell_of(match["column"])
+        cell = cells[match["column"]]
         if match["index"]:
             cell = cell[int(match["index"])] if isinstance(cell, list) and int(match["index"]) < len(cell) else None
         if cell is None:

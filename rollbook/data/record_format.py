@@ -11,6 +11,7 @@ from typing import Any, get_args
 
 import numpy as np
 
+from rollbook.buffer.conversation import conversations
 from rollbook.buffer.filter_result import CHANGEABLE_FIELDS, FilterResult, changed_fields
 from rollbook.buffer.read import StoredGroup
 from rollbook.buffer.write import GroupInsert
@@ -18,7 +19,7 @@ from rollbook.data import Row
 from rollbook.data.columns import normalize_name
 from rollbook.data.writers import ColumnType
 from rollbook.errors import suggest
-from rollbook.experience import FIELDS, TOKEN_ARRAYS, Experience, Group
+from rollbook.experience import FIELDS, TOKEN_ARRAYS, Experience, Group, WrittenGroup, episode_positions
 from rollbook.utils.text import sanitize_text
 from rollbook.utils.token_arrays import frozen
 
@@ -29,8 +30,10 @@ def _column_type(field: Field[object]) -> ColumnType:
     return special.get(field.name) or (float if float in allowed else int if int in allowed else str)
 
 
-_FIELD_TYPES = {field.name: _column_type(field) for field in fields(Experience)}
+_FIELD_TYPES = {field.name: _column_type(field) for field in fields(Experience)} | {"message_layout": str}
 _MOST_READ = ("task_id", "episode_id", "turn", "prompt", "response", "reward", "finish_reason")  # These come first.
+_ORIGIN = ("source", "explorer", "parent_id", "added_by")  # These are fields of `GroupInsert`.
+_GROUP_DEFAULTS = {"split": "train", "group_priority": 0.0, "written": 0, **dict.fromkeys(_ORIGIN)}
 COLUMNS: dict[str, ColumnType] = {
     "group_id": str,
     "split": str,
@@ -38,6 +41,8 @@ COLUMNS: dict[str, ColumnType] = {
     "dropped_by": str,
     **{name: kind for name, kind in _FIELD_TYPES.items() if name not in TOKEN_ARRAYS},
     "group_priority": float,
+    **dict.fromkeys(_ORIGIN, str),
+    "written": int,  # 1 for an example to imitate in a run that trains on rollouts
     "verdict": "json",  # the fields that operators changed
     "exact": "json",  # the texts that their own columns cannot represent exactly
     **TOKEN_ARRAYS,
@@ -62,6 +67,8 @@ def to_rows(stored: StoredGroup, positions: Iterable[int]) -> Iterator[Row]:
             "group_id": stored.row["id"],
             "split": "eval" if stored.evaluation else "train",
             "group_priority": stored.row["priority"],
+            **{name: stored.row[name] for name in _ORIGIN},
+            "written": int(stored.written),
             "dropped_by": reasons[position],
             "inputs": [_encode_input(name, array) for name, array in record.inputs.items()],
             "verdict": changed_fields(record, stored.filtered[position]) or None,
@@ -94,7 +101,8 @@ def to_records(row: Row, array_cache: dict[object, np.ndarray]) -> tuple[Experie
         raise ValueError(f"split must be train or eval, not {row['split']!r:.80}")
     values = {name: row[name] for name in FIELDS if name in row}
     values.update(exact, inputs=_decode_inputs(row.get("inputs", []), array_cache))
-    generated = Experience(**values)
+    layout = values.pop("message_layout", None)
+    generated = Experience(**values).replace(message_layout=layout)
     filtered = generated.replace(**changes) if changes else generated
     if (filtered.action_mask > generated.action_mask).any():
         raise ValueError("verdict unmasks tokens that the policy did not choose")
@@ -105,16 +113,30 @@ def to_group(rows: Sequence[Row], record_pairs: Sequence[tuple[Experience, Exper
     """Assemble one group from its rows and from what `to_records` returned for each of them."""
     first = rows[0]
     generated, filtered = zip(*record_pairs, strict=True)
-    if len({(row.get("split", "train"), row.get("group_priority", 0.0)) for row in rows}) > 1:
-        raise ValueError(f"the rows of group {first['group_id']} differ in split or group_priority")
-    group = Group(id=first["group_id"], experiences=generated, priority=first.get("group_priority", 0.0))
+    for name, default in _GROUP_DEFAULTS.items():
+        if len({row.get(name, default) for row in rows}) > 1:
+            raise ValueError(f"the rows of group {first['group_id']} differ in {name}")
+    _check_layouts(generated)
+    origin: dict[str, Any] = {name: sanitize_text(first[name]) for name in _ORIGIN if name in first}
+    group_type = WrittenGroup if first.get("written") else Group
+    group = group_type(id=first["group_id"], experiences=generated, priority=first.get("group_priority", 0.0))
     reasons = [sanitize_text(row.get("dropped_by", "")) or None for row in rows]
     if first.get("split") == "eval":
-        return GroupInsert(group, evaluation=True)
+        return GroupInsert(group, evaluation=True, **origin)
     if not any(reasons) and not any("verdict" in row for row in rows):
-        return GroupInsert(group)
+        return GroupInsert(group, **origin)
     group_reason = max(reasons, key=reasons.count) if all(reasons) else None
-    return GroupInsert(group, FilterResult(filtered, reasons, group_reason, group.priority, {}, _IMPORTED))
+    return GroupInsert(group, FilterResult(filtered, reasons, group_reason, group.priority, {}, _IMPORTED), **origin)
+
+
+def _check_layouts(records: Sequence[Experience]) -> None:
+    try:
+        for positions in episode_positions(records):
+            for call in conversations(records[position] for position in positions) or ():
+                if not all(isinstance(message["role"], str) for message in call.messages):
+                    raise ValueError("a role is not text")
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise ValueError(f"message_layout is not as `rollbook export` writes it ({error})") from error
 
 
 def _needs_exact_copy(name: str, text: str) -> bool:

@@ -1,45 +1,102 @@
-"""Tokenizes SFT and preference examples, with a loss mask on the assistant's turns.
+"""Turns written conversations into records: SFT and DPO examples, expert data, and what operators add.
 
-The turns are located by rendering, so the chat template needs no `{% generation %}` markers.
+Each assistant turn is trained once, in the context that the model is given in use. Turns share a record for as long as
+each prompt extends the turn before it. Where the chat template rewrites the history, the episode gets another record.
 """
 
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
+import jinja2
 import numpy as np
 
 from rollbook import media
+from rollbook.buffer.conversation import layout_of
+from rollbook.data.chat_formats import to_messages, to_tool_schemas
 from rollbook.data.dataset import TaskDataset
+from rollbook.data.turns import Turn, UnwritableTurn, continue_turn, join_prefill, with_reasoning_field, write_turn
 from rollbook.errors import ConfigError
 from rollbook.experience import Experience, Group, Task
-from rollbook.policy.tokenizer import ChatTokenizer, Message, abridge, text_of
+from rollbook.policy.messages import Message, Tools, text_of
+from rollbook.policy.tokenizer import ChatTokenizer, abridge
 from rollbook.policy.vision import media_io
-from rollbook.utils.token_arrays import shared_prefix
 
 log = logging.getLogger(__name__)
 
-Tools = Sequence[Mapping[str, Any]]
+Turns = dict[int, Turn]  # keyed by the index of the turn's message
 
-_PLACEHOLDER = "\ue000\ue001"  # private-use characters, which real text is unlikely to begin or end with
+
+def records_from_messages(
+    tokenizer: ChatTokenizer,
+    messages: Sequence[Message],
+    tools: Tools = (),
+    *,
+    max_tokens: int,
+    task_id: str | None = None,
+    episode_id: str = "example",
+    reward: float | None = None,
+) -> list[Experience]:
+    """Return the records of one episode, which train the assistant turns that do not have `"weight": 0`.
+
+    A record of more than `max_tokens` is marked as truncated, and ends the episode. Its tokens are all kept, unless it
+    is far longer. Invalid messages raise ValueError, and a template that cannot write them raises ConfigError.
+    """
+    tools = to_tool_schemas(list(tools))
+    messages = [
+        with_reasoning_field(tokenizer.template, media_io.load_media(message))
+        for message in to_messages("messages", [dict(message) for message in messages], "user")
+    ]
+    if tools or any(message["role"] == "tool" for message in messages):
+        tokenizer.check_tools(tools)
+    num_turns = sum(message["role"] != "system" and not _is_prefill(message) for message in messages)
+    texts = [_readable_text(tokenizer, message, shows_role=num_turns > 2) for message in messages]
+
+    records: list[Experience] = []
+    start = 0
+    for turns in _turns_by_record(tokenizer, messages, tools, max_tokens):
+        first, end = min(turns, default=len(messages)), max(turns, default=len(messages) - 1) + 1
+        prompt, response = "\n\n".join(texts[start:first]), "\n\n".join(texts[first:end])
+        start = end
+        all_media = media_io.media_of(messages[:end])
+        first_tokens = tokenizer.overflow_prefix("".join(turns[end - 1]), max_tokens) if turns else None
+        if first_tokens is None:
+            tokens, mask, shown_media = _encode(tokenizer, list(turns.values()), all_media)
+        else:
+            tokens, mask, shown_media = first_tokens, [False] * len(first_tokens), []
+            prompt, response = abridge(prompt), abridge(response)
+        fits = first_tokens is None and len(tokens) <= max_tokens
+        record = Experience(
+            tokens=np.array(tokens, np.int32),
+            action_mask=np.array(mask, np.bool_),
+            finish_reason="stop" if fits else "length",
+            stop_reason="eos" if fits else "max_model_len",
+            info={"num_turns": num_turns} if num_turns > 2 else {},
+            inputs=media.to_inputs(shown_media),
+            prompt=prompt,
+            response=response,
+            task_id=task_id,
+            episode_id=episode_id,
+            turn=len(records),
+            reward=reward,
+        )
+        if fits and turns and num_turns <= 2 and not messages[first].get("tool_calls"):
+            record = record.replace(message_layout=layout_of(messages[:first], tools, prompt, None))
+        records.append(record)
+        if not fits:
+            break
+    return records
 
 
 def tokenize_example(task: Task, group_id: str, tokenizer: ChatTokenizer, max_tokens: int) -> Group:
-    """Tokenize an SFT example into a group of one record, or a preference pair into two with the rewards 1 and 0.
+    """Tokenize an SFT example into a group of one episode, or a preference pair into two with the rewards 1 and 0.
 
     An example that cannot be tokenized becomes one empty record with the finish reason `error`.
     """
     try:
-        if task.answer is None:
-            records = records_from_messages(tokenizer, task.prompt, task.tools, max_tokens=max_tokens, task_id=task.id)
-        else:
-            records = [
-                tokenize_conversation(tokenizer, [*task.prompt, *response], task.tools, max_tokens, task.id, reward)
-                for response, reward in zip(task.answer, (1.0, 0.0), strict=True)
-            ]
-    except ConfigError:
-        raise
+        records = _example_records(task, group_id, tokenizer, max_tokens)
     except Exception as error:  # A chat template may raise anything, and so may an image decoder.
+        if isinstance(error, ConfigError) and not isinstance(error, UnwritableTurn):
+            raise
         log.warning("The example %s (rows count from 0) cannot be used: %s", task.id, error)
         failure = Experience(
             tokens=np.zeros(0),
@@ -53,137 +110,93 @@ def tokenize_example(task: Task, group_id: str, tokenizer: ChatTokenizer, max_to
     return Group(id=group_id, experiences=records)
 
 
-def check_template(dataset: TaskDataset, tokenizer: ChatTokenizer) -> None:
+def check_template(dataset: TaskDataset, tokenizer: ChatTokenizer, max_tokens: int) -> None:
     """Try the chat template on one row of each kind, so that it fails before the first step and not hours later."""
     for row in dataset.sample_rows.values():
         try:
-            tokenize_example(dataset[row], "sample", tokenizer, 0)
+            _example_records(dataset[row], "sample", tokenizer, max_tokens)
         except ConfigError as error:
             raise ConfigError(f"{dataset.source_name}, row {row + 1}: {error}") from error
+        except Exception:  # This is a fault of the row, which is reported and dropped when its turn comes.
+            continue
 
 
-def records_from_messages(
-    tokenizer: ChatTokenizer,
-    messages: Sequence[Message],
-    tools: Tools = (),
-    *,
-    max_tokens: int,
-    task_id: str | None = None,
-    episode_id: str = "example",
-    reward: float | None = None,
-) -> list[Experience]:
-    """Return the records of one episode that train a written conversation's assistant turns."""
-    record = tokenize_conversation(tokenizer, messages, tools, max_tokens, task_id, reward)
-    return [record]
+def is_trainable(example: Group) -> bool:
+    return all(record.finish_reason == "stop" and record.action_mask.any() for record in example.experiences)
 
 
-def tokenize_conversation(
-    tokenizer: ChatTokenizer,
-    messages: Sequence[Message],
-    tools: Tools,
-    max_tokens: int,
-    task_id: str | None = None,
-    reward: float | None = None,
-) -> Experience:
-    """Return a conversation as one record whose mask covers the assistant turns that do not have `"weight": 0`.
+def _example_records(task: Task, group_id: str, tokenizer: ChatTokenizer, max_tokens: int) -> list[Experience]:
+    episodes = [([], None)] if task.answer is None else list(zip(task.answer, (1.0, 0.0), strict=True))
+    records = []
+    for number, (response, reward) in enumerate(episodes):
+        records += records_from_messages(
+            tokenizer,
+            [*task.prompt, *response],
+            task.tools,
+            max_tokens=max_tokens,
+            task_id=task.id,
+            episode_id=f"{group_id}/{number}",
+            reward=reward,
+        )
+    return records
 
-    A conversation of more than `max_tokens` is marked as truncated. Its tokens are all kept, unless it is far longer.
-    """
-    messages = [media_io.load_media(message) for message in messages]
-    if tools or any(message["role"] == "tool" for message in messages):
-        tokenizer.check_tools(tools)
-    text = tokenizer.render(messages, tools, finished=True)
-    trained_turns = [index for index, message in enumerate(messages) if _is_trained(message)]
-    prompt, response = _readable_texts(messages, trained_turns[0] if trained_turns else len(messages))
-    all_media = remaining_media = media_io.media_of(messages)
 
-    first_tokens = tokenizer.overflow_prefix(text, max_tokens)
-    if first_tokens is None:
-        # The edges cut the text into segments, which are alternately context and a trained turn.
-        edges = [edge for index in trained_turns for edge in _turn_span(tokenizer, messages, index, tools, text)]
-        tokens, mask = [], []
-        for number, (start, end) in enumerate(zip([0, *edges], edges, strict=False)):
-            media_count = (
-                tokenizer.processor.count_markers(text[start:end]) if tokenizer.processor else len(remaining_media)
-            )
-            segment = tokenizer.expand_media_tokens(text[start:end], remaining_media[:media_count])
-            remaining_media = remaining_media[media_count:]
-            ids = tokenizer.encode_continuation(segment) if number else tokenizer.encode_prompt(segment)
+def _turns_by_record(
+    tokenizer: ChatTokenizer, messages: Sequence[Message], tools: Tools, max_tokens: int
+) -> Iterator[Turns]:
+    """Yield the trained turns of each record. A conversation with nothing to train has one record without turns."""
+    turns: Turns = {}
+    for index, turn in _trained_turns(tokenizer, messages, tools):
+        if turns and not turn.prompt.startswith("".join(turns[max(turns)])):
+            yield turns
+            turns = {}
+        turns[index] = turn
+        if tokenizer.overflow_prefix("".join(turn), max_tokens) is not None:
+            break
+    yield turns
+
+
+def _trained_turns(tokenizer: ChatTokenizer, messages: Sequence[Message], tools: Tools) -> Iterator[tuple[int, Turn]]:
+    history: list[Message] = []
+    for index, message in enumerate(messages):
+        continues = message["role"] == "assistant" and bool(history) and _is_prefill(history[-1])
+        # The model is never asked to speak first, so an opening message from the assistant is only context.
+        if history and message["role"] == "assistant" and message.get("weight") != 0 and not _is_prefill(message):
+            try:
+                yield index, (continue_turn if continues else write_turn)(tokenizer, history, message, tools)
+            except jinja2.TemplateError:
+                if any(earlier["role"] == "user" for earlier in history):
+                    raise
+        history.append(join_prefill(history.pop(), message) if continues else message)
+
+
+def _is_prefill(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("prefix") is True
+
+
+def _encode(
+    tokenizer: ChatTokenizer, turns: Sequence[Turn], all_media: Sequence[media.MediaItem]
+) -> tuple[list[int], list[bool], Sequence[media.MediaItem]]:
+    """Return the tokens and the mask of turns that extend each other, and the images and videos that they show."""
+    tokens: list[int] = []
+    mask: list[bool] = []
+    text_end = media_end = 0
+    for prompt, response in turns:
+        for text, is_trained in ((prompt[text_end:], False), (response, True)):
+            count = tokenizer.processor.count_markers(text) if tokenizer.processor else len(all_media)
+            text = tokenizer.expand_media_tokens(text, all_media[media_end : media_end + count])
+            media_end += count
+            ids = tokenizer.encode_continuation(text) if tokens else tokenizer.encode_prompt(text)
             tokens += ids
-            mask += [number % 2 == 1] * len(ids)
-    else:
-        tokens, mask = first_tokens, [False] * len(first_tokens)
-        prompt, response = abridge(prompt), abridge(response)
-
-    fits = first_tokens is None and len(tokens) <= max_tokens
-    num_turns = _count_turns(messages)
-    return Experience(
-        tokens=np.array(tokens, np.int32),
-        action_mask=np.array(mask, np.bool_),
-        finish_reason="stop" if fits else "length",
-        stop_reason="eos" if fits else "max_model_len",
-        info={"num_turns": num_turns} if num_turns > 2 else {},
-        inputs=media.to_inputs(all_media[: len(all_media) - len(remaining_media)]),
-        prompt=prompt,
-        response=response,
-        task_id=task_id,
-        reward=reward,
-    )
+            mask += [is_trained] * len(ids)
+        text_end = len(prompt) + len(response)
+    return tokens, mask, all_media[:media_end]
 
 
-def _turn_span(
-    tokenizer: ChatTokenizer, messages: Sequence[Message], index: int, tools: Tools, text: str
-) -> tuple[int, int]:
-    """Return the character range of an assistant turn in `text`, from where generation would begin through its EOS.
-
-    The turn is found by rendering again with a placeholder as its content, and comparing the two texts. That works even
-    for a template that rewrites earlier turns.
-    """
-    replaced = [*messages[:index], {**messages[index], "content": _PLACEHOLDER}, *messages[index + 1 :]]
-    other_text = tokenizer.render(replaced, tools, finished=True)
-    start = _common_prefix_length(text, other_text)
-    content_end = max(start, len(text) - _common_prefix_length(text[::-1], other_text[::-1]))
-    if index and text.startswith(generation_prompt := tokenizer.render(messages[:index], tools)):
-        start = min(start, len(generation_prompt))
-    eos_texts = [tokenizer.decode([eos_id]) for eos_id in tokenizer.eos_ids]
-    eos_matches = [(text.find(eos, content_end), eos) for eos in eos_texts]
-    eos_start, eos = min((match for match in eos_matches if match[0] >= 0), default=(content_end, ""))
-    calls = messages[index].get("tool_calls") or ()
-    if not eos or (text[content_end:eos_start].strip() and not calls):
-        raise ConfigError(
-            "The chat template does not end the assistant's turn with one of the model's EOS tokens, so the model "
-            "would never learn to stop. Set model.chat_template to one that does, or add the template's closing token "
-            "to eos_token_id in the model's generation_config.json."
-        )
-    end = eos_start + len(eos)
-    if not all(call["function"]["name"] in text[start:end] for call in calls):
-        raise ConfigError(
-            "The model's chat template leaves out the tool calls that these examples make. "
-            "Set model.chat_template to one that writes them, such as configs/tools.jinja."
-        )
-    return start, end
-
-
-def _is_trained(message: Message) -> bool:
-    return message["role"] == "assistant" and message.get("weight") != 0
-
-
-def _count_turns(messages: Sequence[Message]) -> int:
-    return sum(message["role"] != "system" for message in messages)
-
-
-def _readable_texts(messages: Sequence[Message], response_start: int) -> tuple[str, str]:
-    """Return the `prompt` and `response` texts of a record. With several turns, each message is labelled by role."""
-    shows_roles = _count_turns(messages) > 2
-    texts = []
-    for message in messages:
-        functions = [call["function"] for call in message.get("tool_calls") or ()]
-        calls = [f"{function['name']}({function['arguments']})" for function in functions]
-        text = " ".join(filter(None, [text_of(message, media_io.MARKERS), *calls]))
-        texts.append(f"{message['role']}: {text}" if shows_roles else text)
-    return "\n\n".join(texts[:response_start]), "\n\n".join(texts[response_start:])
-
-
-def _common_prefix_length(left: str, right: str) -> int:
-    code_points = [np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4") for text in (left, right)]
-    return shared_prefix(*code_points)
+def _readable_text(tokenizer: ChatTokenizer, message: Message, shows_role: bool) -> str:
+    """Return a message as a record's `prompt` or `response` shows it."""
+    has_reasoning = bool(message.get("reasoning_content"))
+    text = tokenizer.template.inline_text(message) if has_reasoning else text_of(message, media_io.MARKERS)
+    functions = [call["function"] for call in message.get("tool_calls") or ()]
+    text = " ".join(filter(None, [text, *(f"{function['name']}({function['arguments']})" for function in functions)]))
+    return f"{message['role']}: {text}" if shows_role else text

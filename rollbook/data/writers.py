@@ -26,7 +26,7 @@ _ARROW_TYPES = {
     float: pa.float64(),
     "json": pa.string(),
     "inputs": file.INPUTS,
-    "messages": pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())])),
+    "messages": pa.list_(pa.struct([("role", pa.string()), ("content", pa.string()), ("weight", pa.int8())])),
 }
 _FORMULA = tuple("=+-@\t\r\n'")  # with the apostrophe itself, so that the guard can be undone
 
@@ -54,7 +54,7 @@ def _write_parquet(path: Path, columns: Columns, rows: Iterable[Row]) -> None:
         batch: list[Row] = []
         batch_bytes = 0
         for row in rows:
-            batch.append(row | {name: _to_json(row[name]) for name in json_columns if row[name] is not None})
+            batch.append(row | {name: _to_json(row[name]) for name in json_columns if row.get(name) is not None})
             batch_bytes += _estimate_bytes(batch[-1])
             if batch_bytes >= ROW_GROUP_BYTES:
                 writer.write_table(pa.Table.from_pylist(batch, schema))
@@ -64,7 +64,9 @@ def _write_parquet(path: Path, columns: Columns, rows: Iterable[Row]) -> None:
 
 def _write_jsonl(path: Path, columns: Columns, rows: Iterable[Row]) -> None:
     with path.open("w", encoding="utf-8", newline="\n") as file:
-        file.writelines(_within_limit(_to_json({name: row[name] for name in columns}) + "\n") for row in rows)
+        file.writelines(
+            _within_limit(_to_json({name: row[name] for name in columns if name in row}) + "\n") for row in rows
+        )
 
 
 def _write_csv(path: Path, columns: Columns, rows: Iterable[Row]) -> None:

@@ -47,7 +47,7 @@ def _import_dataset(dataset: TaskDataset, run: str, config: Config) -> ImportRep
     from rollbook.policy.pretrained import load_tokenizer
 
     tokenizer, max_tokens = load_tokenizer(config.model)
-    check_template(dataset, tokenizer)
+    check_template(dataset, tokenizer, max_tokens)
     report = ImportReport(len(dataset), max_tokens=max_tokens)
 
     def tokenized_groups() -> Iterator[GroupInsert]:
@@ -55,7 +55,7 @@ def _import_dataset(dataset: TaskDataset, run: str, config: Config) -> ImportRep
             # The fingerprint tells apart two files with the same name, and makes a repeated import a no-op.
             group = tokenize_example(task, f"{task.id}:{dataset.fingerprint[-12:]}", tokenizer, max_tokens)
             report.too_long += any(record.truncate_status for record in group.experiences)
-            yield GroupInsert(group)
+            yield GroupInsert(group, source=dataset.settings.name)
 
     with run_dir.open_for_import(run) as storage:
         report.new_groups = import_records.store_groups(tokenized_groups(), storage)

@@ -41,7 +41,7 @@ class BatchLoader:
         self._expert = ExpertMix(worker, examples, expert.groups_per_step) if examples and expert else None
         self._dataset = None
         if examples and not expert:
-            self._dataset = DatasetSource(worker, examples, self._pipeline, config.tasks.epochs)
+            self._dataset = DatasetSource(worker, examples, self._filter, config.tasks.epochs)
         self._storage.write(sampling.create_index, order)
         self.last_step = self._storage.write(batches.start_training, worker.id, worker.limits, self._pipeline.signature)
 

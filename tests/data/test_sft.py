@@ -3,7 +3,7 @@
 import pytest
 
 from rollbook import RollbookError, Task
-from rollbook.data.sft import tokenize_conversation
+from rollbook.data.sft import records_from_messages
 from rollbook.policy.tokenizer import ChatTokenizer
 from tests.data.test_columns import SYSTEM, TOOL, WITH_A_CALL, assistant, user
 from tests.explorer import stage
@@ -25,9 +25,8 @@ def spans(tokenizer, record):
 
 def encode(messages, template=stage.TEMPLATE, tools=()):
     tokenizer = ChatTokenizer(stage.tokenizer(template=template))
-    record = tokenize_conversation(tokenizer, messages, tools, 9999)
-    assert tokenizer.render(messages, tools, finished=True).startswith(tokenizer.decode(record.tokens))
-    return spans(tokenizer, record)
+    records = records_from_messages(tokenizer, messages, tools, max_tokens=9999)
+    return [span for record in records for span in spans(tokenizer, record)]
 
 
 def test_only_the_assistants_turns_are_trained_each_with_its_eos():
@@ -42,10 +41,10 @@ def test_a_template_that_removes_earlier_thinking_or_opens_a_response_itself_get
     opening = stage.TEMPLATE.replace("'<|im_start|>assistant\\n'", "'<|im_start|>assistant\\n<think>'")
     assert encode([*TURNS, user("more"), assistant("end")], forgetful) == [
         "so<|im_end|>",
-        "so so<|im_end|>",
+        "<think>hm</think>so so<|im_end|>",
         "end<|im_end|>",
     ]
-    assert encode(TURNS[:3], opening) == ["so<|im_end|>"]
+    assert encode(TURNS[:3], opening) == ["</think>so<|im_end|>"]
 
 
 def test_a_tool_call_is_trained_and_its_result_is_not():
@@ -62,7 +61,7 @@ def test_one_question_gives_the_same_ids_for_sft_and_for_a_rollout(tmp_path):
         (tiny_vlm.load(tiny_vlm.save("idefics3", tmp_path)), [image(0), text("a")]),
     ):
         [sampled] = stage.records("single_turn", ["so"], Task(prompt=[user(content)]), on=policy)
-        example = tokenize_conversation(policy.tokenizer, [user(content), assistant("so")], (), 9999)
+        [example] = records_from_messages(policy.tokenizer, [user(content), assistant("so")], max_tokens=9999)
         assert (example.tokens.tolist(), example.action_mask.tolist()) == (
             sampled.tokens.tolist(),
             sampled.action_mask.tolist(),
