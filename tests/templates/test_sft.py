@@ -3,10 +3,13 @@
 import itertools
 import re
 
+import numpy as np
 import pytest
 
-from rollbook import RollbookError
-from rollbook.data.sft import records_from_messages
+from rollbook import RollbookError, Task
+from rollbook.data.sft import records_from_messages, tokenize_example
+from rollbook.experience import episode_positions
+from rollbook.trainer.algorithms.sft_dpo import DPO, SFT
 from tests.data.test_columns import assistant, user
 from tests.templates import families
 
@@ -106,3 +109,14 @@ def test_what_cannot_be_trained_is_refused_with_its_cause():
         trained_turns(tokenizer, [user("a"), assistant("A", reasoning_content="T")])
     with pytest.raises(RollbookError, match="leaves out the text beside a tool call"):
         trained_turns(families.chat_tokenizer("llama3_1"), [user("a"), assistant("Wait.", tool_calls=[CALL])], TOOLS)
+
+
+def test_a_pair_of_several_records_is_weighed_as_two_episodes():
+    chosen, rejected = [assistant("A", reasoning_content="T"), user("b"), assistant("B")], [assistant("C")]
+    pair = tokenize_example(
+        Task(prompt=[user("a")], answer=[chosen, rejected]), "g", families.chat_tokenizer("qwen3"), 99
+    )
+    assert episode_positions(pair.experiences) == [[0, 1], [2]] and DPO().advantages(pair) == [1, 1, -1]
+    lengths = [record.action_mask.sum() for record in pair.experiences]
+    shares = np.multiply(SFT(aggregate="episode_mean").weights([pair]), lengths)
+    assert [shares[:2].sum(), shares[2]] == pytest.approx([0.5, 0.5])
