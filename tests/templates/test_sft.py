@@ -9,6 +9,7 @@ import pytest
 from rollbook import RollbookError, Task
 from rollbook.data.sft import records_from_messages, tokenize_example
 from rollbook.experience import episode_positions
+from rollbook.policy.thinking import THINK_TAGS
 from rollbook.trainer.algorithms.sft_dpo import DPO, SFT
 from tests.data.test_columns import assistant, user
 from tests.templates import families
@@ -52,8 +53,9 @@ def test_reasoning_is_trained_as_reasoning_whether_inline_or_in_a_field(tokenize
     turns = trained_turns(tokenizer, [user("Question1"), first, user("Question2"), second])
     assert [WORDS.findall(text) for _, text in turns] == [["Thought1", "Answer1"], ["Thought2", "Answer2"]]
 
-    history = [user("Question1"), assistant("Answer1", reasoning_content="Thought1"), user("Question2")]
     template, syntax = tokenizer.template, tokenizer.template.thinking
+    in_use = first if syntax is THINK_TAGS else assistant("Answer1", reasoning_content="Thought1")
+    history = [user("Question1"), in_use, user("Question2")]
     if syntax and not syntax.headers and syntax.close in template.generation_prompt:
         template = template.with_variables(enable_thinking=True, thinking=True)
     assert [context for context, _ in turns] == [template.render(history[:1]), template.render(history)]
