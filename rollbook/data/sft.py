@@ -53,12 +53,11 @@ def records_from_messages(
 
     records: list[Experience] = []
     start = 0
-    for turns in _turns_by_record(tokenizer, messages, tools, max_tokens):
+    for turns, first_tokens in _turns_by_record(tokenizer, messages, tools, max_tokens):
         first, end = min(turns, default=len(messages)), max(turns, default=len(messages) - 1) + 1
         prompt, response = "\n\n".join(texts[start:first]), "\n\n".join(texts[first:end])
         start = end
         all_media = media_io.media_of(messages[:end])
-        first_tokens = tokenizer.overflow_prefix("".join(turns[end - 1]), max_tokens) if turns else None
         if first_tokens is None:
             tokens, mask, shown_media = _encode(tokenizer, list(turns.values()), all_media)
         else:
@@ -143,17 +142,21 @@ def _example_records(task: Task, group_id: str, tokenizer: ChatTokenizer, max_to
 
 def _turns_by_record(
     tokenizer: ChatTokenizer, messages: Sequence[Message], tools: Tools, max_tokens: int
-) -> Iterator[Turns]:
-    """Yield the trained turns of each record. A conversation with nothing to train has one record without turns."""
+) -> Iterator[tuple[Turns, list[int] | None]]:
+    """Yield the trained turns of each record, and its first tokens if it is too long to tokenize whole.
+
+    A conversation with nothing to train has one record without turns.
+    """
     turns: Turns = {}
     for index, turn in _trained_turns(tokenizer, messages, tools):
         if turns and not turn.prompt.startswith("".join(turns[max(turns)])):
-            yield turns
+            yield turns, None
             turns = {}
         turns[index] = turn
-        if tokenizer.overflow_prefix("".join(turn), max_tokens) is not None:
-            break
-    yield turns
+        if (first_tokens := tokenizer.overflow_prefix("".join(turn), max_tokens)) is not None:
+            yield turns, first_tokens
+            return
+    yield turns, None
 
 
 def _trained_turns(tokenizer: ChatTokenizer, messages: Sequence[Message], tools: Tools) -> Iterator[tuple[int, Turn]]:
