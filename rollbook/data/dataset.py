@@ -13,10 +13,11 @@ from rollbook import plugins
 from rollbook.answers.reference import check_reference
 from rollbook.config.schema import DataKind, TaskSet
 from rollbook.data import Row, readers
-from rollbook.data.chat_formats import to_tool_schemas
+from rollbook.data.chat_formats import template_features, to_tool_schemas
 from rollbook.data.columns import STANDARD_NAMES, ColumnMapping, normalize_keys, normalize_name
 from rollbook.data.delimited import DecimalCommas
 from rollbook.data.multimodal import with_media
+from rollbook.data.prompt_template import template_columns
 from rollbook.data.row_shapes import Location, RowShapes, cell_at, locate
 from rollbook.data.row_store import RowStore
 from rollbook.errors import ConfigError
@@ -90,6 +91,7 @@ class TaskDataset(Sequence[Task]):
     def _read_source(self) -> None:
         settings = self.settings
         configured_columns = [column for key in STANDARD_NAMES if (column := getattr(settings, key))]
+        configured_columns += template_columns(settings.prompt_template)
         self._delimiter = readers.delimiter_of(settings.path, configured_columns)
         # Closing the reader removes its progress bar before an error is printed.
         with contextlib.closing(readers.read_rows(settings.path, configured_columns)) as rows:
@@ -132,7 +134,7 @@ class TaskDataset(Sequence[Task]):
     def _check_row(self, row: Row) -> list[Location] | None:
         """Make a row's task. Return the answer cells to check in rows of its shape, or None if that would not do."""
         task = self._make_task(len(self), row, {})
-        self.sample_rows.setdefault(_template_features(task), len(self))
+        self.sample_rows.setdefault(template_features(task), len(self))
         if task.workflow:
             self.row_workflows.add(task.workflow)
         if not self._uses_math_reward or (task.workflow or self._default_workflow) not in WORKFLOWS_WITH_PROMPT:
@@ -197,15 +199,6 @@ def column_value(row: Mapping[str, Any], column: str) -> object:
     if name not in cells and isinstance(cells.get(outer), dict):
         return column_value(cells[outer], inner)
     return None if cells.get(name) == "" else cells.get(name)
-
-
-def _template_features(task: Task) -> tuple[bool, ...]:
-    """Return which of the features that a chat template may lack are needed to render this task."""
-    messages = task.prompt if isinstance(task.prompt, list) else ()
-    has_tool_calls = any("tool_calls" in message for message in messages)
-    has_tool_results = any(message["role"] == "tool" for message in messages)
-    has_content_parts = any(isinstance(message["content"], list) for message in messages)
-    return bool(task.tools), has_tool_calls, has_tool_results, has_content_parts
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from collections.abc import Collection, Hashable
 from rollbook.config.schema import TaskSet
 from rollbook.data import Row
 from rollbook.data.columns import ColumnMapping, normalize_keys, normalize_name
+from rollbook.data.prompt_template import template_columns
 
 # Every column that `columns.py`, `multimodal.py` or `dataset.py` reads by a fixed name must be in one of these.
 TEXT_COLUMNS = ("system", "system_prompt", "input")
@@ -29,7 +30,7 @@ class _Unusual(Exception):
 
 class RowShapes:
     def __init__(self, mapping: ColumnMapping, settings: TaskSet) -> None:
-        mapped = filter(None, mapping.columns.values())
+        mapped = [*filter(None, mapping.columns.values()), *template_columns(settings.prompt_template)]
         self._text_columns = [*map(normalize_name, mapped), *TEXT_COLUMNS]
         # Messages in other columns are compared by their text, as the two sides of a preference pair are.
         self._chat_column = normalize_name(mapping.columns["prompt_key"] or "")

@@ -125,9 +125,10 @@ def is_trainable(example: Group) -> bool:
 
 
 def _example_records(task: Task, group_id: str, tokenizer: ChatTokenizer, max_tokens: int) -> list[Experience]:
-    episodes = [([], None)] if task.answer is None else list(zip(task.answer, (1.0, 0.0), strict=True))
+    responses = task.answer or [[]]
+    rewards: Sequence[float | None] = (1.0, 0.0) if task.answer else (None,)
     records = []
-    for number, (response, reward) in enumerate(episodes):
+    for number, (response, reward) in enumerate(zip(responses, rewards, strict=True)):
         records += records_from_messages(
             tokenizer,
             [*task.prompt, *response],
