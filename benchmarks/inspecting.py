@@ -1,7 +1,7 @@
 """Measure the time and memory of `status`, `doctor` and the viewer's pages on a run of a million records.
 
 The run is synthetic, and is stored by the buffer's own transactions. It has groups of 8 full-size records, 4 groups and
-16 metrics per step, and some truncated responses, dropped groups and evaluations. A command is timed as a whole
+20 metrics per step, and some truncated responses, dropped groups and evaluations. A command is timed as a whole
 process, and a page as the requests that it makes. Each time is the median of five, except that `doctor` runs once. The
 disk cache is warm.
 """
@@ -30,7 +30,7 @@ from benchmarks.systems.rollbook_buffer import groups_of
 from benchmarks.workload import GROUP_SIZE
 from rollbook import Group
 from rollbook.analysis.status import status
-from rollbook.buffer import leases, write
+from rollbook.buffer import leases, schema, write
 from rollbook.buffer.filter_result import FilterResult
 from rollbook.buffer.storages.database import Database
 from rollbook.config import load_config
@@ -46,7 +46,7 @@ METRICS = (
     *(f"rollout/{name}" for name in ("reward", "truncated", "response_tokens", "entropy")),
     *(f"train/{name}" for name in ("loss", "grad_norm", "learning_rate", "tokens", "logprob_gap", "staleness")),
     *(f"train/{name}" for name in ("clipped", "importance_weight", "importance_capped", "kl")),
-    *("buffer/waiting", "time/step"),
+    *("buffer/waiting", "time/step", "time/train", "time/publish", "time/generate", "time/load_weights"),
 )
 COMMAND = [sys.executable, "-m", "rollbook.cli"]
 
@@ -82,6 +82,17 @@ def commit_step(db: Database, step: int, inserts: list[write.GroupInsert], rng: 
     ]
     leases.hold(db, list(kept), "benchmark", 60)
     leases.ack(db, leases.Ack("benchmark", list(kept), ids, 1, step, [rng.gauss(0, 1) for _ in ids]))
+    draws = [
+        {
+            "number": insert.task_number,
+            "task_id": insert.group.experiences[0].task_id,
+            "policy_version": step - 1,
+            "rewards": json.dumps([record.reward for record in insert.group.experiences]),
+            "mean_reward": 0.5,
+        }
+        for insert in inserts
+    ]
+    db.upsert(schema.task_draws, draws)
     run_state.put_metrics(db, step, {name: rng.random() for name in METRICS})
 
 
@@ -145,7 +156,7 @@ def pages(run: Path) -> Iterator[list[str]]:
         with opener.open(
             urllib.request.Request(f"{address}api/{route}?{urlencode(parameters)}", data, headers)
         ) as response:
-            json.load(response)
+            response.read()
         return ""
 
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -159,8 +170,15 @@ def pages(run: Path) -> Iterator[list[str]]:
                 "groups": lambda: request("groups"),
                 "groups, truncated": lambda: request("groups", kind="truncated"),
                 "groups, one page of a search with no match": lambda: request("groups", text="nowhere to be found"),
+                "groups of one early step": lambda: request("groups", min_step="2", max_step="2"),
+                "groups, one part of sorting by reward": lambda: request("groups", sort="reward"),
+                "groups, one part of sorting by advantage": lambda: request("groups", sort="-advantage", min_step="1"),
                 "a group": lambda: request("group", id="train:7:0"),
-                "a task": lambda: request("task", id="train:7"),
+                "a task": lambda: request("task", id="train:7") + request("task_groups", id="train:7"),
+                "tasks": lambda: request("difficulty"),
+                "served": lambda: request("served"),
+                "compare, the run with itself": lambda: request("compare", first=str(run), second=str(run)),
+                "SQL, a download of 500 rows": lambda: request("download", {"query": newest}, format="csv"),
                 "SQL, 500 rows": lambda: request("sql", {"query": newest}),
                 "doctor, while it runs": lambda: request("doctor"),
             }.items():

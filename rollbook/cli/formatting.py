@@ -4,10 +4,7 @@ Text from a model or a user is escaped in every format, so that neither a termin
 """
 
 import contextlib
-import csv
-import decimal
 import json
-import math
 import shlex
 import sys
 import time
@@ -15,11 +12,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rollbook.analysis.result_files import WRITERS, Rows, json_value
 from rollbook.utils.rounding import same_reward
 from rollbook.utils.text import escape_control_characters
 
 if TYPE_CHECKING:
-    from rollbook.analysis.doctor.context import Finding
+    from rollbook.analysis.doctor import CheckResult
     from rollbook.analysis.replay import ReplayPlanner
     from rollbook.analysis.rescore import RescoreReport
     from rollbook.data.export import ExportReport
@@ -29,7 +27,14 @@ MAX_TABLE_ROWS = 1000
 WATCH_SECONDS = 2.0
 
 
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_result(format: str, columns: Sequence[str], rows: Rows) -> None:
+    if format == "table":
+        print_table(columns, rows)
+    else:
+        WRITERS[format](sys.stdout, columns, rows)
+
+
+def print_table(columns: Sequence[str], rows: Rows) -> None:
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -41,27 +46,8 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
         if number == MAX_TABLE_ROWS:
             print(f"The table stops at {MAX_TABLE_ROWS:,} rows. Use --format csv or json for all.", file=sys.stderr)
             break
-        table.add_row(*(Text(escape_control_characters(_format_cell(_json_value(value)))) for value in row))
+        table.add_row(*(Text(escape_control_characters(_format_cell(json_value(value)))) for value in row))
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
-
-
-def print_csv(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    writer = csv.writer(sys.stdout)
-    writer.writerow(map(_escape_formula, columns))
-    writer.writerows([_escape_formula(_json_value(value)) for value in row] for row in rows)
-
-
-def print_json(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Stream the rows as a JSON array. A repeated column name gets its position as a suffix."""
-    keys = [f"{name}_{index + 1}" if name in columns[:index] else name for index, name in enumerate(columns)]
-    separator = "["
-    for row in rows:
-        print(separator, json.dumps(dict(zip(keys, map(_json_value, row), strict=True))), sep="\n", end="")
-        separator = ","
-    print("[]" if separator == "[" else "\n]")
-
-
-PRINTERS = {"table": print_table, "csv": print_csv, "json": print_json}
 
 
 def print_lines(lines: Iterable[str]) -> None:
@@ -106,6 +92,12 @@ def group_lines(group: Mapping[str, Any]) -> Iterator[str]:
     steps = f"; used in step {', '.join(map(str, group['steps']))}" if group["steps"] else ""
     task = f"; task {group['task_id']}" if group["task_id"] else ""
     yield f"group {group['id']}: {group['state']}{dropped_by}{steps}{task}"
+    yield from _quote("dropped", group["drop_explanation"] or "")
+    yield from _quote("answer", group["answer"] or "")
+    for failure in group["failures"]:
+        yield f"\n{failure['episodes']:,} episode(s) failed in the {failure['stage']}:"
+        yield from _quote("error", failure["error"])
+        yield from _quote("trace", failure["traceback"].rstrip())
     previous_prompt = None
     for episode in group["episodes"]:
         reward = "no reward" if episode["reward"] is None else f"reward {_format_cell(episode['reward'])}"
@@ -146,7 +138,8 @@ def _quote(label: str, text: str) -> Iterator[str]:
         yield f"    {'' if number else label:8} | {line}"
 
 
-def finding_lines(findings: Sequence["Finding"], check_count: int, run: str) -> Iterator[str]:
+def doctor_lines(results: Sequence["CheckResult"], run: str) -> Iterator[str]:
+    findings = sorted((result.finding for result in results if result.finding), key=lambda finding: not finding.serious)
     for finding in findings:
         yield f"{'SERIOUS' if finding.serious else 'warning'} {finding.check}: {finding.summary}"
         for example in finding.examples:
@@ -154,8 +147,62 @@ def finding_lines(findings: Sequence["Finding"], check_count: int, run: str) -> 
             yield "    " + "  ".join(f"{name}={cell}" for name, cell in zip(example, cells, strict=True))
         yield f"  Fix: {finding.help}"
         yield f'  List all: rollbook sql {shlex.quote(run)} "{finding.sql}"\n'
+    passed = [result.check for result in results if not result.finding and not result.lacks]
+    skipped = [f"{result.check} (no {result.lacks})" for result in results if result.lacks]
+    if len(skipped) == len(results):
+        yield "Nothing was checked, because the run has stored no episodes or steps."
+        return
+    if passed:
+        yield f"Passed: {', '.join(passed)}."
+    if skipped:
+        yield f"Not checked: {', '.join(skipped)}."
     serious = sum(finding.serious for finding in findings)
-    yield f"{check_count} checks: {serious} serious, {len(findings) - serious} warning(s)."
+    yield f"{len(results) - len(skipped)} checks: {serious} serious, {len(findings) - serious} warning(s)."
+
+
+def comparison_lines(report: Mapping[str, Any]) -> Iterator[str]:
+    yield f"A: {report['runs'][0]}\nB: {report['runs'][1]}\n"
+    if report["settings"] is None:
+        yield "The settings cannot be compared, because a buffer without a run folder has none."
+    else:
+        yield "Settings that differ:" if report["settings"] else "The settings are the same."
+        for key, (first, second) in report["settings"].items():
+            yield f"  {key}: A {first or 'not set'}, B {second or 'not set'}"
+    yield "\nLatest metrics:" if report["metrics"] else "\nNeither run has metrics."
+    for name, points in report["metrics"].items():
+        cells = [f"{_format_cell(point['value'])} at step {point['step']}" if point else "none" for point in points]
+        yield f"  {name:24} A {cells[0]:26} B {cells[1]}"
+    yield ""
+    if report["held_out"]:
+        yield from _held_out_lines(report["held_out"])
+    else:
+        yield "Held-out tasks cannot be compared until both runs have an evaluation."
+
+
+def _held_out_lines(held_out: Mapping[str, Any]) -> Iterator[str]:
+    steps, unpaired, solved = held_out["steps"], held_out["unpaired"], held_out["solved"]
+    yield f"{held_out['tasks']:,} held-out task(s) in common, with A at step {steps[0]} and B at step {steps[1]}:"
+    if any(unpaired):
+        yield f"  Left out: {unpaired[0]:,} of A and {unpaired[1]:,} of B, which the other lacks or words differently."
+    if not held_out["tasks"]:
+        return
+    yield f"  reward  A {_format_cell(held_out['reward'][0])}, B {_format_cell(held_out['reward'][1])}"
+    yield f"  solved  A {solved[0]:,}, B {solved[1]:,}"
+    verdict = "there is no interval, because it is the same on every task"
+    if interval := held_out["interval"]:
+        conclusion = "includes" if interval[0] <= 0 <= interval[1] else "excludes"
+        verdict = f"95% paired interval {interval[0]:+.3g} to {interval[1]:+.3g}, which {conclusion} 0"
+    yield f"  B - A   {held_out['difference']:+.3g}; {verdict}"
+    for label, count, tasks in zip("AB", held_out["solved_only"], held_out["examples"], strict=True):
+        limit = f" These are the first {len(tasks):,}; --tasks sets how many." if 0 < len(tasks) < count else ""
+        yield f"\nOnly {label} solves {count:,} task(s).{limit}"
+        for task in tasks:
+            yield f"  task {task['task_id']}"
+            yield from _quote("prompt", task["prompt"] or "")
+            yield from _quote("answer", task["answer"] or "")
+            for run_label, episode in zip("AB", task["episodes"], strict=True):
+                outcome = f"[reward {_format_cell(episode['reward'])}, {episode['ending']}]"
+                yield from _quote(run_label, f"{outcome} {episode['response']}")
 
 
 def rescore_lines(report: "RescoreReport", new_buffer: Path | None) -> Iterator[str]:
@@ -203,26 +250,12 @@ def import_lines(report: "ImportReport") -> Iterator[str]:
     yield f"Stored {report.new_groups:,} group(s).{note}"
 
 
-def _json_value(value: object) -> object:
-    """Convert a value from the database to a type that JSON can represent."""
-    if isinstance(value, decimal.Decimal):
-        value = int(value) if value.as_tuple().exponent == 0 else float(value)
-    if isinstance(value, float):
-        return value if math.isfinite(value) else str(value)
-    if isinstance(value, bytes):
-        return value.hex()
-    return value if value is None or isinstance(value, int | str) else str(value)
-
-
 def _format_cell(value: object) -> str:
     if value is None:
         return "NULL"
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
-
-
-def _escape_formula(value: object) -> object:
-    """Put an apostrophe before text that a spreadsheet would otherwise run as a formula."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else value
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.12g}" if float(f"{value:.6g}").is_integer() else f"{value:.6g}"  # 0.9999999 is not 1.
 
 
 def _json(value: object) -> str:

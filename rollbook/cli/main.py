@@ -44,6 +44,9 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="KEY=VALUE...", help="Settings to override, such as trainer.steps=10.")
 ]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or a buffer's URL.")]
+Runs = Annotated[
+    list[str], typer.Argument(metavar="RUN...", help="Runs' folders, buffers' URLs, or folders that hold runs.")
+]
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A .parquet, .jsonl or .csv file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Launched = Annotated[bool, typer.Option(hidden=True)]  # set by `rollbook run` for the workers that it starts
@@ -110,21 +113,33 @@ def eval_command(
     from rollbook.launcher.summary import rollbook_command
 
     buffer_file = evaluate(load_config(config, overrides or []), checkpoint)
-    sql_command(str(buffer_file), "SELECT name, value FROM metrics ORDER BY name")
+    sql_command([str(buffer_file)], "SELECT name, value FROM metrics ORDER BY name")
     print(f'To see the records: {rollbook_command("sql", buffer_file)} "SELECT * FROM experiences"')
 
 
 @app.command("sql")
 def sql_command(
-    run: Run,
-    query: Annotated[str, typer.Argument(help="One SELECT over experiences, training_log, metrics or failures.")],
+    run: Runs,
+    query: Annotated[
+        str,
+        typer.Argument(
+            help="One SELECT over experiences, training_log, metrics, failures, tasks, task_history, tool_calls, "
+            "served_episodes or pending_calls."
+        ),
+    ],
     format: Annotated[Format, typer.Option(help="The output format.")] = Format.table,
 ) -> None:
-    """Query a run with read-only SQL. This also works while the run is in progress."""
+    """Query a run with read-only SQL, also while it is in progress. With several runs, each view has a `run` column."""
+    from rollbook.analysis.combined_sql import query_runs
+    from rollbook.cli import runs
     from rollbook.launcher import run_dir
 
-    with run_dir.open_readonly(run) as storage, storage.query(query) as (columns, rows):
-        formatting.PRINTERS[format.value](columns, rows)
+    if len(run) > 1 or runs.runs_inside(run[0]):
+        with query_runs(runs.find_runs(run), query) as (columns, rows):
+            formatting.print_result(format.value, columns, rows)
+    else:
+        with run_dir.open_readonly(run[0]) as storage, storage.query(query) as (columns, rows):
+            formatting.print_result(format.value, columns, rows)
 
 
 @app.command("status")
@@ -173,26 +188,46 @@ def doctor_command(run: Run, as_json: AsJson = False) -> None:
 
     _skip_final_garbage_collection()
     with run_dir.open_readonly(run) as storage:
-        findings = sorted(filter(None, doctor.run_checks(storage)), key=lambda finding: not finding.serious)
+        results = list(doctor.run_checks(storage))
+    findings = sorted((result.finding for result in results if result.finding), key=lambda finding: not finding.serious)
     if as_json:
         print(json.dumps([dataclasses.asdict(finding) for finding in findings], indent=1))
     else:
-        formatting.print_lines(formatting.finding_lines(findings, len(doctor.CHECKS), run_dir.without_password(run)))
+        formatting.print_lines(formatting.doctor_lines(results, run_dir.without_password(run)))
     raise typer.Exit(1 if any(finding.serious for finding in findings) else 0)
 
 
 @app.command("view")
 def view_command(
-    run: Run, port: Annotated[int, typer.Option(min=0, max=65535, help="The port to use. 0 picks a free one.")] = 8765
+    run: Runs, port: Annotated[int, typer.Option(min=0, max=65535, help="The port to use. 0 picks a free one.")] = 8765
 ) -> None:
-    """Serve a web page for browsing a run. It can be reached from this machine only."""
+    """Serve a web page for browsing a run, or comparing several. It can be reached from this machine only."""
     from rollbook.analysis.viewer import server
-    from rollbook.launcher import run_dir
+    from rollbook.cli.runs import find_runs
 
-    with run_dir.open_readonly(run):  # A wrong RUN should be reported here, and not on the page.
-        settings = run_dir.saved_settings(run)
-    models = [f"{run}/model", settings["model"]["path"]] if settings else []
-    server.serve(run_dir.without_password(run), lambda: run_dir.open_readonly(run), models, port)
+    server.serve(find_runs(run), port)
+
+
+@app.command("compare")
+def compare_command(
+    first: Annotated[str, typer.Argument(metavar="A", help="The baseline: a run's folder, or a buffer's URL.")],
+    second: Annotated[str, typer.Argument(metavar="B", help="The run to compare with it.")],
+    step: Annotated[
+        int | None,
+        typer.Option(min=0, max=2**31 - 1, help="Compare the evaluations at this step, not each run's last."),
+    ] = None,
+    tasks: Annotated[int, typer.Option(min=0, help="How many to print of the tasks that only one run solves.")] = 10,
+    as_json: AsJson = False,
+) -> None:
+    """Compare two runs: their settings, their metrics, and the held-out tasks that only one of them solves."""
+    from rollbook.analysis.compare import compare
+    from rollbook.cli.runs import stored_run
+
+    report = compare(stored_run(first), stored_run(second), step, tasks)
+    if as_json:
+        print(json.dumps(report, indent=1))
+    else:
+        formatting.print_lines(formatting.comparison_lines(report))
 
 
 @app.command("apply")

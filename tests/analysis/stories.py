@@ -10,7 +10,7 @@ from rollbook import Experience, Group
 from rollbook.buffer import leases, read
 from rollbook.buffer import write as writing
 from rollbook.buffer.storages import connect
-from rollbook.coordinator import run_state
+from rollbook.coordinator import rollout_scheduler, run_state
 from rollbook.launcher import run_dir
 from rollbook.operators.pipeline import Pipeline
 from rollbook.trainer.algorithms.grpo import GRPO
@@ -42,6 +42,24 @@ def write(url, transaction, *arguments):
         return storage.write(transaction, *arguments)
 
 
+def fail(url, group_id, task_id):
+    """Store the failure of an episode that has no record."""
+    traceback = "File my_workflow.py, line 3"
+    failure = rollout_scheduler.EpisodeFailure(f"{group_id}/0", group_id, task_id, "workflow", 3, "KeyError", traceback)
+    write(url, rollout_scheduler.put_failures, [failure])
+
+
+def evaluate(url, step, rewards, prompts=None):
+    """Store an evaluation with one episode for each task. A reward of None stands for a truncated episode."""
+    groups = []
+    for row, reward in enumerate(rewards):
+        texts = {"prompt": prompts[row] if prompts else f"question {row}", "response": f"worth {reward}"}
+        ending = "length" if reward is None else "stop"
+        episode = record(task_id=f"eval:{row}", policy_version=step, reward=reward, finish_reason=ending, **texts)
+        groups.append(Group(id=f"eval:{row}@{step}", experiences=[episode]))
+    store(url, groups, evaluation=True)
+
+
 def query(run, sql):
     with run_dir.open_readonly(str(run)) as storage, storage.query(sql) as (columns, rows):
         return [dict(zip(columns, row, strict=True)) for row in rows]
@@ -71,6 +89,17 @@ def agent_group():
     )
     wrong = record(episode_id="agent/2", response="nothing", reward=0.0, **shared)
     return Group(id="agent", experiences=[first, second, truncated, wrong], priority=2.5)
+
+
+def uneven_group():
+    """Return a win of one turn, and a loss of nine whose last response thinks at length."""
+    shared = {"task_id": "maze", "policy_version": 0, "prompt": "Find the way. " * 30 + "Où est l'ÉCOLE?"}
+    win = record(episode_id="maze/0", response="out", **shared)
+    responses = [*["left"] * 8, "<think>maybe north</think>" + "wander " * 200 + "final answer"]
+    loss = [
+        record(episode_id="maze/1", turn=n, reward=0.0, response=text, **shared) for n, text in enumerate(responses)
+    ]
+    return Group(id="maze:0", experiences=[win, *loss])
 
 
 def doors_group():

@@ -80,7 +80,19 @@ def keep_one_token(experiences):
     return [e.replace(action_mask=e.action_mask & (e.action_mask.cumsum() == (e.turn == 0))) for e in experiences]
 
 
+def calls(name, error):
+    """Return a fault in which the first turn of every episode calls a tool, and half of the calls end in `error`."""
+
+    def turn(step, member, turn):
+        call = {"name": name, "error": error} if member < 2 else {"name": "add", "result": "Error: none", "seconds": 1}
+        return {"info": {"tool_calls": [call]}} if turn == 0 else {}
+
+    return turn
+
+
 FAULTS = [
+    fault("malformed_tool_calls", True, 32, turn=calls(None, "the call is not valid JSON")),
+    fault("failing_tool_calls", True, 32, turn=calls("search", "TimeoutError")),
     fault(
         "cut_offs", True, 8, turn=lambda step, member, turn: TRUNCATED if step > 6 and member < 2 and turn == 2 else {}
     ),
@@ -120,12 +132,29 @@ def findings(rollbook, run):
 
 
 def test_every_check_has_a_fault():
-    assert {case.values[1] for case in FAULTS} == {check.__name__ for check in CHECKS}
+    assert {case.values[1] for case in FAULTS} == CHECKS.keys()
 
 
 def test_a_healthy_run_has_no_finding(url, rollbook):
     Healthy().write(url)
     assert findings(rollbook, url) == {}
+    passed, skipped, total = rollbook("doctor", url).out.splitlines()
+    assert passed.startswith("Passed: cut_offs, repeated_replies,")
+    assert skipped == "Not checked: malformed_tool_calls (no tool calls), failing_tool_calls (no tool calls)."
+    assert total == "12 checks: 0 serious, 0 warning(s)."
+
+
+@pytest.mark.parametrize("storage", ["sqlite"])
+def test_an_empty_run_gets_no_all_clear(buffer, url, rollbook):
+    assert rollbook("doctor", url).out.startswith("Nothing was checked")
+
+
+@pytest.mark.parametrize("storage", ["sqlite"])
+def test_a_long_example_keeps_its_end_and_says_what_is_missing(buffer, url, rollbook):
+    buffer.put([group("a", response="x" * 1000 + " is 42", **TRUNCATED)])
+    reply = findings(rollbook, url)["cut_offs"]["examples"][0]["reply"]
+    assert "806 more characters" in reply
+    assert reply.endswith(" is 42")
 
 
 @pytest.mark.parametrize("storage", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])

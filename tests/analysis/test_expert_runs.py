@@ -44,7 +44,7 @@ def test_apply_and_doctor_count_the_rollouts_alone(run, project):
     assert "Groups that can train: 6 before, 6 after." in command(project, run.run_dir, "apply")
     with open_buffer(f"sqlite:///{run.run_dir}/book.db") as buffer:
         assert "no_reward_spread" in [
-            finding.check for finding in doctor.run_checks(buffer._storage) if finding and finding.serious
+            result.check for result in doctor.run_checks(buffer._storage) if result.finding and result.finding.serious
         ]
 
 

@@ -7,10 +7,11 @@ import psutil
 import pytest
 
 from rollbook import Group, RollbookError
-from rollbook.analysis.viewer import group_list, server
-from rollbook.analysis.viewer.group_detail import TokenDecoder
+from rollbook.analysis.viewer import curves, group_list, group_summaries, tasks
+from rollbook.analysis.viewer.group_detail import TokenDecoder, split_thinking
+from rollbook.analysis.views import VIEWS
 from rollbook.buffer.storages import connect
-from rollbook.buffer.storages.sandboxed_sql import sandboxed_queries
+from rollbook.buffer.storages.sandboxed_sql import sandboxed_cursor, sandboxed_queries
 from rollbook.coordinator import run_state
 from tests.analysis import stories
 from tests.analysis.viewing import viewer
@@ -146,7 +147,8 @@ def test_a_search_in_parts_finds_each_group_once_newest_first(buffer, reader, mo
     buffer.put([group(n, (0.0, n), response=texts[n % 4], task_id=f"t'{n % 3}") for n in range(1, 301)])
 
     def search(kind="", text="", where=""):
-        return listed(lambda before: group_list.search(reader, group_list.build_condition(kind, text, where), before))
+        fields = {"kind": kind, "text": text, "where": where}
+        return listed(lambda before: group_list.search(reader, group_list.Search(before=before, **fields)))
 
     assert search() == list(range(300, 0, -1))
     assert search("ready", "it's 100%") == list(range(300, 0, -4))
@@ -161,11 +163,11 @@ def test_a_task_is_followed_across_versions(buffer, reader):
 
     buffer.put([task_group(f"train:{row}:{epoch}", f"train:{row}", epoch) for epoch in range(45) for row in (1, 10)])
     groups = reader.read(
-        group_list.summaries_with_responses,
+        tasks.groups_with_episodes,
         listed(lambda before: group_list.search_task(reader, "train:1", before)),
         "train:1",
     )
-    assert [(summary["policy_version"], summary["responses"][0]["response"]) for summary in groups] == [
+    assert [(summary["policy_version"], summary["shown"][0]["answer"]) for summary in groups] == [
         (epoch, f"train:1:{epoch}") for epoch in range(44, -1, -1)
     ]
 
@@ -178,7 +180,74 @@ def test_a_long_curve_is_thinned_and_keeps_its_spike(url, reader):
 
     stories.write(url, measure)
     stories.train(url, 1000, stories.store(url, [group("a")]))
-    assert reader.read(server.read_curves, []) == {"curves": {}, "metrics": ["mine"]}
-    points = reader.read(server.read_curves, ["mine"])["curves"]["mine"]
-    assert len(points) <= server.CURVE_POINTS
-    assert [point for point in points if point[3] > 1] == [[503, 3.0, 1.0, 9.0]]
+    assert reader.read(curves.read_curves, []) == {"curves": {}, "stride": 4, "timeline": [], "metrics": ["mine"]}
+    points = reader.read(curves.read_curves, ["mine"])["curves"]["mine"]
+    assert len(points) <= curves.CURVE_POINTS
+    assert [point for point in points if point[3] > 1] == [(503, 3.0, 1.0, 9.0, 4)]
+
+
+def found_ids(reader, **fields):
+    group_pks = listed(lambda before: group_list.search(reader, group_list.Search(before=before, **fields)))
+    return [summary["id"] for summary in reader.read(group_summaries.summaries, group_pks)]
+
+
+@pytest.mark.parametrize("storage", ["sqlite", POSTGRESQL])
+def test_groups_are_filtered_and_sorted_by_their_episodes(url, reader):
+    truncated = record(finish_reason="length", reward=None)
+    partly = Group(id="partly", experiences=[record(response="ΟΔΟΣ [a*b]"), truncated])
+    groups = [
+        stories.uneven_group(),
+        group("wide", (0.0, 0.0, 0.0, 1.0)),
+        partly,
+        Group(id="all", experiences=[truncated]),
+    ]
+    group_pks = stories.store(url, groups)
+    stories.train(url, 1, group_pks[:2], max_uses=2)
+    stories.train(url, 2, group_pks[2:3], max_uses=2)
+    stories.train(url, 3, group_pks[:1], max_uses=2)
+    [maze] = reader.read(group_summaries.summaries, group_pks[:1])
+    assert (maze["episodes"], maze["reward"], maze["steps"], maze["excerpt"][-1]) == (2, 0.5, [1, 3], "…")
+    assert found_ids(reader, kind="dropped") == ["all"]
+    assert found_ids(reader, kind="partly_dropped") == ["partly"]
+    assert found_ids(reader, min_step=1, max_step=1) == ["wide", "maze:0"]
+    assert found_ids(reader, min_step=4) == []
+    assert found_ids(reader, min_reward=0.5, max_reward=0.5) == ["maze:0"]
+    assert found_ids(reader, sort="reward") == ["wide", "maze:0", "partly"]
+    assert found_ids(reader, sort="-advantage", min_advantage=0.1) == ["wide", "maze:0"]
+    assert found_ids(reader, text="OÙ EST L'école?") == ["maze:0"]
+    assert found_ids(reader, text="οδος [A*") == ["partly"]
+    assert found_ids(reader, text="f*d") == found_ids(reader, text="f.nd") == []
+
+
+def test_only_a_select_gives_a_result_and_a_download_is_whole(reader):
+    for sql in ("", " ; ", "-- nothing", "DROP TABLE IF EXISTS x"):
+        with pytest.raises(RollbookError, match="SELECT"):
+            select(reader, sql)
+    with pytest.raises(RollbookError, match="authorized"):
+        select(reader, "SELECT authorized FROM experiences")
+    sql = (
+        f"WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 600) SELECT i, '{'x' * 5000}' FROM n"
+    )
+    with sandboxed_cursor(reader, sql, 60) as (_, rows):
+        assert [(number, len(text)) for number, text in rows] == [(number, 5000) for number in range(1, 601)]
+
+
+@pytest.mark.parametrize("storage", ["sqlite"])
+def test_every_column_of_every_view_has_a_meaning(reader):
+    stored = select(reader, "SELECT name FROM sqlite_master WHERE type = 'view'", 99)[1]
+    described = {view: list(columns) for view, (_, columns) in VIEWS.items()}
+    assert {view: select(reader, f"SELECT * FROM {view}")[0] for (view,) in stored} == described
+
+
+@pytest.mark.parametrize(
+    ("thinking", "answer", "info"),
+    [
+        ("<think>it is 4</think>\n\n", "4", {}),
+        ("opened by the prompt</think>", "4<|im_end|>", {}),
+        ("<think>never closed", "", {}),
+        ("opened by the prompt, never closed", "", {"unclosed_thinking": True}),
+        ("", "no thinking", {}),
+    ],
+)
+def test_a_response_splits_into_its_thinking_and_its_answer(thinking, answer, info):
+    assert split_thinking(thinking + answer, info) == (thinking, answer)

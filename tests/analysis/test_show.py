@@ -57,6 +57,17 @@ def test_advantages_are_those_of_the_log(finished, rollbook):
     assert [part.split()[0] for part in out.split("step 2 with advantage ")[1:]] == advantages
 
 
+def test_the_tasks_answer_is_shown(finished, rollbook):
+    assert "    answer   | 101\n" in rollbook("show", finished.run_dir, "eval:0@0").out
+
+
+def test_a_group_that_stored_no_record_shows_its_traceback(url, rollbook):
+    stories.fail(url, "train:9:0", "train:9")
+    out = rollbook("show", url, "train:9:0").out
+    assert out.startswith("group train:9:0: failed; task train:9")
+    assert "trace    | File my_workflow.py, line 3" in out
+
+
 def test_a_password_is_never_printed():
     for url in ("postgresql://me:s3cret@db/book", "postgresql://me@db/book?password=s3cret"):
         assert run_dir.without_password(url) == "postgresql://me@db/book"

@@ -36,8 +36,8 @@ class Viewer:
 
 
 @contextmanager
-def viewer(run):
-    command = [sys.executable, "-m", "rollbook.cli", "view", str(run), "--port", "0"]
+def viewer(*runs):
+    command = [sys.executable, "-m", "rollbook.cli", "view", *map(str, runs), "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield Viewer(process.stdout.readline().split()[1], process.pid)

@@ -19,9 +19,13 @@ ON_POLICY_GAP = 0.03  # In nats per token. Sampling in bfloat16 stays below it.
 OFF_POLICY_GAP = 0.5
 HIGH_STALENESS = 8
 LOW_ENTROPY = 0.05
+MIN_BROKEN_CALLS = 10
 
 _LIMIT_SETTINGS = {"max_prompt_tokens": "model.max_prompt_tokens", "max_model_len": "model.max_model_len"}
 _DIVERGENCE_ADVICE = "Lower trainer.learning_rate, or set the algorithm's kl_coef."
+# Release 0.1.0 stored a call's error only as its result.
+_FAILED_CALLS = """SELECT group_id, turn, name, coalesce(error, result) AS error FROM tool_calls
+    WHERE (error IS NOT NULL OR (seconds IS NULL AND substr(result, 1, 7) = 'Error: '))"""
 _EQUAL_REWARDS = same_reward_sql("min(reward)", "max(reward)")
 _GROUP_MOMENTS = f"""SELECT group_id, min(version) AS version,
     avg(tokens * reward) - avg(tokens) * avg(reward) AS covariance,
@@ -35,7 +39,7 @@ _GROUP_MOMENTS = f"""SELECT group_id, min(version) AS version,
 def truncated_episodes(stats: RunStats) -> Finding | None:
     truncated = stats.summarize(
         f"""SELECT group_id, policy_version AS version, stop_reason, use_count * trainable_tokens AS trained_tokens,
-        substr(response, 1, 60) AS reply FROM experiences WHERE {IS_ROLLOUT} AND truncate_status IS NOT NULL
+        response AS reply FROM experiences WHERE {IS_ROLLOUT} AND truncate_status IS NOT NULL
         ORDER BY id DESC""",
         lambda row: {
             _LIMIT_SETTINGS.get(row["stop_reason"], "model.max_response_tokens"): 1,
@@ -92,7 +96,7 @@ def collapsed_responses(stats: RunStats) -> Finding | None:
     if not stats.fetch(dominant):
         return None
     identical = stats.summarize(
-        f"""SELECT group_id, policy_version AS version, substr(response, 1, 60) AS reply FROM experiences
+        f"""SELECT group_id, policy_version AS version, response AS reply FROM experiences
         WHERE {is_recent} AND (substr(response, 1, 200), response_tokens) IN ({dominant}) ORDER BY id DESC"""
     )
     return identical.finding(
@@ -179,8 +183,6 @@ def logprob_gap(stats: RunStats) -> Finding | None:
 
 def entropy_collapse(stats: RunStats) -> Finding | None:
     rows = stats.fetch("SELECT value FROM metrics WHERE name = 'rollout/entropy' AND value IS NOT NULL ORDER BY step")
-    if not rows:
-        return None
     early, recent = map(fmean, first_and_last_quarter([entropy for (entropy,) in rows]))
     has_fallen, is_low = recent < early / 5, recent < LOW_ENTROPY
     if not has_fallen and not is_low:
@@ -258,7 +260,7 @@ def untrained_tokens(stats: RunStats) -> Finding | None:
 
 def failing_tasks(stats: RunStats) -> Finding | None:
     tasks = stats.summarize(
-        """SELECT task_id, count(*) AS episodes, min(group_id) AS group_id, substr(min(error), 1, 120) AS error FROM (
+        """SELECT task_id, count(*) AS episodes, min(group_id) AS group_id, min(error) AS error FROM (
         SELECT task_id, group_id, error FROM failures UNION ALL
         SELECT task_id, group_id, coalesce(stop_reason, finish_reason) FROM experiences e
         WHERE finish_reason IN ('error', 'abort')
@@ -273,8 +275,44 @@ def failing_tasks(stats: RunStats) -> Finding | None:
         "failing_tasks",
         rate >= 0.1,
         f"In {tasks.count:,} tasks, {failed:,} episodes failed or were aborted ({rate:.0%} of all episodes).",
-        "The `failures` view has the tracebacks. For timeouts and transient errors, raise explorer.timeout, "
-        "explorer.reward_timeout or explorer.retries.",
+        "`rollbook show RUN GROUP` and the `failures` view have the tracebacks. For timeouts and transient errors, "
+        "raise explorer.timeout, explorer.reward_timeout or explorer.retries.",
+    )
+
+
+def malformed_tool_calls(stats: RunStats) -> Finding | None:
+    malformed = stats.summarize(f"{_FAILED_CALLS} AND name IS NULL ORDER BY experience_id DESC, position")
+    rate = malformed.count / stats.tool_calls
+    if rate < 0.05:
+        return None
+    return malformed.finding(
+        "malformed_tool_calls",
+        rate >= 0.5,
+        f"{malformed.count:,} of {stats.tool_calls:,} tool calls were malformed, so no tool ran ({rate:.0%}).",
+        "Check that the chat template writes tool calls as the model does, and that model.max_response_tokens leaves "
+        "room for a whole call. A model that cannot write calls yet needs SFT on examples first.",
+    )
+
+
+def failing_tool_calls(stats: RunStats) -> Finding | None:
+    failed = stats.summarize(
+        f"{_FAILED_CALLS} AND name IS NOT NULL ORDER BY experience_id DESC, position", lambda row: {row["name"]: 1}
+    )
+    rate = failed.count / stats.tool_calls
+    # A tool that never works matters even if the calls of other tools far outnumber its own.
+    broken = [name for name, count in failed.sums.items() if count == stats.calls_by_tool[name] >= MIN_BROKEN_CALLS]
+    if rate < 0.1 and not broken:
+        return None
+    tools = ", ".join(
+        f"{name} in {count:,} of {stats.calls_by_tool[name]:,}"
+        for name, count in sorted(failed.sums.items(), key=lambda tool: (tool[0] not in broken, -tool[1]))[:5]
+    )
+    return failed.finding(
+        "failing_tool_calls",
+        rate >= 0.5,
+        f"{failed.count:,} of {stats.tool_calls:,} tool calls failed ({rate:.0%}): {tools}.",
+        "If the errors name arguments or unknown tools, make the tools' descriptions clearer. Otherwise fix the tool, "
+        "or raise the workflow's tool_timeout.",
     )
 
 
@@ -289,7 +327,7 @@ def eval_in_training(stats: RunStats) -> Finding | None:
     if not total:
         return None
     leaked = stats.summarize(
-        f"""SELECT substr(prompt, 1, 60) AS prompt, min(task_id) AS task_id, min(group_id) AS group_id
+        f"""SELECT prompt, min(task_id) AS task_id, min(group_id) AS group_id
         FROM experiences WHERE split <> 'eval' AND turn = 0 AND prompt IN ({eval_prompts})
         GROUP BY experiences.prompt ORDER BY 3"""
     )
@@ -308,19 +346,3 @@ def eval_in_training(stats: RunStats) -> Finding | None:
 def _has_inputs(db: Database, group_id: str) -> bool:
     group_pks = list(db.execute(sa.select(groups.c.seq).where(groups.c.id == group_id)).scalars())
     return any(record.inputs for stored in read.read_stored(db, group_pks) for record in stored.generated)
-
-
-CHECKS = (
-    truncated_episodes,
-    repeated_responses,
-    collapsed_responses,
-    no_reward_spread,
-    reward_tracks_length,
-    logprob_gap,
-    entropy_collapse,
-    stale_drops,
-    stale_training,
-    untrained_tokens,
-    failing_tasks,
-    eval_in_training,
-)

@@ -1,5 +1,6 @@
 """What the doctor's checks share. A finding consists of the rows of one SQL query, which users can run themselves."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,13 +8,12 @@ from typing import Any, TypeVar
 
 from rollbook.buffer.schema import EVAL, Row
 from rollbook.buffer.storages.base import Storage
-from rollbook.experience import EXPERT
 
 MAX_EXAMPLES = 3
+EXAMPLE_CHARACTERS = 200
 
-# Examples from `trainer.expert` would dilute every rate. The stored format marks them only by their group's id.
-_NOT_EXPERT = f"NOT LIKE '{EXPERT}:%'"
-IS_ROLLOUT = f"split = 'train' AND group_id {_NOT_EXPERT}"  # a condition on `experiences`
+# A condition on `experiences`. Expert examples and the groups that operators add would dilute every rate.
+IS_ROLLOUT = "split = 'train' AND NOT written"
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ class Finding:
     serious: bool
     summary: str
     count: int  # the number of rows that `sql` returns
-    examples: list[Row]  # the first of those rows
+    examples: list[Row]  # the first of those rows, with long texts shortened
     sql: str
     help: str
 
@@ -74,10 +74,20 @@ class RunStats:
             self.records[version], self.episodes[version], self.tokens[version] = records, episodes, tokens
         for version, groups in self.fetch(
             "SELECT coalesce(policy_version, 0), count(*) FROM groups "
-            f"WHERE state < {EVAL} AND id {_NOT_EXPERT} GROUP BY 1"
+            f"WHERE state < {EVAL} AND written IS NULL GROUP BY 1"
         ):
             self.groups[version] = groups
         self.early_versions, self.recent_versions = first_and_last_quarter(sorted(self.records))
+
+    @functools.cached_property
+    def calls_by_tool(self) -> Counter[str | None]:
+        """The number of calls of each tool. Malformed calls have no name."""
+        rows = self.fetch("SELECT name, count(*) FROM tool_calls GROUP BY 1")
+        return Counter({row[0]: row[1] for row in rows})
+
+    @property
+    def tool_calls(self) -> int:
+        return self.calls_by_tool.total()
 
     def fetch(self, sql: str) -> list[Sequence[Any]]:
         with self.storage.query(sql) as (_, rows):
@@ -94,7 +104,7 @@ class RunStats:
                 if to_sum:
                     result.sums.update(to_sum(row))
                 if result.count <= MAX_EXAMPLES:
-                    result.examples.append(row)
+                    result.examples.append({name: _shorten(name, value) for name, value in row.items()})
         return result
 
     def rates(self, result: QueryResult, totals: Counter[int]) -> Rates:
@@ -105,6 +115,14 @@ class RunStats:
             return count / max(1, count, sum(totals[version] for version in versions))
 
         return Rates(rate({*result.by_version, *totals}), rate(self.early_versions), rate(self.recent_versions))
+
+
+def _shorten(column: str, value: object) -> object:
+    """Keep both ends of a long text, since a response's answer is at its end. Ids are links, and stay whole."""
+    if not isinstance(value, str) or column.endswith("_id") or len(value) <= EXAMPLE_CHARACTERS:
+        return value
+    half = EXAMPLE_CHARACTERS // 2
+    return f"{value[:half]} […{len(value) - 2 * half:,} more characters…] {value[-half:]}"
 
 
 def first_and_last_quarter(values: list[T]) -> tuple[list[T], list[T]]:

@@ -3,7 +3,8 @@
 import base64
 import contextlib
 import io
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from tokenizers.decoders import DecodeStream
 
 from rollbook.analysis.show import GroupHistory, describe_group
 from rollbook.experience import Experience
+from rollbook.policy import thinking
 from rollbook.utils.token_arrays import shared_prefix
 
 PAGE_EPISODES = 32
@@ -82,6 +84,15 @@ def group_page(history: GroupHistory, first_episode: int, decoder: TokenDecoder)
     return group | {"episodes": episodes, "total": len(group["episodes"]), "images": list(map(_thumbnails, images))}
 
 
+def split_thinking(response: str, info: Mapping[str, object]) -> tuple[str, str]:
+    """Split a response into its thinking, with the markers, and its answer. The two add up to the response."""
+    if info.get("unclosed_thinking"):
+        return response, ""
+    reasoning, answer = thinking.split_reasoning(response)
+    start = max(0, response.rfind(answer)) if reasoning else 0
+    return response[:start], response[start:]
+
+
 def _describe_tokens(
     record: Experience, previous: Experience | None, trained_spans: Sequence[tuple[int, int]], decoder: TokenDecoder
 ) -> dict[str, object]:
@@ -93,8 +104,12 @@ def _describe_tokens(
     roles = np.where(record.action_mask, MASKED, CONTEXT)
     for start, end in trained_spans:
         roles[start:end] = TRAINED
-    logprobs = None if record.logprobs is None else record.logprobs[response_start:].astype(float).round(3).tolist()
+    logprobs = None if record.logprobs is None else record.logprobs[response_start:].astype(float).round(6).tolist()
+    thinking_text = split_thinking("".join(pieces) if decoded else record.response, record.info)[0]
+    token_starts = itertools.accumulate(map(len, pieces[:-1]), initial=0)
     return {
+        "thinking": thinking_text,
+        "thinking_tokens": sum(start < len(thinking_text) for start in token_starts) if decoded else 0,
         "decoded": bool(decoded),
         "context": context,
         "pieces": pieces,

@@ -5,7 +5,7 @@ import json
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
 
 from rollbook.buffer.storages.base import Cursor, Storage
@@ -47,6 +47,24 @@ def sandboxed_queries(storage: Storage, seconds: float, max_characters: int) -> 
         value = value.hex() if isinstance(value, bytes) else value
         return f"{value[:max_characters]}…" if isinstance(value, str) and len(value) > max_characters else value
 
+    with _sandbox(storage, seconds) as execute:
+
+        def select(sql: str, max_rows: int) -> Table:
+            with execute(sql, max_rows) as (columns, rows):
+                return columns, [[truncate(value) for value in row] for row in itertools.islice(rows, max_rows)]
+
+        yield select
+
+
+@contextmanager
+def sandboxed_cursor(storage: Storage, sql: str, seconds: float) -> Iterator[Cursor]:
+    """Stream the whole result of one statement. Reading it must end within `seconds`."""
+    with _sandbox(storage, seconds) as execute, execute(sql, None) as cursor:
+        yield cursor
+
+
+@contextmanager
+def _sandbox(storage: Storage, seconds: float) -> Iterator[Callable[[str, int | None], AbstractContextManager[Cursor]]]:
     with storage.query("SELECT 1") as (_, cursor):
         connection = cursor.connection  # type: ignore[attr-defined]  # It is read-only, and nothing else uses it.
         on_sqlite = isinstance(connection, sqlite3.Connection)
@@ -54,25 +72,29 @@ def sandboxed_queries(storage: Storage, seconds: float, max_characters: int) -> 
             cursor.close()  # type: ignore[attr-defined]
             _create_postgres_sandbox(connection, seconds)
 
-        def select(sql: str, max_rows: int) -> Table:
+        @contextmanager
+        def execute(sql: str, max_rows: int | None) -> Iterator[Cursor]:
+            if "\0" in sql:
+                raise StorageError("SQL: the statement holds a NUL character.")
+            if not sql.replace(";", "").strip():
+                raise StorageError("The query is empty. Write one SELECT.")
             deadline = time.monotonic() + seconds
             try:
-                if "\0" in sql:
-                    raise StorageError("SQL: the statement holds a NUL character.")
                 if on_sqlite:
-                    columns, rows = _select_on_sqlite(connection, sql, deadline)
+                    yield _select_on_sqlite(connection, sql, deadline)
                 else:
-                    columns, rows = _select_on_postgres(connection, sql, max_rows)
-                return columns, [[truncate(value) for value in row] for row in itertools.islice(rows, max_rows)]
+                    with _select_on_postgres(connection, sql, max_rows) as result:
+                        yield result
             except UnicodeError as error:
                 raise StorageError("SQL: the statement is not valid Unicode.") from error
             except Exception as error:
                 if time.monotonic() < deadline:
                     raise
-                message = f"The query was stopped after {seconds:g} s. `rollbook sql` has no limit."
-                raise StorageError(message) from error
+                raise StorageError(
+                    f"The query was stopped after {seconds:g} s. `rollbook sql` has no limit."
+                ) from error
 
-        yield select
+        yield execute
 
 
 def _select_on_sqlite(connection: sqlite3.Connection, sql: str, deadline: float) -> Cursor:
@@ -81,7 +103,9 @@ def _select_on_sqlite(connection: sqlite3.Connection, sql: str, deadline: float)
     connection.set_progress_handler(lambda: time.monotonic() >= deadline, 1000)
     check_quoted_names(connection, sql)
     cursor = connection.execute(sql)
-    return [column[0] for column in cursor.description or ()], cursor
+    if cursor.description is None:  # A comment, or `DROP TABLE IF EXISTS` of a missing table, runs and does nothing.
+        raise StorageError("Queries are read-only: one SELECT.")
+    return [column[0] for column in cursor.description], cursor
 
 
 def _create_postgres_sandbox(connection: Any, seconds: float) -> None:
@@ -95,9 +119,14 @@ def _create_postgres_sandbox(connection: Any, seconds: float) -> None:
     connection.read_only = True
 
 
-def _select_on_postgres(connection: Any, sql: str, max_rows: int) -> Cursor:
-    results = connection.execute("SELECT * FROM pg_temp.sandboxed(%s, %s::integer)", [sql, max_rows]).fetchall()
+@contextmanager
+def _select_on_postgres(connection: Any, sql: str, max_rows: int | None) -> Iterator[Cursor]:
+    call = "SELECT * FROM pg_temp.sandboxed(%s, %s::integer)"
+    with closing(connection.cursor().stream(call, [sql, max_rows])) as results:
+        first = list(itertools.islice(results, 1))
+        rows = (
+            [text if text[0] in "{[" else json.loads(text) for text in texts or ()]
+            for _, texts in itertools.chain(first, results)
+        )
+        yield (first and first[0][0]) or [], rows
     connection.rollback()
-    rows = [[text if text[0] in "{[" else json.loads(text) for text in texts or ()] for _, texts in results]
-    columns = results[0][0] if results else None
-    return columns or [], rows

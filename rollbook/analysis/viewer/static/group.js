@@ -1,5 +1,23 @@
 import {
-  badge, el, fetchApi, finishBadge, formatNumber, formatReward, link, pageUrl, sameReward, stateBadge,
+  badge,
+  collapsible,
+  dropExplanation,
+  el,
+  failureCard,
+  fetchApi,
+  finishBadge,
+  formatNumber,
+  formatReward,
+  link,
+  markMatches,
+  pageUrl,
+  quiet,
+  referenceAnswer,
+  sameReward,
+  stateBadge,
+  stepLink,
+  textBlock,
+  thinkingBlock,
 } from "./components.js";
 
 const ROLES = ["context", "masked", "trained"]; // in the order of group_detail.py
@@ -12,12 +30,13 @@ export async function groupPage(page, query) {
   const prompts = firstTurns.map((turn) => JSON.stringify([turn.prompt, turn.context, turn.images]));
   const samePrompt = new Set(prompts).size === 1;
   const end = start + group.episodes.length;
-  const steps = group.steps.length > 0 && `used in step ${group.steps.join(", ")}`;
+  const steps = group.steps.map((step, index) => [index ? ", " : "used in step ", stepLink(step)]);
   page.append(
-    el("h1", {}, `Group ${group.id} `, stateBadge(group), " ", el("span", { class: "quiet" }, steps)),
+    el("h1", {}, `Group ${group.id} `, stateBadge(group), " ", quiet(steps)),
+    el("div", {}, dropExplanation(group)),
     el("p", {}, group.task_id && ["All versions of the task ", link("task", group.task_id)]),
-    el("div", {}, samePrompt && promptBlock(firstTurns[0], group)),
-    legend(),
+    el("div", {}, samePrompt && promptBlock(firstTurns[0], group), referenceAnswer(group.answer)),
+    el("div", {}, group.failures.map(failureCard), group.total > 0 && legend(page)),
     el(
       "div",
       { class: "responses" },
@@ -30,24 +49,41 @@ export async function groupPage(page, query) {
       end < group.total && el("a", { href: pageUrl("group", { id: group.id, start: end }) }, "Next episodes"),
     ),
   );
+  for (const block of page.querySelectorAll(".text")) markMatches(block, query.get("text"));
 }
 
-function legend() {
-  const shades = ["likely", "", "", "", "unlikely"].map((text, index) =>
-    el("span", { class: `s${index}` }, text || "\u2003"),
+function legend(page) {
+  const ranges = [0, ...SHADES].map((edge, index) =>
+    index < SHADES.length ? `${edge} to ${SHADES[index]}` : `≤ ${edge}`,
   );
+  const shades = ranges.map((text, index) => el("span", { class: `s${index}` }, text));
   const sample = (role, text) => el("span", { class: `${role} key` }, text);
   const roles = [sample("trained", "trained"), sample("masked", "masked"), sample("context", "not generated")];
-  return el("p", { class: "legend" }, "Tokens: ", shades, roles);
+  const readout = el("output");
+  let rank = 0;
+  function jump() {
+    const tokens = [...page.querySelectorAll("[data-logprob]")].sort((a, b) => a.dataset.logprob - b.dataset.logprob);
+    const token = tokens[rank++ % tokens.length];
+    if (!token) return readout.replaceChildren("No logprobs were stored.");
+    page.querySelector(".target")?.classList.remove("target");
+    token.classList.add("target");
+    token.closest("details")?.setAttribute("open", "");
+    token.scrollIntoView({ block: "center" });
+    readout.replaceChildren(`${JSON.stringify(token.textContent)}: ${token.title}`);
+    button.textContent = "Next least likely";
+  }
+  const button = el("button", { click: jump }, "Least likely token");
+  return el("p", { class: "legend" }, "Logprob: ", shades, roles, button, readout);
 }
 
 function episodeCard(episode, group, samePrompt) {
   const wasRescored = !sameReward(episode.raw_reward, episode.reward);
   const rawReward = wasRescored && el("span", { class: "quiet" }, `was ${formatReward(episode.raw_reward)}`);
   const name = el("span", { class: "quiet name" }, episode.id);
+  const why = (turn) => turn.dropped_by !== group.dropped_by && dropExplanation(turn);
   const turnSection = (turn, index) => {
     const prompt = (index > 0 || !samePrompt) && promptBlock(turn, group);
-    return el("section", { class: "turn" }, prompt, responseBlock(turn, episode.turns.length > 1));
+    return el("section", { class: "turn" }, prompt, responseBlock(turn, episode.turns.length > 1), why(turn));
   };
   return el(
     "article",
@@ -80,21 +116,22 @@ function responseBlock(turn, numbered) {
         (advantage === null ? "" : `: advantage ${advantage > 0 ? "+" : ""}${formatNumber(advantage)}`),
       advantage > 0 ? "good" : "",
     );
-  const toolCall = ({ name, arguments: args, result }) =>
+  const toolCall = ({ name, arguments: args, result, error, seconds }) =>
     el(
       "div",
       { class: "tool" },
-      el("div", { class: "text" }, el("b", {}, asText(name)), `(${asText(args)})`),
-      el("div", { class: "text" }, `→ ${asText(result)}`),
+      name ? textBlock([el("b", {}, asText(name)), `(${asText(args)})`]) : badge("MALFORMED CALL", "bad"),
+      textBlock(`→ ${asText(result)}`),
+      name && error && badge("FAILED", "bad"),
+      seconds > 0 && quiet(` ${formatNumber(seconds, 3)} s`),
     );
+  const tokens = turn.pieces.map((piece, index) => tokenSpan(turn, piece, index));
+  const thinking = turn.decoded ? textBlock(tokens.slice(0, turn.thinking_tokens), "tokens") : textBlock(turn.thinking);
   const inputs = Object.entries(turn.inputs).map(([name, shape]) => `${name}: ${shape}`);
   return [
-    !turn.decoded && turn.response && el("div", { class: "text" }, turn.response),
-    el(
-      "div",
-      { class: turn.decoded ? "text tokens" : "text tokens ids" },
-      turn.pieces.map((piece, index) => tokenSpan(turn, piece, index)),
-    ),
+    turn.thinking && thinkingBlock(thinking),
+    !turn.decoded && turn.response && textBlock(turn.response.slice(turn.thinking.length)),
+    textBlock(tokens.slice(turn.thinking_tokens), turn.decoded ? "tokens" : "tokens ids"),
     turn.tool_calls.map(toolCall),
     el(
       "footer",
@@ -116,10 +153,9 @@ function tokenSpan(turn, piece, index) {
   const role = ROLES[turn.roles[index]];
   const logprob = role === "context" ? undefined : turn.logprobs?.[index];
   if (logprob === undefined) return el("span", { class: role }, piece);
-  const title = `logprob ${logprob}, probability ${formatNumber(Math.exp(logprob))}`;
-  return el("span", { class: `${role} s${SHADES.filter((edge) => logprob <= edge).length}`, title }, piece);
+  const title = `logprob ${logprob}, probability ${formatNumber(Math.exp(logprob), 3)}`;
+  const shade = SHADES.filter((edge) => logprob <= edge).length;
+  return el("span", { class: `${role} s${shade}`, title, "data-logprob": logprob }, piece);
 }
 
 const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value ?? null));
-const collapsible = (title, text) =>
-  text && el("details", {}, el("summary", {}, title), el("div", { class: "text" }, text));

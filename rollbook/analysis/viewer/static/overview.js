@@ -1,42 +1,96 @@
-import { badge, el, errorBox, fetchApi, formatNumber, pageUrl, sleep, svg } from "./components.js";
+import { barChart, metricChart } from "./charts.js";
+import { badge, el, errorBox, fetchApi, formatNumber, pageUrl, quiet, setAddress, sleep } from "./components.js";
 
 const REFRESH_SECONDS = 2;
-const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [320, 150, 48, 310, 8, 130];
 
 export async function overviewPage(page, query) {
-  const errors = el("div");
-  const header = el("div");
-  const charts = el("div", { class: "charts" });
-  const extraMetrics = [...query].filter(([name]) => name === "metric");
-  const chooser = el("select", {
-    "aria-label": "Add a metric",
-    change: () => (location.hash = pageUrl("overview", [...extraMetrics, ["metric", chooser.value]])),
+  const [header, timeline] = [el("div"), el("div", { class: "charts wide" })];
+  const drawHeader = whenChanged(header, (summary) => [statusHeader(summary)]);
+  const drawTimeline = whenChanged(timeline, timelineCharts);
+  const curves = liveCurves(page, "overview", query, [{}], ([overview]) => {
+    drawHeader({ run: overview.run, status: overview.status, waiting: overview.waiting });
+    drawTimeline(overview.timeline);
   });
-  page.append(errors, header, charts, chooser);
-  let drawn;
-  while (page.isConnected) {
-    try {
-      const overview = await fetchApi("overview", extraMetrics);
-      errors.replaceChildren();
-      header.replaceChildren(statusHeader(overview));
-      const curves = JSON.stringify(overview.curves);
-      if (curves !== drawn) {
-        drawn = curves;
-        const figures = Object.entries(overview.curves).map(([name, points]) => chart(name, points));
-        charts.replaceChildren(...figures);
-        if (!figures.length) charts.append(el("p", { class: "quiet" }, "There are no metrics yet."));
-      }
-      const others = overview.metrics.filter((name) => !Object.hasOwn(overview.curves, name));
-      if (chooser.length !== others.length + 1)
-        chooser.replaceChildren(el("option", {}, "Add a metric…"), ...others.map((name) => el("option", {}, name)));
-    } catch (error) {
-      errors.replaceChildren(errorBox(error));
-    }
-    await sleep(REFRESH_SECONDS);
-  }
+  page.append(header, curves.element, timeline);
+  await curves.ready;
 }
 
-function statusHeader({ run, status }) {
+// Plots the metrics of the runs that `requests` name, until the page is left.
+export function liveCurves(page, pageName, query, requests, onUpdate = () => {}) {
+  const [errors, charts] = [el("div"), el("div", { class: "charts" })];
+  const chooser = el("select", { "aria-label": "Metric" });
+  const drawChoices = whenChanged(chooser, (names) =>
+    names.map((name) => el("option", { selected: name === chooser.value }, name)),
+  );
+  const drawCharts = whenChanged(charts, (overviews) => {
+    const names = new Set(overviews.flatMap((overview) => Object.keys(overview.curves)));
+    return names.size ? [...names].map((name) => metricChart(name, overviews)) : [quiet("There are no metrics yet.")];
+  });
+  let latest = 0;
+  async function refresh() {
+    const number = ++latest;
+    const metrics = query.getAll("metric").map((name) => ["metric", name]);
+    try {
+      const overviews = await Promise.all(
+        requests.map((run) => fetchApi("overview", [...Object.entries(run), ...metrics])),
+      );
+      if (number !== latest) return;
+      errors.replaceChildren();
+      drawCharts(
+        overviews.map(({ run, stride, curves, status }) => ({ run, stride, curves, status: { step: status.step } })),
+      );
+      drawChoices([...new Set(overviews.flatMap((overview) => overview.metrics))].sort());
+      onUpdate(overviews);
+    } catch (error) {
+      if (number === latest) errors.replaceChildren(errorBox(error));
+    }
+  }
+  function addMetric(event) {
+    event.preventDefault();
+    if (chooser.value && !query.getAll("metric").includes(chooser.value)) query.append("metric", chooser.value);
+    setAddress(page, pageUrl(pageName, query));
+    refresh();
+  }
+  async function keepRefreshing() {
+    for (await sleep(REFRESH_SECONDS); page.isConnected; await sleep(REFRESH_SECONDS)) await refresh();
+  }
+  const note = requests.length === 1 && quiet("Dashed lines mark evaluations.");
+  const form = el("form", { class: "actions", submit: addMetric }, chooser, el("button", {}, "Add chart"), note);
+  return { element: el("div", {}, errors, charts, form), ready: refresh().then(() => void keepRefreshing()) };
+}
+
+// Redrawing would close an open menu and clear selected text, so it happens only when the data has changed.
+function whenChanged(parent, draw) {
+  let drawn;
+  return (data) => {
+    if (drawn !== (drawn = JSON.stringify(data))) parent.replaceChildren(...draw(data));
+  };
+}
+
+// The trainer and the explorers work at the same time unless the run is in lockstep, so each has its own chart.
+function timelineCharts(timeline) {
+  const chart = (title, parts, first, second) => {
+    const heights = (step) => [step[first], step[second], Math.max(0, step.total - step[first] - step[second])];
+    return barChart(
+      title,
+      parts,
+      timeline.map((step) => [step.step, heights(step)]),
+      { xName: "step", unit: " s" },
+    );
+  };
+  const charts = [
+    ["The trainer's seconds in each step", ["training", "publishing weights", "waiting and other"], "train", "publish"],
+    [
+      "The explorer's seconds in each step",
+      ["generating", "loading weights", "evaluating, scoring and waiting"],
+      "generate",
+      "load_weights",
+    ],
+  ];
+  return charts.filter(([, , part]) => timeline.some((step) => step[part] > 0)).map((options) => chart(...options));
+}
+
+function statusHeader({ run, status, waiting }) {
   const valueLines = (values) =>
     Object.entries(values)
       .filter(([, value]) => value !== null)
@@ -58,54 +112,12 @@ function statusHeader({ run, status }) {
       "div",
       { class: "status" },
       card("Groups", valueLines(Object.fromEntries(Object.entries(status.groups).filter(([, count]) => count)))),
-      card("Dropped groups", valueLines(status.drops)),
+      card(el("a", { href: pageUrl("groups", { kind: "dropped" }) }, "Whole groups dropped"), valueLines(status.drops)),
       card("Versions", valueLines(status.versions)),
       card("Tokens per second", valueLines(status.tokens_per_second)),
+      waiting > 0 &&
+        card("Served episodes", [el("a", { href: "#served" }, `${formatNumber(waiting)} wait for a reward`)]),
       card("Workers", status.workers.map(workerLine)),
     ),
   );
-}
-
-// A point is [step, mean, minimum, maximum].
-function chart(name, points) {
-  const [first, last] = [points[0], points.at(-1)];
-  const [low, high] = [Math.min(...points.map((p) => p[2])), Math.max(...points.map((p) => p[3]))];
-  const fraction = (value, from, to) => (to > from ? (value - from) / (to - from) : 0.5);
-  const x = (point) => LEFT + (RIGHT - LEFT) * fraction(point[0], first[0], last[0]);
-  const y = (value) => BOTTOM - (BOTTOM - TOP) * fraction(value, low, high);
-  const line = (field) => points.map((point) => `${x(point)},${y(point[field])}`);
-  const label = (text, x, y, anchor) => svg("text", { x, y, "text-anchor": anchor }, text);
-  const readout = el("span", { class: "quiet" });
-  const dot = svg("circle", { r: 3 });
-  const highlight = (point) => {
-    readout.textContent = `step ${formatNumber(point[0])}: ${formatNumber(point[1])}`;
-    dot.setAttribute("cx", x(point));
-    dot.setAttribute("cy", y(point[1]));
-  };
-  const followPointer = (event) => {
-    const box = event.currentTarget.getBoundingClientRect();
-    const distance = (point) => Math.abs(x(point) - ((event.clientX - box.left) / box.width) * WIDTH);
-    highlight(points.reduce((best, point) => (distance(point) < distance(best) ? point : best)));
-  };
-  highlight(last);
-  const drawing = svg(
-    "svg",
-    {
-      viewBox: `0 0 ${WIDTH} ${HEIGHT}`,
-      role: "img",
-      "aria-label": name,
-      pointermove: followPointer,
-      pointerleave: () => highlight(last),
-    },
-    (high > low ? [low, (low + high) / 2, high] : [low]).map((value) => [
-      svg("line", { x1: LEFT, x2: RIGHT, y1: y(value), y2: y(value) }),
-      label(formatNumber(value, 2), LEFT - 6, y(value) + 3, "end"),
-    ]),
-    label(formatNumber(first[0]), x(first), HEIGHT - 4, "start"),
-    last !== first && label(formatNumber(last[0]), RIGHT, HEIGHT - 4, "end"),
-    svg("polygon", { points: [...line(2), ...line(3).reverse()].join(" ") }),
-    svg("polyline", { points: line(1).join(" ") }),
-    dot,
-  );
-  return el("figure", { class: "card" }, el("figcaption", {}, el("b", {}, name), readout), drawing);
 }
