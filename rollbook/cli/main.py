@@ -74,6 +74,15 @@ def init_command(folder: Annotated[Path, typer.Argument(metavar="DIR", help="The
     print(f"Next: {rollbook_command('run', folder / 'config.yaml')}")
 
 
+@app.command("check")
+def check_command(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Show the first prompt with its trained tokens, the stop tokens, the rows that fit and the memory needed."""
+    from rollbook.config import load_config
+    from rollbook.launcher.check import check
+
+    formatting.print_lines(check(load_config(config, overrides or [])))
+
+
 @app.command("run")
 def run_command(config: ConfigFile, overrides: Overrides = None) -> None:
     """Start the explorers and the trainer as separate processes. If run_dir already holds a run, resume it."""
