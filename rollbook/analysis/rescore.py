@@ -52,7 +52,11 @@ class GroupRescorer:
     tokenize: Tokenize | None = None
 
     async def rescore(
-        self, page: Sequence[StoredGroup], is_selected: Callable[[StoredGroup], bool], source: Storage, target: Storage
+        self,
+        page: Sequence[StoredGroup],
+        is_selected: Callable[[StoredGroup], bool],
+        source: Storage,
+        target: Storage | None,
     ) -> dict[int, Rescored]:
         """Score and filter the selected groups of a page of `source`, and return them by their keys.
 
@@ -70,13 +74,15 @@ class GroupRescorer:
         for is_filtered, consecutive in itertools.groupby(page, key=needs_operators):
             if is_filtered:
                 rescored |= await self._filter([rescored[stored.group_pk].stored for stored in consecutive], target)
-            elif updates := source.read(operator_state.writes_of, [stored.row["id"] for stored in consecutive]):
+            elif target:
+                updates = source.read(operator_state.writes_of, [stored.row["id"] for stored in consecutive])
                 target.write(operator_state.commit_all, updates, durable=False)
         return rescored
 
-    async def _filter(self, page: Sequence[StoredGroup], target: Storage) -> dict[int, Rescored]:
+    async def _filter(self, page: Sequence[StoredGroup], target: Storage | None) -> dict[int, Rescored]:
         async def commit(results: list[Filtered]) -> dict[int, Rescored]:
-            if updates := [filtered.effects.state for filtered in results if filtered.effects.state]:
+            updates = [filtered.effects.state for filtered in results if filtered.effects.state]
+            if target and updates:
                 target.write(operator_state.commit_all, updates, durable=False)
             return {
                 stored.group_pk: Rescored(replace(stored, filter_result=filtered.result), filtered.effects.added)
@@ -169,7 +175,8 @@ async def rescore_buffer(
     def is_selected(stored: StoredGroup) -> bool:
         return bool(stored.group) and not stored.written and (target is not None or not stored.evaluation)
 
-    with nullcontext(target) if target else _scratch_buffer() as state_storage:
+    needs_scratch = not target and rescorer.pipeline.declares("state")
+    with _scratch_buffer() if needs_scratch else nullcontext(target) as state_storage:
         for page in read.pages(source):
             rescored = await rescorer.rescore(page, is_selected, source, state_storage)
             for old in page:

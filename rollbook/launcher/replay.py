@@ -6,6 +6,7 @@ This module builds the configs and the new run's folder. `analysis.rescore` and 
 import asyncio
 import functools
 import shutil
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -25,9 +26,10 @@ from rollbook.coordinator.flow_control import NO_LIMIT
 from rollbook.data.stored_tasks import StoredTasks
 from rollbook.data.task_sampler import RunDatasets
 from rollbook.errors import ConfigError
+from rollbook.experience import Experience
 from rollbook.explorer.rewards.rescorer import Rescorer
 from rollbook.launcher import run_dir, run_length
-from rollbook.operators.operator import Tokenize
+from rollbook.operators.operator import Messages, Tokenize, Tools
 from rollbook.operators.pipeline import Pipeline
 from rollbook.utils.atomic_io import atomic_path
 
@@ -154,7 +156,13 @@ def _lazy_tokenizer(settings: dict[str, Any]) -> Tokenize:
         tokenizer, max_tokens = load_tokenizer(ModelConfig(**settings["model"]))
         return functools.partial(records_from_messages, tokenizer, max_tokens=max_tokens)
 
-    return lambda messages, tools: load()(messages, tools)
+    lock = threading.Lock()  # Concurrent calls of an operator tokenize in several threads.
+
+    def tokenize(messages: Messages, tools: Tools) -> list[Experience]:
+        with lock:
+            return load()(messages, tools)
+
+    return tokenize
 
 
 def _read_datasets(config: Config, source: Storage, overrides: Sequence[str]) -> RunDatasets | None:

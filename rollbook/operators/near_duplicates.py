@@ -37,6 +37,8 @@ class DropNearDuplicates(Options):
     )  # A shorter response, such as "42", is a duplicate only under the same prompt.
 
     def __call__(self, experiences: list[Experience], state: State) -> list[Experience]:
+        if not any(record.prompt or record.response for record in experiences):
+            return experiences  # The records of a game have no text to compare.
         episodes = [[experiences[position] for position in turns] for turns in episode_positions(experiences)]
         if self.text == "prompt":
             fingerprint = _Fingerprint(experiences[0].prompt, scope="prompt")
