@@ -142,7 +142,7 @@ class ColumnMapping:
         rows = [normalize_keys(row) for row in sample]
         response_column = normalize_name(self.columns["response_key"] or "")
         prompt_column = self.columns["prompt_key"]
-        holds_response = any(_ends_in_assistant(_cell(row, prompt_column)) for row in rows)
+        holds_response = any(_ends_in_assistant(row, prompt_column) for row in rows)
         for column in ("kto_tag", "label"):
             labels = [row[column] for row in rows if row.get(column) is not None]
             is_target = column == response_column and not holds_response
@@ -249,7 +249,11 @@ def _cell(row: Row, column: str | None) -> object:
     return parse_serialized_messages(column, row.get(name))
 
 
-def _ends_in_assistant(cell: object) -> bool:
+def _ends_in_assistant(row: Row, column: str | None) -> bool:
+    try:
+        cell = _cell(row, column)
+    except ValueError:  # The row is reported with its line when it is made into a task.
+        return False
     last = cell[-1] if isinstance(cell, list) and cell else None
     return isinstance(last, dict) and ROLES.get(str(last.get("role", last.get("from"))).lower()) == "assistant"
 
