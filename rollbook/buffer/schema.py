@@ -129,6 +129,7 @@ acks = sa.Table(
     _required("created_at", sa.Double),
     sa.Column("outside_step", sa.BigInteger),  # The step that a `Lease.ack` named. The trainer never redoes it.
     sa.Index("acks_by_step", "step"),
+    sa.Index("acks_by_logged_step", sa.text("coalesce(step, outside_step)")),  # `training_log` shows this as `step`.
 )
 
 # The training log has one row for each record that an ack used.
@@ -194,13 +195,13 @@ task_failures = sa.Table(
     _required("created_at", sa.Double),
 )
 
-# A task is stored at its first use, and is never pruned. A held-out task may have the id of a training task.
+# A task is stored at its first use, and is never pruned.
 task_rows = sa.Table(
     "task_rows",
     metadata,
     sa.Column("id", sa.Text, primary_key=True),
     _required("source", sa.Text),
-    sa.Column("split", sa.Text, primary_key=True),  # "train" or "eval"
+    _required("split", sa.Text),  # "train" or "eval"
     sa.Column("prompt", sa.Text),
     sa.Column("answer", sa.Text),
     _required("data", sa.Text),  # JSON: the dataset's row, without its media.

@@ -17,7 +17,6 @@ from rollbook.buffer import read
 from rollbook.buffer.migrations.versions.format_2 import VIEWS
 from rollbook.buffer.storages import connect, database_file
 from rollbook.buffer.storages.sandboxed_sql import sandboxed_queries
-from rollbook.coordinator import run_state
 from rollbook.coordinator.workers import Identity
 from rollbook.experience import WrittenGroup
 from tests.analysis.stories import query
@@ -60,8 +59,7 @@ def contents(url):
     """Return everything that a reader can get from a buffer."""
     views = {name: sorted(query(url, f"SELECT * FROM {name}"), key=repr) for name in (*VIEWS, "metrics", "failures")}
     with closing(connect(url, read_only=True)) as storage:
-        groups = [stored for page in read.pages(storage) for stored in page]
-        return views | {"groups": groups, "last_step": storage.read(run_state.last_step)}
+        return views | {"groups": [stored for page in read.pages(storage) for stored in page]}
 
 
 @pytest.mark.parametrize("storage", DURABLE)
@@ -86,7 +84,6 @@ def test_a_reader_sees_format_1_as_the_migration_leaves_it(old_url):
         (0, "easy-1:10", 0, 0, None, None),
         (1, "easy-1:10", 1, 2, [-2, 1, None, 9], 1.5),
     ]
-    assert before["last_step"] == 3
     assert {row["step"] for row in before["training_log"] if row["group_id"] == "mine:5"} == {2, 50}
     assert execute(old_url, "SELECT id FROM acks WHERE step IS NOT NULL ORDER BY id") == [(1,), (2,), (3,)]
 
@@ -119,6 +116,19 @@ def test_the_migration_waits_for_the_workers_of_an_earlier_release(old_url, wher
     execute(old_url, f"UPDATE workers SET {'process_start = -10' if where == 'here' else 'heartbeat = 0'}")
     open_buffer(old_url).close()
     assert stored_format(old_url) == "2"
+
+
+@pytest.mark.parametrize("storage", ["sqlite"])
+def test_reading_one_step_of_the_log_does_not_scan_it(old_url):
+    lookups = (
+        "SELECT * FROM training_log WHERE step = 2",
+        "SELECT record_id FROM uses JOIN acks ON acks.id = uses.ack WHERE acks.step BETWEEN 2 AND 3",
+    )
+    for _format in (1, 2):
+        for sql in lookups:
+            plan = [row["detail"] for row in query(old_url, f"EXPLAIN QUERY PLAN {sql}")]
+            assert not {"SCAN u", "SCAN uses"} & set(plan), plan
+        open_buffer(old_url).close()
 
 
 def migrate(url, as_queue, killed_after=None):

@@ -51,8 +51,8 @@ NEW_COLUMNS = {
 
 NEW_TABLES = {
     "task_rows": """
-        id TEXT NOT NULL, source TEXT NOT NULL, split TEXT NOT NULL, prompt TEXT, answer TEXT, data TEXT NOT NULL,
-        PRIMARY KEY (id, split)""",
+        id TEXT NOT NULL PRIMARY KEY, source TEXT NOT NULL, split TEXT NOT NULL, prompt TEXT, answer TEXT,
+        data TEXT NOT NULL""",
     "task_draws": """
         number {key} NOT NULL PRIMARY KEY, task_id TEXT NOT NULL, cohort TEXT, policy_version INTEGER, rewards TEXT,
         mean_reward DOUBLE PRECISION""",
@@ -83,6 +83,7 @@ NEW_INDEXES = {
     "task_draws_by_cohort": "task_draws (cohort, number)",
     "operator_state_by_key": "operator_state (operator, key, id)",
     "operator_state_by_group": "operator_state (group_id)",
+    "acks_by_logged_step": "acks (coalesce(step, outside_step))",
     "groups_by_parent": "groups (parent_id) WHERE parent_id IS NOT NULL",
     "episodes_by_status": "episodes (status, group_name)",
     "episodes_by_expiry": "episodes (status, expires_at)",
@@ -110,7 +111,7 @@ NOT EXISTS (SELECT 1 FROM uses WHERE uses.ack = acks.id AND uses.advantage IS NO
         SELECT 1 FROM measurements m
         WHERE m.step = acks.step AND m.name IN ('buffer/waiting', 'train/loss', 'replay/changed')
     ) OR EXISTS (
-        SELECT 1 FROM {old}acks other JOIN uses ON uses.ack = other.id
+        SELECT 1 FROM acks other JOIN uses ON uses.ack = other.id
         WHERE other.step = acks.step AND uses.advantage IS NOT NULL
     )
 )"""
@@ -179,8 +180,8 @@ FROM acks a JOIN uses u ON u.ack = a.id JOIN groups g ON g.seq = u.record_id / 1
     "tasks": """
 SELECT
     t.id, t.source, t.split, t.prompt, t.answer, CAST(t.data AS {json}) AS data,
-    (SELECT count(*) FROM task_draws d WHERE d.task_id = t.id AND t.split = 'train') AS visits,
-    (SELECT avg(d.mean_reward) FROM task_draws d WHERE d.task_id = t.id AND t.split = 'train') AS mean_reward
+    (SELECT count(*) FROM task_draws d WHERE d.task_id = t.id) AS visits,
+    (SELECT avg(d.mean_reward) FROM task_draws d WHERE d.task_id = t.id) AS mean_reward
 FROM task_rows t""",
     "task_history": """
 SELECT
@@ -236,19 +237,17 @@ def upgrade() -> None:
 def overlay(dialect: str, schema: str) -> list[str]:
     """Return the statements that make one connection see a buffer of format 1 as `upgrade` would leave it.
 
-    They create temporary tables and views, which hide those of the same name in `schema`.
+    They create temporary tables and views, which hide those of the same name in `schema`. An outside ack keeps its
+    `step`, because a computed column could not use the index.
     """
     views = {
         "groups": f"""
             SELECT groups.*, {SOURCE} AS source, CAST(NULL AS TEXT) AS explorer, CAST(NULL AS TEXT) AS parent_id,
                 CAST(NULL AS TEXT) AS added_by, {WRITTEN} AS written
             FROM {{old}}groups groups""",
-        "acks": f"""
-            SELECT id, CASE WHEN NOT ({IS_OUTSIDE_ACK}) THEN step END AS step, lease, created_at,
-                CASE WHEN {IS_OUTSIDE_ACK} THEN step END AS outside_step
-            FROM {{old}}acks acks""",
+        "acks": "SELECT *, CAST(NULL AS BIGINT) AS outside_step FROM {old}acks",
         "task_draws": DRAWS,
-        **VIEWS,
+        **{name: query for name, query in VIEWS.items() if name != "training_log"},  # It has the same rows.
     }
     statements = [f"CREATE TEMP TABLE {name} ({columns})" for name, columns in NEW_TABLES.items() if name not in views]
     statements += [f"CREATE TEMP VIEW {name} AS {query}" for name, query in views.items()]
