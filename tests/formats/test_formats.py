@@ -30,6 +30,7 @@ def stored(request, tmp_path):
 
 
 @pytest.mark.parametrize("storage", DURABLE)
+@pytest.mark.filterwarnings("ignore:.*expression-based index")  # SQLAlchemy cannot read one back from SQLite.
 def test_the_migrations_make_the_tables_that_the_code_uses(storage, buffer):
     def differences(db):
         options = {"version_table": schema.VERSION_TABLE, "compare_type": storage == "postgresql"}
