@@ -29,14 +29,14 @@ ON_THE_TREE = {
     "mistral_sliding": ("mistral", GROUPED | {"sliding_window": 5}),
     "gemma3_mixed": ("gemma3_text", WINDOWED),
 }
+WITHOUT_PAGING = {"gemma2_softcap": ("gemma2", GROUPED)}  # on the tree, but never with paged or packed attention
 OFF_THE_TREE = {
-    "gemma2_softcap": ("gemma2", GROUPED),
     "cohere_logit_scale": ("cohere", SIZES),
     "bloom_alibi": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
     "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
     "lfm2_convolution": ("lfm2", GROUPED | {"layer_types": ["conv", "full_attention"]}),
 }
-ARCHITECTURES = ON_THE_TREE | OFF_THE_TREE
+ARCHITECTURES = ON_THE_TREE | WITHOUT_PAGING | OFF_THE_TREE
 
 HYBRID = GROUPED | {
     "layer_types": ["linear_attention", "full_attention"],

@@ -89,8 +89,13 @@ class SequenceState:
             raise ValueError(
                 f"a prompt of {len(request.tokens)} tokens cannot be answered in a context of {model.max_model_len}"
             )
-        if not 0 <= min(request.tokens) <= max(request.tokens) < vocab_size:
-            raise ValueError("the prompt has a token id outside the model's vocabulary")
+        if min(request.tokens) < 0:
+            raise ValueError("the prompt has a negative token id, which is outside the model's vocabulary")
+        if (token := max(request.tokens)) >= vocab_size:
+            raise ValueError(
+                f"the prompt has the token {model.tokenizer.decode([token])!r} (id {token}), which is outside the "
+                f"model's vocabulary of {vocab_size} embeddings"
+            )
         self.request = request
         self._tokenizer = model.tokenizer
         self.max_new_tokens = min(request.max_tokens, model.max_model_len - len(request.tokens))

@@ -14,14 +14,16 @@ from transformers import GradientCheckpointingLayer, PreTrainedConfig, PreTraine
 from rollbook import media
 from rollbook.errors import ConfigError
 from rollbook.experience import Experience
-from rollbook.policy import parity, prefix_tree
+from rollbook.policy import architecture, parity, prefix_tree
 from rollbook.policy.base import PolicyOutput
 from rollbook.policy.cpu import decode, train
 from rollbook.policy.devices import to_device
-from rollbook.policy.head import chunked_scores, targets_of
+from rollbook.policy.head import Head, chunked_scores, logits_of, run_without_logits, targets_of
 from rollbook.policy.lora import LoraAdapter
+from rollbook.policy.saving import save_model
 from rollbook.policy.tokenizer import ChatTokenizer
 from rollbook.policy.tree_attention import Branch, KVCacheWrite
+from rollbook.policy.tree_recurrence import StateCache, TreeRecurrence
 from rollbook.policy.vision.encoder import MediaSpans, VisionEncoder
 from rollbook.utils.token_arrays import SharedSequences
 
@@ -50,10 +52,16 @@ class LanguagePolicy:
         self.allow_varlen = True
         self.fused_head: Callable[..., torch.Tensor] | None = None
         self.vision = VisionEncoder(model, tokenizer.processor) if tokenizer.processor else None
-        obstacle = parity.enable_tree(model, self.vision) if share_prefixes else "share_prefixes is off"
-        self.shares_prefixes = obstacle is None
-        if obstacle:
-            log.info("This model runs on padded batches, without prefix sharing, because %s.", obstacle)
+        decoder = prefix_tree.decoder_of(model)
+        if architecture.score_change(decoder):  # Some releases of transformers choose SDPA, which ignores soft caps.
+            decoder.set_attn_implementation("eager")
+        self._model_attention = decoder.config._attn_implementation
+        self._is_hybrid = bool(architecture.delta_nets(decoder))
+        self.path = architecture.path_of(model, share_prefixes, with_images=bool(self.vision))
+        if self.shares_prefixes and (obstacle := parity.enable_tree(model, self.vision)):
+            self.path = architecture.ModelPath(obstacle)
+        if not self.shares_prefixes:
+            log.info("This model runs on %s.", self.path)
         if self.vision:  # A sampled placeholder token would stand for an image that does not exist.
             head = model.get_output_embeddings()
             placeholders = torch.tensor(self.vision.processor.placeholders).to(model.device)
@@ -61,13 +69,21 @@ class LanguagePolicy:
             head.register_forward_hook(lambda module, _, logits: logits.index_fill(-1, module.never_sampled, -1e9))
         self.position_rows = self.vision.position_rows if self.vision else 1
 
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.path.shares_prefixes
+
+    @property
+    def has_tree_recurrence(self) -> bool:
+        """Whether the model has recurrent layers that run on the prefix tree."""
+        return self._is_hybrid and self.shares_prefixes
+
     def save(self, folder: Path) -> None:
-        (self._adapter.save if self._adapter else self.module.save_pretrained)(folder)
-        self.tokenizer.save(folder)
+        save_model(self.module, self.tokenizer, self._adapter, folder)
 
     def disable_prefix_sharing(self) -> None:
-        prefix_tree.decoder_of(self.module).set_attn_implementation("sdpa")
-        self.shares_prefixes = False
+        prefix_tree.decoder_of(self.module).set_attn_implementation(self._model_attention)
+        self.path = architecture.ModelPath("its logprobs differ on a prefix tree")
 
     def cast_weights(self) -> None:
         """Cast every parameter to the compute precision. Buffers, such as RoPE's frequencies, keep their dtype."""
@@ -131,11 +147,20 @@ class LanguagePolicy:
         )
 
     def hidden_states(
-        self, branches: Sequence[Branch], spans: Sequence[MediaSpans], write_cache: KVCacheWrite | None = None
+        self,
+        branches: Sequence[Branch],
+        spans: Sequence[MediaSpans],
+        write_cache: KVCacheWrite | None = None,
+        state_cache: StateCache | None = None,
     ) -> torch.Tensor:
         """Run the model on a prefix tree, and return the last hidden state of each new node: [nodes, hidden]."""
         inputs = self.vision.decoder_inputs(branches, spans) if self.vision and any(spans) else None
-        return prefix_tree.hidden_states(self.module, branches, write_cache, inputs, self.allow_varlen)
+        recurrence = TreeRecurrence(branches, state_cache, self.module.device) if self._is_hybrid else None
+        return prefix_tree.hidden_states(self.module, branches, write_cache, inputs, self.allow_varlen, recurrence)
+
+    def head(self, states: torch.Tensor) -> torch.Tensor:
+        """Return the logits for rows of `hidden_states`."""
+        return logits_of(self.module, states)
 
     def forward_kwargs(self, tokens: np.ndarray, spans: MediaSpans) -> dict[str, Any]:
         """Return the keyword arguments with which the model's own forward pass runs on one sequence."""
@@ -169,20 +194,13 @@ class LanguagePolicy:
             return PolicyOutput(*(None if parts[0] is None else torch.cat(parts) for parts in fields))  # type: ignore[arg-type]
         positions = [np.flatnonzero(record.action_mask) - 1 for record in records]  # These predict the trained tokens.
         with torch.autocast(self.module.device.type, self.dtype, enabled=self._use_autocast):
-            if self.shares_prefixes:
-                states, rows = self._forward_tree(records, positions)
-                targets = targets_of(records, rows)
-                if self.fused_head:
-                    scores = self.fused_head(states, targets, entropy, self._is_checkpointing)
-                else:
-                    scores = chunked_scores(
-                        states, self.module.get_output_embeddings(), targets, entropy, self.vocab_size
-                    )
+            forward = self._forward_tree if self.shares_prefixes else self._forward_padded
+            states, rows, head = forward(records, positions)
+            targets = targets_of(records, rows)
+            if self.fused_head:
+                scores = self.fused_head(states, targets, entropy, self._is_checkpointing)
             else:
-                logits, states, rows = self._forward_padded(records, positions)
-                scores = chunked_scores(
-                    logits, lambda chunk: chunk, targets_of(records, rows), entropy, self.vocab_size
-                )
+                scores = chunked_scores(states, head, targets, entropy, self.vocab_size)
         token_states = states[to_device(np.concatenate(rows), states.device)].float() if hidden else None
         return PolicyOutput(scores[0], scores[1] if entropy else None, hidden=token_states)
 
@@ -193,8 +211,8 @@ class LanguagePolicy:
 
     def _forward_tree(
         self, records: Sequence[Experience], positions: list[np.ndarray]
-    ) -> tuple[torch.Tensor, list[np.ndarray]]:
-        """Return the hidden states [nodes, hidden], and for each record the rows that hold its `positions`."""
+    ) -> tuple[torch.Tensor, list[np.ndarray], Head]:
+        """Return the hidden states [nodes, hidden], each record's rows that hold its `positions`, and the head."""
         contexts = SharedSequences(map(self._context, records))
         order = prefix_tree.tree_order(contexts)
         branches = prefix_tree.merge(SharedSequences(contexts[index] for index in order))
@@ -202,27 +220,21 @@ class LanguagePolicy:
         spans = [self.media_spans(records[index].tokens, records[index].inputs) for index in order]
         branch_of = dict(zip(order, branches, strict=True))
         rows = [branch_of[index].path[positions[index]] for index in range(len(records))]
-        return self.hidden_states(branches, spans), rows
+        return self.hidden_states(branches, spans), rows, self.head
 
     def _forward_padded(
         self, records: Sequence[Experience], positions: list[np.ndarray]
-    ) -> tuple[torch.Tensor, torch.Tensor, list[np.ndarray]]:
-        """Return the model's own logits and hidden states, and for each record the rows that hold its `positions`."""
+    ) -> tuple[torch.Tensor, list[np.ndarray], Head]:
+        """Return the same as `_forward_tree`, by the model's own forward pass."""
         if records[0].inputs:
             kwargs = self.forward_kwargs(records[0].tokens, self.media_spans(records[0].tokens, records[0].inputs))
         else:  # The padding is on the right, where a causal model's real tokens cannot see it.
             contexts = [to_device(self._context(record).astype(np.int64), self.module.device) for record in records]
             kwargs = {"input_ids": torch.nn.utils.rnn.pad_sequence(contexts, batch_first=True)}
         self._choose_checkpointing(kwargs["input_ids"].numel())
-        columns = np.arange(kwargs["input_ids"].shape[1])
-        if self.module._supports_logits_to_keep():
-            columns = np.unique(np.concatenate(positions))
-            kwargs["logits_to_keep"] = to_device(columns, self.module.device)
-        head_inputs: list[torch.Tensor] = []
-        with self.module.get_output_embeddings().register_forward_pre_hook(lambda _, args: head_inputs.append(args[0])):
-            logits = self.module(**kwargs, use_cache=False).logits  # [records, columns, vocab_size]
-        rows = [index * len(columns) + np.searchsorted(columns, positions[index]) for index in range(len(records))]
-        return logits.flatten(0, 1), head_inputs[0].flatten(0, 1), rows
+        states, head = run_without_logits(self.module, kwargs)  # [records, length, hidden]
+        rows = [index * states.shape[1] + record_positions for index, record_positions in enumerate(positions)]
+        return states.flatten(0, 1), rows, head
 
 
 def context_length(config: PreTrainedConfig, max_model_len: int | None) -> int:

@@ -13,19 +13,37 @@ CONCURRENT_ENGINE_SHARE = 0.2
 
 
 def kv_bytes_per_token(config: "PreTrainedConfig", element_size: int) -> int:
-    """Estimate the KV cache's size per token. Every layer counts as attention, so it is too high for recurrent ones."""
+    """Estimate the KV cache's size per token. Every layer but a Gated DeltaNet counts as attention."""
     heads = getattr(config, "num_attention_heads", None) or 1
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     # Models with latent attention call the size of a key `qk_head_dim`. Their values are no larger.
     head_dim = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or config.hidden_size // heads
-    return int(2 * config.num_hidden_layers * kv_heads * head_dim * element_size)
+    attention_layers = max(1, config.num_hidden_layers - _delta_net_layers(config))
+    return int(2 * attention_layers * kv_heads * head_dim * element_size)
+
+
+def state_bytes_per_sequence(config: "PreTrainedConfig", element_size: int) -> int:
+    """Return the size of the state that Gated DeltaNet layers keep for one sequence, or 0 if there are none."""
+    if not (layers := _delta_net_layers(config)):
+        return 0
+    value_width = config.linear_num_value_heads * config.linear_value_head_dim
+    channels = 2 * config.linear_num_key_heads * config.linear_key_head_dim + value_width
+    window = (config.linear_conv_kernel_dim - 1) * channels * element_size
+    return int(layers * (window + 4 * value_width * config.linear_key_head_dim))
+
+
+def _delta_net_layers(config: "PreTrainedConfig") -> int:
+    return config.layer_types.count("linear_attention") if hasattr(config, "linear_num_value_heads") else 0
 
 
 def prefill_bytes_per_token(config: "PreTrainedConfig", element_size: int) -> int:
     """Estimate a layer's peak memory per token without gradients: three MLP activations, and the norm's copies."""
     intermediate_size = getattr(config, "intermediate_size", None)
     mlp_width = intermediate_size if isinstance(intermediate_size, int) else 4 * config.hidden_size
-    return int((3 * mlp_width + 10 * config.hidden_size) * element_size)
+    layer_bytes = 3 * mlp_width * element_size
+    if _delta_net_layers(config):  # The delta rule holds about 16 float32 tensors of the values' width.
+        layer_bytes = max(layer_bytes, 16 * 4 * config.linear_num_value_heads * config.linear_value_head_dim)
+    return int(layer_bytes + 10 * config.hidden_size * element_size)
 
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:

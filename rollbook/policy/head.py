@@ -1,12 +1,14 @@
 """Compute the logprobs of trained tokens from hidden states, with only a chunk of the logits in memory at a time."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from rollbook.experience import Experience
 from rollbook.policy.devices import to_device
@@ -25,6 +27,55 @@ class Targets(NamedTuple):
     positions: np.ndarray  # each token's index among all the trained tokens of the micro-batch
     rows: np.ndarray  # the row of the hidden state that predicts each token
     tokens: np.ndarray
+
+
+def logits_of(model: PreTrainedModel, states: torch.Tensor) -> torch.Tensor:
+    """Return the logits of a model that runs on the prefix tree, soft-capped if its config says so."""
+    logits: torch.Tensor = model.get_output_embeddings()(states)
+    softcap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+    return (logits / softcap).tanh() * softcap if softcap else logits
+
+
+def run_without_logits(model: PreTrainedModel, kwargs: dict[str, Any]) -> tuple[torch.Tensor, Head]:
+    """Run any model's own forward pass. Return the inputs of its head, and a function from those to its logits.
+
+    A model may scale or cap its logits in any way. So that function calls the model again, with the decoder's result
+    reused and the head's input replaced.
+    """
+    head = model.get_output_embeddings()
+    states: list[torch.Tensor] = []
+    finished: list[tuple[torch.nn.Module, object]] = []  # the submodels that have run, with their outputs
+
+    def withhold_states(_: torch.nn.Module, args: tuple[torch.Tensor]) -> torch.Tensor:
+        states.append(args[0])
+        return args[0][:, :1]
+
+    with head.register_forward_pre_hook(withhold_states), ExitStack() as hooks:
+        for submodel in model.modules():
+            if isinstance(submodel, PreTrainedModel) and head not in submodel.modules():
+                hooks.enter_context(submodel.register_forward_hook(lambda *call: finished.append((call[0], call[2]))))
+        model(**kwargs, use_cache=False)
+    decoder, decoder_output = finished[-1]
+
+    def logits_of_chunk(chunk: torch.Tensor) -> torch.Tensor:
+        with _returning(decoder, decoder_output), head.register_forward_pre_hook(lambda *_: chunk[None]):
+            logits: torch.Tensor = model(input_ids=kwargs["input_ids"][:1, :1], use_cache=False).logits[0]
+        return logits
+
+    return states[0], logits_of_chunk
+
+
+@contextmanager
+def _returning(module: torch.nn.Module, output: object) -> Iterator[None]:
+    """Make a module return `output` without running."""
+    forward = vars(module).get("forward")
+    module.forward = lambda *_, **__: output
+    try:
+        yield
+    finally:
+        del module.forward
+        if forward:
+            module.forward = forward
 
 
 def targets_of(records: Sequence[Experience], rows: Sequence[np.ndarray]) -> list[Targets]:

@@ -8,7 +8,8 @@ import torch
 from transformers import PreTrainedModel
 
 from rollbook.media import MediaItem
-from rollbook.policy import prefix_tree
+from rollbook.policy import architecture, prefix_tree, tree_recurrence
+from rollbook.policy.head import logits_of
 from rollbook.policy.vision.encoder import MediaSpans, VisionEncoder
 
 # A small prefix tree, the media in each of its sequences, and the model's own logits for them: [tokens, vocab_size].
@@ -16,25 +17,32 @@ _Probe = tuple[list[prefix_tree.Branch], list[MediaSpans], torch.Tensor]
 
 
 def enable_tree(model: PreTrainedModel, vision: VisionEncoder | None) -> str | None:
-    """Switch the model to tree attention if that reproduces its logits. Otherwise leave it alone and return why."""
+    """Switch the model to the prefix tree if that reproduces its logits. Otherwise leave it alone and return why."""
     decoder = prefix_tree.decoder_of(model)
-    if obstacle := _obstacle_in_config(decoder):
-        return obstacle
-    with _in_float32(model):
+    model_attention, delta_nets = decoder.config._attn_implementation, architecture.delta_nets(decoder)
+    with in_float32(model):
         branches, spans, expected = _image_probe(model, vision) if vision else _text_probe(model)
         decoder.set_attn_implementation(prefix_tree.IMPLEMENTATION)
+        for module in delta_nets:
+            tree_recurrence.patch_module(module)
         try:
             inputs = vision.decoder_inputs(branches, spans) if vision else None
-            logits = model.get_output_embeddings()(prefix_tree.hidden_states(model, branches, inputs=inputs))
-            gap = (logits[np.concatenate([branch.path for branch in branches])] - expected).abs().max()
-            obstacle = None if gap <= 1e-4 * expected.abs().max() else "its logits differ on a prefix tree"
+            recurrence = tree_recurrence.TreeRecurrence(branches, None, model.device) if delta_nets else None
+            logits = logits_of(model, prefix_tree.hidden_states(model, branches, inputs=inputs, recurrence=recurrence))
+            logits = logits[np.concatenate([branch.path for branch in branches])]
+            obstacle = None if logits_agree(logits, expected) else "its logits differ on a prefix tree"
         except prefix_tree.UnsupportedAttention as error:
             obstacle = str(error)
         except Exception as error:  # The model can be of any architecture, and need not accept the tree's arguments.
             obstacle = f"it fails on a prefix tree ({error!r})"
     if obstacle:
-        decoder.set_attn_implementation("sdpa")
+        decoder.set_attn_implementation(model_attention)
     return obstacle
+
+
+def logits_agree(logits: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Return whether float32 logits differ by no more than rounding."""
+    return bool((logits - expected).abs().max() <= 1e-4 * expected.abs().max())
 
 
 def _text_probe(model: PreTrainedModel) -> _Probe:
@@ -53,20 +61,6 @@ def _image_probe(model: PreTrainedModel, vision: VisionEncoder) -> _Probe:
     logits_with_image = model(**vision.forward_kwargs(tokens, [image]), use_cache=False).logits[0]
     logits = torch.cat([logits_with_image, _hf_logits(model, text[None])[0]])
     return prefix_tree.merge([vision.prefix_keys(tokens, spans), text]), [spans, []], logits
-
-
-def _obstacle_in_config(decoder: PreTrainedModel) -> str | None:
-    """Return a reason against tree attention that a probe would miss, with its short sequences and small logits."""
-    config = decoder.config
-    if other_types := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        return f"it has layers of type {', '.join(sorted(other_types))}"
-    if config._attn_implementation != "sdpa" or not decoder._supports_attention_backend:
-        return "its attention cannot be replaced"
-    if getattr(config, "final_logit_softcapping", None):
-        return "it soft-caps its logits"
-    if any(rope_type in str(getattr(config, "rope_parameters", None)) for rope_type in ("dynamic", "longrope")):
-        return "its position encoding depends on the longest sequence in a batch"
-    return None
 
 
 class ParityError(Exception):
@@ -94,7 +88,7 @@ class ReferenceLogprobs:
             return logits.float().log_softmax(-1).gather(1, targets[:, None])[:, 0]
 
         rounded = torch.cat(list(map(hf_logprobs, sequences, counts)))
-        with _in_float32(model):
+        with in_float32(model):
             self._exact = torch.cat(list(map(hf_logprobs, sequences, counts)))
         self._tolerance = 3 * (rounded - self._exact).abs().mean().item() + 1e-3
 
@@ -109,7 +103,7 @@ def _hf_logits(model: PreTrainedModel, tokens: np.ndarray) -> torch.Tensor:
 
 
 @contextmanager
-def _in_float32(model: PreTrainedModel) -> Iterator[None]:
+def in_float32(model: PreTrainedModel) -> Iterator[None]:
     """Make the model compute in float32 and without gradients, whatever the dtype of its weights.
 
     A float32 copy of a large model may not fit in memory, so each decoder layer is upcast only while it runs.

@@ -11,6 +11,7 @@ The functions at the end of this file split a batch into micro-batches, with or 
 """
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +23,8 @@ from transformers.masking_utils import sdpa_mask
 
 from rollbook.experience import Experience
 from rollbook.policy.devices import to_device
-from rollbook.policy.tree_attention import Branch, KVCacheWrite, TreeAttention
+from rollbook.policy.tree_attention import Branch, KVCacheWrite, ScoreChanges, TreeAttention
+from rollbook.policy.tree_recurrence import TreeRecurrence
 from rollbook.utils.token_arrays import shared_prefix
 
 IMPLEMENTATION = "rollbook_tree"  # the name under which transformers knows tree attention
@@ -70,10 +72,12 @@ def hidden_states(
     write_cache: KVCacheWrite | None = None,
     inputs: dict[str, torch.Tensor] | None = None,
     allow_varlen: bool = True,
+    recurrence: TreeRecurrence | None = None,
 ) -> torch.Tensor:
     """Run the text decoder on the branches' tokens, and return their last hidden states in order: [nodes, hidden].
 
     With images, the caller passes embeddings and position ids as `inputs`, and they replace the tokens and positions.
+    A model with recurrent layers needs a `recurrence` for the same branches.
     """
     if inputs is None:
         tokens = np.concatenate([branch.tokens for branch in branches])
@@ -85,6 +89,7 @@ def hidden_states(
         attention_mask=torch.ones(1, 1, 1, 1, device=model.device),  # Given a 4D mask, the model builds none itself.
         use_cache=False,
         tree=TreeAttention(branches, write_cache, allow_varlen),
+        **({"recurrence": recurrence} if recurrence else {}),
     )
     return output.last_hidden_state[0]
 
@@ -106,18 +111,35 @@ def attend(
     tree: TreeAttention | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Compute one layer's attention when transformers calls for it. Without a `tree`, this is ordinary SDPA."""
+    """Compute one layer's attention when transformers calls for it. Without a `tree`, this is ordinary attention."""
+    softcap, sinks = kwargs.get("softcap"), kwargs.get("s_aux")
+    changes = None if softcap is None and sinks is None else ScoreChanges(softcap, sinks)
     if tree is None:
-        return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
-    for feature in ("softcap", "s_aux", "position_bias"):
-        if kwargs.get(feature) is not None:
-            raise UnsupportedAttention(f"its attention uses {feature}")
+        return (_eager_attention if changes else sdpa_attention_forward)(module, query, key, value, mask, **kwargs)
+    if kwargs.get("position_bias") is not None:
+        raise UnsupportedAttention("its attention uses position_bias")
     # The start-up probe is too short to reveal a wrong window, so the layer and its config must agree on it.
     window = sliding_window_of(module)
     if (kwargs.get("sliding_window") or None) != window:
         raise UnsupportedAttention("its layers do not report their sliding window")
     layer = getattr(module, "layer_idx", 0)  # Only the KV cache needs it, and not every architecture has it.
-    return tree(layer, query[0], key[0], value[0], window, kwargs.get("scaling"))[None], None
+    return tree(layer, query[0], key[0], value[0], window, kwargs.get("scaling"), changes)[None], None
+
+
+def _eager_attention(
+    module: AttentionLayer,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    **kwargs: Any,
+) -> tuple[torch.Tensor, None]:
+    """Call the model's own attention function, given SDPA's kind of mask. SDPA would ignore soft caps and sinks."""
+    if mask is None:  # This stands for a causal mask.
+        mask = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(key.shape[2] - query.shape[2])
+    additive_mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, torch.finfo(query.dtype).min)
+    eager_attention = sys.modules[type(module).__module__].eager_attention_forward
+    return eager_attention(module, query, key, value, additive_mask, **kwargs)[0], None
 
 
 def register_attention(name: str, function: Callable[..., tuple[torch.Tensor, None]]) -> None:

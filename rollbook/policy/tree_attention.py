@@ -2,18 +2,20 @@
 
 Every backend takes queries [heads, nodes, head_dim] and keys and values [kv_heads, slots, head_dim], and returns
 [nodes, heads, head_dim]. `VarlenAttention` serves half precision on CUDA, and `BlockMaskAttention` serves the rest,
-except for decoding steps that `BatchedDecodeAttention` can do faster.
+except for decoding steps that `BatchedDecodeAttention` can do faster. Only those two can apply soft caps and sinks.
 """
 
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from rollbook.policy.devices import to_device
 
@@ -46,24 +48,40 @@ class Branch:
         return np.arange(self.prefix_length, len(self.path))
 
 
+class ScoreChanges(NamedTuple):
+    """What a layer does to its attention scores that SDPA cannot do."""
+
+    softcap: float | None  # Gemma 2 squashes the scores to this size with tanh.
+    sinks: Tensor | None  # [heads]: gpt-oss gives each head one more score, which takes weight and has no value.
+
+
 class TreeAttention:
-    """Computes attention for one forward pass. It chooses a backend at the first layer, and reuses it for the rest."""
+    """Computes attention for one forward pass. Layers that can use the same backend share it."""
 
     def __init__(self, branches: Sequence[Branch], write_cache: KVCacheWrite | None, allow_varlen: bool) -> None:
         self._branches, self._write_cache, self._allow_varlen = _join_continuations(branches), write_cache, allow_varlen
-        self._backend: Backend | None = None
+        self._varlen: VarlenAttention | None = None
+        self._masked: BlockMaskAttention | BatchedDecodeAttention | None = None
 
     def __call__(
-        self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, window: int | None, scale: float | None
+        self,
+        layer: int,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        window: int | None,
+        scale: float | None,
+        changes: ScoreChanges | None = None,
     ) -> Tensor:
         """Attend with the new nodes' queries, keys and values. With a KV cache, the paths may include cached slots."""
         if self._write_cache:
             keys, values = self._write_cache(layer, keys, values)
         queries, keys = queries.to(values.dtype), keys.to(values.dtype)  # Under autocast, RoPE leaves them in float32.
-        if self._backend is None:
-            use_varlen = self._allow_varlen and _suits_varlen(queries, values)
-            self._backend = (VarlenAttention if use_varlen else _masked_backend)(self._branches, queries.device)
-        return self._backend(queries, keys, values, window, scale)
+        if self._allow_varlen and not changes and _suits_varlen(queries, values):
+            self._varlen = self._varlen or VarlenAttention(self._branches, queries.device)
+            return self._varlen(queries, keys, values, window, scale)
+        self._masked = self._masked or _masked_backend(self._branches, queries.device)
+        return self._masked(queries, keys, values, window, scale, changes)
 
 
 class VarlenAttention:
@@ -100,7 +118,13 @@ class BlockMaskAttention:
         self.blocks = [_Block(block_branches, device) for block_branches in _split_into_blocks(branches)]
 
     def __call__(
-        self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None, scale: float | None
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        window: int | None,
+        scale: float | None,
+        changes: ScoreChanges | None = None,
     ) -> Tensor:
         heads, kv_heads = len(queries), len(keys)
         queries_by_block = queries.split([block.query_count for block in self.blocks], 1)
@@ -108,13 +132,13 @@ class BlockMaskAttention:
         for block, block_queries in zip(self.blocks, queries_by_block, strict=True):
             # In a small block, the heads that share a KV head are folded into the query axis, for larger matmuls.
             folded_heads = heads // kv_heads if block.query_count < 2 * ENOUGH_QUERIES else 1
-            output = functional.scaled_dot_product_attention(
+            output = _attend(
                 block_queries.reshape(1, heads // folded_heads, folded_heads * block.query_count, -1),
                 block.select(keys),
                 block.select(values),
-                attn_mask=block.mask(window, queries.dtype, folded_heads),
-                scale=scale,
-                enable_gqa=heads != folded_heads * kv_heads,
+                block.mask(window, queries.dtype, folded_heads),
+                scale,
+                changes,
             )
             outputs.append(output.reshape(heads, block.query_count, -1).transpose(0, 1))
         return torch.cat(outputs)
@@ -134,7 +158,13 @@ class BatchedDecodeAttention:
         self._masks: dict[tuple[int | None, int], Tensor] = {}
 
     def __call__(
-        self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None, scale: float | None
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        window: int | None,
+        scale: float | None,
+        changes: ScoreChanges | None = None,
     ) -> Tensor:
         heads, nodes, _ = queries.shape
         block_count, folded_heads = len(self._blocks), heads // len(keys)
@@ -148,7 +178,7 @@ class BatchedDecodeAttention:
             masks = [self._padded_mask(block, window, queries.dtype) for block in self._blocks]
             self._masks[window, folded_heads] = torch.stack(masks)[:, None].repeat(1, 1, folded_heads, 1)
         mask = self._masks[window, folded_heads]
-        output = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+        output = _attend(queries, keys, values, mask, scale, changes)
         return output.reshape(block_count, heads, self._block_queries, -1).transpose(1, 2).flatten(0, 1)[:nodes]
 
     def _padded_mask(self, block: "_Block", window: int | None, dtype: torch.dtype) -> Tensor:
@@ -157,11 +187,45 @@ class BatchedDecodeAttention:
         return functional.pad(mask, (0, 0, 0, self._block_queries - block.query_count))
 
 
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None, changes: ScoreChanges | None
+) -> Tensor:
+    """Attend within blocks, [blocks, heads, length, head_dim]. Heads may be folded into the queries' length."""
+    if changes is None:
+        is_grouped = queries.shape[1] != keys.shape[1]
+        return functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=is_grouped)
+    arguments = (queries, keys, values, mask, scale or queries.shape[-1] ** -0.5, *changes)
+    if torch.is_grad_enabled():  # Keeping every block's scores would take memory quadratic in the length.
+        return checkpoint(_attend_explicitly, *arguments, use_reentrant=False)
+    return _attend_explicitly(*arguments)
+
+
+def _attend_explicitly(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    blocks, kv_heads, slots, head_dim = keys.shape
+    scores = (queries.reshape(blocks, kv_heads, -1, head_dim) @ keys.mT).float() * scale
+    if softcap:
+        scores = (scores / softcap).tanh() * softcap
+    scores = scores.view(*queries.shape[:-1], slots) + mask
+    output = scores.softmax(-1).to(values.dtype).view(blocks, kv_heads, -1, slots) @ values
+    if sinks is not None:  # The keys' share of the weight is exp(total) / (exp(total) + exp(sink)).
+        totals = scores.logsumexp(-1).view(blocks, len(sinks), -1)
+        output = output * (totals - sinks[:, None]).sigmoid().view(blocks, kv_heads, -1, 1).to(values.dtype)
+    return output.view(*queries.shape[:-1], -1)
+
+
 def _suits_varlen(queries: Tensor, values: Tensor) -> bool:
     return queries.is_cuda and varlen_supported(queries.device, values.dtype, queries.shape[-1], values.shape[-1])
 
 
-def _masked_backend(branches: Sequence[Branch], device: torch.device) -> Backend:
+def _masked_backend(branches: Sequence[Branch], device: torch.device) -> BlockMaskAttention | BatchedDecodeAttention:
     backend = BlockMaskAttention(branches, device)
     slot_counts = [len(block.slots) for block in backend.blocks]
     is_decoding = all(len(branch.tokens) == 1 for branch in branches)

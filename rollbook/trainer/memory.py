@@ -195,7 +195,6 @@ def with_activations(footprint: Footprint, policy: "LanguagePolicy") -> Footprin
     logit_bytes = policy.vocab_size * footprint.element_size
     # The backward pass of a checkpointed layer holds its activations and their gradients, beside every layer's input.
     checkpointed = 2 * decoder_bytes / layer_count + layer_count * policy.hidden_size * footprint.element_size
-    checkpointed += 0 if policy.shares_prefixes else 2 * logit_bytes
     return replace(footprint, activations=decoder_bytes + logit_bytes, checkpointed_activations=checkpointed)
 
 
@@ -226,9 +225,12 @@ def engine_bytes(config: Config, policy: Policy, parameter_count: int, groups: S
     """
     if not methods.runs_torch_engine(config) or not is_language_model(policy):
         return math.inf
-    tokens = sum(len(record.tokens) for group in groups for record in group.experiences)
-    kv_cache = tokens * devices.kv_bytes_per_token(policy.module.config.get_text_config(), policy.dtype.itemsize)
-    return 3 * kv_cache + config.launcher.explorers * (parameter_count * policy.dtype.itemsize + ENGINE_WORKING_BYTES)
+    text_config, element_size = policy.module.config.get_text_config(), policy.dtype.itemsize
+    lengths = [len(record.tokens) for group in groups for record in group.experiences]
+    cache = sum(lengths) * devices.kv_bytes_per_token(text_config, element_size)
+    # The engine keeps two recurrent states for each sequence, and the factor below covers its pools' growth.
+    cache += 2 * len(lengths) * devices.state_bytes_per_sequence(text_config, element_size)
+    return 3 * cache + config.launcher.explorers * (parameter_count * element_size + ENGINE_WORKING_BYTES)
 
 
 def count_parameters(model: torch.nn.Module) -> int:

@@ -18,7 +18,9 @@ PROMPT = [1, 4, 7, 16, 8, 2, 5]
 
 def generate(engine, requests):
     async def together():
-        return await asyncio.gather(*map(engine.generate, requests))
+        generations = asyncio.gather(*map(engine.generate, requests))
+        # A lost engine answers no request, so its error must end the wait.
+        return await next(asyncio.as_completed([generations, engine.watch()]))
 
     return asyncio.run(together())
 
@@ -102,7 +104,7 @@ def test_a_late_request_joins_the_batch_and_an_aborted_one_returns_what_it_has()
     assert 4 <= len(aborted.tokens) < 10
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gemma2_softcap"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "cohere_logit_scale"])
 def test_a_sync_mid_request_leaves_no_cache_and_each_token_names_its_version(architecture, tmp_path):
     old, new, path = tiny.model(architecture), tiny.model(architecture, seed=1), tmp_path / "weights"
     weights = tiny.published(new, path, 3)

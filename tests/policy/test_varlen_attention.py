@@ -52,7 +52,7 @@ def passes_trial(head_dim=8):
 @pytest.mark.parametrize("architecture", tiny.ON_THE_TREE)
 def test_packed_branches_give_the_plain_models_logprobs_and_gradients(architecture, monkeypatch):
     install(cpu_kernel, monkeypatch)
-    monkeypatch.setattr(tree_attention, "_masked_backend", tree_attention.VarlenAttention)
+    monkeypatch.setattr(tree_attention, "_suits_varlen", lambda *_: True)
     policy, plain, requests = tiny.policy(architecture), tiny.model(architecture), many()
     assert policy.shares_prefixes
     generations = generate(TorchEngine(tiny.policy(architecture)), requests)

@@ -14,7 +14,7 @@ from rollbook.policy import GamePolicyConfig, LanguagePolicyConfig, prefix_tree
 from rollbook.trainer.dist_context import DistContext, full_tensor
 from rollbook.trainer.learner import Learner, NonFiniteError
 from tests import tiny
-from tests.policy import checkpoints, tiny_vlm
+from tests.policy import checkpoints, families, tiny_vlm
 from tests.project import PLUGINS, forks
 from tests.records import record
 from tests.trainer.test_learner import groups
@@ -52,6 +52,8 @@ CASES = {
     "fewer records than ranks": {"algorithm": "sft", "batch": single},
     "the same, coupled": {"algorithm": "gspo", "batch": single},
     "lora": {"algorithm": {"name": "grpo", "kl_coef": 0.1}, "model": {"lora": LoraConfig(rank=2)}},
+    "a hybrid model, checkpointed": {"folder": "hybrid", "trainer": {"gradient_checkpointing": True}},
+    "attention sinks": {"folder": "sinks", "trainer": {"micro_batch_tokens": 25}},
     "the plain path": {"policy": LanguagePolicyConfig(share_prefixes=False)},
     "an image on one rank": {"folder": "vlm", "batch": with_one_image},
     "the same, on the plain path": {
@@ -110,6 +112,8 @@ def as_rank(variables, folders, results):
 def folders(tiny_model, tmp_path_factory):
     return {
         "text": tiny_model,
+        "hybrid": checkpoints.save_qwen3_5(tmp_path_factory.mktemp("hybrid")),
+        "sinks": checkpoints.save(families.model("gpt_oss"), tmp_path_factory.mktemp("sinks")),
         "vlm": tiny_vlm.save("idefics3", tmp_path_factory.mktemp("vlm")),
         "experts": checkpoints.save(
             checkpoints.with_untrained_end(tiny.model("qwen3_moe")), tmp_path_factory.mktemp("experts")

@@ -99,7 +99,7 @@ def test_the_probe_decides_alike_on_rounded_weights(architecture):
         parameter.data = parameter.data.bfloat16()
     addresses = [parameter.data_ptr() for parameter in model.parameters()]
     policy = tiny.LanguagePolicy(model, tiny.ChatTokenizer(tiny.tokenizer()), dtype=torch.bfloat16)
-    assert policy.shares_prefixes == (architecture in tiny.ON_THE_TREE)
+    assert policy.shares_prefixes == (architecture not in tiny.OFF_THE_TREE)
     assert [parameter.data_ptr() for parameter in model.parameters()] == addresses
 
 

@@ -38,8 +38,7 @@ class BurstDecoder:
     def __init__(self, policy: LanguagePolicy, max_batch: int, use_graphs: bool, use_compiler: bool) -> None:
         self._policy, self.uses_graphs, self._use_compiler = policy, use_graphs, use_compiler
         self._decoder, self._device = prefix_tree.decoder_of(policy.module), policy.module.device
-        self._head = policy.module.get_output_embeddings()
-        self._vocab_size: int = self._head.out_features
+        self._vocab_size: int = policy.module.get_output_embeddings().out_features
         self._draw = compiling.compiled(sampler.draw) if use_compiler else sampler.draw
         self._passes: dict[tuple[int, SamplingParams], Callable[[], None]] = {}
         self._graph_memory: object = None
@@ -125,7 +124,7 @@ class BurstDecoder:
                 use_cache=False,
                 paged=paged_attention.PagedBatch(self._addresses, self._starts[:rows], self._lengths[:rows]),
             ).last_hidden_state[0]
-        logits = mask_unsampleable(self._head(hidden), sampling)
+        logits = mask_unsampleable(self._policy.head(hidden), sampling)
         self._tokens[:rows], self._logprobs[:rows] = self._draw(logits, self._temperature, self._noise[:rows])
 
     @contextmanager

@@ -54,7 +54,7 @@ class TorchEngine(LanguageEngine):
         if policy.shares_prefixes and (self._device.type == "cuda" if use_bursts is None else use_bursts):
             self._thread.submit(self._start_with_bursts, samplings).result()
         else:
-            self._runner, self._scheduler = ModelRunner(policy), Scheduler(self._current_limits())
+            self._runner, self._scheduler = ModelRunner(policy), self._new_scheduler()
 
     async def generate(self, request: Request) -> Generation:
         sequence = Sequence(SequenceState(request, self, self._policy.vocab_size), self._policy)
@@ -92,7 +92,7 @@ class TorchEngine(LanguageEngine):
         """Free the KV cache and all activations. The weights and the CUDA graphs stay."""
         async with self._lock:
             self._scheduler.reset()
-            await self._on_thread(self._runner.pool.free)
+            await self._on_thread(self._runner.free)
 
     async def wake(self) -> None:
         async with self._lock:
@@ -152,13 +152,16 @@ class TorchEngine(LanguageEngine):
         self._resize(limits)
         return True
 
+    def _new_scheduler(self, burst_steps: int = 0) -> Scheduler:
+        return Scheduler(self._current_limits(), burst_steps, keeps_states=self._policy.has_tree_recurrence)
+
     def _current_limits(self) -> Limits:
         """Size the cache by the memory that is free now. Keep the batch size that the CUDA graphs were built for."""
         return replace(self._sizing.limits(self._policy), max_batch=self._max_batch)
 
     def _resize(self, limits: Limits) -> None:
         self._scheduler.reset(limits)
-        self._runner.pool.free()
+        self._runner.free()
         self._runner.pool.limit(limits.cache_tokens)
 
     def _fail(self, error: Exception) -> None:
@@ -175,7 +178,7 @@ class TorchEngine(LanguageEngine):
         decoder = startup.choose_burst_decoder(self._policy, self._max_batch, samplings)
         torch.cuda.empty_cache()
         self._runner = ModelRunner(self._policy, decoder)
-        self._scheduler = Scheduler(self._current_limits(), bursts.STEPS if decoder else 0)
+        self._scheduler = self._new_scheduler(bursts.STEPS if decoder else 0)
 
     async def _on_thread(self, function: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._thread.submit(function))

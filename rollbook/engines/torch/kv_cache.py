@@ -10,6 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from rollbook.engines.torch.state_cache import StateRows
+
 ROOT = -1  # The parent of a sequence's first token.
 SMALLEST_SIZE = 1024
 
@@ -27,6 +29,7 @@ class PrefixCache:
         self._releases = 0
         self.is_computed = np.zeros(0, np.bool_)  # Whether the model has filled each slot yet.
         self.in_use = 0  # Slots that a running sequence holds.
+        self.states = StateRows()  # The few slots that also have a recurrent state, in a hybrid model.
 
     @property
     def size(self) -> int:
@@ -136,6 +139,7 @@ class PrefixCache:
         for slot in reversed(slots.tolist()):
             del self._children[self._edges.pop(slot)]
             self._free.append(slot)
+            self.states.discard(slot)
 
 
 class KVPool:

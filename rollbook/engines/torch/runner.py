@@ -11,10 +11,13 @@ import torch
 
 from rollbook.engines.torch import sampler
 from rollbook.engines.torch.kv_cache import KVPool
+from rollbook.engines.torch.padded import PaddedDecoder
 from rollbook.engines.torch.sequence import Burst, Sample, Sequence, TreePass, noise_for
+from rollbook.engines.torch.state_cache import StatePool
 from rollbook.policy.causal_lm import LanguagePolicy
 from rollbook.policy.devices import to_device
 from rollbook.policy.sampling import SamplingParams, mask_unsampleable
+from rollbook.policy.tree_recurrence import StateCache
 
 if TYPE_CHECKING:
     from rollbook.engines.torch.bursts import BurstDecoder
@@ -23,7 +26,12 @@ if TYPE_CHECKING:
 class ModelRunner:
     def __init__(self, policy: LanguagePolicy, bursts: "BurstDecoder | None" = None) -> None:
         self._policy, self._bursts, self._device = policy, bursts, policy.module.device
-        self.pool = KVPool()
+        self.pool, self.states = KVPool(), StatePool()
+        self._padded = None if policy.shares_prefixes else PaddedDecoder(policy)
+
+    def free(self) -> None:
+        self.states = StatePool()
+        self.pool.free()
 
     @torch.inference_mode()
     def run(self, batch: TreePass | Burst) -> list[Sample]:
@@ -32,41 +40,22 @@ class ModelRunner:
         if isinstance(batch, Burst):
             assert self._bursts
             return _sample_by_params(batch.sequences, functools.partial(self._bursts.decode, self.pool))
-        logits, rows = self._on_tree(batch) if self._policy.shares_prefixes else self._one_at_a_time(batch)
+        logits, rows = self._padded.next_logits(batch.sequences) if self._padded else self._on_tree(batch)
         return _sample_by_params(batch.sequences, functools.partial(self._sample, logits, rows))
 
     def _on_tree(self, batch: TreePass) -> tuple[torch.Tensor, dict[Sequence, int]]:
         """Return the logits of the distinct sequences, and each sequence's row of them."""
         write = functools.partial(self.pool.write, to_device(np.array(list(batch.rows)), self._device))
         branches, media = [branch for _, branch in batch.branches], [sequence.media for sequence, _ in batch.branches]
-        hidden = self._policy.hidden_states(branches, media, write)
+        self.states.size = batch.state_pool_size
+        state_cache = StateCache(self.states, batch.state_reads, batch.state_writes)
+        hidden = self._policy.hidden_states(branches, media, write, state_cache)
         last_rows = np.array([batch.rows[sequence.last_slot] for sequence in batch.sequences], np.int64)
         distinct, rows = np.unique(last_rows, return_inverse=True)
         if not len(distinct):  # The pass has ended inside a long prompt.
             return hidden[:0], {}
-        logits = self._policy.module.get_output_embeddings()(hidden[to_device(distinct, self._device)])
+        logits = self._policy.head(hidden[to_device(distinct, self._device)])
         return logits, dict(zip(batch.sequences, rows.tolist(), strict=True))
-
-    def _one_at_a_time(self, batch: TreePass) -> tuple[torch.Tensor, dict[Sequence, int]]:
-        logits = [self._hf_forward(sequence) for sequence in batch.sequences]
-        rows = {sequence: row for row, sequence in enumerate(batch.sequences)}
-        return torch.stack(logits) if logits else torch.empty(0), rows
-
-    def _hf_forward(self, sequence: Sequence) -> torch.Tensor:
-        """Return the next token's logits by the model's own forward pass, with the model's own kind of cache."""
-        model, cache = self._policy.module, sequence.model_state.get("cache", {})
-        tokens, media = (sequence.tokens[-1:], ()) if cache else (sequence.tokens, sequence.media)
-        arguments = self._policy.forward_kwargs(np.array(tokens), media) | cache
-        if model._supports_logits_to_keep():
-            arguments["logits_to_keep"] = 1
-        # Models with several rows of position ids keep the last sequence's shift on themselves, not in its cache.
-        model.base_model.rope_deltas = sequence.model_state.get("rope_deltas")
-        output = model(**arguments, use_cache=True)
-        # The cache's name depends on the architecture and on the release of transformers.
-        cache = {name: value for name, value in output.items() if name in ("cache", "past_key_values", "cache_params")}
-        sequence.model_state = {"cache": cache, "rope_deltas": model.base_model.rope_deltas}
-        logits: torch.Tensor = output.logits[0, -1]
-        return logits
 
     def _sample(
         self, logits: torch.Tensor, rows: dict[Sequence, int], sequences: list[Sequence], sampling: SamplingParams

@@ -13,6 +13,7 @@ import numpy as np
 
 from rollbook.engines.torch.kv_cache import PrefixCache
 from rollbook.engines.torch.sequence import Burst, Sample, Sequence, TreePass
+from rollbook.engines.torch.state_cache import ROWS_PER_SEQUENCE
 from rollbook.policy import devices
 from rollbook.policy.causal_lm import LanguagePolicy
 from rollbook.policy.prefix_tree import Branch
@@ -35,6 +36,7 @@ LARGEST_PREFILL = 8192
 BYTES_PER_LOGIT = 16  # While a token is sampled: the logits, their float32 copies, and a share of top-p's sort.
 WORKING_SHARE = 0.1  # The logits get this share of the free memory, and a prefill's activations get as much.
 CACHE_SHARE = 0.75
+STATE_SHARE = 0.5  # Recurrent states may take this much of the cache's share.
 
 
 @dataclass(frozen=True)
@@ -58,19 +60,27 @@ class Sizing:
     def limits_within(self, policy: LanguagePolicy, available: int) -> Limits:
         config, element_size = policy.module.config.get_text_config(), policy.dtype.itemsize
         rows = int(WORKING_SHARE * available / (BYTES_PER_LOGIT * policy.vocab_size))
-        slots = int(CACHE_SHARE * available / devices.kv_bytes_per_token(config, element_size))
+        cache_bytes = CACHE_SHARE * available
+        state_bytes = ROWS_PER_SEQUENCE * devices.state_bytes_per_sequence(config, element_size)
+        if state_bytes:
+            rows = min(rows, int(STATE_SHARE * cache_bytes / state_bytes))
+        max_batch = self.max_batch or max(1, min(rows, self.concurrency, LARGEST_BATCH))
+        slots = int((cache_bytes - max_batch * state_bytes) / devices.kv_bytes_per_token(config, element_size))
         prefill = int(WORKING_SHARE * available / devices.prefill_bytes_per_token(config, element_size))
         return Limits(
-            max_batch=self.max_batch or max(1, min(rows, self.concurrency, LARGEST_BATCH)),
+            max_batch=max_batch,
             cache_tokens=self.cache_tokens or max(1, slots),
             prefill_tokens=max(256, min(prefill, LARGEST_PREFILL)) if policy.shares_prefixes else None,
         )
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, burst_steps: int = 0) -> None:
-        """With `burst_steps`, sequences decode in bursts of that many tokens once they are prefilled."""
-        self.limits, self._burst_steps = limits, burst_steps
+    def __init__(self, limits: Limits, burst_steps: int = 0, keeps_states: bool = False) -> None:
+        """With `burst_steps`, sequences decode in bursts of that many tokens once they are prefilled.
+
+        `keeps_states` is for a model with recurrent layers, whose sequences resume only at a slot that has a state.
+        """
+        self.limits, self._burst_steps, self._keeps_states = limits, burst_steps, keeps_states
         self.cache = PrefixCache(limits.cache_tokens)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
@@ -180,24 +190,62 @@ class Scheduler:
         batch = TreePass(self.cache.size)
         budget = self.limits.prefill_tokens or 2**62
         context_budget = CONTEXT_PER_PREFILL_TOKEN * budget
+        reached: dict[Sequence, int] = {}  # the last slot that this pass fills for each sequence
+        forks: list[int] = []  # the slots at which a sequence leaves a cached prefix that has no state there
         for sequence in sequences:
             path = sequence.path
             if path[-1] in batch.rows:
                 batch.sequences.append(sequence)
+                reached[sequence] = sequence.last_slot
                 continue
             if len(batch.rows) >= budget or context_budget <= 0:
                 continue
             # The last token is computed even if its keys are cached, since its logits are not.
-            start = sequence.computed + int(np.count_nonzero(self.cache.is_computed[path[sequence.computed : -1]]))
-            while path[start] in batch.rows:
-                start += 1
+            cached = sequence.computed + int(np.count_nonzero(self.cache.is_computed[path[sequence.computed : -1]]))
+            start = self._first_to_compute(path, cached, batch)
             end = min(len(path), start + budget - len(batch.rows))
             batch.branches.append((sequence, Branch(path[:end], np.array(sequence.tokens[start:end]))))
             batch.rows.update(zip(path[start:end].tolist(), itertools.count(len(batch.rows))))
             context_budget -= end
+            reached[sequence] = int(path[end - 1])
+            if start < cached <= end:
+                forks.append(int(path[cached - 1]))
             if end == len(path):
                 batch.sequences.append(sequence)
+        if self._keeps_states:
+            self._assign_states(batch, reached, forks)
         return batch
+
+    def _first_to_compute(self, path: np.ndarray, cached: int, batch: TreePass) -> int:
+        """Return where on its path a sequence starts in this pass, given that `cached` slots have keys and values."""
+        if self._keeps_states:
+            start = len(path) - 1
+            while start and path[start - 1] not in batch.rows and path[start - 1] not in self.cache.states.row_of:
+                start -= 1
+            return start
+        while path[cached] in batch.rows:
+            cached += 1
+        return cached
+
+    def _assign_states(self, batch: TreePass, reached: dict[Sequence, int], forks: list[int]) -> None:
+        """Choose the rows of the recurrent states that the pass reads and writes.
+
+        A running sequence's state moves along with it, and stays behind when it finishes, for the episode's next turn.
+        A state is also kept at each fork, such as the end of a system prompt, since other requests will fork there too.
+        """
+        states = self.cache.states
+        states.grow(ROWS_PER_SEQUENCE * min(1 << (len(self.running) - 1).bit_length(), self.limits.max_batch))
+        parents = [int(branch.path[branch.prefix_length - 1]) for _, branch in batch.branches if branch.prefix_length]
+        batch.state_reads = {slot: states.use(slot) for slot in parents if slot in states.row_of}
+        previous_slots = [sequence.state_slot for sequence in reached if sequence.state_slot is not None]
+        for sequence, slot in reached.items():
+            sequence.state_slot = slot
+        needed = {sequence.state_slot for sequence in self.running if sequence.state_slot is not None} | set(forks)
+        for slot in previous_slots:
+            if slot not in needed:
+                states.discard(slot)
+        batch.state_writes = {slot: states.assign(slot, needed) for slot in [*forks, *reached.values()]}
+        batch.state_pool_size = states.size
 
 
 def _extended(path: np.ndarray, slots: list[int]) -> np.ndarray:

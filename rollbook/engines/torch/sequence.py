@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ from rollbook.engines.torch.sampler import gumbel_noise
 from rollbook.policy.causal_lm import LanguagePolicy
 from rollbook.policy.prefix_tree import Branch
 from rollbook.policy.sampling import SamplingParams
+
+if TYPE_CHECKING:
+    from rollbook.engines.torch.padded import ModelCache
 
 _PRIVATE_ROOTS = itertools.count(ROOT - 1, -1)
 
@@ -36,7 +39,9 @@ class Sequence:
         self.path = np.empty(0, np.int64)  # The slot of each token that has one.
         self.reserved: list[int] = []  # Slots for the tokens of the next burst.
         self.computed = 0  # This many slots of the path are known to be filled.
-        self.model_state: dict[str, Any] = {}  # A model that is not on the prefix tree keeps its own cache here.
+        self.state_slot: int | None = None  # The slot whose recurrent state this sequence will continue from.
+        self.model_cache: ModelCache | None = None  # A model that is not on the prefix tree has its own kind of cache.
+        self.cache_row = 0
 
     @property
     def last_slot(self) -> int:
@@ -65,6 +70,9 @@ class TreePass:
     branches: list[tuple[Sequence, Branch]] = field(default_factory=list)
     rows: dict[int, int] = field(default_factory=dict)  # The row in this pass of each slot that it fills.
     sequences: list[Sequence] = field(default_factory=list)  # Those that reach their last token, and sample one more.
+    state_pool_size: int = 0
+    state_reads: dict[int, int] = field(default_factory=dict)  # The row of each slot whose recurrent state it reads.
+    state_writes: dict[int, int] = field(default_factory=dict)
 
 
 @dataclass

@@ -34,6 +34,9 @@ def choose_burst_decoder(
 ) -> bursts.BurstDecoder | None:
     """Return the first candidate that passes its checks with all of `samplings`, or None if every candidate fails."""
     checks.ScoringCheck(policy, with_gradients=False).choose_attention()  # Prefill relies on it.
+    if policy.path.paging_obstacle:
+        log.info("Decoding uses neither paged attention nor CUDA graphs, because %s.", policy.path.paging_obstacle)
+        return None
     for name, (use_graphs, use_compiler) in CANDIDATES.items() if policy.shares_prefixes else ():
         decoder = bursts.BurstDecoder(policy, max_batch, use_graphs, use_compiler)
         if checks.run_check(f"Decoding with {name}", functools.partial(_check, policy, decoder, max_batch, samplings)):

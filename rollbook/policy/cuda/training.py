@@ -39,6 +39,8 @@ class FastTraining:
         trial = ScoringCheck(self._policy, with_gradients=True)
         trial.choose_attention()
         switches = {"a fused output head": self._use_fused_head, "compiled layers": self._use_compiled_layers}
+        if self._policy.has_tree_recurrence:  # The segments differ in every micro-batch, and would each be compiled.
+            del switches["compiled layers"]
         enabled = []
         for name, switch in switches.items() if self._policy.shares_prefixes else ():
             switch(True)
@@ -50,8 +52,7 @@ class FastTraining:
         return enabled
 
     def _use_fused_head(self, enabled: bool) -> None:
-        head = self._policy.module.get_output_embeddings()
-        self._policy.fused_head = FusedHead(head, self._policy.vocab_size) if enabled else None
+        self._policy.fused_head = FusedHead(self._policy.head, self._policy.vocab_size) if enabled else None
 
     def _use_compiled_layers(self, enabled: bool) -> None:
         self._is_compiled = enabled

@@ -200,7 +200,7 @@ def test_on_policy_the_pairwise_gradient_is_parallel_to_opmds():
     assert torch.cosine_similarity(*gradients, dim=0) > 1 - 1e-5
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2_softcap"])
+@pytest.mark.parametrize("architecture", ["llama", "cohere_logit_scale"])
 def test_the_entropy_bonus_is_that_of_the_whole_distribution(architecture):
     records, model = batch(), tiny.model(architecture)
     logits = torch.cat(
