@@ -13,8 +13,16 @@ MIN_GUESSES = 3  # This many different answers in a row are guesses. Of two, the
 MAX_VISIBLE_LENGTH = 100_000  # characters at the end of the text after the thinking
 
 _THINKING_TAG = r"(?:seed:)?(?:think|thinking|thought|reasoning)"
-_THINKING_START = re.compile(rf"<{_THINKING_TAG}>|\[THINK\]|<\|begin_of_thought\|>|<\|channel\|>analysis", re.I)
-_THINKING_END = re.compile(rf"</{_THINKING_TAG}>|\[/THINK\]|<\|end_of_thought\|>|<\|channel\|>final", re.I)
+_THINKING_START = re.compile(
+    rf"<{_THINKING_TAG}>|\[THINK\]|<\|begin_of_thought\|>|<\|channel\|>analysis"
+    r"|<\|channel>thought|to=self<\|message\|>|<\|content_thinking\|>",
+    re.I,
+)
+_THINKING_END = re.compile(
+    rf"</{_THINKING_TAG}>|\[/THINK\]|<\|end_of_thought\|>|<\|channel\|>final"
+    r"|<channel\|>|to=user<\|message\|>|<\|content_text\|>",
+    re.I,
+)
 _SPECIAL_TOKEN = re.compile(r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|</s>|<eos>|<end_of_turn>|</(?!answer)[a-z_]{2,20}>")
 _MARKUP = re.compile(r"</?(?:b|i|u|em|strong)>|(?<![^\s*])~~[^\s~](?:[^~\n]{0,200}[^\s~])?~~(?![^\s.,*])")
 _DISPLAY_MATH = re.compile(r"(?<!\\)\\\[(?:(?!\\[\[\]]).){1,2000}+\\\]|\$\$[^$]{1,2000}+\$\$", re.S)

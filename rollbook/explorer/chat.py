@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rollbook import media
+from rollbook.buffer import conversation
 from rollbook.engines.base import Generation, LanguageEngine, Request
 from rollbook.experience import Experience, require_finite
 from rollbook.explorer import token_history
@@ -21,6 +22,20 @@ from rollbook.policy.tokenizer import ChatTokenizer, abridge
 from rollbook.policy.tool_calls import ToolCall
 from rollbook.policy.vision import media_io
 from rollbook.utils.concurrency import in_thread
+
+
+class _Call(NamedTuple):
+    """One call to the model, with what its record says about the conversation."""
+
+    request: Request
+    messages: list[Message]  # They do not include the prefill.
+    new_text: str  # the text of the messages that this call added
+    prefill: str
+    thinking_marker: str  # It is empty unless the prompt ends by opening the thinking.
+
+    def whole_turn(self, response: str) -> str:
+        """Return the response after the part of its turn that is in the prompt."""
+        return (self.prefill or self.thinking_marker) + response
 
 
 class Chat(EpisodeSession):
@@ -36,6 +51,7 @@ class Chat(EpisodeSession):
         self._engine = engine
         self._records: list[Experience] = []
         self._previous_turn: token_history.PreviousTurn | None = None
+        self._conversation: conversation.Conversation | None = None  # the last call's, as its record stores it
         self._initial_message_count = 0  # The first prompt's messages are never dropped.
         self._dropped_turns = 0
         self._last_turn = ""  # the last response, after the part of its turn that was in the prompt
@@ -86,38 +102,29 @@ class Chat(EpisodeSession):
 
     async def _send(self, new_messages: list[Message]) -> str:
         messages, prompt = await self._prepare(new_messages)
-        request = self._request(prompt)
         loaded_messages = messages[len(messages) - len(new_messages) :]
         new_text = "\n\n".join(text_of(message, media_io.MARKERS) for message in loaded_messages)
-        if limit := self._exceeded_limit(prompt.length):
-            nothing_sampled = Generation([], [], [], "length", limit)
-            self._record(request, nothing_sampled, abridge(new_text) if prompt.overflows else new_text)
-            raise Truncated
-        generation = await self._generate(request, new_text)
-        record = self._record(request, generation, new_text)
         prefill = self._engine.tokenizer.template.inline_text(messages.pop()) if prompt.is_prefilled else ""
-        message = self._read_turn(prompt, prefill)
+        call = _Call(self._request(prompt), messages, new_text, prefill, thinking.opened_by(prompt.text))
+        if limit := self._exceeded_limit(prompt.length):
+            if prompt.overflows:
+                call = call._replace(messages=[], new_text=abridge(new_text), prefill="")
+            self._record(call, Generation([], [], [], "length", limit))
+            raise Truncated
+        generation = await self._generate(call)
+        record = self._record(call, generation)
         if generation.finish_reason != "stop":
             raise Truncated
+        self._last_turn = call.whole_turn(record.response)
+        # Without its opening marker, thinking that never ends would pass for an answer.
+        content = self._last_turn if "unclosed_thinking" in record.info else prefill + record.response
+        message = {"role": "assistant", "content": content}
         self.messages[:] = [*messages, message]
         sampled = generation.tokens
         if generation.stop_reason != record.stop_reason:  # The template writes its end-of-turn token itself.
             sampled = sampled[:-1]
         self._previous_turn = token_history.PreviousTurn(prompt, sampled, record.response, message) if sampled else None
         return record.response
-
-    def _read_turn(self, prompt: token_history.Prompt, prefill: str) -> Message:
-        """Return the last response as a message, and note in its record what the response alone does not show."""
-        record = self._records[-1]
-        content = prefill + record.response
-        self._last_turn = content if prefill else thinking.opened_by(prompt.text) + content
-        facts: dict[str, object] = {"prefill": prefill} if prefill else {}
-        if thinking.is_unclosed(self._last_turn):
-            facts["unclosed_thinking"] = True
-            content = self._last_turn  # Without its opening marker, the thinking would pass for an answer.
-        if facts:
-            self._records[-1] = record.replace(info=record.info | facts)
-        return {"role": "assistant", "content": content}
 
     async def _prepare(self, new_messages: list[Message]) -> tuple[list[Message], token_history.Prompt]:
         """Return the conversation with the new messages, and its prompt. Images and videos are read in a thread."""
@@ -164,27 +171,27 @@ class Chat(EpisodeSession):
             return "max_prompt_tokens"
         return "max_model_len" if prompt_length >= self._engine.max_model_len else None
 
-    async def _generate(self, request: Request, new_text: str) -> Generation:
+    async def _generate(self, call: _Call) -> Generation:
         """Run a request. If this call is cancelled, abort the request and record what was sampled until then."""
-        generating = asyncio.ensure_future(self._engine.generate(request))
+        generating = asyncio.ensure_future(self._engine.generate(call.request))
         try:
             return await asyncio.shield(generating)
         except asyncio.CancelledError:
             while not generating.done():  # The engine may not have the request yet, and another cancellation may come.
-                self._engine.abort(request)
+                self._engine.abort(call.request)
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.wait([generating], timeout=0.01)
             try:
-                self._record(request, generating.result(), new_text)
+                self._record(call, generating.result())
             except Exception as error:
                 self._engine_failed(error)
             raise
         except Exception as error:
             raise self._engine_failed(error) from error.__cause__
 
-    def _record(self, request: Request, generation: Generation, new_text: str) -> Experience:
-        """Append and return the record of one model call. `new_text` is the text of the messages that it added."""
-        sampled, stop_reason = generation.tokens, generation.stop_reason
+    def _record(self, call: _Call, generation: Generation) -> Experience:
+        """Append and return the record of one model call."""
+        request, sampled, stop_reason = call.request, generation.tokens, generation.stop_reason
         tokenizer = self._engine.tokenizer
         response = tokenizer.decode(sampled[:-1] if stop_reason == "eos" else sampled)
         if generation.finish_reason == "stop" and stop_reason in request.stop:
@@ -193,6 +200,11 @@ class Chat(EpisodeSession):
                 stop_reason = "eos"
             else:
                 response += stop
+        info = {
+            "dropped_turns": self._dropped_turns,
+            "prefill": call.prefill,
+            "unclosed_thinking": bool(sampled) and thinking.is_unclosed(call.whole_turn(response)),
+        }
         prompt_padding = (len(request.tokens), 0)
         record = Experience(
             tokens=np.array([*request.tokens, *sampled]),
@@ -206,14 +218,17 @@ class Chat(EpisodeSession):
             temperature=request.temperature,
             top_p=request.top_p,
             top_k=request.top_k,
-            prompt=new_text,
+            prompt=call.new_text,
             response=response,
             task_id=self._task_id,
             episode_id=self.episode_id,
             turn=len(self._records),
             inputs=request.inputs,
-            info={"dropped_turns": self._dropped_turns} if self._dropped_turns else {},
+            info={key: value for key, value in info.items() if value},
         )
+        layout = conversation.layout_of(call.messages, self.tools, call.new_text, self._conversation)
+        record = record.replace(message_layout=layout)
+        self._conversation = conversation.conversation_of(record, self._conversation)
         self._records.append(record)
         return record
 

@@ -56,9 +56,14 @@ class ChatTemplate(TemplateProfile):
         super().__init__("".join(source.values()) if isinstance(source, dict) else source, eos_texts, bool(processor))
         self._check_variables()
 
+    def with_variables(self, **variables: object) -> "ChatTemplate":
+        """Return the same template with some variables changed. Those that it never reads are left out."""
+        changed = {name: value for name, value in {**self.variables, **variables}.items() if name in self._words}
+        return ChatTemplate(self._hf_tokenizer, self._processor, self._eos_texts, changed)
+
     def render(self, messages: Sequence[Message], tools: Tools = (), finished: bool = False) -> str:
         """Apply the template, and add the generation prompt unless the conversation is `finished`."""
-        if self._source and any(self._is_rendered(message) for message in messages[:2]):
+        if self._source and any(map(self._is_rendered, messages[:2])):
             return self._extend_rendered(messages, tools, finished)
         try:
             return self._run(self._adapt(messages, tools) if self._source else messages, tools, finished)
@@ -198,8 +203,11 @@ class ChatTemplate(TemplateProfile):
         """Return whether a user's message is a whole prompt to which this template has been applied already."""
         if message["role"] != "user" or not is_only_text(message):
             return False
-        text = text_of(message, {})
-        return text.startswith(self._added_tokens) and bool(self._turn_boundary) and self._turn_boundary in text
+        text, boundary = text_of(message, {}), self._turn_boundary
+        if not re.search(r"<.+>|\[.+\]", boundary) or boundary not in text:  # Any text may hold a plain `Answer:`.
+            return False
+        after_boundary = self.without_thinking_markers(text.rpartition(boundary)[2])
+        return not after_boundary.strip() or text.startswith(self._added_tokens)
 
     def _extend_rendered(self, messages: Sequence[Message], tools: Tools, finished: bool) -> str:
         """Return a prompt that is already rendered as it is, followed by the later turns."""
@@ -214,6 +222,10 @@ class ChatTemplate(TemplateProfile):
         return prompt.rpartition(self._turn_boundary)[0] + later.lstrip()
 
     @cached_property
+    def _words(self) -> set[str]:
+        return set(re.findall(r"\w+", self._source))
+
+    @cached_property
     def _added_tokens(self) -> tuple[str, ...]:
         return tuple(token for token in self._hf_tokenizer.get_added_vocab() if token.strip())
 
@@ -224,12 +236,11 @@ class ChatTemplate(TemplateProfile):
     def _check_variables(self) -> None:
         for name in self.variables.keys() & _RESERVED_VARIABLES:
             raise ConfigError(f"model.chat_template_kwargs cannot set '{name}', because Rollbook sets it.")
-        known = set(re.findall(r"\w+", self._source))
-        for name in sorted(self.variables.keys() - known):
+        for name in sorted(self.variables.keys() - self._words):
             log.warning(
                 "model.chat_template_kwargs sets '%s', which the chat template never reads. %s",
                 name,
-                suggest(name, known),
+                suggest(name, self._words),
             )
 
 

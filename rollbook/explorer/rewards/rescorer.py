@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import Sequence
 
+from rollbook.buffer.conversation import conversations
 from rollbook.config.schema import Config
 from rollbook.data.chat_formats import stored_conversation
 from rollbook.experience import Experience, Task
 from rollbook.explorer.episode import Episode
 from rollbook.explorer.rewards.runner import RewardManager
+from rollbook.policy.messages import is_only_text
 
 
 class Rescorer:
@@ -37,6 +39,9 @@ class Rescorer:
 
 
 def _as_episode(task: Task, records: list[Experience]) -> Episode:
+    rebuilt = conversations(records)
+    if rebuilt and all(map(is_only_text, rebuilt[-1].messages)):  # Only the task still has the prompt's images.
+        return Episode(records[0].episode_id or "", records, list(rebuilt[-1].messages))
     first, *rest = stored_conversation(records)
     initial_messages = task.prompt if isinstance(task.prompt, list) else [first]  # The stored text has no roles.
     return Episode(records[0].episode_id or "", records, [*initial_messages, *rest])
