@@ -156,14 +156,19 @@ class ChatTemplate(TemplateProfile):
         """Put an assistant message's reasoning and calls where the template looks for them."""
         if not is_only_text(message):
             return message
-        text, reasoning = text_of(message, {}), _reasoning_field(message)
+        text, reasoning = text_of(message, {}).removesuffix(self.closing), _reasoning_field(message)
         calls = message.get("tool_calls") or []
+        marker = ""
         if self.thinking and not reasoning and self.thinking.was_opened_before(text):
-            text = (self.opening or self.thinking.open) + text
+            marker = self.opening or self.thinking.open
         if is_answered and not calls and self.tool_syntax and self.needs_parsed_calls:
-            text, parsed = self.tool_syntax.extract(text, tools)
+            remainder, parsed = self.tool_syntax.extract(marker + text, tools)
+            if not parsed:  # The closing marker was a stray one, which came after the calls.
+                remainder, parsed = self.tool_syntax.extract(text, tools)
             calls = [{"function": {"name": call.name or "unknown", "arguments": call.arguments}} for call in parsed]
-            text = text.rstrip()
+            text = remainder.rstrip()
+        else:
+            text = marker + text
         if reasoning and not self.reads_reasoning:
             text, reasoning = self.inline_text({**message, "content": text}), None
         elif self.thinking and self.reads_reasoning and not reasoning:

@@ -79,6 +79,12 @@ class TemplateProfile(ABC):
         """The end of the generation prompt if it opens the thinking, and otherwise empty."""
         return thinking.opened_by(self.generation_prompt)
 
+    @cached_property
+    def closing(self) -> str:
+        """The marker, if any, that the template writes between a response's content and its EOS token."""
+        text = self._render([QUESTION, {"role": "assistant", "content": _ANSWER}], finished=True).partition(_ANSWER)[2]
+        return min((text.partition(eos)[0] for eos in self._eos_texts if eos in text), key=len, default="").strip()
+
     def without_thinking_markers(self, prompt: str) -> str:
         """Return a prompt without the markers at its end that open the thinking or turn it off."""
         if not self.thinking or self.thinking.headers:

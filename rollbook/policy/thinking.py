@@ -26,7 +26,7 @@ class ThinkingSyntax:
         """Return the reasoning that the response begins with, or None if it has none, and the content after it."""
         content = self.open + response if self.was_opened_before(response) else response
         blocks = []
-        while block := re.match(rf"\s*(?:{self.headers})??\s*{self.block}", content):
+        while block := re.match(rf"\s*+(?:{self.headers})??\s*+{self.block}", content):
             blocks.append(re.sub(self.headers, "", block[1]).strip("\n"))
             content = content[block.end() :].lstrip("\n")
         return "\n\n".join(blocks) if blocks else None, re.sub(self.headers, "", content)

@@ -62,7 +62,10 @@ class ChatTokenizer:
     def expand_media_tokens(self, text: str, media: Sequence[MediaItem]) -> str:
         """Return rendered text with each image or video marker replaced by that item's placeholder tokens."""
         if media and not self.processor:
-            raise ConfigError("A message holds an image or a video, but model.path names a text-only model.")
+            raise ConfigError(
+                "A message holds an image or a video, but model.path names a text-only model, "
+                "or one whose processor cannot load without torchvision."
+            )
         return self.processor.expand_media_tokens(text, media) if self.processor else text
 
     def overflow_prefix(self, text: str, limit: int) -> list[int] | None:

@@ -17,7 +17,8 @@ from rollbook.experience import as_json
 from rollbook.policy import thinking
 from rollbook.policy.messages import Tools
 
-_JSON_BODY = r'(?P<body>(?>"(?:[^"\\\n]|\\.)*+"|.)*?)'  # A closing marker inside a JSON string does not end the call.
+# A closing marker inside a JSON string does not end the call.
+_JSON_BODY = r'(?P<body>(?>"(?:[^"\\\n]|\\.)*+"|\\"|.)*?)'
 _TAGGED = r"<tool_call>(?P<body>.*?)(?:</tool_call>|\Z)"  # The last call may lack its closing tag.
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 _PARSE_ERRORS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
@@ -143,7 +144,7 @@ def _read_gemma(match: re.Match[str], _: Tools) -> list[ToolCall]:
     if not match["name"]:
         raise ValueError(usage)
     pieces = match["body"].split('<|"|>')
-    pieces[::2] = [re.sub(r'([{,])\s*([^{}\[\],:"]+):', r'\1"\2":', piece) for piece in pieces[::2]]
+    pieces[::2] = [re.sub(r'([{,])\s*+([^{}\[\],:"]++):', r'\1"\2":', piece) for piece in pieces[::2]]
     pieces[1::2] = [json.dumps(piece, ensure_ascii=False) for piece in pieces[1::2]]
     try:
         arguments = _literal("".join(pieces))

@@ -73,6 +73,12 @@ def test_thinking_that_the_prompt_opened_is_never_a_call():
         assert "tool_calls" not in record.info
 
 
+def test_a_stray_closing_marker_does_not_hide_a_result():
+    response = "<|tool_call>call:lamp{}<tool_call|><channel|><|tool_response>"
+    _, answering = records(chat_tokenizer("gemma4"), AGENT, [response, "No.<turn|>"])
+    assert "bad arguments for lamp" in prompt_of(chat_tokenizer("gemma4"), answering)
+
+
 def test_a_call_keeps_its_sampled_tokens_where_the_template_allows():
     response = '<think>\nHm.\n</think>\n\n<tool_call>{"name":"lamp","arguments":{}}</tool_call>'
     first, second = records(chat_tokenizer("qwen3"), AGENT, [response + END, "No." + END])
@@ -118,7 +124,9 @@ def test_template_variables_are_passed_and_checked(caplog):
 )
 def test_thinking_can_be_prefilled(family, prefill, ending):
     tokenizer = chat_tokenizer(family)
-    rest = "<|end|><|start|>assistant<|channel|>final<|message|>9<|return|>" if family == "gptoss" else f"</think>9{END}"
+    rest = (
+        "<|end|><|start|>assistant<|channel|>final<|message|>9<|return|>" if family == "gptoss" else f"</think>9{END}"
+    )
     [record] = records(tokenizer, "single_turn", [" of 18." + rest], [QUESTION, prefill], reward=PARTS)
     assert prompt_of(tokenizer, record).endswith(ending)
     assert record.info["rewards"] == {"Half of 18.|9": 1}
