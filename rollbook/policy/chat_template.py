@@ -36,7 +36,6 @@ _RESERVED_VARIABLES = {
     "tools",
 }
 _END_OF_PREFILL = "\ue000EndOfPrefill"
-_USE_A_TOOL_TEMPLATE = "Set model.chat_template to one that does, such as configs/tools.jinja or tools_smolvlm.jinja."
 
 
 class ChatTemplate(TemplateProfile):
@@ -109,16 +108,15 @@ class ChatTemplate(TemplateProfile):
             if shows_tools and result["content"] in text:
                 return
             problem = "does not show a tool's result" if shows_tools else "does not show the tools"
-        raise ConfigError(f"The model's chat template {problem.rstrip('.')}. {_USE_A_TOOL_TEMPLATE}")
+        raise ConfigError(
+            f"The model's chat template {problem.rstrip('.')}. "
+            "Set model.chat_template to one that does, such as configs/tools.jinja or tools_smolvlm.jinja."
+        )
 
     def check_tool_syntax(self) -> ToolSyntax:
         """Return the template's tool-call syntax. Raise ConfigError if a call that it writes cannot be read back."""
         if self.tool_syntax:
             return self.tool_syntax
-        if not self.written_call:
-            raise ConfigError(
-                f"The model's chat template does not show how a tool call is written. {_USE_A_TOOL_TEMPLATE}"
-            )
         raise ConfigError(
             f"The model's chat template writes a tool call as {self.written_call!r}, which Rollbook cannot parse. "
             "Write a workflow that parses it, or set model.chat_template to one such as configs/tools.jinja."

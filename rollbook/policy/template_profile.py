@@ -109,7 +109,8 @@ class TemplateProfile(ABC):
     def tool_syntax(self) -> ToolSyntax | None:
         """The syntax that reads back the template's call. If it writes none, the syntax that it mentions."""
         if not self.written_call:
-            return next((syntax for syntax in tool_calls.SYNTAXES if syntax.marker in self._source), None)
+            mentioned = (syntax for syntax in tool_calls.SYNTAXES if syntax.marker in self._source)
+            return next(mentioned, tool_calls.ANY_SYNTAX)
         for syntax in tool_calls.SYNTAXES:
             if syntax.marker in self.written_call and syntax.extract(self.written_call, _TOOLS)[1] == [_CALL]:
                 return syntax

@@ -275,3 +275,15 @@ SYNTAXES = (  # A template's syntax is the first that fits, so the more specific
     ),
     ToolSyntax("Llama JSON", '{"name":', _TAGGED_JSON, _read_json, allows_bare_json=True),
 )
+
+
+class _AnySyntax(ToolSyntax):
+    """Accepts a call in any of the syntaxes, for a template that does not say which one its model has learned."""
+
+    def extract(self, response: str, tools: Tools = ()) -> tuple[str, list[ToolCall]]:
+        readings = [syntax.extract(response, tools) for syntax in SYNTAXES]
+        well_formed = (reading for reading in readings if any(not call.error for call in reading[1]))
+        return next(well_formed, None) or super().extract(response, tools)
+
+
+ANY_SYNTAX = _AnySyntax("any", "", _TAGGED_JSON, _read_json, allows_bare_json=True)

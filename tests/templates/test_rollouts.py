@@ -20,9 +20,10 @@ ARGUMENTS = {"code": "  x = 7", "count": 7, "label": "7", "options": {"dry": Tru
 RESULT = {"state": "lit"}
 
 NO_TOOLS = (
-    "cohere|deepseek_r1|deepseekv3|gemma3?$|idefics|lfm2(_v3)?$|llama3(_1_v2)?$|llava|mistral(_v.)?$|olmo3_think|phi"
+    "cohere|deepseek_r1|deepseekv3|gemma3?$|idefics|llama3(_1_v2)?$|llava|mistral(_v.)?$|olmo3_think|phi"
     "|qwen2(_base|_5_vl)?$|smol"
 )
+LEAVES_CALLS_OUT = "lfm2(_v3)?$"
 NEEDS_PARTS = "idefics|llava|smolvlm$"
 QUOTES_RESULTS = "gptoss|llama3_[12]$"
 # These templates never show the reasoning of a final answer, so its form is taken from the model card.
@@ -113,6 +114,9 @@ def test_a_call_is_run_and_answered_or_the_template_is_refused(family):
         return
     call = {"id": "c00001000", "type": "function", "function": {"name": "lamp", "arguments": ARGUMENTS}}
     message = assistant("", "This needs <tool_call> tags.", tool_calls=[call])
+    if re.match(LEAVES_CALLS_OUT, family):
+        keywords = ", ".join(f"{name}={value!r}" for name, value in ARGUMENTS.items())
+        message = assistant(f"<|tool_call_start|>[lamp({keywords})]<|tool_call_end|>")
     responses = [written(family, tokenizer, turn, TOOLS) for turn in (message, assistant("Lit.", "It is on."))]
     asking, answering = records(tokenizer, AGENT, responses)
     [noted] = asking.info["tool_calls"]
@@ -124,7 +128,9 @@ def test_a_call_is_run_and_answered_or_the_template_is_refused(family):
     assert "tool_calls" not in answering.info
 
 
-@pytest.mark.parametrize("family", [name for name in families.NAMES if not re.match(NO_TOOLS, name)])
+@pytest.mark.parametrize(
+    "family", [name for name in families.NAMES if not re.match(f"{NO_TOOLS}|{LEAVES_CALLS_OUT}", name)]
+)
 def test_a_malformed_call_is_answered_with_an_error(family):
     tokenizer = thinking_on(family)
     call = {"id": "c00001000", "type": "function", "function": {"name": "lamp", "arguments": {"label": "hall"}}}
