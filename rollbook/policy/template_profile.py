@@ -154,6 +154,8 @@ class TemplateProfile(ABC):
         return self._attempt(messages, tools, finished)
 
     def _attempt(self, messages: Sequence[Message], tools: Tools, finished: bool) -> str:
+        if not self._source:  # A base model has no template to probe.
+            return ""
         try:
             return self._run(messages, tools, finished)
         except (jinja2.TemplateError, TypeError):

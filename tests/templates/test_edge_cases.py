@@ -132,6 +132,12 @@ def test_thinking_can_be_prefilled(family, prefill, ending):
     assert record.info["rewards"] == {"Half of 18.|9": 1}
 
 
+def test_a_model_without_a_template_gets_its_reasoning_inline():
+    tokenizer = ChatTokenizer(stage.tokenizer(template=None))
+    assert tokenizer.render([QUESTION, assistant("9", "Hm.")]) == f"Well?<think>\nHm.\n</think>\n\n9{END}"
+    assert tokenizer.render_prompt([QUESTION, assistant("It is")]) == "Well?It is"
+
+
 def test_nothing_is_put_before_a_rendered_prompt():
     tokenizer = chat_tokenizer("qwen3")
     rendered = {"role": "user", "content": tokenizer.render([QUESTION])}
