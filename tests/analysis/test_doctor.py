@@ -145,11 +145,6 @@ def test_a_healthy_run_has_no_finding(url, rollbook):
 
 
 @pytest.mark.parametrize("storage", ["sqlite"])
-def test_an_empty_run_gets_no_all_clear(buffer, url, rollbook):
-    assert rollbook("doctor", url).out.startswith("Nothing was checked")
-
-
-@pytest.mark.parametrize("storage", ["sqlite"])
 def test_a_long_example_keeps_its_end_and_says_what_is_missing(buffer, url, rollbook):
     buffer.put([group("a", response="x" * 1000 + " is 42", **TRUNCATED)])
     reply = findings(rollbook, url)["cut_offs"]["examples"][0]["reply"]

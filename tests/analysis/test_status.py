@@ -33,7 +33,7 @@ def test_groups_are_counted_by_state_and_drops_by_reason(url, rollbook):
 
 def test_an_empty_buffer_has_a_status_and_no_findings(buffer, url, rollbook):
     assert "step      0, stopped" in rollbook("status", url).out
-    assert "0 serious, 0 warning(s)" in rollbook("doctor", url).out
+    assert "Nothing was checked" in rollbook("doctor", url).out
 
 
 def test_a_finished_run(finished, rollbook):
@@ -67,7 +67,7 @@ def test_watch_follows_a_queue_to_the_end_of_its_run(project, rollbook):
     heed_interrupts = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=heed_interrupts) as watcher:
         try:
-            assert "12 checks" in rollbook("doctor", project.run_dir, expect=None).out
+            assert "Passed: " in rollbook("doctor", project.run_dir, expect=None).out
             assert launcher.wait(90) == 0
             assert any(json.loads(line)["state"] == "finished" for line in watcher.stdout)
         finally:

@@ -23,7 +23,7 @@ PAGE_GROUPS = 40
 SORTED_GROUPS = 100  # A sorted list shows this many, as in static/groups.js.
 SEARCH_SECONDS = 0.3
 STATEMENT_SECONDS = 5.0
-FIRST_WINDOW, MAX_WINDOW = 64, 1024  # the number of groups that one statement searches
+FIRST_WINDOW, MAX_WINDOW = 64, 512  # the number of groups that one statement searches
 
 _GROUP_STATE = f"(SELECT state FROM groups WHERE seq = experiences.id / {MAX_GROUP_RECORDS})"
 KINDS = {
