@@ -553,7 +553,12 @@ class Config(Options):
         """List the datasets. Each one inherits the column names under `tasks`, unless it sets its own."""
         columns = self.tasks.model_dump(include={*TaskColumns.model_fields}, exclude_defaults=True)
         task_sets = [TaskSet(name=name, path=path)] if path else named_sets
-        return [TaskSet(**columns | task_set.model_dump(exclude_defaults=True)) for task_set in task_sets]
+        merged = []
+        for task_set in task_sets:
+            has_prompt = task_set.prompt_key or task_set.prompt_template  # Either key replaces both inherited ones.
+            inherited = columns | {"prompt_key": None, "prompt_template": None} if has_prompt else columns
+            merged.append(TaskSet(**inherited | task_set.model_dump(exclude_defaults=True)))
+        return merged
 
     def _algorithm_class(self) -> Any:
         algorithm_class, _ = plugins.check("algorithm", self.trainer.algorithm)

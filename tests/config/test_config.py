@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from rollbook import RollbookError, plugins
-from rollbook.config import load_config
+from rollbook.config import Config, load_config
 from rollbook.config.resume import resume_invariants
 
 MINIMAL = "run_dir: out\nmodel: {path: some/model}\n"
@@ -98,3 +98,12 @@ def test_a_mistake_is_named(load, text, message):
 
 def test_a_number_with_an_exponent_reaches_a_users_component_as_a_number(load):
     assert load("operators: [{name: mine.py:keep, least: 1e-3}]").operators[0]["least"] == 0.001
+
+
+def test_a_source_that_names_its_prompt_inherits_no_template():
+    sources = [{"name": "a", "path": "a"}, {"name": "b", "path": "b", "prompt_key": "text"}]
+    config = Config(run_dir="x", model={"path": "x"}, tasks={"prompt_template": "{q}", "sources": sources})
+    assert [(source.prompt_key, source.prompt_template) for source in config.train_sets()] == [
+        (None, "{q}"),
+        ("text", None),
+    ]
