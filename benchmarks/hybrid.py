@@ -61,10 +61,10 @@ def extract_release(folder: Path) -> Path:
     return folder
 
 
-def decode(code: Path, model: Path, new_tokens: int) -> dict[str, Any]:
+def decode(code: Path, model: Path, new_tokens: int, *flags: str) -> dict[str, Any]:
     """Time the Rollbook package that lies in the folder `code`."""
     print(f"decoding with {code} ...", flush=True)
-    command = [sys.executable, ROOT / "benchmarks" / "systems" / "decoding.py", model, str(new_tokens)]
+    command = [sys.executable, ROOT / "benchmarks" / "systems" / "decoding.py", model, str(new_tokens), *flags]
     env = os.environ | {"PYTHONPATH": str(code), "CUDA_VISIBLE_DEVICES": ""}
     result: dict[str, Any] = json.loads(subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout)
     if Path(result["code"]).parent != code / "rollbook":
@@ -73,7 +73,7 @@ def decode(code: Path, model: Path, new_tokens: int) -> dict[str, Any]:
 
 
 def compare_decoding(folder: Path, model: Path, new_tokens: int) -> Ratio:
-    release = decode(extract_release(folder / "release"), model, new_tokens)
+    release = decode(extract_release(folder / "release"), model, new_tokens, "--release")
     current = decode(ROOT, model, new_tokens)
     rows = [
         (name, f"{result['seconds']:.2f}", f"{result['tokens_per_second']:.0f}")

@@ -1,6 +1,7 @@
 """Time the torch engine on 4 groups of 8 sequences, and print the result as JSON.
 
-The arguments are a model's folder and the number of new tokens. It uses whichever Rollbook is on PYTHONPATH.
+It uses whichever Rollbook is on PYTHONPATH. The arguments are a model's folder, the number of new tokens, and
+`--release` if that Rollbook is release 91609e0, whose engines lie elsewhere.
 """
 
 import asyncio
@@ -10,9 +11,14 @@ import sys
 import time
 
 import rollbook
-from rollbook import engines
 from rollbook.config import Config
-from rollbook.engines.base import Request
+
+if "--release" in sys.argv:
+    from rollbook.explorer.engines import running as open_engine
+    from rollbook.explorer.engines.base import Request
+else:
+    from rollbook.engines import open_engine
+    from rollbook.engines.base import Request
 
 GROUPS, GROUP_SIZE, PROMPT_TOKENS = 4, 8, 48
 
@@ -23,7 +29,7 @@ async def measure(model: str, new_tokens: int) -> dict[str, object]:
         Request(tokens=prompts[number // GROUP_SIZE], max_tokens=new_tokens, seed=number)
         for number in range(GROUPS * GROUP_SIZE)
     ]
-    async with engines.open_engine(Config(run_dir="unused", model={"path": model})) as engine:
+    async with open_engine(Config(run_dir="unused", model={"path": model})) as engine:
         await engine.generate(Request(tokens=[7, 8, 9], max_tokens=2, seed=0))  # This warms the engine up.
         began = time.perf_counter()
         generations = await asyncio.gather(*map(engine.generate, requests))
