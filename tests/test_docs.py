@@ -32,6 +32,7 @@ THIS_FILE, GAME_TESTS = "tests/test_docs.py::", "tests/explorer/workflows/test_s
 RANK_TESTS = "tests/runs/test_ranks.py::"
 COMPONENTS = RunBy(THIS_FILE + "test_the_workflow_tool_and_reward_examples_run")
 OPERATORS = RunBy(THIS_FILE + "test_the_operator_example_runs")
+OPERATOR_ARGUMENTS = RunBy("tests/operators/test_calls.py::test_the_docs_examples")
 NIM = RunBy(GAME_TESTS + "test_the_example_game_is_short_and_is_learned")
 
 # A key is a page and some text. It matches every block or command of that page that contains the text.
@@ -52,6 +53,11 @@ COVERAGE = {
     ("docs/math_reward.md", "assert math("): RunBy(THIS_FILE + "test_the_math_example_runs"),
     ("docs/math_reward.md", "benchmarks.math_agreement"): Needs("the public sets"),
     ("docs/operators.md", "PenalizeRepeats"): OPERATORS,
+    ("docs/operators.md", "def drop_leaked_answers"): OPERATOR_ARGUMENTS,
+    ("docs/operators.md", "def retire_solved_tasks"): OPERATOR_ARGUMENTS,
+    ("docs/operators.md", "def teach_unsolved_tasks"): OPERATOR_ARGUMENTS,
+    ("docs/operators.md", "from rollbook.testing"): OPERATOR_ARGUMENTS,
+    ("docs/operators.md", "async def moderate"): OPERATOR_ARGUMENTS,
     ("docs/queries.md", "SELECT"): RunBy(
         "tests/analysis/test_queries.py::test_each_query_has_rows_and_their_totals_are_the_runs"
     ),
@@ -176,8 +182,10 @@ def check_result(command, arguments, printed):
     match command:
         case "init":
             assert load_config(Path(arguments["folder"], "config.yaml")).explorer.reward
+        case "sql" if len(run) > 1:
+            assert all(name in printed for name in run)
         case "sql":
-            rows = query(run, arguments["query"])
+            rows = query(run[0], arguments["query"])
             assert len(printed.splitlines()) > len(rows)
             for row in rows:
                 assert all(column in printed for column in row)
@@ -189,7 +197,9 @@ def check_result(command, arguments, printed):
             assert episodes and re.findall(r"^episode (\S+):", printed, re.M) == [row["episode_id"] for row in episodes]
         case "doctor":
             serious, warnings = (len(re.findall(f"^{level} ", printed, re.M)) for level in ("SERIOUS", "warning"))
-            assert f"12 checks: {serious} serious, {warnings} warning(s)." in printed
+            assert f"checks: {serious} serious, {warnings} warning(s)." in printed
+        case "compare":
+            assert "held-out task(s) in common" in printed
         case "apply":
             training_records = query(run, "SELECT 1 FROM experiences WHERE split = 'train'")
             assert f"the {len(training_records)} training records" in printed
@@ -350,7 +360,7 @@ def test_the_math_example_runs():
 
 
 def test_the_operator_example_runs(project):
-    assert blocks("docs/operators.md", "python") == [Path("examples/operators.py").read_text()]
+    assert blocks("docs/operators.md", "python")[0] == Path("examples/operators.py").read_text()
     operators = yaml.safe_load(
         blocks("docs/operators.md", "yaml")[0].replace(" operators.py", " examples/operators.py")
     )

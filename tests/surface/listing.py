@@ -31,8 +31,10 @@ MODULES = [
     ".trainer.algorithms",
     ".envs.mahjong",
     ".policy",
+    ".testing",
+    ".data.sft",
 ]
-VIEWS = ["experiences", "training_log", "metrics", "failures"]
+VIEWS = ["experiences", "training_log", "metrics", "failures", "tasks", "task_history", "tool_calls"]
 
 # Rollbook creates these classes and passes them to user code. These attributes are public, but not the constructors.
 PASSED_TO_USERS = {
@@ -42,6 +44,7 @@ PASSED_TO_USERS = {
     "Table": ["episode_id", "evaluating", "info", "member"],
     "Seat": [],
     "Tokens": [],
+    "State": [],
 }
 ATTRIBUTES = PASSED_TO_USERS | {"Game": ["fan", "over", "seat", "winner"]}
 
