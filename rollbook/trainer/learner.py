@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from rollbook.config.schema import TrainerConfig
-from rollbook.experience import Group, WrittenGroup, is_expert_group
+from rollbook.experience import Group, WrittenGroup
 from rollbook.policy import devices
 from rollbook.policy.base import Policy, is_language_model
 from rollbook.policy.state_dict import trainable_state_dict
@@ -138,10 +138,8 @@ class Learner:
         An algorithm with a value head needs a forward pass for that, whose logprobs are returned too.
         """
         expert = self._config.expert
-        examples = {
-            position: group
-            for position, group in enumerate(groups)
-            if isinstance(group, WrittenGroup) or (expert and is_expert_group(group.id))
+        examples: dict[int, Group] = {
+            position: group for position, group in enumerate(groups) if isinstance(group, WrittenGroup)
         }
         rollouts = {position: group for position, group in enumerate(groups) if position not in examples}
         terms, scores = [], {}

@@ -192,7 +192,10 @@ def test_the_algorithm_in_the_docs_runs(project):
 def test_a_late_row_that_the_template_cannot_serve_is_named_before_the_first_step(project):
     project.write_tasks([{}] * 30 + [{"tools": [{"name": "f"}]}])
     train(project, "trainer.algorithm=sft", expect=2)
-    assert "train.jsonl, row 31: The model's chat template ignores tools" in project.output() and not project.step()
+    assert (
+        "train.jsonl, row 31: The model's chat template does not show the tools" in project.output()
+        and not project.step()
+    )
 
 
 def test_a_shuffled_dataset_of_which_little_fits_still_trains(project):
