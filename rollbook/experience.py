@@ -147,11 +147,6 @@ def source_of(task: Task) -> str | None:
     return task.source if isinstance(task, DatasetTask) else None
 
 
-def is_expert_group(group_id: str) -> bool:
-    """Return whether a group is an example from `trainer.expert`."""
-    return group_id.startswith(f"{EXPERT}:")
-
-
 def episode_positions(records: Sequence[Experience]) -> list[list[int]]:
     """Split records into episodes. Return, for each episode, the indices of its records in turn order."""
     episodes: dict[str | int, list[int]] = defaultdict(list)
