@@ -254,7 +254,8 @@ def _check_call(kind: str, target: Callable[..., object], options: Mapping[str, 
     for option, value in options.items():
         if isinstance(value, str) and _is_mistyped(kind, signature.parameters.get(option), value):
             raise TypeError(yaml12.mistyped_option_message(option, value))
-    keywords = [] if is_class else list(signature.parameters)[argument_count:]
+    is_supplied_later = is_class and kind != "tool"  # Only a tool class gets its task through the constructor.
+    keywords = [] if is_supplied_later else list(signature.parameters)[argument_count:]
     supplied = {name: None for name in SUPPLIED.get(kind, ()) if name in keywords}
     bind = signature.bind_partial if kind in ("tool", "function") and not is_class else signature.bind
     try:
