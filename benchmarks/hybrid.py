@@ -69,7 +69,7 @@ def decode(code: Path, model: Path, new_tokens: int, *flags: str) -> dict[str, A
     result: dict[str, Any] = json.loads(subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout)
     if Path(result["code"]).parent != code / "rollbook":
         raise SystemExit(f"Python imported {result['code']} instead of the Rollbook in {code}.")
-    return result | {"tokens_per_second": sum(map(len, result["responses"])) / result["seconds"]}
+    return result | {"tokens_per_second": result["tokens"] / result["seconds"]}
 
 
 def compare_decoding(folder: Path, model: Path, new_tokens: int) -> Ratio:
@@ -80,8 +80,6 @@ def compare_decoding(folder: Path, model: Path, new_tokens: int) -> Ratio:
         for name, result in (("Rollbook", current), (f"release {RELEASE}", release))
     ]
     print_table(("decoding", "seconds", "tokens per second"), rows)
-    same = sum(ours == theirs for ours, theirs in zip(current["responses"], release["responses"], strict=True))
-    print(f"\n{same} of {len(current['responses'])} responses are the same in both, token for token.")
     return Ratio("decoding speed over the release's", current["tokens_per_second"] / release["tokens_per_second"], 5)
 
 

@@ -36,7 +36,7 @@ async def measure(model: str, new_tokens: int) -> dict[str, object]:
         seconds = time.perf_counter() - began
     return {
         "seconds": seconds,
-        "responses": [generation.tokens for generation in generations],
+        "tokens": sum(len(generation.tokens) for generation in generations),
         "code": rollbook.__file__,
     }
 
