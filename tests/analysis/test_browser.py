@@ -170,9 +170,9 @@ def test_the_list_is_filtered_and_paged(page):
     page.open("groups", "Older groups")
     page.press("Older groups")
     page.wait_for("63 group(s) in all")
-    page.find("input[name=where]").send_keys("turn = 1\n")
+    page.find("input[name=where]").send_keys("turn = 8\n")
     page.wait_for("1 group(s) in all")
-    assert page.values("td:first-child") == ["agent"]
+    assert page.values("td:first-child") == ["maze:0"]
     page.find("input[name=where]").send_keys(" AND rewrd > 0\n")
     assert page.wait_for("no such column: rewrd")
 
