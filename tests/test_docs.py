@@ -43,6 +43,7 @@ COVERAGE = {
         "tests/trainer/algorithms/test_runs.py::test_the_algorithm_in_the_docs_runs"
     ),
     ("docs/buffer.md", "with open_buffer"): RunBy(THIS_FILE + "test_the_buffer_example_runs"),
+    ("docs/curriculum.md", "def by_spread"): RunBy(THIS_FILE + "test_the_sampler_example_runs"),
     ("docs/data.md", "sources:"): With("model.max_model_len=1024"),
     ("docs/games.md", "load_player"): RunBy(
         GAME_TESTS + "test_a_killed_mahjong_run_resumes_exactly_and_its_policy_plays_in_five_lines"
@@ -359,6 +360,13 @@ def test_the_math_example_runs():
     exec(example, {})
 
 
+def test_the_sampler_example_runs():
+    names = {}
+    exec(blocks("docs/curriculum.md", "python")[0], names)
+    mixed, solved = (names["by_spread"](None, [rewards], np.random.default_rng(0)) for rewards in ([0, 1], [1, 1]))
+    assert mixed == pytest.approx(solved + 1)
+
+
 def test_the_operator_example_runs(project):
     assert blocks("docs/operators.md", "python")[0] == Path("examples/operators.py").read_text()
     operators = yaml.safe_load(
@@ -375,7 +383,8 @@ def test_the_workflow_tool_and_reward_examples_run(project):
     mine.write_text(USER_CODE)
 
     def setting(page, number, key):
-        return yaml.safe_load(blocks(page, "yaml")[number].replace("mine.py", str(mine)))["explorer"][key]
+        block = [block for block in blocks(page, "yaml") if f"{key}:" in block][number]
+        return yaml.safe_load(block.replace("mine.py", str(mine)))["explorer"][key]
 
     rewards = setting("docs/rewards.md", 0, "reward")
     project.run(f"explorer.workflow={mine}:think_again", f"explorer.reward={rewards}", "trainer.steps=2")

@@ -34,6 +34,7 @@ MODULES = [
     ".testing",
     ".data.sft",
 ]
+NAMES = {"rollbook.data.sft": ["records_from_messages"]}  # These modules are otherwise private.
 VIEWS = ["experiences", "training_log", "metrics", "failures", "tasks", "task_history", "tool_calls"]
 
 # Rollbook creates these classes and passes them to user code. These attributes are public, but not the constructors.
@@ -100,7 +101,7 @@ def _rollbook_bases(cls):
 
 def exports():
     for module in (importlib.import_module(f"rollbook{suffix}") for suffix in MODULES):
-        for name in module.__all__:
+        for name in NAMES.get(module.__name__) or module.__all__:
             target, name = getattr(module, name), f"python {module.__name__}.{name}"
             yield from [name, *members(target, name)] if inspect.isclass(target) else [name + signature(target)]
 
