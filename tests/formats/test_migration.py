@@ -88,6 +88,31 @@ def test_a_reader_sees_format_1_as_the_migration_leaves_it(old_url):
     assert execute(old_url, "SELECT id FROM acks WHERE step IS NOT NULL ORDER BY id") == [(1,), (2,), (3,)]
 
 
+@pytest.mark.parametrize("storage", ["sqlite", "postgresql"])
+@pytest.mark.parametrize(
+    "evidence",
+    [
+        "INSERT INTO measurements VALUES (5, 'train/loss', 0)",
+        """UPDATE run_state SET value = '{"version": 4}' WHERE key = 'published'""",
+    ],
+)
+def test_an_outside_step_that_the_earlier_release_trained_stays_in_the_log(old_url, evidence):
+    outside_acks = "INSERT INTO acks VALUES (4, 4, 'outside', 0), (5, 6, 'outside', 0), (6, 0, 'outside', 0)"
+    execute(old_url, f"{outside_acks}; {evidence}")
+    open_buffer(old_url).close()
+    assert execute(old_url, "SELECT step, outside_step FROM acks WHERE id > 3 ORDER BY id") == [
+        (4, None),
+        (None, 6),
+        (None, 0),
+    ]
+
+
+@pytest.mark.parametrize("storage", ["sqlite"])
+def test_the_schema_has_no_operator_that_sqlite_3_37_lacks(old_url):
+    open_buffer(old_url).close()
+    assert execute(old_url, "SELECT name FROM sqlite_master WHERE sql LIKE '%->%'") == []
+
+
 @pytest.mark.parametrize("storage", DURABLE)
 def test_the_reading_commands_leave_format_1_as_it_is(old_url, rollbook, tmp_path):
     assert "20" in rollbook("sql", old_url, "SELECT count(*) FROM experiences WHERE source IS NULL").out

@@ -7,6 +7,7 @@ derive the new values from the old ones with the same SQL.
 revision = "2"
 down_revision = "1"
 
+# SQLite has had `->` and `->>` only since 3.38. Ubuntu 22.04 has 3.37, which cannot open a file whose views use them.
 WORDS = {
     "sqlite": {
         "serial": "INTEGER",
@@ -18,10 +19,12 @@ WORDS = {
         "least": "min",
         "now": "(julianday('now') - 2440587.5) * 86400.0",
         "time": "strftime('%Y-%m-%d %H:%M:%f', created_at, 'unixepoch')",
+        "published_version": "json_extract(value, '$.version')",
         "call_position": "c.key",
-        "call_arguments": "nullif(c.value -> 'arguments', 'null')",
+        **{f"call_{key}": f"json_extract(c.value, '$.{key}')" for key in ("name", "result", "error")},
+        "call_arguments": "nullif(json_quote(json_extract(c.value, '$.arguments')), 'null')",
         "call_seconds": "CASE WHEN json_type(c.value, '$.seconds') IN ('real', 'integer') "
-        "THEN c.value ->> 'seconds' END",
+        "THEN json_extract(c.value, '$.seconds') END",
         "calls": "json_each(r.info, '$.tool_calls') c "
         "WHERE json_type(r.info, '$.tool_calls') = 'array' AND c.type = 'object'",
     },
@@ -35,7 +38,9 @@ WORDS = {
         "least": "least",
         "now": "date_part('epoch', statement_timestamp())",
         "time": "to_timestamp(created_at)",
+        "published_version": "CAST(CAST(value AS json) ->> 'version' AS BIGINT)",
         "call_position": "c.number - 1",
+        **{f"call_{key}": f"c.value ->> '{key}'" for key in ("name", "result", "error")},
         "call_arguments": "nullif(c.value -> 'arguments', 'null')",
         "call_seconds": "CASE WHEN jsonb_typeof(c.value -> 'seconds') = 'number' "
         "THEN CAST(c.value ->> 'seconds' AS DOUBLE PRECISION) END",
@@ -103,14 +108,15 @@ CASE WHEN substr(groups.id, 1, 7) = 'expert:' AND groups.task_number IS NULL AND
     SELECT 1 FROM run_state WHERE key = 'trainer_settings' AND {find}(value, '"trainer.expert": {{') > 0
 ) THEN 1 END"""
 
-# The trainer commits a step with its metrics and advantages. An ack from outside has no advantages, and either there
-# are no metrics for its step, or they came with another ack.
+# The trainer commits a step with its metrics and advantages, and an ack from outside has neither. But if such an ack
+# named the next step, a resuming trainer of format 1 trained on it. The weights then depend on it, so it stays a step.
+# An ack is therefore set apart only if the trainer never reached its step, or committed that step with another ack.
 IS_OUTSIDE_ACK = """
 NOT EXISTS (SELECT 1 FROM uses WHERE uses.ack = acks.id AND uses.advantage IS NOT NULL) AND (
-    NOT EXISTS (
+    acks.step < 1 OR NOT EXISTS (
         SELECT 1 FROM measurements m
-        WHERE m.step = acks.step AND m.name IN ('buffer/waiting', 'train/loss', 'replay/changed')
-    ) OR EXISTS (
+        WHERE m.step >= acks.step AND m.name IN ('buffer/waiting', 'train/loss', 'replay/changed')
+    ) AND acks.step > coalesce((SELECT {published_version} FROM run_state WHERE key = 'published'), 0) OR EXISTS (
         SELECT 1 FROM acks other JOIN uses ON uses.ack = other.id
         WHERE other.step = acks.step AND uses.advantage IS NOT NULL
     )
@@ -196,10 +202,10 @@ SELECT
     coalesce(r.episode_id, g.id || '/' || (r.id - g.seq * 100000)) AS episode_id,
     r.turn,
     {call_position} AS position,
-    c.value ->> 'name' AS name,
+    {call_name} AS name,
     {call_arguments} AS arguments,
-    c.value ->> 'result' AS result,
-    c.value ->> 'error' AS error,
+    {call_result} AS result,
+    {call_error} AS error,
     {call_seconds} AS seconds
 FROM records r JOIN groups g ON g.seq = r.group_seq, {calls}""",
     "served_episodes": "SELECT id, task_id, group_name, status, reward, group_id, {time} AS created_at FROM episodes",
