@@ -59,7 +59,6 @@ def rollout_metrics(groups: Iterable[tuple[str | None, Mapping[str, float]]]) ->
         if source is not None:
             by_source[source].update(sums)
     metrics: dict[str, float] = {}
-    if by_source.keys() != {"train"}:  # That is the name of `tasks.path`, whose metrics would only repeat the totals.
-        for source, source_sums in by_source.items():
-            metrics |= metric_means(source_sums, f"rollout/{source}")
+    for source, source_sums in by_source.items():
+        metrics |= metric_means(source_sums, f"rollout/{source}")
     return metrics | metric_means(totals, "rollout")

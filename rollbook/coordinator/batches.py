@@ -150,6 +150,8 @@ def _rollout_metrics(db: Database, group_pks: list[int]) -> dict[str, float]:
     )
     trained = db.execute(unused.where(in_list(groups.c.seq, "pks")), {"pks": group_pks}).all()
     dropped = db.execute(unused.where(groups.c.state == DROPPED, groups.c.last_used > schema.LAST_ACK_ID)).all()
+    settings = run_state.get_many(db, "explorer_settings", "trainer_settings")
+    has_sources = any(of_role and of_role.get("tasks.sources") for of_role in settings)
     totals: Counter[str] = Counter()
     sums_of_rollouts = []
     for row in (*trained, *dropped):
@@ -158,7 +160,8 @@ def _rollout_metrics(db: Database, group_pks: list[int]) -> dict[str, float]:
         if row.dropped_by:
             totals[f"dropped/{row.dropped_by}"] += 1
         if not row.written:
-            sums_of_rollouts.append((row.source, sums))
+            is_from_tasks_path = row.source == "train" and not has_sources  # Its metrics would repeat the totals.
+            sums_of_rollouts.append((None if is_from_tasks_path else row.source, sums))
     # A metric that an operator reports is a mean over the groups that it was reported for. The others are counts.
     names = [name for name in totals if name.startswith(("operator/", "dropped/"))]
     counts = {name: totals[name] / totals.get(f"reports:{name}", 1) for name in names}

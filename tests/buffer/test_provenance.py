@@ -6,8 +6,9 @@ import pytest
 
 from rollbook import Group, RollbookError
 from rollbook.buffer import conversation, metrics, write
+from rollbook.buffer.filter_result import FilterResult
 from rollbook.buffer.storages.sandboxed_sql import sandboxed_queries
-from rollbook.coordinator import run_state
+from rollbook.coordinator import batches, run_state
 from rollbook.experience import WrittenGroup
 from tests.records import column, group, record
 
@@ -86,7 +87,18 @@ def test_reward_parts_and_sources_get_metrics():
         "rollout/hard/reward/format": 0.25,
     }
     assert means["rollout/easy/reward"] == 1.0
-    assert metrics.rollout_metrics([("train", sums(1.0))]) == metrics.metric_means(sums(1.0), "rollout")
+
+
+@pytest.mark.parametrize("storage", ["sqlite"])
+@pytest.mark.parametrize("sources", [[], [{"name": "train"}, {"name": "rare"}]])
+def test_a_source_named_train_has_metrics_unless_it_is_tasks_path(buffer, sources):
+    rollouts = group("a")
+    sums = metrics.metric_sums([rollouts.experiences])
+    result = FilterResult(rollouts.experiences, [None, None], None, 0.0, sums, "signature")
+    buffer._storage.write(run_state.put, "explorer_settings", {"tasks.sources": sources})
+    group_pks = buffer._storage.write(write.put, [write.GroupInsert(rollouts, result, source="train")])
+    means = buffer._storage.read(batches._rollout_metrics, group_pks)
+    assert means.get("rollout/train/reward") == (means["rollout/reward"] if sources else None)
 
 
 def user(text):
