@@ -161,6 +161,11 @@ def episode_reward(records: Iterable[Experience]) -> float | None:
     return rewards[-1] if rewards else None
 
 
+def episode_rewards(records: Sequence[Experience]) -> list[float | None]:
+    """Return the reward of each episode of a group."""
+    return [episode_reward(records[position] for position in positions) for positions in episode_positions(records)]
+
+
 def token_count(record: Experience) -> int:
     """Return `len(record.tokens)` without expanding a context that the record shares with earlier turns."""
     return len(vars(record)["tokens"])

@@ -21,8 +21,9 @@ from rollbook.buffer.storages.base import Storage
 from rollbook.coordinator import run_state, step_log
 from rollbook.coordinator.flow_control import STALE
 from rollbook.coordinator.step_log import LoggedSteps, LogSummary
+from rollbook.coordinator.task_history import Rewards
 from rollbook.errors import RollbookError
-from rollbook.experience import MAX_GROUP_RECORDS, episode_positions
+from rollbook.experience import MAX_GROUP_RECORDS, episode_positions, episode_rewards
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +64,7 @@ class ReplayPlanner:
         self._target_pks: dict[int, int] = {}  # by source pk
         self._trainable_positions: dict[int, list[int]] = {}  # of each trained group that changed, by source pk
         self._next_attempts: dict[int, int | None] = {}  # by task number, with None for a task that is done
+        self._new_rewards: dict[int, Rewards] = {}  # by task number, if the reward is new
         self._expert_groups = 0
         # An added group is stored after its parent, and follows its fate. These sets hold ids of groups.
         self._not_copied: set[str] = set()
@@ -91,7 +93,7 @@ class ReplayPlanner:
         while failures := self._source.read(step_log.read_failures, last_episode_id):
             target.write(step_log.put_failures, failures, durable=False)
             last_episode_id = failures[-1]["episode_id"]
-        copy_tasks(self._source, target)
+        copy_tasks(self._source, target, self._change.rescorer.tasks or {})
         self._copy_state(target)
 
     def _find_exclusions(self) -> dict[int, set[int]]:
@@ -126,6 +128,8 @@ class ReplayPlanner:
             insert = write.GroupInsert(new.group, new.filter_result, new.evaluation) if new.group else None
             copies[old.group_pk] = self._target_row(new) | self._state_of_added(old, new), insert
             self._track_progress(old)
+            if self._change.has_new_reward and old.row["task_number"] is not None:
+                self._new_rewards[old.row["task_number"]] = episode_rewards(new.generated)
         pks_by_id = target.write(step_log.put_groups, list(copies.values()), durable=False)
         self._target_pks.update({source_pk: pks_by_id[row["id"]] for source_pk, (row, _) in copies.items()})
 
@@ -283,7 +287,7 @@ class ReplayPlanner:
         attempts = ((number, self._next_attempts.get(number, 0)) for number in range(next_task))
         unfinished_tasks = {number: attempt for number, attempt in attempts if attempt is not None}
         target.write(step_log.put_state, state, unfinished_tasks)
-        copy_task_history(self._source, target, next_task, self.log_summary.step)
+        copy_task_history(self._source, target, next_task, self.log_summary.step, self._new_rewards)
 
     def _settings_differ(self, role: str) -> bool:
         before = self._source_state.get(f"{role}_settings") or {}

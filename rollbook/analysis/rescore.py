@@ -185,7 +185,7 @@ async def rescore_buffer(
             if target:
                 target.write(effects.store, [_as_entry(new) for new in rescored.values()], durable=False)
     if target:
-        copy_tasks(source, target)
+        copy_tasks(source, target, rescorer.tasks or {})
     return report
 
 

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from rollbook.buffer.schema import in_list, task_draws, task_rows
 from rollbook.buffer.storages.database import Database
-from rollbook.experience import Task, source_of
+from rollbook.experience import EXPERT, Task, source_of
 from rollbook.utils.text import sanitize_text
 
 COHORT_VISITS = 32  # A draw reads only this many of a cohort's latest visits, so its cost does not grow with the run.
@@ -21,7 +21,7 @@ MEDIA = "[media]"  # stands in for an image or a video that a row holds as bytes
 Rewards = list[float | None]  # the raw reward of each episode of a visit
 
 _DATA_URL = re.compile(r"data:(?:(?:image|video|audio)/[^,\s]*|[^,\s]*;base64),")
-_STORED_TASKS = sa.select(task_rows.c.id).where(in_list(task_rows.c.id, "ids"))
+_STORED_TASKS = sa.select(task_rows).where(in_list(task_rows.c.id, "ids"))
 _DRAWS = sa.select(task_draws).where(in_list(task_draws.c.number, "numbers"))
 _EARLIER_VISITS = sa.select(task_draws.c.task_id, task_draws.c.rewards).where(
     task_draws.c.rewards.is_not(None), task_draws.c.policy_version < sa.bindparam("version")
@@ -66,10 +66,16 @@ class Visit:
 
 
 def put_tasks(db: Database, tasks: Sequence[TaskRow]) -> None:
-    """Store the tasks that have not been used before."""
+    """Store the tasks that are new, or whose rows were corrected before the first step or for a replay."""
     db.lock_exclusively()
-    stored = set(db.execute(_STORED_TASKS, {"ids": [task.id for task in tasks]}).scalars())
-    db.upsert(task_rows, list({task.id: asdict(task) for task in tasks if task.id not in stored}.values()))
+    stored = {TaskRow(*row) for row in db.execute(_STORED_TASKS, {"ids": [task.id for task in tasks]})}
+    db.upsert(task_rows, list({task.id: asdict(task) for task in tasks if task not in stored}.values()))
+
+
+def forget_tasks(db: Database) -> None:
+    """Delete the explorers' tasks and draws. A run that has stored no group may start again with other datasets."""
+    db.execute(task_draws.delete())
+    db.execute(task_rows.delete().where(task_rows.c.source != EXPERT))
 
 
 def drawn_tasks(db: Database, numbers: Sequence[int]) -> dict[int, str]:

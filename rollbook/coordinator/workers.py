@@ -21,7 +21,7 @@ from rollbook.buffer.liveness import HEARTBEAT_TIMEOUT, WORKERS, is_alive, proce
 from rollbook.buffer.schema import ADDED, NO_LEASE, NOW, READY, UNFILTERED, claims, groups, workers
 from rollbook.buffer.storages.base import Storage, T
 from rollbook.buffer.storages.database import Database
-from rollbook.coordinator import run_state
+from rollbook.coordinator import run_state, task_history
 from rollbook.coordinator.flow_control import RunLimits
 from rollbook.errors import ConfigError, RollbookError, StorageError, hide_passwords_in
 
@@ -125,6 +125,8 @@ def register(db: Database, worker: Identity, settings_by_role: Mapping[str, Sett
     for role in has_results:
         if has_results[role] or any(other.role == role for other in others):
             check_settings_unchanged(_stored_settings(db, role), current)
+        elif role == worker.role == "explorer" and _stored_settings(db, role) != settings_by_role.get(role, {}):
+            task_history.forget_tasks(db)
 
     # Weights that cannot be read just now have no fingerprint, so the stored one is kept to recognize them later.
     stored = _stored_settings(db, worker.role) if has_results[worker.role] else {}

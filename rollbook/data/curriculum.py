@@ -1,5 +1,6 @@
 """The built-in task sampler, which prefers tasks that the model solves some of the time, and a sampler's history."""
 
+import math
 from collections.abc import Iterable, Sequence
 from statistics import fmean, pvariance
 
@@ -24,6 +25,11 @@ def fill_missing(rewards: Sequence[float | None]) -> list[float]:
     """Count an episode without a reward as the visit's lowest reward, and at most as 0, as evaluation does."""
     lowest = NoReward(min([0.0, *(reward for reward in rewards if reward is not None)]))
     return [lowest if reward is None else reward for reward in rewards]
+
+
+def mean_reward(rewards: Sequence[float | None]) -> float | None:
+    """Return the mean of a visit's rewards, with the missing ones filled in."""
+    return math.fsum(reward / len(rewards) for reward in fill_missing(rewards)) if rewards else None
 
 
 class History(list[list[float]]):

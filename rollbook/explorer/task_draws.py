@@ -16,13 +16,13 @@ import numpy as np
 from rollbook import plugins
 from rollbook.config import Config
 from rollbook.coordinator import task_history
-from rollbook.coordinator.task_history import Rewards, TaskRow, Visit
+from rollbook.coordinator.task_history import TaskRow, Visit
 from rollbook.coordinator.workers import Worker
-from rollbook.data.curriculum import History, fill_missing
+from rollbook.data.curriculum import History, fill_missing, mean_reward
 from rollbook.data.dataset import column_value
 from rollbook.data.task_sampler import TaskSampler
 from rollbook.errors import describe_failure
-from rollbook.experience import Task, episode_positions, episode_reward, source_of
+from rollbook.experience import Task, episode_rewards, source_of
 from rollbook.explorer.rollout import Rollout
 
 
@@ -37,13 +37,11 @@ class Draw:
     def visit(self, rollout: Rollout) -> Visit:
         """Return this draw with the rewards of its episodes as they were scored, before any operator."""
         records = rollout.group.experiences if rollout.group else []
-        rewards: Rewards = [
-            episode_reward(records[position] for position in positions) for positions in episode_positions(records)
-        ]
+        rewards = episode_rewards(records)
         recorded = {record.episode_id for record in records}  # An episode may fail before its first response.
         rewards += [None for failure in rollout.failures if failure.episode_id not in recorded]
-        mean = math.fsum(reward / len(rewards) for reward in fill_missing(rewards)) if rewards else None
-        return Visit(self.number, TaskRow.of(self.task, "train"), self.policy_version, self.cohort, rewards, mean)
+        task_row = TaskRow.of(self.task, "train")
+        return Visit(self.number, task_row, self.policy_version, self.cohort, rewards, mean_reward(rewards))
 
 
 class TaskDrawer:

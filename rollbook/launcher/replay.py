@@ -20,7 +20,7 @@ from rollbook.buffer.storages.base import Storage
 from rollbook.config import Config, load_config, run_folder
 from rollbook.config.loader import make_config
 from rollbook.config.resume import SECTIONS_BY_ROLE, resume_invariants
-from rollbook.config.schema import DataKind, ModelConfig
+from rollbook.config.schema import DataKind, ModelConfig, TaskColumns
 from rollbook.coordinator import base_weights, run_state, workers
 from rollbook.coordinator.flow_control import NO_LIMIT
 from rollbook.data.stored_tasks import StoredTasks
@@ -37,7 +37,7 @@ _REWARD = "explorer.reward"
 _EVAL_REWARD = "evaluation.reward"
 _FILTER_KEYS = ("operators", "explorer.truncated_reward", _REWARD)  # Changing one makes the operators run again.
 _TASK_PATH_KEYS = ("tasks.path", "tasks.eval_path", "tasks.sources", "evaluation.sets")
-_TASK_KEYS = (*_TASK_PATH_KEYS, "tasks.prompt_key", "tasks.answer_key", "tasks.workflow_key")
+_TASK_KEYS = (*_TASK_PATH_KEYS, *(f"tasks.{name}" for name in TaskColumns.model_fields))
 _LIMIT_KEYS = ("explorer.timeout", "explorer.reward_timeout", "explorer.retries", "explorer.concurrency")
 _TRAINING_KEYS = ("seed", "model", "trainer", "buffer.url", "buffer.storage", "launcher")
 APPLY_KEYS = (*_FILTER_KEYS, *_TASK_KEYS, *_LIMIT_KEYS, _EVAL_REWARD, "trainer.algorithm")

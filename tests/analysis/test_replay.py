@@ -115,6 +115,9 @@ def test_another_reward_trains_the_same_groups_with_new_advantages(finished, new
     assert new.batches() == finished.batches()
     assert {(row["reward"], row["advantage"]) for row in new.history()} == {(1, 0)}
     assert new.metric("eval/reward") == {}
+    means = "SELECT task_id, avg(raw_reward) AS mean FROM experiences GROUP BY task_id"
+    gaps = new.query(f"SELECT abs(mean - mean_reward) AS gap FROM ({means}) e JOIN task_history USING (task_id)")
+    assert len(gaps) == 12 and max(row["gap"] for row in gaps) < 1e-9
     new.run("trainer.steps=7")
     assert new.metric("eval/reward")[7] == 1
 

@@ -107,6 +107,14 @@ def test_images_reach_the_new_buffer(url, rollbook, tmp_path):
         assert buffer.lease(1).groups == [original]
 
 
+def test_a_reward_gets_the_prompt_that_the_template_builds(url, rollbook, tmp_path):
+    stories.store(url, [group("train:0:0", (0.5,), task_id="train:0", prompt="a cat", response="yes to a cat")])
+    (tasks := tmp_path / "tasks.jsonl").write_text('{"animal": "cat"}')
+    settings = (f"explorer.reward={HERE}:is_yes", f"tasks.path={tasks}", "tasks.prompt_template=a {animal}")
+    rollbook("apply", url, *settings, "--into", tmp_path / "new")
+    assert query(tmp_path / "new", "SELECT reward FROM experiences") == [{"reward": 1}]
+
+
 def test_a_changed_task_file_must_be_named(copy, rollbook, finished, tmp_path):
     changed = tmp_path / "changed.jsonl"
     changed.write_text((finished.folder / "train.jsonl").read_text().replace('"answer": 1}', '"answer": 7}'))
@@ -114,7 +122,8 @@ def test_a_changed_task_file_must_be_named(copy, rollbook, finished, tmp_path):
     config.write_text(config.read_text().replace(str(finished.folder / "train.jsonl"), str(changed)))
     reward = f"explorer.reward={PLUGINS}:constant"
     assert "rows of tasks.path have changed" in rollbook("apply", copy, reward, expect=2).err
-    assert counts(rollbook("apply", copy, reward, f"tasks.path={changed}").out)["rescored"]
+    assert counts(rollbook("apply", copy, reward, f"tasks.path={changed}", "--into", tmp_path / "new").out)["rescored"]
+    assert query(tmp_path / "new", "SELECT answer FROM tasks WHERE id = 'train:0'") == [{"answer": "7"}]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from rollbook.config.loader import make_config
 from rollbook.coordinator import task_history
 from rollbook.coordinator.rollout_scheduler import EpisodeFailure
 from rollbook.coordinator.task_history import TaskRow
-from rollbook.coordinator.workers import Worker
+from rollbook.coordinator.workers import Identity, Worker, register, unregister
 from rollbook.data.curriculum import Curriculum, History, fill_missing
 from rollbook.data.task_sampler import RunDatasets
 from rollbook.explorer.rollout import Rollout
@@ -116,6 +116,29 @@ def test_the_first_draw_of_a_number_stands(drawing):
     assert [draw.group_id for draw in other.draw(range(4), 3)] == [draw.group_id for draw in draws]
     late = replace(draws[1].visit(rollout(1)), number=0)
     assert run.storage.write(task_history.put_draws, [late]) == {0: draws[0].task.id} != {0: late.task.id}
+
+
+def test_a_run_without_groups_forgets_its_tasks_if_it_restarts_with_others(drawing):
+    def restart(fingerprint):
+        settings = {"explorer": {"tasks.path": fingerprint}}
+        run.storage.write(register, Identity.of_this_process("id", "explorer"), settings)
+        run.storage.write(unregister, "id")
+
+    run = drawing([{}] * 50, "tasks.sampler=curriculum")
+    restart("50 tasks")
+    run.draw(range(4), 0)
+    restart("50 tasks")
+    assert run.query("SELECT count(*) FROM task_history") == [(4,)]
+    restart("1 task")
+    drawing([{"answer": 2}], "tasks.sampler=curriculum").draw(range(4), 0)
+    assert run.query("SELECT id, answer, visits FROM tasks") == [("train:0", "2", 4)]
+
+
+def test_a_corrected_row_replaces_the_stored_task(drawing):
+    for answer in (1, 2):
+        run = drawing([{"answer": answer}])
+        run.finish(run.draw([answer], 0)[0], 1)
+    assert run.query("SELECT answer FROM tasks") == [("2",)]
 
 
 def test_sources_keep_their_weights_under_a_sampler(drawing, tmp_path):
