@@ -74,14 +74,11 @@ class Operator:
         self.identity = identity or name  # Waiting groups are filtered again when this changes.
         bound = function if isinstance(function, functools.partial) else functools.partial(function)
         self.rescales_rewards: bool = getattr(bound.func, "rescales_rewards", True)
-        # A parameter that the config sets, or that has a default other than None, is one of the operator's options.
         parameters = list(inspect.signature(function).parameters.values())[1:]
         self.keywords = [
             parameter.name
             for parameter in parameters
-            if parameter.name in plugins.SUPPLIED["operator"]
-            and (parameter.default is parameter.empty or parameter.default is None)
-            and parameter.name not in bound.keywords
+            if _is_supplied(parameter) and parameter.name not in bound.keywords
         ]
 
     @classmethod
@@ -101,6 +98,16 @@ class Operator:
     def width(self) -> int:
         """How many groups the operator can work on at once."""
         return self.options.concurrency * (self.options.batch or 1)
+
+
+def _is_supplied(parameter: inspect.Parameter) -> bool:
+    """Tell a keyword that Rollbook supplies from an option of that name, such as `task: str | None = None`."""
+    if parameter.name not in plugins.SUPPLIED["operator"]:
+        return False
+    if parameter.default is not None:
+        return parameter.default is parameter.empty
+    types = set(re.findall(r"\w+", str(parameter.annotation))) - {"class", "typing", "Optional", "None", "list"}
+    return not types or not types <= {"str", "int", "float", "bool"}
 
 
 @dataclass

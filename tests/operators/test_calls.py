@@ -39,6 +39,24 @@ def test_options_that_share_a_name_with_rollbooks_still_reach_the_operator():
     assert run_operator(spec, groups(1)[0]).kept[0].info == {"options": [7, None, "math"]}
 
 
+def takes_any_option(experiences, task: str | None = None, **options):
+    return [turn.replace(info={"task": task, **options}) for turn in experiences]
+
+
+def names_its_groups_batch(batch):
+    return [group[:1] for group in batch]
+
+
+def test_an_operator_that_takes_any_keyword_gets_every_option():
+    options = {"batch": 7, "concurrency": 0, "retries": "never"}
+    spec = {"name": f"{__name__}:takes_any_option", **options}
+    assert run_operator(spec, groups(1)[0]).kept[0].info == {"task": None, **options}
+
+
+def test_the_first_parameter_is_no_option():
+    assert len(run_operator({"name": f"{__name__}:names_its_groups_batch", "batch": 2}, groups(1)[0]).kept) == 1
+
+
 def test_call_options_are_checked_and_only_batch_changes_the_signature():
     with pytest.raises(RollbookError, match="concurrency: Input should be greater than or equal to 1"):
         plugins.check("operator", {"name": "drop_truncated", "concurrency": 0})
