@@ -4,7 +4,7 @@ import asyncio
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
@@ -213,7 +213,17 @@ class Stage:
         keywords = {name: supplied[name] if is_batch else supplied[name][0] for name in self.operator.keywords}
         copies = [[record.replace() for record in call.received.values()] for call in calls]
         function = functools.partial(self.operator.function, **keywords)
-        return calls, await call_user_code(function, copies if is_batch else copies[0], timeout=self._timeout)
+        returned = await call_user_code(function, copies if is_batch else copies[0], timeout=self._timeout)
+        returned = await self._exhaust(returned)
+        if is_batch and isinstance(returned, list):
+            returned = [await self._exhaust(records) for records in returned]
+        return calls, returned
+
+    async def _exhaust(self, returned: object) -> object:
+        """Run a generator as a part of its call, so that it is retried, timed and kept off the event loop."""
+        if isinstance(returned, Iterator):
+            return await call_user_code(list, returned, timeout=self._timeout)
+        return returned
 
     def _new_state(self, index: int, shared: SharedState, earlier: Sequence[State] = ()) -> State:
         job = self._jobs[index]

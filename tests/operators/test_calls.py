@@ -83,6 +83,17 @@ def test_a_failed_call_is_retried_and_leaves_nothing_behind():
         run_operators([flaky], groups(1), retries=1)
 
 
+def test_an_operator_that_yields_is_retried():
+    failures = [ConnectionError("503")]
+
+    def flaky(experiences):
+        yield experiences[0]
+        if failures:
+            raise failures.pop()
+
+    assert run_operators([flaky], groups(1), retries=1)[0].dropped_by == [None, "flaky"]
+
+
 def test_concurrent_calls_overlap_up_to_their_limit_and_give_the_serial_result():
     in_flight, peaks = set(), []
 
