@@ -41,7 +41,7 @@ def _is_in_context(earlier: Experience, later: Experience, conversation: Convers
         tail = earlier.tokens[earlier.action_mask][-TAIL_TOKENS - 1 : -1]  # The last token only ends the turn.
         return _contains(context, tail) or bool(answer and answer in _squeeze(later.prompt))
     new_input = "" if earlier.prompt == task_prompt else _squeeze(earlier.prompt)
-    texts = [(message["role"], _squeeze(_text_of(message))) for message in conversation.messages[:-1]]
+    texts = [(message["role"], _squeeze(text_of(message))) for message in conversation.messages[:-1]]
     whole = "".join(text for _, text in texts)
     is_excerpted = any(role == "assistant" and text and text in _squeeze(earlier.response) for role, text in texts)
     return is_excerpted or any(part and part in whole for part in (answer, new_input))
@@ -53,7 +53,7 @@ def _contains(tokens: np.ndarray, run: np.ndarray) -> bool:
     return bool((np.lib.stride_tricks.sliding_window_view(tokens, len(run)) == run).all(axis=1).any())
 
 
-def _text_of(message: Message) -> str:
+def text_of(message: Message) -> str:
     content = message.get("content") or ""
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 

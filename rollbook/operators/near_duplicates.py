@@ -12,7 +12,9 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
+from rollbook.buffer.conversation import conversations
 from rollbook.experience import Experience, episode_positions, episode_reward
+from rollbook.operators.dependence import text_of
 from rollbook.operators.state import State
 from rollbook.plugins import Options
 from rollbook.utils.rounding import same_reward
@@ -32,16 +34,15 @@ class DropNearDuplicates(Options):
 
     threshold: float = Field(0.8, ge=0.5, le=1)
     text: Literal["response", "prompt"] = "response"
-    min_characters: int = Field(
-        64, ge=0
-    )  # A shorter response, such as "42", is a duplicate only under the same prompt.
+    # A shorter response, such as "42", is a duplicate only under the same prompt.
+    min_characters: int = Field(64, ge=0)
 
     def __call__(self, experiences: list[Experience], state: State) -> list[Experience]:
         if not any(record.prompt or record.response for record in experiences):
             return experiences  # The records of a game have no text to compare.
         episodes = [[experiences[position] for position in turns] for turns in episode_positions(experiences)]
         if self.text == "prompt":
-            fingerprint = _Fingerprint(experiences[0].prompt, scope="prompt")
+            fingerprint = _Fingerprint(_user_text(episodes[0][0]), scope=f"prompt{_media_digest(episodes[0][0])}")
             if self._is_stored(fingerprint, state):
                 return []
             fingerprint.store(state)
@@ -60,7 +61,9 @@ class DropNearDuplicates(Options):
 
     def _fingerprint(self, episode: list[Experience]) -> "_Fingerprint":
         text = "\n".join(record.response for record in episode)
-        return _Fingerprint(text, scope="response" if len(text) >= self.min_characters else f"of {episode[0].prompt}")
+        if len(text) >= self.min_characters:
+            return _Fingerprint(text, scope="response")
+        return _Fingerprint(text, scope=f"of {episode[0].prompt}{_media_digest(episode[0])}")
 
     def _is_stored(self, fingerprint: "_Fingerprint", state: State) -> bool:
         buckets = state.histories(fingerprint.buckets, last=BUCKET_DEPTH)
@@ -88,6 +91,19 @@ class _Fingerprint:
         state[key] = base64.b64encode(self.signature).decode()
         for bucket in self.buckets:
             state[bucket] = key
+
+
+def _user_text(record: Experience) -> str:
+    """Return a first turn's prompt without its system messages. A long shared one would make all prompts alike."""
+    if not (rebuilt := conversations([record])):
+        return record.prompt
+    messages = rebuilt[0].messages[:-1]
+    return "\n".join(text_of(message) for message in messages if message["role"] not in ("system", "developer"))
+
+
+def _media_digest(record: Experience) -> str:
+    """Tell apart prompts that have the same text and different images."""
+    return "".join(hashlib.sha256(record.inputs[name].tobytes()).hexdigest() for name in sorted(record.inputs))
 
 
 def _minima(text: str) -> np.ndarray:

@@ -4,10 +4,12 @@ import asyncio
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from rollbook import open_buffer
 from rollbook.buffer import effects, read
+from rollbook.buffer.conversation import layout_of
 from rollbook.buffer.write import GroupInsert
 from rollbook.coordinator import batches
 from rollbook.coordinator.flow_control import RunLimits
@@ -156,3 +158,25 @@ def test_near_duplicates_spare_short_answers_to_other_prompts_and_contrasts_with
     groups = [make_group(prompt, ["a", "b"]) for prompt in (essay(1), essay(1, 1), essay(2))]
     results = run_operators([{"name": "drop_near_duplicates", "text": "prompt"}], groups)
     assert [len(result.kept) for result in results] == [2, 0, 2]
+
+
+@pytest.mark.parametrize("text", ["response", "prompt"])
+def test_one_question_about_different_images_is_no_near_duplicate(text):
+    def about(pixel):
+        group = make_group("Is there a cat?", ["Yes."])
+        return replace(group, experiences=[group.experiences[0].replace(inputs={"image": np.array([pixel])})])
+
+    results = run_operators([{"name": "drop_near_duplicates", "text": text}], [about(1), about(2), about(1)])
+    assert [len(result.kept) for result in results] == [1, 1, 0]
+
+
+def test_a_shared_system_prompt_does_not_make_prompts_near_duplicates():
+    def asking(question):
+        messages = [{"role": "system", "content": essay(1)}, {"role": "user", "content": question}]
+        group = make_group(f"{essay(1)}\n\n{question}", ["4"])
+        [turn] = group.experiences
+        return replace(group, experiences=[turn.replace(message_layout=layout_of(messages, (), turn.prompt, None))])
+
+    groups = [asking(question) for question in ("What is 2+2?", "Name a square.", "what is 2+2?")]
+    results = run_operators([{"name": "drop_near_duplicates", "text": "prompt"}], groups)
+    assert [len(result.kept) for result in results] == [1, 1, 0]
