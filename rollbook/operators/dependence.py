@@ -5,7 +5,8 @@ that has been cut from the history is in no later context, and is dropped alone.
 """
 
 import itertools
-from collections.abc import Collection
+import json
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -36,15 +37,20 @@ def _is_in_context(earlier: Experience, later: Experience, conversation: Convers
     context = later.tokens[~later.action_mask]
     if earlier.action_mask.any() and np.array_equal(later.tokens[: token_count(earlier)], earlier.tokens):
         return token_count(later) > token_count(earlier)
-    answer = _squeeze(earlier.response.rpartition("</think>")[2])
+    thinking, _, answer = earlier.response.rpartition("</think>")
     if conversation is None:
-        tail = earlier.tokens[earlier.action_mask][-TAIL_TOKENS - 1 : -1]  # The last token only ends the turn.
-        return _contains(context, tail) or bool(answer and answer in _squeeze(later.prompt))
+        # Only the answer may be left in the history. It has at least one token for each word.
+        length = min(TAIL_TOKENS, len(answer.split()) or TAIL_TOKENS) if thinking else TAIL_TOKENS
+        tail = earlier.tokens[earlier.action_mask][-length - 1 : -1]  # The last token only ends the turn.
+        return _contains(context, tail) or bool(answer.strip() and _squeeze(answer) in _squeeze(later.prompt))
     new_input = "" if earlier.prompt == task_prompt else _squeeze(earlier.prompt)
     texts = [(message["role"], _squeeze(text_of(message))) for message in conversation.messages[:-1]]
     whole = "".join(text for _, text in texts)
-    is_excerpted = any(role == "assistant" and text and text in _squeeze(earlier.response) for role, text in texts)
-    return is_excerpted or any(part and part in whole for part in (answer, new_input))
+    written = [text for role, text in texts if role == "assistant"]
+    written += [_squeeze(text) for message in conversation.messages[:-1] for text in _tool_arguments(message)]
+    response = _squeeze(earlier.response)
+    is_excerpted = any(text and text in response for text in written)
+    return is_excerpted or any(part and part in whole for part in (_squeeze(answer), new_input))
 
 
 def _contains(tokens: np.ndarray, run: np.ndarray) -> bool:
@@ -56,6 +62,17 @@ def _contains(tokens: np.ndarray, run: np.ndarray) -> bool:
 def text_of(message: Message) -> str:
     content = message.get("content") or ""
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def _tool_arguments(message: Message) -> Iterator[str]:
+    """Yield the arguments of a message's tool calls, in each form in which the response may have spelled them."""
+    for call in message.get("tool_calls") or ():
+        arguments = call.get("function", call).get("arguments") or {}
+        if isinstance(arguments, str):
+            yield arguments
+            continue
+        yield json.dumps(arguments, ensure_ascii=False)
+        yield from (value for value in arguments.values() if isinstance(value, str))
 
 
 def _squeeze(text: str) -> str:

@@ -178,6 +178,28 @@ def test_without_messages_a_dropped_turn_is_recognized_by_its_last_tokens():
     assert run_operator(moderate, group).dropped_by == ["moderate", "moderate", None]
 
 
+def test_a_short_answer_is_recognized_after_its_thinking_is_removed():
+    turns = [
+        record([1], [*range(30, 40), 50, 2], response="<think>Hm.</think>rude"),
+        record([1, 50, 2, 3], [4, 2], turn=1),
+    ]
+    group = Group(id="g", experiences=[turn.replace(episode_id="e") for turn in turns])
+    assert run_operator(moderate, group).dropped_by == ["moderate", "moderate"]
+
+
+@pytest.mark.parametrize("arguments", [{"text": "rude"}, '{"text":"rude"}'])
+def test_a_dropped_tool_call_is_recognized_in_a_rebuilt_history(arguments):
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "say", "arguments": arguments}}]}
+    question = {"role": "user", "content": "Hi."}
+    first = record([1], [20, 2], prompt="Hi.", response='<tool_call>{"name": "say", "arguments": {"text": "rude"}}')
+    second = record([3], [21, 2], turn=1, prompt="Hi.", response="Done.")
+    turns = [
+        turn.replace(episode_id="e", message_layout=layout_of(messages, (), "Hi.", None))
+        for turn, messages in ((first, [question]), (second, [question, call]))
+    ]
+    assert run_operator(moderate, Group(id="g", experiences=turns)).dropped_by == ["moderate", "moderate"]
+
+
 def test_the_docs_examples():
     names = {}
     for block in blocks("docs/operators.md", "python"):
