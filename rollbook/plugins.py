@@ -118,10 +118,14 @@ class CallOptions(Options):
 def split_call_options(target: object, options: Mapping[str, Any]) -> tuple[CallOptions, dict[str, Any]]:
     """Separate an operator's call options from the options that it receives, which are all that it accepts."""
     parameters = list(inspect.signature(target).parameters.values()) if callable(target) else []
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        return CallOptions(), dict(options)
     first_option = 0 if inspect.isclass(target) else _ARGUMENT_COUNTS["operator"]
     declared = [parameter.name for parameter in parameters[first_option:]]
+    accepts_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    if inspect.isclass(target) and issubclass(target, BaseModel):  # Its signature is `**data` until it is first used.
+        declared += target.model_fields
+        accepts_any = target.model_config.get("extra") == "allow"
+    if accepts_any:
+        return CallOptions(), dict(options)
     for_rollbook = {key: options[key] for key in CallOptions.model_fields if key in options and key not in declared}
     return CallOptions(**for_rollbook), {key: value for key, value in options.items() if key not in for_rollbook}
 

@@ -67,9 +67,9 @@ def text_of(message: Message) -> str:
 def _tool_arguments(message: Message) -> Iterator[str]:
     """Yield the arguments of a message's tool calls, in each form in which the response may have spelled them."""
     for call in message.get("tool_calls") or ():
-        arguments = call.get("function", call).get("arguments") or {}
-        if isinstance(arguments, str):
-            yield arguments
+        arguments = call.get("function", call).get("arguments", {}) if isinstance(call, dict) else call
+        if not isinstance(arguments, dict):
+            yield str(arguments)
             continue
         yield json.dumps(arguments, ensure_ascii=False)
         yield from (value for value in arguments.values() if isinstance(value, str))

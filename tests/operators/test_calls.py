@@ -53,6 +53,16 @@ def test_an_operator_that_takes_any_keyword_gets_every_option():
     assert run_operator(spec, groups(1)[0]).kept[0].info == {"task": None, **options}
 
 
+def test_a_pydantic_operator_gets_its_field_even_on_first_use():
+    class Model(plugins.Options):
+        batch: int = 1
+
+    assert plugins.split_call_options(Model, {"batch": 3, "retries": 1}) == (
+        plugins.CallOptions(retries=1),
+        {"batch": 3},
+    )
+
+
 def test_the_first_parameter_is_no_option():
     assert len(run_operator({"name": f"{__name__}:names_its_groups_batch", "batch": 2}, groups(1)[0]).kept) == 1
 
