@@ -7,6 +7,7 @@ import asyncio
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,7 +91,9 @@ def run_operators(
     specs = [Operator(_name_of(item), item, options) if callable(item) else item for item in operators]
     pipeline = Pipeline(specs, truncated_reward, needs_reward, TIMEOUT)
     jobs = [Job(group, task) for group, task in zip(groups, tasks or [None] * len(groups), strict=True)]
-    return [_as_result(filtered) for filtered in asyncio.run(pipeline.preview(jobs, _tokenize))]
+    with ThreadPoolExecutor(1) as thread:  # The caller's thread may have a running event loop, as in a notebook.
+        results = thread.submit(asyncio.run, pipeline.preview(jobs, _tokenize)).result()
+    return [_as_result(filtered) for filtered in results]
 
 
 def _name_of(operator: Callable[..., object]) -> str:

@@ -210,6 +210,13 @@ def test_a_dropped_tool_call_is_recognized_in_a_rebuilt_history(arguments):
     assert run_operator(moderate, Group(id="g", experiences=turns)).dropped_by == ["moderate", "moderate"]
 
 
+def test_an_operator_can_be_tested_inside_a_running_event_loop():
+    async def notebook_cell():
+        return run_operator(moderate, make_group("Hi.", ["rude", "kind"]))
+
+    assert asyncio.run(notebook_cell()).dropped_by == ["moderate", None]
+
+
 def test_the_docs_examples():
     names = {}
     for block in blocks("docs/operators.md", "python"):
