@@ -14,12 +14,17 @@ CONCURRENT_ENGINE_SHARE = 0.2
 
 def kv_bytes_per_token(config: "PreTrainedConfig", element_size: int) -> int:
     """Estimate the KV cache's size per token. Every layer but a Gated DeltaNet counts as attention."""
-    heads = getattr(config, "num_attention_heads", None) or 1
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    # Models with latent attention call the size of a key `qk_head_dim`. Their values are no larger.
-    head_dim = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or config.hidden_size // heads
+    width = sum(map(_key_width, config.per_layer_config))  # Gemma 4's layers differ in their heads.
     attention_layers = max(1, config.num_hidden_layers - _delta_net_layers(config))
-    return int(2 * attention_layers * kv_heads * head_dim * element_size)
+    return int(2 * attention_layers * width // config.num_hidden_layers * element_size)
+
+
+def _key_width(layer: "PreTrainedConfig") -> int:
+    heads = getattr(layer, "num_attention_heads", None) or 1
+    kv_heads = getattr(layer, "num_key_value_heads", None) or heads
+    # Models with latent attention call the size of a key `qk_head_dim`. Their values are no larger.
+    head_dim = getattr(layer, "qk_head_dim", None) or getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    return int(kv_heads * head_dim)
 
 
 def state_bytes_per_sequence(config: "PreTrainedConfig", element_size: int) -> int:
@@ -38,8 +43,8 @@ def _delta_net_layers(config: "PreTrainedConfig") -> int:
 
 def prefill_bytes_per_token(config: "PreTrainedConfig", element_size: int) -> int:
     """Estimate a layer's peak memory per token without gradients: three MLP activations, and the norm's copies."""
-    intermediate_size = getattr(config, "intermediate_size", None)
-    mlp_width = intermediate_size if isinstance(intermediate_size, int) else 4 * config.hidden_size
+    sizes = [getattr(layer, "intermediate_size", None) for layer in config.per_layer_config]
+    mlp_width = max(size if isinstance(size, int) else 4 * config.hidden_size for size in sizes)
     layer_bytes = 3 * mlp_width * element_size
     if _delta_net_layers(config):  # The delta rule holds about 16 float32 tensors of the values' width.
         layer_bytes = max(layer_bytes, 16 * 4 * config.linear_num_value_heads * config.linear_value_head_dim)

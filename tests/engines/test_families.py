@@ -114,6 +114,16 @@ def test_the_engines_limits_count_the_states_that_it_really_holds():
     assert 1 < limits.max_batch < 100
 
 
+@pytest.mark.parametrize("name", ["gemma4", "gpt_oss", "qwen3_5_moe"])
+def test_a_gpus_cache_is_sized_by_each_layers_own_heads(name):
+    policy = tiny.policy(name)
+    engine = TorchEngine(policy)
+    generate(engine, many(1, max_tokens=1))
+    slot_bytes = sum(pool[0].nbytes for pools in engine._runner.pool.layers.values() for pool in pools)
+    assert devices.kv_bytes_per_token(policy.module.config, 4) == slot_bytes
+    assert Sizing().limits_within(policy, 10**8).cache_tokens > 10**5
+
+
 @pytest.mark.parametrize("name", tiny.OFF_THE_TREE)
 def test_padded_batches_take_one_pass_for_each_token_and_prefill_a_prompt_once(name):
     policy = endless(tiny.policy(name))
