@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from rollbook.media import MediaItem
 from rollbook.policy import architecture, prefix_tree, tree_recurrence
 from rollbook.policy.head import logits_of
+from rollbook.policy.torch_fallbacks import without_kernels
 from rollbook.policy.vision.encoder import MediaSpans, VisionEncoder
 
 # A small prefix tree, the media in each of its sequences, and the model's own logits for them: [tokens, vocab_size].
@@ -110,7 +111,7 @@ def in_float32(model: PreTrainedModel) -> Iterator[None]:
     """
     layers = prefix_tree.layers_of(model)
     in_layers = {parameter for layer in layers for parameter in layer.parameters()}
-    with torch.no_grad(), ExitStack() as stack, ExitStack() as running_layer:
+    with torch.no_grad(), without_kernels(model), ExitStack() as stack, ExitStack() as running_layer:
 
         def upcast_layer(layer: torch.nn.Module, _: object) -> None:
             running_layer.enter_context(_upcast(layer.parameters()))

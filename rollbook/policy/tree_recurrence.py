@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rollbook.policy.devices import to_device
+from rollbook.policy.torch_fallbacks import torch_fallback
 from rollbook.policy.tree_attention import Branch
 
 START = -1  # the parent of a segment that starts a sequence
@@ -183,7 +184,9 @@ def _delta_rule_in_chunks(
 ) -> tuple[Tensor, Tensor]:
     from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
-    output, memory = torch_chunk_gated_delta_rule(
+    suits_kernel = queries.is_cuda and queries.dtype != torch.float32
+    delta_rule = torch_chunk_gated_delta_rule if suits_kernel else torch_fallback(torch_chunk_gated_delta_rule)
+    output, memory = delta_rule(
         queries,
         keys,
         values,

@@ -1,5 +1,8 @@
 """Models with recurrent layers, soft caps or sinks train on the prefix tree as their own forward pass would."""
 
+import functools
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +11,7 @@ import transformers
 from rollbook.config.schema import LoraConfig
 from rollbook.policy import architecture, head, parity
 from rollbook.policy.lora import LoraAdapter
+from rollbook.policy.torch_fallbacks import torch_fallback
 from tests import tiny
 from tests.engines.test_torch_engine import count_tokens
 from tests.policy import families
@@ -59,6 +63,19 @@ def test_every_lora_adapter_of_a_hybrid_model_gets_its_gradient():
     policy = families.LanguagePolicy(models[0], tiny.policy().tokenizer)
     assert policy.shares_prefixes
     assert_scores_like(models[1], policy, batch())
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
+def test_float32_never_reaches_the_kernels_of_flash_linear_attention(name, monkeypatch):
+    model = tiny.model(name)
+    for source in {sys.modules[type(owner).__module__] for owner in (model, tiny.model("qwen3_5"))}:
+        fallback = torch_fallback(source.torch_chunk_gated_delta_rule)
+        assert fallback.__code__.co_filename == source.__file__
+        kernel = functools.wraps(fallback)(lambda *_, **__: pytest.fail("The kernel does not support float32."))
+        monkeypatch.setattr(source, "torch_chunk_gated_delta_rule", kernel)
+    policy = families.LanguagePolicy(model, tiny.policy().tokenizer)
+    assert policy.shares_prefixes and policy.score(batch()).logprobs.isfinite().all()
+    assert hasattr(sys.modules[type(model).__module__].torch_chunk_gated_delta_rule, "__wrapped__")
 
 
 def test_an_adapter_on_the_convolution_keeps_a_model_off_the_tree():
