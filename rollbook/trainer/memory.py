@@ -47,6 +47,9 @@ class Footprint:
     element_size: int  # bytes per working weight
     activations: float = 0.0  # bytes per token
     checkpointed_activations: float = 0.0  # bytes per token, with gradient checkpointing
+    # These two are bytes per micro-batch of any size. LoRA on experts, for example, keeps a merged copy of them.
+    fixed_activations: float = 0.0
+    checkpointed_fixed_activations: float = 0.0
 
     @classmethod
     def of(cls, model: torch.nn.Module, dtype: torch.dtype, reference_size: int) -> Self:
@@ -147,7 +150,9 @@ def plan_memory(footprint: Footprint, budget: Budget, config: TrainerConfig) -> 
     """Return the fastest plan that fits. It first shrinks micro-batches, then checkpoints, then offloads AdamW."""
     may_checkpoint = config.gradient_checkpointing is not False
     min_token_bytes = footprint.checkpointed_activations if may_checkpoint else footprint.activations
-    spare = budget.available - footprint.weight_bytes - TRANSIENT_BYTES - 4 * footprint.largest
+    spare: float = budget.available - footprint.weight_bytes - TRANSIENT_BYTES - 4 * footprint.largest
+    min_fixed_bytes = footprint.checkpointed_fixed_activations if may_checkpoint else footprint.fixed_activations
+    spare -= min_fixed_bytes
     offload = config.offload_optimizer
     if offload is None:
         comfortable_tokens = max(DEFAULT_MICRO_BATCH, 2 * budget.longest_response, budget.longest_sequence)
@@ -162,7 +167,8 @@ def plan_memory(footprint: Footprint, budget: Budget, config: TrainerConfig) -> 
     if (response_bytes := budget.longest_response * min_token_bytes) > spare:
         raise _does_not_fit(footprint, budget, config, budget.available - spare + response_bytes, offload)
 
-    plain_tokens = int(spare / max(1, footprint.activations))
+    plain_spare = max(0, spare + min_fixed_bytes - footprint.fixed_activations)
+    plain_tokens = int(plain_spare / max(1, footprint.activations))
     max_tokens = plain_tokens
     if config.gradient_checkpointing or (may_checkpoint and plain_tokens < DEFAULT_MICRO_BATCH):
         max_tokens = int(spare / max(1, footprint.checkpointed_activations))
@@ -174,10 +180,31 @@ def plan_memory(footprint: Footprint, budget: Budget, config: TrainerConfig) -> 
 
 
 def with_activations(footprint: Footprint, policy: "LanguagePolicy") -> Footprint:
-    """Measure the activations that autograd would save per token, without keeping them. Compiled layers save less."""
+    """Measure the activations that autograd would save, without keeping them. Compiled layers save less.
+
+    Two lengths are measured, to tell the part that grows with the tokens from the part that does not.
+    """
+    length = max(1, min(256, policy.max_model_len) // 2)
+    short_bytes, long_bytes = _saved_bytes(policy, length), _saved_bytes(policy, 2 * length)
+    decoder_bytes, fixed_bytes = (long_bytes - short_bytes) / length, max(0, 2 * short_bytes - long_bytes)
+    layer_count = max(1, len(policy.layers()))
+    logit_bytes = policy.vocab_size * footprint.element_size
+    # The backward pass of a checkpointed layer holds its activations and their gradients, beside every layer's input.
+    checkpointed = 2 * decoder_bytes / layer_count + layer_count * policy.hidden_size * footprint.element_size
+    return replace(
+        footprint,
+        activations=decoder_bytes + logit_bytes,
+        checkpointed_activations=checkpointed,
+        fixed_activations=fixed_bytes,
+        checkpointed_fixed_activations=min(fixed_bytes, 2 * fixed_bytes / layer_count),
+    )
+
+
+def _saved_bytes(policy: "LanguagePolicy", length: int) -> int:
+    """Return the size of what the decoder saves for the backward pass of one sequence, apart from its weights."""
     from rollbook.policy import prefix_tree  # A game's trainer does not import transformers.
 
-    tokens = policy.random_tokens(min(256, policy.max_model_len), 0)
+    tokens = policy.random_tokens(length, 0)
     weights = {StorageWeakRef(parameter.untyped_storage()) for parameter in policy.module.parameters()}
     saved_bytes: dict[StorageWeakRef, int] = {}
 
@@ -190,12 +217,7 @@ def with_activations(footprint: Footprint, policy: "LanguagePolicy") -> Footprin
             policy.hidden_states(prefix_tree.merge([tokens]), [[]])
         else:
             policy.module.base_model(**policy.forward_kwargs(tokens, ()), use_cache=False)
-    decoder_bytes = sum(saved_bytes.values()) / len(tokens)
-    layer_count = max(1, len(policy.layers()))
-    logit_bytes = policy.vocab_size * footprint.element_size
-    # The backward pass of a checkpointed layer holds its activations and their gradients, beside every layer's input.
-    checkpointed = 2 * decoder_bytes / layer_count + layer_count * policy.hidden_size * footprint.element_size
-    return replace(footprint, activations=decoder_bytes + logit_bytes, checkpointed_activations=checkpointed)
+    return sum(saved_bytes.values())
 
 
 def _does_not_fit(

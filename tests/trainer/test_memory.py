@@ -14,6 +14,8 @@ from rollbook.policy.pretrained import load_skeleton
 from rollbook.sync import colocation
 from rollbook.trainer import memory
 from tests import tiny
+from tests.policy import checkpoints
+from tests.policy.test_loading import load
 from tests.policy.test_scoring import batch
 
 H100, SIXTEEN_GB = 81_559 * 2**20, 15_360 * 2**20
@@ -94,3 +96,23 @@ def test_activations_are_measured_as_a_real_layer_keeps_them(monkeypatch):
     policy.cast_weights()
     footprint = memory.with_activations(memory.Footprint.of(policy.module, policy.dtype, 0), policy)
     assert footprint.activations == pytest.approx(4 * (4 * 1120 + 14 * 192) * 2, rel=0.15)
+
+
+def test_the_merged_experts_that_lora_keeps_are_not_counted_for_every_token(tmp_path, monkeypatch):
+    monkeypatch.setitem(tiny.FAMILIES, "wide", ("qwen3_moe", tiny.GROUPED | tiny.EXPERTS | {"num_experts": 256}))
+    policy = load(checkpoints.save(tiny.model("wide"), tmp_path), lora={"rank": 1})
+    expert_bytes = sum(weight.nbytes for weight in policy.module.parameters() if weight.dim() == 3)
+    footprint = memory.with_activations(memory.Footprint.of(policy.module, policy.dtype, 0), policy)
+    assert footprint.fixed_activations == pytest.approx(expert_bytes, rel=0.1)
+    assert 256 * footprint.activations < expert_bytes
+
+
+def test_every_micro_batch_is_checkpointed_if_the_merged_experts_would_not_fit():
+    footprint = memory.Footprint(400_000_000, 30_500_000_000, 4_000_000, 2, 6e6, 4e5, 58e9, 2.4e9)
+    budget = memory.Budget(total=H100, available=H100, longest_response=4096)
+    assert (
+        memory.plan_memory(
+            footprint, budget, Config(run_dir="unused", model={"path": "unused"}).trainer
+        ).checkpoint_above
+        == 0
+    )
