@@ -34,9 +34,10 @@ def load_language_policy(
     """Load the policy. Weights that are stored in the compute precision stay in it, and others load in float32."""
     dtype = compute_dtype(settings, device)
     with _open_model(settings) as config:
-        loaded_dtype = dtype if config.dtype == dtype else torch.float32
+        dequantize = _dequantize_option(settings, config)
+        loaded_dtype = dtype if config.dtype == dtype or dequantize else torch.float32
         model = auto_model_class(config).from_pretrained(
-            settings.path, dtype=loaded_dtype, trust_remote_code=settings.trust_remote_code
+            settings.path, dtype=loaded_dtype, trust_remote_code=settings.trust_remote_code, **dequantize
         )
         tokenizer = _build_tokenizer(settings, options, config, model.generation_config)
     token_ids = vocabulary.untrained_template_tokens(model, tokenizer) if settings.lora else []
@@ -55,6 +56,7 @@ def load_skeleton(settings: ModelConfig) -> PreTrainedModel:
     """Return the model on the meta device. It has no weights, but shows their shapes and which of them train."""
     options = plugins.build("policy", settings.policy)
     with _open_model(settings) as config:
+        _dequantize_option(settings, config)  # This refuses a format that cannot train.
         freeze_vision = options.freeze_vision or not _load_processor(settings, options, config)
         with torch.device("meta"):
             model = auto_model_class(config).from_config(config, trust_remote_code=settings.trust_remote_code)
@@ -85,6 +87,20 @@ def auto_model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
 
 def _is_vlm(config: PreTrainedConfig) -> bool:
     return type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def _dequantize_option(settings: ModelConfig, config: PreTrainedConfig) -> dict[str, object]:
+    """Return the argument with which a quantized checkpoint, such as gpt-oss, loads as weights that can train."""
+    if not (quantization := getattr(config, "quantization_config", None)):
+        return {}
+    formats = {"mxfp4": transformers.Mxfp4Config, "fp8": transformers.FineGrainedFP8Config}
+    method = quantization.get("quant_method", "bitsandbytes")
+    if method not in formats:
+        raise ConfigError(
+            f"The model '{settings.path}' is quantized with {method}, which Rollbook cannot train. Set model.path to "
+            "the unquantized model."
+        )
+    return {"quantization_config": formats[method](dequantize=True)}
 
 
 def _check_weights_fit(model: PreTrainedModel, settings: ModelConfig, device: torch.device) -> None:

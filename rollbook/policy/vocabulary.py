@@ -8,6 +8,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from rollbook.errors import ConfigError
+from rollbook.policy import parity
 from rollbook.policy.tokenizer import ChatTokenizer
 
 log = logging.getLogger(__name__)
@@ -15,6 +16,8 @@ log = logging.getLogger(__name__)
 # Tokens that never occur in training all get the same gradient, so their rows of the output head end up alike.
 # In SmolLM2-135M-Instruct their cosine similarity is 1.00000, and that of its chat tokens is at most 0.993.
 UNTRAINED_SIMILARITY = 0.999
+# A model has learned to tell two similar rows apart if their logits differ by this much somewhere in a conversation.
+TRAINED_LOGIT_GAP = 2.0
 _CHUNK_ROWS = 8192
 _RESPONSE = "123"
 
@@ -44,13 +47,31 @@ def untrained_template_tokens(model: PreTrainedModel, tokenizer: ChatTokenizer) 
     """
     head = model.get_output_embeddings().weight
     added = tokenizer.hf_tokenizer.get_added_vocab()
-    after_response = tokenizer.encode(_conversation(tokenizer).rpartition(_RESPONSE)[2])
-    closing = [token_id for token_id in after_response if token_id in added.values()]
-    if not _with_twin_rows(head, closing):
+    conversation, closing = _conversation(tokenizer), []
+    for token_id in tokenizer.encode(conversation.rpartition(_RESPONSE)[2]):
+        if token_id in added.values():
+            closing.append(token_id)
+        if token_id in tokenizer.eos_ids:  # The model never writes what the template puts after this.
+            break
+    suspects = _twins(head, closing)
+    if all(_can_write(model, tokenizer, conversation, token_id, twins) for token_id, twins in suspects.items()):
         return []
     template = str(tokenizer.hf_tokenizer.chat_template)
     in_template = {token_id for text, token_id in added.items() if text in template and token_id < len(head)}
-    return _with_twin_rows(head, sorted(in_template.union(closing)))
+    return list(_twins(head, sorted(in_template.union(closing))))
+
+
+@torch.no_grad()
+def _can_write(
+    model: PreTrainedModel, tokenizer: ChatTokenizer, conversation: str, token_id: int, twins: list[int]
+) -> bool:
+    """Return whether the model can single out a token among its twins. A twin that also stops it is no rival."""
+    if not twins:  # The token's row is zero.
+        return False
+    rivals = [twin for twin in twins if not {token_id, twin} <= tokenizer.eos_ids]
+    with parity.in_float32(model):
+        logits = model(input_ids=torch.tensor([tokenizer.encode(conversation)]), use_cache=False).logits[0]
+    return bool(((logits[:, rivals] - logits[:, [token_id]]).abs().amax(0) > TRAINED_LOGIT_GAP).all())
 
 
 def _conversation(tokenizer: ChatTokenizer) -> str:
@@ -62,12 +83,13 @@ def _conversation(tokenizer: ChatTokenizer) -> str:
 
 
 @torch.no_grad()
-def _with_twin_rows(head: torch.Tensor, token_ids: list[int]) -> list[int]:
-    """Return the tokens whose row of the output head is zero, or nearly the same as another token's."""
+def _twins(head: torch.Tensor, token_ids: list[int]) -> dict[int, list[int]]:
+    """Return the tokens whose row of the output head is zero or nearly the same as others', with those others."""
     rows = functional.normalize(head[token_ids].float())
-    alike = sum(
-        (functional.normalize(chunk.float()) @ rows.T > UNTRAINED_SIMILARITY).sum(0)
-        for chunk in head.split(_CHUNK_ROWS)
-    )
-    # A row is like itself, unless it is zero.
-    return [token_id for token_id, count in zip(token_ids, torch.as_tensor(alike).tolist(), strict=True) if count != 1]
+    similarities = torch.cat([rows @ functional.normalize(chunk.float()).T for chunk in head.split(_CHUNK_ROWS)], 1)
+    twins = {}
+    for token_id, similarity in zip(token_ids, similarities, strict=True):
+        alike = (similarity > UNTRAINED_SIMILARITY).nonzero().flatten().tolist()
+        if alike != [token_id]:  # A row is like itself, unless it is zero.
+            twins[token_id] = [other for other in alike if other != token_id]
+    return twins

@@ -93,6 +93,8 @@ class WeightTransferBackend(WeightTransferEngine):
         text_config = model.hf_config.get_text_config()
         if model.logprobs_mode != "processed_logprobs":
             raise ValueError("its logprobs are not those of the sampled distribution")
+        if getattr(model.hf_config, "quantization_config", None):
+            raise ValueError("it serves a quantized checkpoint, whose layout the trainer's weights do not have")
         if model.max_model_len < init_info.max_model_len:
             raise ValueError(f"its context of {model.max_model_len} tokens is less than model.max_model_len")
         if init_info.colocated and self.device.type == "cuda" and not model.enable_sleep_mode:

@@ -3,6 +3,7 @@
 import json
 
 import peft
+import safetensors.torch
 import torch
 import transformers
 
@@ -38,6 +39,28 @@ def with_untrained_end(model):
     head = model.get_output_embeddings().weight.data
     head[tiny.END] = head[0]
     return model
+
+
+def save_quantized(folder, method):
+    """Save a model whose quantized weights all stand for 0.125: gpt-oss's experts in MXFP4, or Qwen3's MLPs in FP8."""
+    model = tiny.model("gpt_oss" if method == "mxfp4" else "qwen3")
+    model.config.quantization_config = {"quant_method": method}
+    if method == "fp8":
+        model.config.quantization_config["weight_block_size"] = [32, 32]
+    save(model, folder)
+    tensors = {}
+    for name, weight in model.state_dict().items():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            blocks = (len(weight), weight.shape[2], weight.shape[1] // 32)
+            tensors[f"{name}_blocks"] = torch.full((*blocks, 16), 0x22, dtype=torch.uint8)  # two ones in a byte
+            tensors[f"{name}_scales"] = torch.full(blocks, 127 - 3, dtype=torch.uint8)
+        elif name.endswith("mlp.down_proj.weight"):
+            tensors[name] = torch.ones_like(weight).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = torch.full([size // 32 for size in weight.shape], 0.125)
+        else:
+            tensors[name] = weight
+    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 def save_with_remote_code(folder, model=None):

@@ -65,6 +65,22 @@ def test_lora_trains_no_token_rows_of_a_chat_model(tiny_model):
     assert all(".lora_" in name for name in trainable_state_dict(load(tiny_model, lora={}).module))
 
 
+@pytest.mark.parametrize("case", ["told apart", "twin of another EOS", "untrained token after the EOS"])
+def test_a_chat_model_that_can_stop_has_no_untrained_tokens(case):
+    model, template = tiny.model("qwen3"), tiny.TEMPLATE
+    head = model.lm_head.weight.data
+    if case == "told apart":
+        head[0] *= 300
+        head[tiny.END] = head[0] + 5 * head[tiny.END]
+        assert torch.cosine_similarity(head[0], head[tiny.END], 0) > vocabulary.UNTRAINED_SIMILARITY
+    elif case == "twin of another EOS":
+        head[tiny.END] = head[tiny.OTHER_END]
+    else:
+        head[tiny.BOS], template = head[0], template.replace("<|end|>", "<|end|><s>")
+    tokenizer = ChatTokenizer(tiny.tokenizer(template), model.generation_config)
+    assert vocabulary.untrained_template_tokens(model, tokenizer) == []
+
+
 @pytest.mark.slow
 def test_a_real_models_unused_tokens_are_told_from_its_chat_tokens():
     policy = load("HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -113,6 +129,25 @@ def test_a_token_beyond_the_embeddings_is_named_at_once(tmp_path, caplog):
     with pytest.raises(ConfigError, match="resize_token_embeddings") as refusal:
         load(folder, chat_template=tiny.TEMPLATE.replace("<s>", "<|new|>"))
     assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize("method", ["mxfp4", "fp8"])
+def test_a_quantized_checkpoint_trains_and_is_saved_unquantized(tmp_path, method):
+    policy = load(checkpoints.save_quantized(tmp_path / "base", method))
+    logprobs = policy.score(batch()).logprobs
+    logprobs.sum().backward()
+    quantized = next(weight for name, weight in policy.module.named_parameters() if "down_proj" in name)
+    assert quantized.unique().tolist() == [0.125] and quantized.grad.any()
+    policy.save(tmp_path / "saved")
+    assert "quantization_config" not in (tmp_path / "saved/config.json").read_text()
+    assert_scores_like(logprobs, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved"))
+
+
+def test_other_quantized_checkpoints_are_refused(tmp_path):
+    checkpoints.save_quantized(tmp_path, "awq")
+    for loader in (pretrained.load_skeleton, lambda settings: load(settings.path)):
+        with pytest.raises(ConfigError, match="is quantized with awq"):
+            loader(ModelConfig(path=str(tmp_path)))
 
 
 def test_remote_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch):
