@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 
 import jinja2
 import numpy as np
-import torch
 
 from rollbook import plugins
 from rollbook.config import Config
@@ -26,7 +25,6 @@ from rollbook.policy.loader import choose_device, compute_dtype
 from rollbook.policy.tokenizer import ChatTokenizer, abridge
 from rollbook.policy.vision import media_io
 from rollbook.trainer import memory
-from rollbook.trainer.algorithms.opd import OPD
 
 MAX_ROWS = 1000  # A larger dataset is sampled at even intervals.
 
@@ -115,7 +113,7 @@ def _model_lines(config: Config, tokenizer: ChatTokenizer) -> Iterator[str]:
         engine = plugins.label("engine", config.explorer.engine)
         yield f"Decoding path: {path if engine == 'torch' else f'the engine {engine}'}"
 
-    footprint = memory.Footprint.of(model, dtype, _reference_size(config, model))
+    footprint = memory.Footprint.of(model, dtype, memory.reference_parameters(config, model))
     yield (
         f"Memory on {device.type} in {str(dtype).removeprefix('torch.')}, before activations: the trainer needs "
         f"{gigabytes(footprint.weight_bytes + footprint.moment_bytes)}, of which "
@@ -130,16 +128,6 @@ def _model_lines(config: Config, tokenizer: ChatTokenizer) -> Iterator[str]:
     if device.type == "cuda" and config.launcher.ranks == 1:
         budget = memory.budget_within(config, dtype, devices.total_bytes(device))
         yield f"The trainer gets {gigabytes(budget.available)} of the GPU's {gigabytes(budget.total)}."
-
-
-def _reference_size(config: Config, model: torch.nn.Module) -> int:
-    """Return the number of parameters that a teacher or a reference model adds. A reference shares frozen weights."""
-    algorithm = plugins.build("algorithm", config.trainer.algorithm)
-    if isinstance(algorithm, OPD):
-        teacher = config.model.model_copy(update={"path": algorithm.teacher, "lora": None})
-        return memory.count_parameters(pretrained.load_skeleton(teacher))
-    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    return trained if algorithm.needs_reference else 0
 
 
 def _sample(dataset: TaskDataset) -> Sequence[Task]:

@@ -9,13 +9,11 @@ import jinja2
 from rollbook.errors import ConfigError
 from rollbook.media import MediaItem
 from rollbook.policy.chat_template import ChatTemplate
-from rollbook.policy.messages import Message, Part, Tools, parts_of, text_of
+from rollbook.policy.messages import Message, Tools
 from rollbook.policy.vision.processor import MediaProcessor
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-__all__ = ["MAX_TEXT_CHARACTERS", "ChatTokenizer", "Message", "Part", "abridge", "parts_of", "text_of"]
 
 MAX_TEXT_CHARACTERS = 8 * 2**20  # This is about two million tokens. A tokenizer needs over 100 bytes per character.
 _CHUNK_CHARACTERS = 2**16

@@ -112,17 +112,25 @@ def checked_budget(config: Config, dist: DistContext) -> Budget | None:
     return budget_within(config, compute_dtype(config.model, dist.device), devices.total_bytes(dist.device))
 
 
-def budget_within(config: Config, dtype: torch.dtype, total: int) -> Budget:
-    """Divide a GPU of `total` bytes. Its free memory is no guide, since the explorer may still be starting."""
+def reference_parameters(config: Config, model: torch.nn.Module) -> int:
+    """Return the number of parameters that a teacher or a reference model adds. A reference shares frozen weights."""
     from rollbook.policy.pretrained import load_skeleton  # A game's trainer does not import transformers.
 
-    model = load_skeleton(config.model)
     algorithm = plugins.build("algorithm", config.trainer.algorithm)
-    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    reference_size = trained if algorithm.needs_reference else 0  # The reference shares the frozen weights.
     if isinstance(algorithm, OPD):
-        teacher = load_skeleton(config.model.model_copy(update={"path": algorithm.teacher, "lora": None}))
-        reference_size = count_parameters(teacher)
+        teacher = config.model.model_copy(update={"path": algorithm.teacher, "lora": None})
+        return count_parameters(load_skeleton(teacher))
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    return trained if algorithm.needs_reference else 0
+
+
+def budget_within(config: Config, dtype: torch.dtype, total: int) -> Budget:
+    """Divide a GPU of `total` bytes. Its free memory is no guide, since the explorer may still be starting."""
+    from rollbook.policy.pretrained import load_skeleton
+
+    model = load_skeleton(config.model)
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    reference_size = reference_parameters(config, model)
     reserved = PROCESS_BYTES
     if config.purpose == "rollouts" and colocation.share_a_gpu(config):
         engine_weights = count_parameters(model) * dtype.itemsize if methods.runs_torch_engine(config) else 0

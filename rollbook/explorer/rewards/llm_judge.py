@@ -10,7 +10,7 @@ from pydantic import Field, PrivateAttr, field_validator
 from rollbook.experience import Task
 from rollbook.explorer.rewards.judge_client import JudgeClient
 from rollbook.plugins import Options
-from rollbook.policy.tokenizer import Message, text_of
+from rollbook.policy.messages import Message, text_of
 from rollbook.policy.vision.media_io import MARKERS
 from rollbook.utils.concurrency import PermanentFailure
 

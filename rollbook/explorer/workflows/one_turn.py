@@ -2,7 +2,7 @@
 
 from rollbook.experience import Task
 from rollbook.explorer.chat import Chat
-from rollbook.policy.tokenizer import Message
+from rollbook.policy.messages import Message
 
 
 async def single_turn(task: Task, chat: Chat, system_prompt: str | None = None) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 
 from rollbook.errors import import_extra
 from rollbook.media import MediaItem, digest
-from rollbook.policy.tokenizer import Message, Part, parts_of
+from rollbook.policy.messages import Message, Part, parts_of
 
 if TYPE_CHECKING:
     from PIL.Image import Image
