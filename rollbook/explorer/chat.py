@@ -117,7 +117,8 @@ class Chat(EpisodeSession):
             raise Truncated
         self._last_turn = call.whole_turn(record.response)
         # Without its opening marker, thinking that never ends would pass for an answer.
-        content = self._last_turn if "unclosed_thinking" in record.info else prefill + record.response
+        needs_marker = "unclosed_thinking" in record.info or "thinking_marker" in record.info
+        content = self._last_turn if needs_marker else prefill + record.response
         message = {"role": "assistant", "content": content}
         self.messages[:] = [*messages, message]
         sampled = generation.tokens
@@ -200,9 +201,11 @@ class Chat(EpisodeSession):
                 stop_reason = "eos"
             else:
                 response += stop
+        needs_marker = not call.prefill and thinking.needs_marker(call.thinking_marker, response)
         info = {
             "dropped_turns": self._dropped_turns,
             "prefill": call.prefill,
+            "thinking_marker": needs_marker and call.thinking_marker,
             "unclosed_thinking": bool(sampled) and thinking.is_unclosed(call.whole_turn(response)),
         }
         prompt_padding = (len(request.tokens), 0)

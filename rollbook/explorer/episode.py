@@ -45,11 +45,11 @@ class Episode:
 
     @property
     def reasoning(self) -> str:
-        return thinking.split_reasoning(self.response)[0]
+        return self._split_response()[0]
 
     @property
     def content(self) -> str:
-        return thinking.split_reasoning(self.response)[1]
+        return self._split_response()[1]
 
     def final_records(self, truncated_reward: float | None) -> list[Experience]:
         """Return the records as they are stored, each with the episode's reward and `info`.
@@ -77,6 +77,9 @@ class Episode:
         trace = hide_passwords("".join(traceback.format_exception(error)))
         attempts = 1 if isinstance(error, PermanentFailure) else max_attempts
         return EpisodeFailure(self.id, group_id, task_id, self.error_stage, attempts, describe_failure(error), trace)
+
+    def _split_response(self) -> tuple[str, str]:
+        return thinking.split_reasoning(self.records[-1].info.get("thinking_marker", "") + self.response)
 
     def _total_reward(self) -> tuple[float | None, dict[str, float | None]]:
         """Return the weighted sum of the scores, and the unweighted components unless the reward is a plain number."""

@@ -157,7 +157,10 @@ class ChatTemplate(TemplateProfile):
         text, reasoning = text_of(message, {}).removesuffix(self.closing), _reasoning_field(message)
         calls = message.get("tool_calls") or []
         marker = ""
-        if self.thinking and not reasoning and self.thinking.was_opened_before(text):
+        closes_in_call = is_answered and not reasoning and self._closes_thinking_in_call(text, tools)
+        if closes_in_call:
+            reasoning = ""  # Without this field, a template would split the text at the marker.
+        elif self.thinking and not reasoning and self.thinking.was_opened_before(text):
             marker = self.opening or self.thinking.open
         if is_answered and not calls and self.tool_syntax and self.needs_parsed_calls:
             remainder, parsed = self.tool_syntax.extract(marker + text, tools)
@@ -169,7 +172,7 @@ class ChatTemplate(TemplateProfile):
             text = marker + text
         if reasoning and not self.reads_reasoning:
             text, reasoning = self.inline_text({**message, "content": text}), None
-        elif self.thinking and self.reads_reasoning and not reasoning:
+        elif self.thinking and self.reads_reasoning and not reasoning and not closes_in_call:
             reasoning, text = self.thinking.split(text)
         if self.thinking is thinking.HARMONY and calls and reasoning and text:  # Its template refuses to take both.
             reasoning, text = f"{reasoning}\n\n{text}", ""
@@ -179,6 +182,13 @@ class ChatTemplate(TemplateProfile):
         if calls:
             adapted["tool_calls"] = [self._adapt_call(call, index, number) for number, call in enumerate(calls)]
         return adapted | {"content": text}
+
+    def _closes_thinking_in_call(self, text: str, tools: Tools) -> bool:
+        """Return whether a response without reasoning has the closing marker only in the arguments of its calls."""
+        if self.opening or not (self.thinking and self.thinking.was_opened_before(text) and self.tool_syntax):
+            return False
+        remainder, calls = self.tool_syntax.extract(text, tools)
+        return self.thinking.close not in remainder and not any(call.error for call in calls)
 
     def _adapt_call(self, call: Mapping[str, Any], index: int, number: int) -> Mapping[str, Any]:
         """Give a call the id that some templates demand, and arguments that will be encoded exactly once."""

@@ -77,6 +77,16 @@ def opened_by(prompt: str) -> str:
     return ""
 
 
+def needs_marker(marker: str, response: str) -> bool:
+    """Return whether thinking that the prompt opened with `marker` mentions it, and so seems to begin only there."""
+    return (
+        bool(marker)
+        and not is_unclosed(marker + response)
+        and not split(response)[0]
+        and bool(split(marker + response)[0])
+    )
+
+
 def is_unclosed(response: str) -> bool:
     """Return whether a response begins to think and never stops."""
     return any(

@@ -19,7 +19,6 @@ from rollbook.policy.messages import Tools
 
 # A closing marker inside a JSON string does not end the call.
 _JSON_BODY = r'(?P<body>(?>"(?:[^"\\\n]|\\.)*+"|\\"|.)*?)'
-_TAGGED = r"<tool_call>(?P<body>.*?)(?:</tool_call>|\Z)"  # The last call may lack its closing tag.
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 _PARSE_ERRORS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
@@ -46,6 +45,9 @@ class ToolSyntax:
 
         If the prompt opened the thinking, `response` must start with that marker. `tools` gives the arguments' types.
         """
+        bare_calls = _bare_json_calls(response.strip()) if self.allows_bare_json else []
+        if bare_calls and not any(call.error for call in bare_calls):  # Any marker is inside one of its strings.
+            return "", bare_calls
         calls: list[ToolCall] = []
 
         def take_call(match: re.Match[str]) -> str:
@@ -118,7 +120,8 @@ def _read_qwen_xml(match: re.Match[str], tools: Tools) -> list[ToolCall]:
     calls = []
     for function in _all_of(r"<function=([^<>\n]+)>(.*?)(?:</function>\s*(?=<function=|\Z)|\Z)", match["body"], usage):
         # The template puts one line break on each side of a value. Any other whitespace, as in code, belongs to it.
-        pairs = _all_of(r"<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>", function[2], usage)
+        parameter = rf"<parameter=([^<>\n]+)>\n?{_unquoted_value('<parameter=', '</parameter>')}\n?</parameter>"
+        pairs = _all_of(rf"{parameter}(?=\s*(?:<parameter=|\Z))", function[2], usage)
         calls.append(_typed_call(function[1], {pair[1]: pair[2] for pair in pairs}, tools))
     return calls or [ToolCall(error=usage)]
 
@@ -127,7 +130,8 @@ def _read_glm(match: re.Match[str], tools: Tools) -> list[ToolCall]:
     usage = "write a call as NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>"
     if not (name := re.match(r"\s*([\w.-]+)", match["body"])):
         raise ValueError(usage)
-    pairs = _all_of(r"<arg_key>([^<>]+)</arg_key>\s*<arg_value>(.*?)</arg_value>", match["body"][name.end() :], usage)
+    argument = rf"<arg_key>([^<>]+)</arg_key>\s*<arg_value>{_unquoted_value('<arg_key>', '</arg_value>')}</arg_value>"
+    pairs = _all_of(rf"{argument}(?=\s*(?:<arg_key>|\Z))", match["body"][name.end() :], usage)
     return [_typed_call(name[1], {pair[1]: pair[2] for pair in pairs}, tools)]
 
 
@@ -164,6 +168,17 @@ def _read_python(match: re.Match[str], _: Tools) -> list[ToolCall]:
                 raise ValueError(usage)
             calls.append(_call(ast.unparse(node.func), {item.arg: _value_of(item.value) for item in node.keywords}))
     return calls or [ToolCall(error=usage)]
+
+
+def _unquoted_value(opening: str, closing: str) -> str:
+    """Return a pattern for a value that may mention either tag of an argument, but never runs into the next one."""
+    return rf"((?:(?!{closing}|\n{opening}).)*?|(?:(?!{opening}).)*?)"
+
+
+def _tagged_xml(opening: str, closing: str) -> str:
+    """Return a pattern for a call that no tag inside a whole argument can end. The last may lack its closing tag."""
+    argument = rf"{opening}(?:(?!{opening}).)*?{closing}"
+    return rf"<tool_call>(?P<body>(?>{argument}|.)*?)(?:</tool_call>|\Z)"
 
 
 def _all_of(pattern: str, text: str, usage: str) -> Iterator[re.Match[str]]:
@@ -222,8 +237,8 @@ def _value_of(node: ast.expr) -> object:
 
 _TAGGED_JSON = rf"<tool_call>{_JSON_BODY}(?:</tool_call>|\Z)"
 SYNTAXES = (  # A template's syntax is the first that fits, so the more specific markers come first.
-    ToolSyntax("Qwen XML", "<function=", _TAGGED, _read_qwen_xml),
-    ToolSyntax("GLM", "<arg_key>", _TAGGED, _read_glm),
+    ToolSyntax("Qwen XML", "<function=", _tagged_xml("<parameter=", "</parameter>"), _read_qwen_xml),
+    ToolSyntax("GLM", "<arg_key>", _tagged_xml("<arg_key>", "</arg_value>"), _read_glm),
     ToolSyntax("JSON in tags", "<tool_call>", _TAGGED_JSON, _read_json, allows_bare_json=True),
     ToolSyntax(
         "Mistral",

@@ -16,7 +16,7 @@ from rollbook.policy.tokenizer import ChatTokenizer
 from tests.explorer import stage
 from tests.templates.families import chat_tokenizer
 from tests.templates.scripted import prompt_of, records
-from tests.templates.test_rollouts import AGENT, QUESTION, TOOLS, assistant
+from tests.templates.test_rollouts import AGENT, QUESTION, TOOLS, assistant, reference, written
 
 HERE = "tests.templates.test_edge_cases"
 PARTS = "tests.templates.test_rollouts:parts"
@@ -187,3 +187,38 @@ def test_an_environment_never_gets_the_thinking_as_its_action():
     workflow = {"name": "environment", "env": f"{HERE}:Echo"}
     [record] = records(chat_tokenizer("qwen3_8"), workflow, [f"<action>south</action>?\n</think>\n\nnorth{END}"])
     assert record.reward == 1
+
+
+@pytest.mark.parametrize("family", ["qwen3_8", "glm5"])
+def test_reasoning_may_mention_the_marker_that_the_prompt_wrote(family, tokenizer):
+    message = assistant("Nine.", "They want <think> tags.")
+    workflow = "tests.templates.test_rollouts:two_turns"
+    episode = records(tokenizer, workflow, [written(family, tokenizer, message)], reward=PARTS)
+    assert episode[1].info["rewards"] == {"They want <think> tags.|Nine.": 1}
+    history = [QUESTION, message, {"role": "user", "content": "Sure?"}]
+    assert prompt_of(tokenizer, episode[1]) == reference(family, tokenizer, history)
+    first, second = conversations(episode)
+    assert second.messages[:2] == first.messages
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_nothink", "qwen3_coder", "glm5", "llama3_1"])
+@pytest.mark.parametrize("text", ["a </tool_call> b <tool_call>", "a </parameter> b </arg_value> c", "a </think> b"])
+def test_an_argument_may_hold_the_syntaxs_own_tags(family, tokenizer, text):
+    call = {"id": "c00001000", "type": "function", "function": {"name": "lamp", "arguments": {"label": text}}}
+    message = assistant("", "Hm." if family == "glm5" else None, tool_calls=[call])
+    responses = [
+        written(family, tokenizer, turn, TOOLS) for turn in (message, assistant("Lit.", "On." * (family == "glm5")))
+    ]
+    asking, answering = records(tokenizer, AGENT, responses)
+    [noted] = asking.info["tool_calls"]
+    assert noted["arguments"] == {"label": text}
+    result = {"role": "tool", "name": "lamp", "content": noted["result"]}
+    assert prompt_of(tokenizer, answering) == reference(family, tokenizer, [QUESTION, message, result], TOOLS)
+
+
+def test_an_argument_that_is_never_closed_does_not_swallow_the_next():
+    response = (
+        "<tool_call><function=lamp>\n<parameter=code>\nx\n<parameter=count>\n7\n</parameter></function></tool_call>"
+    )
+    [call] = SYNTAXES["Qwen XML"].extract(response, TOOLS)[1]
+    assert call.error
