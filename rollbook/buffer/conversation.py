@@ -7,6 +7,8 @@ A record's `message_layout` is JSON with these keys:
   `prompt`, it has `span`, the text's start and end there, in place of `content`. Of an image or video, only the type
   is kept.
 - `parent`: the turn of the call that this one continues. It is left out if there is none.
+- `responses`: the indices of the trained messages, in a written example with several turns or with tool calls. Its
+  `messages` include them, and a `span` counts through the record's `prompt` and then its `response`.
 - `tools`: the tool schemas. It is left out if they are the parent's, or if there are none and there is no parent.
 """
 
@@ -22,15 +24,23 @@ Message = dict[str, Any]
 
 @dataclass(frozen=True)
 class Conversation:
-    """The messages of one call, which end with its response, and the tools that it was offered."""
+    """The messages of one call, which end with its response, and the tools that it was offered.
+
+    `responses` is empty, unless this is a written example whose layout lists its trained messages.
+    """
 
     turn: int
     messages: list[Message]
     tools: list[Any]
+    responses: Sequence[int] = ()
 
 
 def layout_of(
-    messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]], prompt: str, parent: Conversation | None
+    messages: Sequence[Mapping[str, Any]],
+    tools: Sequence[Mapping[str, Any]],
+    prompt: str,
+    parent: Conversation | None,
+    responses: Sequence[int] = (),
 ) -> str:
     """Return the `message_layout` of a call. `prompt` is its record's, and `parent` is from `conversation_of`."""
     earlier = parent.messages if parent else []
@@ -54,6 +64,8 @@ def layout_of(
     layout: dict[str, object] = {"messages": entries} | ({"parent": parent.turn} if parent else {})
     if list(tools) != (parent.tools if parent else []):
         layout["tools"] = list(tools)
+    if responses:
+        layout["responses"] = list(responses)
     return json.dumps(layout, separators=(",", ":"), default=_as_json)
 
 
@@ -61,16 +73,22 @@ def conversation_of(record: Experience, parent: Conversation | None) -> Conversa
     """Rebuild the conversation of a record that has a `message_layout`, given that of the call that it continues."""
     assert record.message_layout is not None
     layout = json.loads(record.message_layout)
+    responses = layout.get("responses", ())
+    text = record.prompt + record.response if responses else record.prompt
     messages: list[Message] = []
     for entry in layout["messages"]:
         if isinstance(entry, list):
             messages += parent.messages[slice(*entry)] if parent else []
             continue
         if "span" in entry and "content" not in entry:
-            entry["content"] = record.prompt[slice(*entry.pop("span"))]
+            entry["content"] = text[slice(*entry.pop("span"))]
         messages.append(entry)
-    messages.append({"role": "assistant", "content": record.info.get("prefill", "") + record.response})
-    return Conversation(record.turn, messages, layout.get("tools", parent.tools if parent else []))
+    if not responses:
+        beginning = record.info.get("prefill") or record.info.get("thinking_marker", "")
+        messages.append({"role": "assistant", "content": beginning + record.response})
+    elif any(messages[index]["role"] != "assistant" for index in responses):
+        raise ValueError("a response is not the assistant's")
+    return Conversation(record.turn, messages, layout.get("tools", parent.tools if parent else []), responses)
 
 
 def conversations(episode: Iterable[Experience]) -> list[Conversation] | None:

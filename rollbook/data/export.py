@@ -83,16 +83,17 @@ def _usable_episodes(
             continue
         episode = [stored.filtered[position] for position in positions]
         first, transcripts = episode[0], transcripts_of(episode)
-        is_written = first.message_layout is None and (len(episode) == 1 or first.logprobs is None)
+        is_written = len(episode) == 1 or first.logprobs is None
+        joins_turns = is_written and first.info.get("num_turns", 0) > 2  # One record's text may hold several turns.
         keys = {key for transcript in transcripts for message in transcript.messages for key in message}
         reasons_to_skip = {
             "held-out episodes": stored.evaluation,
             "truncated or failed episodes": failure_reason(episode),
             "episodes with images or other inputs": any(record.inputs for record in episode),
             "episodes without text": not (first.prompt and episode[-1].response and len(first.tokens)),
-            "multi-turn SFT or DPO examples": is_written and first.info.get("num_turns", 0) > 2,
+            "multi-turn examples that were stored without their roles": joins_turns and first.message_layout is None,
             "rejected responses of DPO pairs": layout == "sft" and first.logprobs is None and first.reward == 0,
-            "multi-turn episodes, which CSV cannot hold": file_format == "csv" and len(episode) > 1,
+            "multi-turn episodes, which CSV cannot hold": file_format == "csv" and (len(episode) > 1 or joins_turns),
             "episodes whose messages have calls or reasoning in fields, which only JSON Lines can hold": (
                 file_format != "jsonl" and keys & {"tool_calls", "reasoning_content"}
             ),

@@ -11,12 +11,13 @@ import jinja2
 import numpy as np
 
 from rollbook import media
-from rollbook.buffer.conversation import layout_of
+from rollbook.buffer.conversation import conversation_of, layout_of
 from rollbook.data.chat_formats import to_messages, to_tool_schemas
 from rollbook.data.dataset import TaskDataset
 from rollbook.data.turns import Turn, UnwritableTurn, continue_turn, join_prefill, with_reasoning_field, write_turn
 from rollbook.errors import ConfigError
 from rollbook.experience import Experience, Group, Task
+from rollbook.policy import thinking
 from rollbook.policy.messages import Message, Tools, text_of
 from rollbook.policy.tokenizer import ChatTokenizer, abridge
 from rollbook.policy.vision import media_io
@@ -42,17 +43,17 @@ def records_from_messages(
     is far longer. Invalid messages raise ValueError, and a template that cannot write them raises ConfigError.
     """
     tools = to_tool_schemas(list(tools))
-    messages = [
-        with_reasoning_field(tokenizer.template, media_io.load_media(message))
-        for message in to_messages("messages", [dict(message) for message in messages], "user")
-    ]
+    messages = to_messages("messages", [dict(message) for message in messages], "user")
+    if any(map(_is_cut_off, messages)):
+        raise ValueError("a response ends inside its thinking, so it would teach the model to give no answer")
+    messages = [with_reasoning_field(tokenizer.template, media_io.load_media(message)) for message in messages]
     if tools or any(message["role"] == "tool" for message in messages):
         tokenizer.check_tools(tools)
     num_turns = sum(message["role"] != "system" and not _is_prefill(message) for message in messages)
     texts = [_readable_text(tokenizer, message, shows_role=num_turns > 2) for message in messages]
 
     records: list[Experience] = []
-    start = 0
+    start, conversation = 0, None
     for turns, first_tokens in _turns_by_record(tokenizer, messages, tools, max_tokens):
         first, end = min(turns, default=len(messages)), max(turns, default=len(messages) - 1) + 1
         prompt, response = "\n\n".join(texts[start:first]), "\n\n".join(texts[first:end])
@@ -80,6 +81,10 @@ def records_from_messages(
         )
         if fits and turns and num_turns <= 2 and not messages[first].get("tool_calls"):
             record = record.replace(message_layout=layout_of(messages[:first], tools, prompt, None))
+        elif fits and turns:
+            layout = layout_of(messages[:end], tools, prompt + response, conversation, list(turns))
+            record = record.replace(message_layout=layout)
+            conversation = conversation_of(record, conversation)
         records.append(record)
         if not fits:
             break
@@ -176,6 +181,12 @@ def _trained_turns(tokenizer: ChatTokenizer, messages: Sequence[Message], tools:
 
 def _is_prefill(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("prefix") is True
+
+
+def _is_cut_off(message: Message) -> bool:
+    """Return whether a message is a trained response that never closes its thinking."""
+    is_trained = message["role"] == "assistant" and message.get("weight") != 0 and not _is_prefill(message)
+    return is_trained and thinking.is_unclosed(text_of(message, {}))
 
 
 def _encode(

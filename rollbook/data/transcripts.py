@@ -34,10 +34,13 @@ def transcripts_of(episode: Sequence[Experience]) -> list[Transcript]:
         return [Transcript(messages, [], [i for i, message in enumerate(messages) if message["role"] == "assistant"])]
     transcripts: list[Transcript] = []
     for call in calls:
-        messages = _with_prefill_joined([_as_text(message) for message in call.messages])
-        responses = [len(messages) - 1]
+        messages = [_as_text(message) for message in call.messages]
+        if not call.responses:
+            messages = _with_prefill_joined(messages)
+        responses = list(call.responses) or [len(messages) - 1]
+        context = messages[: responses[0]]
         for earlier in transcripts:
-            if earlier.tools == call.tools and messages[:-1][: len(earlier.messages)] == earlier.messages:
+            if earlier.tools == call.tools and context[: len(earlier.messages)] == earlier.messages:
                 transcripts.remove(earlier)
                 responses = earlier.responses + responses
                 break

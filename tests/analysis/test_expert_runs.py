@@ -49,10 +49,8 @@ def test_apply_and_doctor_count_the_rollouts_alone(run, project):
 
 
 def test_an_export_never_passes_a_users_turn_off_as_the_assistants(run, project):
-    output = command(
+    command(
         project, run.run_dir, "export", project.folder / "a.jsonl", "--as", "sft", "--where", "group_id LIKE 'expert%'"
     )
-    assert "5 multi-turn SFT or DPO examples" in output
-    assert [json.loads(line) for line in (project.folder / "a.jsonl").read_text().splitlines()] == [
-        {"messages": CHAT[:2]}
-    ] * 6
+    rows = [json.loads(line) for line in (project.folder / "a.jsonl").read_text().splitlines()]
+    assert sorted(rows, key=lambda row: len(row["messages"])) == [{"messages": CHAT[:2]}] * 6 + [{"messages": CHAT}] * 5

@@ -8,6 +8,7 @@ import pytest
 
 from rollbook import RollbookError, Task
 from rollbook.data.sft import records_from_messages, tokenize_example
+from rollbook.data.transcripts import transcripts_of
 from rollbook.experience import episode_positions
 from rollbook.policy.thinking import THINK_TAGS
 from rollbook.trainer.algorithms.sft_dpo import DPO, SFT
@@ -122,3 +123,22 @@ def test_a_pair_of_several_records_is_weighed_as_two_episodes():
     lengths = [record.action_mask.sum() for record in pair.experiences]
     shares = np.multiply(SFT(aggregate="episode_mean").weights([pair]), lengths)
     assert [shares[:2].sum(), shares[2]] == pytest.approx([0.5, 0.5])
+
+
+@pytest.mark.parametrize("family", ["qwen2_5", "qwen3", "qwen3_8"])
+def test_a_written_conversation_is_exported_as_it_was_read(tokenizer):
+    messages = [
+        *[user("Question1"), assistant("Answer1") | {"weight": 0}, user("Question2")],
+        assistant("") | {"tool_calls": [CALL], "reasoning_content": "Thought2"},
+        {"role": "tool", "content": "Result"},
+        *[assistant("Answer2") | {"reasoning_content": "Thought3"}, user("Question3"), assistant("Answer3")],
+    ]
+    [transcript] = transcripts_of(records_from_messages(tokenizer, messages, TOOLS, max_tokens=9999))
+    assert (transcript.weighted_messages(), transcript.tools) == (messages, TOOLS)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gptoss"])
+def test_a_response_that_was_cut_off_inside_its_thinking_is_not_trained(tokenizer):
+    task = Task(id="t", prompt=[user("Question1"), assistant("<think>\nThought1, and th")])
+    [record] = tokenize_example(task, "g", tokenizer, 9999).experiences
+    assert "ends inside its thinking" in record.info["error"]
