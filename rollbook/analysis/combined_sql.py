@@ -6,14 +6,16 @@ The runs may be on different storages, so the columns that the query reads are c
 import contextlib
 import datetime
 import sqlite3
+import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 
 from rollbook.analysis.result_files import json_value
 from rollbook.analysis.runs import StoredRun
 from rollbook.analysis.views import VIEWS
 from rollbook.buffer.storages.base import Cursor
-from rollbook.buffer.storages.sqlite import read_only_query
+from rollbook.buffer.storages.sqlite import SqliteStorage, read_only_query
 
 
 def query_runs(runs: Sequence[StoredRun], sql: str) -> contextlib.AbstractContextManager[Cursor]:
@@ -22,8 +24,7 @@ def query_runs(runs: Sequence[StoredRun], sql: str) -> contextlib.AbstractContex
 
 def _combine(runs: Sequence[StoredRun], sql: str) -> sqlite3.Connection:
     connection = sqlite3.connect("")  # This database spills to a temporary file, which closing it deletes.
-    for view, (_, columns) in VIEWS.items():
-        connection.execute(f"CREATE TABLE {view} (run, {', '.join(columns)})")
+    _create_tables(connection)
     for view, columns_read in _columns_read(connection, sql).items():
         names = [name for name in VIEWS[view][1] if name in columns_read]
         insert = f"INSERT INTO {view} ({', '.join(['run', *names])}) VALUES (?{', ?' * len(names)})"
@@ -32,6 +33,17 @@ def _combine(runs: Sequence[StoredRun], sql: str) -> sqlite3.Connection:
                 connection.executemany(insert, ((run.name, *map(_sqlite_value, row[1:])) for row in rows))
     connection.commit()
     return connection
+
+
+def _create_tables(connection: sqlite3.Connection) -> None:
+    """Copy the views of an empty buffer. Their columns' types decide comparisons such as `answer = 50`."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "empty.db")
+        SqliteStorage(path).close()
+        connection.execute("ATTACH ? AS empty", [str(path)])
+        for view in VIEWS:
+            connection.execute(f"CREATE TABLE main.{view} AS SELECT CAST(NULL AS TEXT) AS run, * FROM empty.{view}")
+        connection.execute("DETACH empty")
 
 
 def _columns_read(connection: sqlite3.Connection, sql: str) -> dict[str, set[str]]:
