@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import NormalDist, fmean, stdev
 
@@ -15,7 +16,16 @@ from rollbook.buffer.storages.database import Database
 from rollbook.errors import RollbookError, hide_passwords
 from rollbook.utils.rounding import all_same
 
-METRICS = ("rollout/reward", "eval/reward", "train/loss", "rollout/truncated", "rollout/response_tokens", "time/step")
+METRICS = (
+    "rollout/reward",
+    "eval/reward",
+    "eval/loss",
+    "eval/win_rate",
+    "train/loss",
+    "rollout/truncated",
+    "rollout/response_tokens",
+    "time/step",
+)
 
 
 def compare(first: StoredRun, second: StoredRun, step: int | None, max_tasks: int) -> Row:
@@ -114,6 +124,8 @@ def _compare_held_out(runs: Sequence[StoredRun], step: int | None, max_tasks: in
         "reward": [fmean(pair[side].reward for pair in pairs.values()) if pairs else None for side in (0, 1)],
         "difference": fmean(differences) if pairs else None,
         "interval": paired_interval(differences),
+        "episodes": [_count_episodes([pair[side] for pair in pairs.values()]) for side in (0, 1)],
+        "pass_reward": [run.pass_reward for run in runs],
         "solved": [sum(pair[side].solved for pair in pairs.values()) for side in (0, 1)],
         "solved_only": list(map(len, solved_only)),
         "examples": [
@@ -121,6 +133,13 @@ def _compare_held_out(runs: Sequence[StoredRun], step: int | None, max_tasks: in
             for task_ids in solved_only
         ],
     }
+
+
+def _count_episodes(tasks: Sequence[TaskResult]) -> dict[str, int]:
+    """Count the episodes that did not end normally. A token limit or a broken judge can decide a comparison."""
+    endings = Counter(episode.ending for task in tasks for episode in task.episodes)
+    failed = endings.total() - endings["stop"] - endings["truncated"]
+    return {"total": endings.total(), "truncated": endings["truncated"], "failed": failed}
 
 
 def _is_same_task(first: TaskResult, second: TaskResult) -> bool:

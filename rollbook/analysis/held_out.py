@@ -47,7 +47,11 @@ def read_evaluation(db: Database, step: int, pass_reward: float) -> dict[str, Ta
     lowest_rewards = dict(
         db.execute(sa.select(*measurements.c["name", "value"]).where(measurements.c.step == step)).all()
     )
-    overall_lowest: float = lowest_rewards.get("eval/lowest_reward", 0.0)
+    in_evaluation = sa.and_(groups.c.state == EVAL, groups.c.policy_version == step)
+    if "eval/lowest_reward" not in lowest_rewards:  # Format 1 did not log it.
+        lowest = sa.select(sa.func.min(records.c.reward)).join(groups, records.c.group_seq == groups.c.seq)
+        lowest_rewards["eval/lowest_reward"] = min(0.0, db.execute(lowest.where(in_evaluation)).scalar() or 0.0)
+    overall_lowest: float = lowest_rewards["eval/lowest_reward"]
 
     def lowest_reward(task_id: str) -> float:
         source = task_id.rpartition(":")[0]
@@ -60,7 +64,6 @@ def read_evaluation(db: Database, step: int, pass_reward: float) -> dict[str, Ta
         result = EpisodeResult(failure.group_id, lowest_reward(failure.task_id), False, failure.error)
         tasks[failure.task_id].episodes.append(result)
 
-    in_evaluation = sa.and_(groups.c.state == EVAL, groups.c.policy_version == step)
     first_prompt = sa.case((records.c.id == groups.c.seq * MAX_GROUP_RECORDS, records.c.prompt))
     query = (
         sa.select(*records.c["id", "episode_id", "reward", "finish_reason", "truncate_status"])

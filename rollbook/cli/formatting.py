@@ -187,12 +187,17 @@ def _held_out_lines(held_out: Mapping[str, Any]) -> Iterator[str]:
     if not held_out["tasks"]:
         return
     yield f"  reward  A {_format_cell(held_out['reward'][0])}, B {_format_cell(held_out['reward'][1])}"
-    yield f"  solved  A {solved[0]:,}, B {solved[1]:,}"
+    pass_rewards = " and ".join(map(_format_cell, dict.fromkeys(held_out["pass_reward"])))
+    yield f"  solved  A {solved[0]:,}, B {solved[1]:,}, with a reward of at least {pass_rewards}"
     verdict = "there is no interval, because it is the same on every task"
     if interval := held_out["interval"]:
         conclusion = "includes" if interval[0] <= 0 <= interval[1] else "excludes"
         verdict = f"95% paired interval {interval[0]:+.3g} to {interval[1]:+.3g}, which {conclusion} 0"
     yield f"  B - A   {held_out['difference']:+.3g}; {verdict}"
+    for label, episodes in zip("AB", held_out["episodes"], strict=True):
+        if episodes["truncated"] or episodes["failed"]:
+            endings = f"{episodes['truncated']:,} truncated, {episodes['failed']:,} failed or without a reward"
+            yield f"  {label} has {episodes['total']:,} episode(s): {endings}. These count against it."
     for label, count, tasks in zip("AB", held_out["solved_only"], held_out["examples"], strict=True):
         limit = f" These are the first {len(tasks):,}; --tasks sets how many." if 0 < len(tasks) < count else ""
         yield f"\nOnly {label} solves {count:,} task(s).{limit}"

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from rollbook.analysis.compare import paired_interval
+from rollbook.analysis.held_out import read_evaluation
 from rollbook.coordinator import run_state
 from tests.analysis import stories
 from tests.conftest import POSTGRESQL
@@ -40,9 +41,15 @@ def test_only_the_same_tasks_are_paired_and_every_episode_counts(url, tmp_path, 
     out = rollbook("compare", url, other).out
     assert "A        | [reward 1, stop] worth 1.0\n    B        | [reward -1, truncated] worth None" in out
     assert "[reward -1, KeyError]" in out
+    assert "B has 4 episode(s): 1 truncated, 1 failed or without a reward." in out
     assert (
         "no evaluation at step 0. Its evaluated steps: 7." in rollbook("compare", url, other, "--step", 0, expect=2).err
     )
+
+
+def test_an_unscored_episode_never_beats_a_wrong_one_if_no_lowest_reward_was_logged(tmp_path):
+    stories.evaluate(url := f"sqlite:///{tmp_path}/book.db", 0, [None, -1.0])
+    assert stories.write(url, read_evaluation, 0, 1.0)["eval:0"].reward == -1
 
 
 def test_a_real_run_compares_as_it_was_logged(finished, copy, rollbook):
@@ -70,5 +77,6 @@ def test_several_runs_are_queried_at_once(url, tmp_path, rollbook):
     assert rows("SELECT DISTINCT info ->> 'k' FROM experiences JOIN training_log USING (run, group_id)") == [(5,)]
     assert rows("SELECT count(*) FROM experiences NATURAL JOIN training_log") == [(4,)]
     assert len(rows("SELECT * FROM experiences")) == 8
+    assert rows("SELECT count(*) FROM experiences WHERE group_id = 1 AND turn = '0'") == [(2,)]  # as in one run
     assert "read-only" in rollbook("sql", tmp_path / "runs", "DELETE FROM metrics", expect=2).err
     assert "no such column" in rollbook("sql", tmp_path / "runs", 'SELECT "rewrd" FROM experiences', expect=2).err

@@ -114,8 +114,10 @@ api = APIRouter(prefix="/api")
 
 @api.get("/runs")
 def list_runs(request: Request) -> Response:
-    runs = list(request.app.state.runs.values())
-    return _json({"runs": [run.name for run in runs], "settings": compare.setting_differences(runs)})
+    runs: dict[str, StoredRun] = request.app.state.runs
+    configured = {name: run for name, run in runs.items() if run.settings}
+    settings = compare.setting_differences(list(configured.values()))
+    return _json({"runs": list(runs), "configured": list(configured), "settings": settings})
 
 
 @api.get("/overview")
@@ -155,9 +157,10 @@ def task_groups(run: Run, id: str, before: Cursor = 0) -> Response:
 @api.get("/difficulty")
 def difficulty(run: Run) -> Response:
     sampler = run.settings.get("tasks", {}).get("sampler")
-    pass_reward = sampler.get("pass_reward", 1.0) if isinstance(sampler, dict) else run.pass_reward
+    options = sampler if isinstance(sampler, dict) else {}
+    pass_reward = options.get("pass_reward", 1.0 if sampler else run.pass_reward)
     with run.open() as storage:
-        return _json(storage.read(tasks.difficulty, pass_reward))
+        return _json(storage.read(tasks.difficulty, pass_reward, options.get("by")))
 
 
 @api.get("/served")

@@ -13,6 +13,7 @@ from rollbook.analysis.viewer.group_detail import split_thinking
 from rollbook.analysis.viewer.group_summaries import EPISODE, records_of, summaries
 from rollbook.buffer.schema import Row, in_list, records, task_draws, task_failures, task_rows
 from rollbook.buffer.storages.database import Database
+from rollbook.data.dataset import column_value
 from rollbook.utils.rounding import at_least
 from rollbook.utils.text import sanitize_text
 
@@ -77,7 +78,7 @@ def _describe_episode(turns: Sequence[Row], group_dropped_by: str | None) -> Row
     }
 
 
-def difficulty(db: Database, pass_reward: float) -> Row:
+def difficulty(db: Database, pass_reward: float, cohort_column: str | None) -> Row:
     """Describe the recent draws by pass rate, which is the share of a visit's episodes that reach `pass_reward`."""
     last_number = db.execute(sa.select(sa.func.max(task_draws.c.number))).scalar() or 0
     query = sa.select(*task_draws.c["task_id", "cohort", "policy_version", "rewards"]).order_by(task_draws.c.number)
@@ -91,6 +92,10 @@ def difficulty(db: Database, pass_reward: float) -> Row:
     last_bin = min(MAX_BINS, max((visit["episodes"] for visit in visits), default=1))
     tasks_by_bin = Counter(round(last_bin * task["pass_rate"]) for task in tasks)
     cohorts = _pass_rates([visit for visit in visits if visit["cohort"] is not None], "cohort")
+    listed_cohorts = sorted(cohorts, key=lambda cohort: -cohort["visits"])[:LISTED_COHORTS]
+    member_ids = {visit["cohort"]: visit["task_id"] for visit in visits}
+    for cohort in listed_cohorts:
+        cohort["name"] = _cohort_name(db, member_ids[cohort["name"]], cohort_column)
     return {
         "pass_reward": pass_reward,
         "visits": len(visits),
@@ -98,10 +103,18 @@ def difficulty(db: Database, pass_reward: float) -> Row:
         "tasks": len(tasks),
         "histogram": [tasks_by_bin[number] for number in range(last_bin + 1)],
         "periods": _outcomes_by_period(visits),
-        "cohorts": sorted(cohorts, key=lambda cohort: -cohort["visits"])[:LISTED_COHORTS],
+        "cohorts": listed_cohorts,
         "cohort_count": len(cohorts),
         "hardest": tasks[:LISTED_TASKS],
     }
+
+
+def _cohort_name(db: Database, member_id: str, column: str | None) -> str:
+    """A cohort is stored as a hash, so it is named after the value that one of its tasks has in the column."""
+    task = db.execute(sa.select(*task_rows.c["source", "data"]).where(task_rows.c.id == member_id)).first()
+    if task and column and (value := column_value(json.loads(task.data), column)) is not None:
+        return f"{task.source}: {column} = {value}"
+    return f"that of task {member_id}"
 
 
 def _pass_rates(visits: Sequence[Row], key: str) -> list[Row]:

@@ -17,7 +17,7 @@ import {
 import { liveCurves } from "./overview.js";
 
 export async function comparePage(page, query) {
-  const { runs, settings } = await fetchApi("runs");
+  const { runs, configured, settings } = await fetchApi("runs");
   const results = el("div");
   const menu = (name, chosen) =>
     el(
@@ -58,7 +58,8 @@ export async function comparePage(page, query) {
     el("h1", {}, `${runs.length} runs`),
     curves.element,
     el("h2", {}, "Settings that differ"),
-    settingsTable(runs, settings),
+    configured.length > 1 ? settingsTable(configured, settings) : "",
+    el("p", {}, configured.length < runs.length && quiet("A buffer without a run folder has no settings to compare.")),
     el("h2", {}, "Held-out tasks"),
     form,
     results,
@@ -67,7 +68,6 @@ export async function comparePage(page, query) {
 }
 
 function settingsTable(runs, settings) {
-  if (!settings) return quiet("The settings cannot be compared, because a buffer without a run folder has none.");
   const rows = Object.entries(settings).map(([key, values]) => [
     key,
     ...values.map((value) => (value ? textBlock(value) : quiet("not set"))),
@@ -86,10 +86,17 @@ async function compareHeldOut(output, choices) {
   }
 }
 
-function summary(runs, { tasks, steps, reward, solved, unpaired, difference, interval }) {
+function summary(runs, heldOut) {
+  const { tasks, steps, reward, solved, unpaired, episodes, difference, interval } = heldOut;
   const rows = runs.map((run, side) => [
     run,
-    ...[steps, reward, solved, unpaired].map((pair) => formatNumber(pair[side])),
+    formatNumber(steps[side]),
+    formatNumber(reward[side]),
+    `${formatNumber(solved[side])}, with a reward of at least ${formatNumber(heldOut.pass_reward[side])}`,
+    formatNumber(episodes[side].total),
+    formatNumber(episodes[side].truncated),
+    episodes[side].failed ? badge(formatNumber(episodes[side].failed), "bad") : "0",
+    formatNumber(unpaired[side]),
   ]);
   const signed = (value) => (value > 0 ? "+" : "") + formatNumber(value, 3);
   const verdict = interval && (interval[0] <= 0 && interval[1] >= 0 ? "includes" : "excludes");
@@ -103,9 +110,14 @@ function summary(runs, { tasks, steps, reward, solved, unpaired, difference, int
       `The runs have ${formatNumber(tasks)} task(s) in common. `,
       tasks > 0 && `B − A is ${signed(difference)}. ${uncertainty}`,
     ),
-    table(
-      ["run", "step", "mean reward", "solved", "left out, as the other run lacks them or words them differently"],
-      rows,
+    table(["run", "step", "mean reward", "solved", "episodes", "truncated", "failed or no reward", "left out"], rows),
+    el(
+      "p",
+      {},
+      quiet(
+        "An episode without a reward counts as the evaluation's lowest reward. ",
+        "A task is left out if the other run lacks it or words it differently.",
+      ),
     ),
   ];
 }
