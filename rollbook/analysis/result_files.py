@@ -19,7 +19,7 @@ def write_csv(file: IO[str], columns: Sequence[str], rows: Rows, delimiter: str 
 
 def write_json(file: IO[str], columns: Sequence[str], rows: Rows) -> None:
     """Stream the rows as a JSON array. A repeated column name gets its position as a suffix."""
-    keys = [f"{name}_{index + 1}" if name in columns[:index] else name for index, name in enumerate(columns)]
+    keys = _distinct_names(columns)
     separator = "["
     for row in rows:
         file.write(f"{separator}\n{json.dumps(dict(zip(keys, map(json_value, row), strict=True)))}")
@@ -43,6 +43,16 @@ def json_value(value: object) -> object:
     if isinstance(value, bytes):
         return value.hex()
     return value if value is None or isinstance(value, int | str) else str(value)
+
+
+def _distinct_names(columns: Sequence[str]) -> list[str]:
+    names: list[str] = []
+    for position, column in enumerate(columns, 1):
+        name = column
+        while name in names or (name != column and name in columns):
+            name += f"_{position}"
+        names.append(name)
+    return names
 
 
 def _escape_formula(value: object) -> object:

@@ -80,6 +80,12 @@ def bare(tmp_path_factory):
         yield url, running.address
 
 
+@pytest.fixture(scope="module")
+def finished_address(finished):
+    with viewer(finished.run_dir) as running:
+        yield running.address
+
+
 @pytest.fixture
 def page(browser, bare):
     browser.get("about:blank")
@@ -90,37 +96,30 @@ def page(browser, bare):
     assert [name for name in loaded if not name.startswith("http://127.0.0.1:")] == []
 
 
-def test_a_real_run_from_its_curves_to_one_tasks_responses(page, finished):
-    with viewer(finished.run_dir) as running:
-        page.address = running.address
-        assert "step 6 of 6" in page.open("", "rollout/reward")
-        assert page.values("figure:first-child polyline", "node.points.length") == [6]
-        assert len(page.values("figure:first-child .evaluation")) == 4
-        assert page.browser.title.startswith(str(finished.run_dir))
+def test_a_real_run_from_its_curves_to_one_tasks_responses(page, finished, finished_address):
+    page.address = finished_address
+    assert "step 6 of 6" in page.open("", "rollout/reward")
+    assert page.values("figure:first-child polyline", "node.points.length") == [6]
+    assert len(page.values("figure:first-child .evaluation")) == 4
+    assert page.browser.title.startswith(str(finished.run_dir))
 
-        page.follow("Groups")
-        page.wait_for("train:0:0")
-        page.find("select[name=kind] option[value=truncated]").click()
-        truncated = finished.query(
-            "SELECT group_id FROM experiences WHERE truncate_status IS NOT NULL ORDER BY id DESC"
-        )
-        expected = list(dict.fromkeys(row["group_id"] for row in truncated))
-        until(lambda: page.values("td:first-child") == expected)
+    page.follow("Groups")
+    page.wait_for("train:0:0")
+    page.find("select[name=kind] option[value=truncated]").click()
+    truncated = finished.query("SELECT group_id FROM experiences WHERE truncate_status IS NOT NULL ORDER BY id DESC")
+    expected = list(dict.fromkeys(row["group_id"] for row in truncated))
+    until(lambda: page.values("td:first-child") == expected)
 
-        page.follow(name := next(group_id for group_id in expected if group_id.startswith("train")))
-        page.wait_for(f"Group {name}")
-        rows = finished.query(f"SELECT * FROM experiences WHERE group_id = '{name}' ORDER BY id")
-        assert page.values("article", "node.innerText.includes(`TRUNCATED`)") == [
-            bool(r["truncate_status"]) for r in rows
-        ]
-        assert page.values("article", "node.querySelectorAll(`.trained`).length") == [
-            r["trainable_tokens"] for r in rows
-        ]
-        assert len(set(page.values("article", "node.offsetTop")[:3])) == 1  # side by side
-        assert len(set(page.values(".tokens span", "getComputedStyle(node).backgroundColor"))) > 1
+    page.follow(name := next(group_id for group_id in expected if group_id.startswith("train")))
+    page.wait_for(f"Group {name}")
+    rows = finished.query(f"SELECT * FROM experiences WHERE group_id = '{name}' ORDER BY id")
+    assert page.values("article", "node.innerText.includes(`TRUNCATED`)") == [bool(r["truncate_status"]) for r in rows]
+    assert page.values("article", "node.querySelectorAll(`.trained`).length") == [r["trainable_tokens"] for r in rows]
+    assert len(set(page.values("article", "node.offsetTop")[:3])) == 1  # side by side
+    assert len(set(page.values(".tokens span", "getComputedStyle(node).backgroundColor"))) > 1
 
-        page.open("task?id=eval:0", "4 group(s) in all")
-        assert [text.split()[1] for text in page.values("h2")] == ["6", "4", "2", "0"]
+    page.open("task?id=eval:0", "4 group(s) in all")
+    assert [text.split()[1] for text in page.values("h2")] == ["6", "4", "2", "0"]
 
 
 def test_curves_follow_the_run(page, bare):
@@ -177,16 +176,15 @@ def test_the_list_is_filtered_and_paged(page):
     assert page.wait_for("no such column: rewrd")
 
 
-def test_a_finding_leads_to_its_sql_and_the_box_does_not_write(page, finished):
-    with viewer(finished.run_dir) as running:
-        page.address = running.address
-        assert "cut_offs" in page.open("doctor", "11 checks")
-        [truncated] = finished.query("SELECT count(truncate_status) AS n FROM experiences WHERE split = 'train'")
-        page.follow(f"Open the SQL that finds these {truncated['n']}")
-        page.press("Run")
-        page.wait_for(f"{truncated['n']} row(s)")
-        page.run_query("DELETE FROM records")
-        assert page.wait_for("Queries are read-only")
+def test_a_finding_leads_to_its_sql_and_the_box_does_not_write(page, finished, finished_address):
+    page.address = finished_address
+    assert "cut_offs" in page.open("doctor", "11 checks")
+    [truncated] = finished.query("SELECT count(truncate_status) AS n FROM experiences WHERE split = 'train'")
+    page.follow(f"Open the SQL that finds these {truncated['n']}")
+    page.press("Run")
+    page.wait_for(f"{truncated['n']} row(s)")
+    page.run_query("DELETE FROM records")
+    assert page.wait_for("Queries are read-only")
 
 
 def test_a_slow_answer_never_replaces_a_later_one(page):
@@ -259,6 +257,10 @@ def test_back_and_the_tabs_keep_the_result_and_the_place(page):
     page.follow("SQL")
     page.wait_for("1 row(s)")
     assert page.values("td") == ["42"]
+    page.run_query("SELECT 1 UNION SELECT 2")
+    page.wait_for("2 row(s)")
+    page.browser.back()
+    until(lambda: page.values("td") == ["42"], 20)
 
 
 def test_filtering_again_shows_what_has_changed(page, tmp_path):
@@ -317,6 +319,10 @@ def test_a_folder_of_runs_is_compared(page, tmp_path):
         page.address = running.address
         text = page.open("", "b solves 2 task(s)")
         assert "is +0.333. Its 95% paired interval is -2.54 to +3.2" in text
+        assert page.values("tbody tr", "[...node.cells].slice(4, 7).map(cell => cell.textContent)") == [
+            ["3", "0", "0"],
+            ["3", "1", "0"],
+        ]
         until(lambda: page.values("figure g", "node.classList[0]") == ["c0", "c1"])
         assert page.values("article .text")[:2] == ["worth 1.0", "worth None"]
         page.find("article:nth-child(2) a").click()

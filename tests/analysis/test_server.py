@@ -1,5 +1,7 @@
 """The viewer's server, over HTTP."""
 
+import io
+import json
 from contextlib import closing
 from urllib.parse import urlsplit
 
@@ -7,12 +9,13 @@ import psutil
 import pytest
 
 from rollbook import Group, RollbookError
+from rollbook.analysis.result_files import write_json
 from rollbook.analysis.viewer import curves, group_list, group_summaries, tasks
 from rollbook.analysis.viewer.group_detail import TokenDecoder, split_thinking
 from rollbook.analysis.views import VIEWS
 from rollbook.buffer.storages import connect
 from rollbook.buffer.storages.sandboxed_sql import sandboxed_cursor, sandboxed_queries
-from rollbook.coordinator import run_state
+from rollbook.coordinator import run_state, task_history
 from tests.analysis import stories
 from tests.analysis.viewing import viewer
 from tests.conftest import POSTGRESQL
@@ -230,6 +233,20 @@ def test_only_a_select_gives_a_result_and_a_download_is_whole(reader):
     )
     with sandboxed_cursor(reader, sql, 60) as (_, rows):
         assert [(number, len(text)) for number, text in rows] == [(number, 5000) for number in range(1, 601)]
+
+
+def test_json_keeps_every_column_whatever_its_name():
+    write_json(file := io.StringIO(), ["a", "a", "a_2", "a"], [[1, 2, 3, 4]])
+    assert json.loads(file.getvalue()) == [{"a": 1, "a_2_2": 2, "a_2": 3, "a_4": 4}]
+
+
+@pytest.mark.parametrize("storage", ["sqlite", POSTGRESQL])
+def test_a_cohort_is_named_after_its_value(url, reader):
+    task = task_history.TaskRow("train:0", "train", "train", "p", None, '{"extra": {"level": 0}}')
+    stories.write(url, task_history.put_visit, task_history.Visit(0, task, 0, "6088abdb", [1.0, 0.0], 0.5))
+    for column, name in (("extra.level", "train: extra.level = 0"), (None, "that of task train:0")):
+        [cohort] = reader.read(tasks.difficulty, 1.0, column)["cohorts"]
+        assert (cohort["name"], cohort["pass_rate"]) == (name, 0.5)
 
 
 @pytest.mark.parametrize("storage", ["sqlite"])

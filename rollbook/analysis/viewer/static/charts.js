@@ -78,7 +78,8 @@ export function metricChart(name, overviews) {
   const height = ([, mean, , , count]) => (isCount ? mean * count : mean);
   const points = series.flatMap((line) => line.points);
   const xs = points.map(([step]) => step);
-  const evaluations = overviews.length === 1 && !isEvaluation ? (overviews[0].curves["eval/reward"] ?? []) : [];
+  const evaluationCurve = overviews[0].curves["eval/reward"] ?? overviews[0].curves["eval/loss"] ?? [];
+  const evaluations = overviews.length === 1 && !isEvaluation ? evaluationCurve : [];
 
   const drawSeries = ({ points, stride, index }, x, y) => {
     const dot = (point) => svg("circle", { cx: x(point[0]), cy: y(height(point)), r: isEvaluation ? 3 : 2 });

@@ -59,7 +59,7 @@ async function route() {
   for (const tab of tabs) tab.classList.toggle("current", parseHash(tab.hash)[0] === name);
   scrollTo(0, 0);
   try {
-    if (!isKept) await PAGES[name](page, query);
+    if (!isKept) await PAGES[name](page, query, isReturn);
   } catch (error) {
     page.append(errorBox(error));
   }

@@ -22,8 +22,9 @@ const post = (query) => ({
   body: JSON.stringify({ query }),
 });
 
-// A query in the URL is not run until the user clicks, so that following a link runs nothing.
-export async function sqlPage(page, parameters) {
+// A query in the URL is not run until the user clicks, so that following a link runs nothing. Going back to
+// a query whose result a later one has replaced runs it again.
+export async function sqlPage(page, parameters, isReturn) {
   const [results, reference] = [el("div"), el("aside", { class: "card" })];
   const keydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && run(box.value, ROWS);
   const box = el(
@@ -53,6 +54,7 @@ export async function sqlPage(page, parameters) {
   const runButton = el("button", { click: () => run(box.value, ROWS) }, "Run");
   const editor = el("div", {}, box, el("p", {}, runButton, quiet(" Ctrl+Enter runs one SELECT.")), results);
   page.append(el("div", { class: "sql" }, editor, reference));
+  if (isReturn && parameters.has("query")) run(box.value, ROWS);
   reference.append(el("h3", {}, "Views"), ...Object.entries(await fetchApi("views")).map(viewReference));
 }
 
