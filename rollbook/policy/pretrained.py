@@ -39,6 +39,8 @@ def load_language_policy(
         model = auto_model_class(config).from_pretrained(
             settings.path, dtype=loaded_dtype, trust_remote_code=settings.trust_remote_code, **dequantize
         )
+        if dequantize:
+            _finish_dequantizing(model, dtype)
         tokenizer = _build_tokenizer(settings, options, config, model.generation_config)
     token_ids = vocabulary.untrained_template_tokens(model, tokenizer) if settings.lora else []
     if token_ids:
@@ -101,6 +103,13 @@ def _dequantize_option(settings: ModelConfig, config: PreTrainedConfig) -> dict[
             "the unquantized model."
         )
     return {"quantization_config": formats[method](dequantize=True)}
+
+
+def _finish_dequantizing(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """transformers 5.19 leaves MXFP4 experts in bfloat16, and corrupts a save by trying to quantize again."""
+    model._weight_conversions = None
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
 
 
 def _check_weights_fit(model: PreTrainedModel, settings: ModelConfig, device: torch.device) -> None:
