@@ -103,6 +103,8 @@ def template_features(task: Task) -> tuple[bool, ...]:
 def to_tool_schemas(value: object) -> list[dict[str, Any]]:
     """Convert a row's `tools` cell to OpenAI's function schemas."""
     tools = _parse_json("tools", value) if isinstance(value, str) and value.strip() else value or []
+    if isinstance(tools, list):
+        tools = [_parse_json("tools", tool) if isinstance(tool, str) else tool for tool in tools]
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise ValueError(f"'tools' must be a list of schemas, not {json.dumps(tools):.60}")
     schemas = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
@@ -142,7 +144,17 @@ def _is_message(value: object) -> bool:
     content = value.get("content", value.get("value"))
     only_calls_tools = content is None and bool(value.get("tool_calls") or value.get("function_call"))
     has_role = isinstance(value.get("role", value.get("from")), str)
-    return has_role and (isinstance(content, str | list) or only_calls_tools)
+    return has_role and (isinstance(content, str | list) or only_calls_tools or _is_structured_result(value))
+
+
+def _is_structured_result(message: Message) -> bool:
+    """Return whether a message is a tool's result as a JSON value, rather than as text or a list of parts."""
+    content = message.get("content", message.get("value"))
+    if isinstance(content, list):
+        is_structured = not all(isinstance(part, dict) and "type" in part for part in content)
+    else:
+        is_structured = isinstance(content, dict | int | float)
+    return is_structured and ROLES.get(_role_of(message)) == "tool"
 
 
 def _role_of(message: Message) -> str:
@@ -154,7 +166,8 @@ def _normalize_message(message: Message) -> Message:
     if role not in ROLES:
         raise ValueError(f"a message has the role '{role:.40}'. The roles are {', '.join(ROLES)}")
     fields = {key: value for key, value in message.items() if key not in ("role", "from")}
-    content = fields.pop("content", fields.pop("value", None)) or ""
+    content = fields.pop("content", fields.pop("value", None))
+    content = json.dumps(content, ensure_ascii=False) if _is_structured_result(message) else content or ""
     calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)
     reasoning = next(filter(None, [fields.pop(key, None) for key in _REASONING_KEYS]), "")
     if not isinstance(reasoning, str):

@@ -77,9 +77,13 @@ def write_turn(tokenizer: ChatTokenizer, history: Sequence[Message], message: Me
 def continue_turn(tokenizer: ChatTokenizer, history: Sequence[Message], message: Message, tools: Tools) -> Turn:
     """Like `write_turn`, where `history` ends with a prefill and `message` is the rest of the same response."""
     whole = join_prefill(history[-1], message)
+    turn, prompt = write_turn(tokenizer, history[:-1], whole, tools), tokenizer.render_prompt(history, tools)
+    if whole.get("reasoning_content") and not text_of(history[-1], {}):  # The response must first close the thinking.
+        if not "".join(turn).startswith(prompt):
+            raise UnwritableTurn("The chat template cannot continue a prefill that holds only reasoning.")
+        return Turn(prompt, "".join(turn).removeprefix(prompt))
     last_line = text_of(whole, {}).strip().rpartition("\n")[2]
-    ending = write_turn(tokenizer, history[:-1], whole, tools).response.rpartition(last_line)[2]
-    return Turn(tokenizer.render_prompt(history, tools), text_of(message, {}).rstrip() + ending)
+    return Turn(prompt, text_of(message, {}).rstrip() + turn.response.rpartition(last_line)[2])
 
 
 def join_prefill(prefill: Message, rest: Message) -> Message:

@@ -95,7 +95,7 @@ def _task_lines(config: Config, dataset: TaskDataset, tokenizer: ChatTokenizer, 
         except (jinja2.TemplateError, ValueError, OSError) as error:
             outcomes[f"cannot be rendered ({error})"] += 1
             continue
-        if not outcomes["fit"] and prompt.length <= limit:
+        if not (outcomes["fit"] or outcomes["too long"]):
             yield f"The prompt of {task.id}, with the trained tokens between ⟦ and ⟧:"
             yield f"{abridge(prompt.text)}⟦the sampled response⟧"
         outcomes["fit" if prompt.length <= limit else "too long"] += 1

@@ -26,3 +26,8 @@ def test_a_task_is_shown_as_its_workflow_sends_it(tmp_path, tiny_model):
     text = report(tmp_path, tiny_model, "explorer.workflow={name: single_turn, system_prompt: '77'}")
     assert text.index("77") < text.index("1 + 1") < text.index("⟦the sampled response⟧")
     assert "50.0%" in text and "Decoding path: prefix tree" in text and "KV cache" in text
+
+
+def test_the_first_prompt_is_shown_even_if_none_fits(tmp_path, tiny_model):
+    text = report(tmp_path, tiny_model, "model.max_prompt_tokens=2")
+    assert text.count("⟦the sampled response⟧") == 1 and "(0 of 2; 2 too long)" in text

@@ -1,6 +1,7 @@
 """On every template, a written turn is trained in the context that it has in use, with all that it says, once."""
 
 import itertools
+import json
 import re
 
 import numpy as np
@@ -142,3 +143,23 @@ def test_a_response_that_was_cut_off_inside_its_thinking_is_not_trained(tokenize
     task = Task(id="t", prompt=[user("Question1"), assistant("<think>\nThought1, and th")])
     [record] = tokenize_example(task, "g", tokenizer, 9999).experiences
     assert "ends inside its thinking" in record.info["error"]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_8", "gptoss"])
+def test_a_response_closes_the_thinking_that_its_prefill_left_open(tokenizer):
+    prefill = assistant("", reasoning_content="Thought1", prefix=True)
+    [(context, text)] = trained_turns(tokenizer, [user("Question1"), prefill, assistant("Answer1")])
+    [whole] = trained_turns(tokenizer, [user("Question1"), assistant("Answer1", reasoning_content="Thought1")])
+    assert context.endswith("Thought1") and context + text == "".join(whole)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama3_1"])
+@pytest.mark.parametrize("result", [{"room": "é"}, [{"lit": True}], 0])
+def test_a_result_and_a_schema_may_be_json_values_or_json_text(tokenizer, result):
+    def turns(content, tools):
+        calling = assistant("", tool_calls=[CALL])
+        return trained_turns(
+            tokenizer, [user("a"), calling, {"role": "tool", "content": content}, assistant("b")], tools
+        )
+
+    assert turns(result, TOOLS) == turns(json.dumps(result, ensure_ascii=False), [json.dumps(TOOLS[0])])
