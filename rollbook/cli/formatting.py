@@ -30,6 +30,9 @@ WATCH_SECONDS = 2.0
 def print_result(format: str, columns: Sequence[str], rows: Rows) -> None:
     if format == "table":
         print_table(columns, rows)
+    elif format == "csv" and sys.stdout.isatty():  # A file or a pipe gets the exact text.
+        escaped = ([escape_control_characters(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+        WRITERS[format](sys.stdout, columns, escaped)
     else:
         WRITERS[format](sys.stdout, columns, rows)
 

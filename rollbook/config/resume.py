@@ -9,7 +9,7 @@ from rollbook.config.schema import COMPONENTS, Config
 SECTIONS_BY_ROLE = {
     "explorer": ("model", "tasks", "explorer", "evaluation"),
     "trainer": ("model", "trainer"),
-}  # by role
+}
 _MAY_CHANGE = {
     "tasks": ("path", "eval_path", "epochs"),  # Task files are compared by their content instead of their path.
     "evaluation": ("every",),

@@ -33,6 +33,14 @@ TEACHER_WEIGHTS = "teacher.weights"
 
 Settings = Mapping[str, object]  # the settings that may not change on resume, by dotted key
 
+# A run that began before these keys existed has not stored them, and has behaved as if they had these values.
+_IMPLIED_SETTINGS: dict[str, object] = {
+    "model.chat_template_kwargs": {},
+    "tasks.prompt_template": None,
+    "tasks.sampler": None,
+    "trainer.router_loss_coef": 0.0,
+}
+
 
 @dataclass(frozen=True)
 class Identity:
@@ -242,6 +250,8 @@ def check_weights_unchanged(stored: Settings, current: Settings) -> None:
 def check_settings_unchanged(stored: Settings, current: Settings) -> None:
     """Raise ConfigError, naming each setting that differs from its stored value."""
     check_weights_unchanged(stored, current)
+    sections = {key.partition(".")[0] for key in stored}
+    stored = {key: value for key, value in _IMPLIED_SETTINGS.items() if key.partition(".")[0] in sections} | stored
     changes = [
         f"{key} was {_format_setting(stored[key])} and is now {_format_setting(value)}"
         for key, value in current.items()

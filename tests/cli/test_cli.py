@@ -9,6 +9,7 @@ import pytest
 
 import rollbook
 from rollbook import open_buffer
+from rollbook.cli import formatting
 from rollbook.cli.init import addition_tasks
 from rollbook.config import load_config
 from tests.records import group
@@ -84,3 +85,10 @@ def test_no_held_out_sum_is_in_the_training_file_either_way_round():
         for text in files.values()
     )
     assert (len(held_out), train & held_out) == (50, set())
+
+
+@pytest.mark.parametrize(("is_terminal", "expected"), [(True, "\\x1b[2J"), (False, "\x1b[2J")])
+def test_csv_escapes_control_characters_on_a_terminal_alone(capsys, monkeypatch, is_terminal, expected):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
+    formatting.print_result("csv", ["response"], [["\x1b[2J"]])
+    assert capsys.readouterr().out.split() == ["response", expected]
