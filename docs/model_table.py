@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from rollbook import RollbookError
-from rollbook.data.sft import records_from_messages
+from rollbook.data.sft import tokenize_messages
 from rollbook.policy.architecture import path_of
 from rollbook.policy.tokenizer import ChatTokenizer
 from tests import tiny
@@ -61,7 +61,7 @@ def tool_syntax(tokenizer: ChatTokenizer) -> str:
 
 def sft_records(tokenizer: ChatTokenizer, **response_fields: str) -> str:
     turn = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer", **response_fields}]
-    return "one record" if len(records_from_messages(tokenizer, 2 * turn, max_tokens=2**16)) == 1 else "a record a turn"
+    return "one record" if len(tokenize_messages(tokenizer, 2 * turn, max_tokens=2**16)) == 1 else "a record a turn"
 
 
 def decoding_path(architecture: str) -> str:

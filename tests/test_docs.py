@@ -44,6 +44,7 @@ COVERAGE = {
     ),
     ("docs/buffer.md", "with open_buffer"): RunBy(THIS_FILE + "test_the_buffer_example_runs"),
     ("docs/curriculum.md", "def by_spread"): RunBy(THIS_FILE + "test_the_sampler_example_runs"),
+    ("docs/data.md", "records_from_messages"): RunBy(THIS_FILE + "test_the_records_example_runs"),
     ("docs/data.md", "sources:"): With("model.max_model_len=1024"),
     ("docs/games.md", "load_player"): RunBy(
         GAME_TESTS + "test_a_killed_mahjong_run_resumes_exactly_and_its_policy_plays_in_five_lines"
@@ -358,6 +359,13 @@ def test_the_math_example_runs():
     [example] = blocks("docs/math_reward.md", "python")
     assert "assert math(" in example
     exec(example, {})
+
+
+def test_the_records_example_runs(tiny_model):
+    names = {}
+    exec(blocks("docs/data.md", "python")[0].replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model)), names)
+    [record] = names["group"].experiences
+    assert (record.prompt, record.response, record.action_mask.sum()) == ("1+1", "2", 2)  # The EOS is trained too.
 
 
 def test_the_sampler_example_runs():

@@ -4,14 +4,17 @@ Each assistant turn is trained once, in the context that the model is given in u
 each prompt extends the turn before it. Where the chat template rewrites the history, the episode gets another record.
 """
 
+import functools
 import logging
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jinja2
 import numpy as np
 
 from rollbook import media
 from rollbook.buffer.conversation import conversation_of, layout_of
+from rollbook.config.schema import ModelConfig
 from rollbook.data.chat_formats import to_messages, to_tool_schemas
 from rollbook.data.dataset import TaskDataset
 from rollbook.data.turns import Turn, UnwritableTurn, continue_turn, join_prefill, with_reasoning_field, write_turn
@@ -28,6 +31,34 @@ Turns = dict[int, Turn]  # keyed by the index of the turn's message
 
 
 def records_from_messages(
+    model: str,
+    messages: Sequence[Message],
+    tools: Tools = (),
+    *,
+    task_id: str | None = None,
+    episode_id: str = "example",
+    reward: float | None = None,
+    **model_settings: Any,
+) -> list[Experience]:
+    """Return the records that train `model` on a conversation's assistant turns, as SFT would.
+
+    `model` is a name or a folder, as in `model.path`. `model_settings` are other keys of the config's `model` section,
+    such as `chat_template_kwargs`. The tokenizer is loaded once, and the weights never.
+    """
+    tokenizer, max_tokens = _cached_tokenizer(ModelConfig(path=str(model), **model_settings).model_dump_json())
+    return tokenize_messages(
+        tokenizer, messages, tools, max_tokens=max_tokens, task_id=task_id, episode_id=episode_id, reward=reward
+    )
+
+
+@functools.lru_cache(4)
+def _cached_tokenizer(settings_json: str) -> tuple[ChatTokenizer, int]:
+    from rollbook.policy.pretrained import load_tokenizer  # transformers is slow to import.
+
+    return load_tokenizer(ModelConfig.model_validate_json(settings_json))
+
+
+def tokenize_messages(
     tokenizer: ChatTokenizer,
     messages: Sequence[Message],
     tools: Tools = (),
@@ -134,7 +165,7 @@ def _example_records(task: Task, group_id: str, tokenizer: ChatTokenizer, max_to
     rewards: Sequence[float | None] = (1.0, 0.0) if task.answer else (None,)
     records = []
     for number, (response, reward) in enumerate(zip(responses, rewards, strict=True)):
-        records += records_from_messages(
+        records += tokenize_messages(
             tokenizer,
             [*task.prompt, *response],
             task.tools,

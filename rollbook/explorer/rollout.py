@@ -21,7 +21,7 @@ from rollbook.explorer.game_session import Table
 from rollbook.explorer.rewards.runner import RewardManager, RewardRunner
 from rollbook.explorer.session import EpisodeSession, SamplingConfig, Workflow, run_workflow
 from rollbook.explorer.thinking_monitor import ThinkingMonitor
-from rollbook.explorer.workflows.tool_agent import ToolAgent
+from rollbook.explorer.workflows.tool_agent import ToolAgent, check_tool_template
 from rollbook.policy.tokenizer import abridge
 from rollbook.utils import concurrency
 
@@ -142,7 +142,7 @@ class RolloutRunner:
         if key not in self._workflows:
             workflow = _build_workflow(spec, self._config.explorer.shared_loop)
             if isinstance(workflow, ToolAgent) and isinstance(self._engine, LanguageEngine):
-                workflow.check_template(self._engine.tokenizer)
+                check_tool_template(workflow, self._engine.tokenizer)
             self._workflows[key] = workflow
         return self._workflows[key]
 

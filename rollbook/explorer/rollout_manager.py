@@ -16,7 +16,7 @@ from rollbook.config import Config
 from rollbook.coordinator import rollout_scheduler
 from rollbook.coordinator.rollout_scheduler import FinishedTask, TaskClaim
 from rollbook.coordinator.workers import Worker
-from rollbook.data.sft import records_from_messages
+from rollbook.data.sft import tokenize_messages
 from rollbook.data.task_sampler import TaskSampler
 from rollbook.engines.base import Engine, LanguageEngine
 from rollbook.experience import source_of
@@ -57,7 +57,7 @@ class RolloutManager:
         self._pipeline = Pipeline.from_config(config)
         self._tokenize: Tokenize | None = None
         if isinstance(engine, LanguageEngine):
-            self._tokenize = functools.partial(records_from_messages, engine.tokenizer, max_tokens=engine.max_model_len)
+            self._tokenize = functools.partial(tokenize_messages, engine.tokenizer, max_tokens=engine.max_model_len)
         self._queue: dict[TaskClaim, _Generated] = {}  # in the order of storing
         self._queue_lock = asyncio.Lock()
         self._last_is_queued: asyncio.Event | None = None  # for the task that was started last

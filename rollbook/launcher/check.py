@@ -16,7 +16,7 @@ from rollbook.errors import ConfigError
 from rollbook.experience import Experience, Task
 from rollbook.explorer import token_history
 from rollbook.explorer.workflows.one_turn import initial_messages
-from rollbook.explorer.workflows.tool_agent import ToolAgent
+from rollbook.explorer.workflows.tool_agent import ToolAgent, check_tool_template
 from rollbook.explorer.workflows.tools import ToolProvider
 from rollbook.policy import devices, pretrained
 from rollbook.policy.architecture import path_of
@@ -80,7 +80,7 @@ def _task_lines(config: Config, dataset: TaskDataset, tokenizer: ChatTokenizer, 
     agent_tools = []
     if name == "tool_agent":
         agent: ToolAgent = plugins.build("workflow", spec)
-        agent.check_template(tokenizer)
+        check_tool_template(agent, tokenizer)
         agent_tools = [signature.schema for tool in agent.tools for signature in ToolProvider(tool).signatures]
     limit = min(config.model.max_prompt_tokens or max_tokens, max_tokens - 1)
     outcomes: Counter[str] = Counter()

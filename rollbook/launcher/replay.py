@@ -148,13 +148,13 @@ def _lazy_tokenizer(settings: dict[str, Any]) -> Tokenize:
 
     @functools.cache
     def load() -> Tokenize:
-        from rollbook.data.sft import records_from_messages
+        from rollbook.data.sft import tokenize_messages
         from rollbook.policy.pretrained import load_tokenizer
 
         if "model" not in settings:
             raise ConfigError("add_group needs the model's tokenizer, so name a run's folder and not only its buffer")
         tokenizer, max_tokens = load_tokenizer(ModelConfig(**settings["model"]))
-        return functools.partial(records_from_messages, tokenizer, max_tokens=max_tokens)
+        return functools.partial(tokenize_messages, tokenizer, max_tokens=max_tokens)
 
     lock = threading.Lock()  # Concurrent calls of an operator tokenize in several threads.
 

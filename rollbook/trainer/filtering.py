@@ -10,7 +10,7 @@ from rollbook.buffer.write import GroupInsert
 from rollbook.config import Config
 from rollbook.coordinator import batches
 from rollbook.coordinator.workers import Worker
-from rollbook.data.sft import records_from_messages
+from rollbook.data.sft import tokenize_messages
 from rollbook.data.stored_tasks import StoredTasks
 from rollbook.data.task_sampler import RunDatasets
 from rollbook.experience import Group, Task, source_of
@@ -65,4 +65,4 @@ class TrainerFilter:
 def _tokenizer_of(policy: Policy) -> Tokenize | None:
     if not is_language_model(policy):
         return None
-    return functools.partial(records_from_messages, policy.tokenizer, max_tokens=policy.max_model_len)
+    return functools.partial(tokenize_messages, policy.tokenizer, max_tokens=policy.max_model_len)

@@ -3,7 +3,7 @@
 import pytest
 
 from rollbook import RollbookError, Task
-from rollbook.data.sft import records_from_messages
+from rollbook.data.sft import tokenize_messages
 from rollbook.policy.tokenizer import ChatTokenizer
 from tests.data.test_columns import SYSTEM, TOOL, WITH_A_CALL, assistant, user
 from tests.explorer import stage
@@ -25,7 +25,7 @@ def spans(tokenizer, record):
 
 def encode(messages, template=stage.TEMPLATE, tools=()):
     tokenizer = ChatTokenizer(stage.tokenizer(template=template))
-    records = records_from_messages(tokenizer, messages, tools, max_tokens=9999)
+    records = tokenize_messages(tokenizer, messages, tools, max_tokens=9999)
     return [span for record in records for span in spans(tokenizer, record)]
 
 
@@ -61,7 +61,7 @@ def test_one_question_gives_the_same_ids_for_sft_and_for_a_rollout(tmp_path):
         (tiny_vlm.load(tiny_vlm.save("idefics3", tmp_path)), [image(0), text("a")]),
     ):
         [sampled] = stage.records("single_turn", ["so"], Task(prompt=[user(content)]), on=policy)
-        [example] = records_from_messages(policy.tokenizer, [user(content), assistant("so")], max_tokens=9999)
+        [example] = tokenize_messages(policy.tokenizer, [user(content), assistant("so")], max_tokens=9999)
         assert (example.tokens.tolist(), example.action_mask.tolist()) == (
             sampled.tokens.tolist(),
             sampled.action_mask.tolist(),

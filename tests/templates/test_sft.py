@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from rollbook import RollbookError, Task
-from rollbook.data.sft import records_from_messages, tokenize_example
+from rollbook.data.sft import tokenize_example, tokenize_messages
 from rollbook.data.transcripts import transcripts_of
 from rollbook.experience import episode_positions
 from rollbook.policy.thinking import THINK_TAGS
@@ -25,7 +25,7 @@ WORDS = re.compile(r"Question\d|Answer\d|Thought\d|Cellar|Result")
 def trained_turns(tokenizer, messages, tools=()):
     """Return the context and the text of each run of trained tokens."""
     turns = []
-    for record in records_from_messages(tokenizer, messages, tools, max_tokens=2**16):
+    for record in tokenize_messages(tokenizer, messages, tools, max_tokens=2**16):
         position = 0
         for is_trained, run in itertools.groupby(record.action_mask):
             end = position + len(list(run))
@@ -103,7 +103,7 @@ def test_a_prefill_is_context_and_the_rest_of_its_turn_is_trained(tokenizer):
 def test_the_exact_text_of_well_known_families(family, tokenizer, record_count, texts):
     messages = [user("a"), assistant("A", reasoning_content="T"), user("b"), assistant("B")]
     assert [text for _, text in trained_turns(tokenizer, messages)] == texts
-    records = records_from_messages(tokenizer, messages, max_tokens=2**16, episode_id="e")
+    records = tokenize_messages(tokenizer, messages, max_tokens=2**16, episode_id="e")
     assert [(record.episode_id, record.turn) for record in records] == [("e", turn) for turn in range(record_count)]
 
 
@@ -134,7 +134,7 @@ def test_a_written_conversation_is_exported_as_it_was_read(tokenizer):
         {"role": "tool", "content": "Result"},
         *[assistant("Answer2") | {"reasoning_content": "Thought3"}, user("Question3"), assistant("Answer3")],
     ]
-    [transcript] = transcripts_of(records_from_messages(tokenizer, messages, TOOLS, max_tokens=9999))
+    [transcript] = transcripts_of(tokenize_messages(tokenizer, messages, TOOLS, max_tokens=9999))
     assert (transcript.weighted_messages(), transcript.tools) == (messages, TOOLS)
 
 

@@ -54,11 +54,6 @@ class ToolAgent(Options):
         if duplicates := [name for name, count in names.items() if count > 1]:
             raise ConfigError(f"two tools are named {duplicates[0]}.")
 
-    def check_template(self, tokenizer: ChatTokenizer) -> None:
-        """Raise ConfigError unless the chat template shows these tools, and writes calls that can be parsed."""
-        tokenizer.check_tools([signature.schema for provider in self._providers for signature in provider.signatures])
-        tokenizer.template.check_tool_syntax()
-
     async def __call__(self, task: Task, chat: Chat) -> None:
         async with contextlib.AsyncExitStack() as stack:
             tools = await self._open_tools(task, chat, stack)
@@ -152,3 +147,9 @@ def _describe(call: ToolCall, outcome: _Outcome) -> dict[str, object]:
         "error": outcome.error,
         "seconds": round(outcome.seconds, 6),
     }
+
+
+def check_tool_template(agent: ToolAgent, tokenizer: ChatTokenizer) -> None:
+    """Raise ConfigError unless the chat template shows the agent's tools, and writes calls that can be parsed."""
+    tokenizer.check_tools([signature.schema for provider in agent._providers for signature in provider.signatures])
+    tokenizer.template.check_tool_syntax()
