@@ -251,7 +251,8 @@ def check_settings_unchanged(stored: Settings, current: Settings) -> None:
     """Raise ConfigError, naming each setting that differs from its stored value."""
     check_weights_unchanged(stored, current)
     sections = {key.partition(".")[0] for key in stored}
-    stored = {key: value for key, value in _IMPLIED_SETTINGS.items() if key.partition(".")[0] in sections} | stored
+    implied = {key: value for key, value in _IMPLIED_SETTINGS.items() if key.partition(".")[0] in sections}
+    stored = {**implied, **stored}
     changes = [
         f"{key} was {_format_setting(stored[key])} and is now {_format_setting(value)}"
         for key, value in current.items()
