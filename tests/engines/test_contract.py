@@ -90,7 +90,9 @@ def test_the_token_cap_and_a_full_context_are_both_length_and_can_be_told_apart(
     assert (full.finish_reason, full.stop_reason, len(full.tokens)) == ("length", "max_model_len", 5)
 
 
-@pytest.mark.parametrize(("tokens", "cause"), [([7] * CONTEXT, "400 tokens"), ([7, 99], "token id"), ([], "0 tokens")])
+@pytest.mark.parametrize(
+    ("tokens", "cause"), [([7] * CONTEXT, "400 tokens"), ([7, 99], "outside the model.s vocabulary"), ([], "0 tokens")]
+)
 def test_a_prompt_that_cannot_be_answered_is_refused(rig, tokens, cause):
     with pytest.raises(ValueError, match=cause):
         rig.generate([Request(tokens=tokens, max_tokens=1, seed=0)])
