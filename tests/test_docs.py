@@ -45,6 +45,7 @@ COVERAGE = {
     ("docs/buffer.md", "with open_buffer"): RunBy(THIS_FILE + "test_the_buffer_example_runs"),
     ("docs/curriculum.md", "def by_spread"): RunBy(THIS_FILE + "test_the_sampler_example_runs"),
     ("docs/data.md", "records_from_messages"): RunBy(THIS_FILE + "test_the_records_example_runs"),
+    ("docs/data.md", "prompt_template:"): Needs("a dataset with these columns"),
     ("docs/data.md", "sources:"): With("model.max_model_len=1024"),
     ("docs/games.md", "load_player"): RunBy(
         GAME_TESTS + "test_a_killed_mahjong_run_resumes_exactly_and_its_policy_plays_in_five_lines"

@@ -122,9 +122,10 @@ class TemplateProfile(ABC):
         if not self.written_call or not self.tool_syntax:
             return False
         content = self.thinking.split(self.written_call)[1] if self.thinking else self.written_call
-        turns = [_call_message(self.call_form), {"role": "assistant", "content": content}]
-        parsed, as_text = (self._render([QUESTION, turn, _RESULT], _TOOLS) for turn in turns)
-        return parsed != as_text
+        # A call that stays in the text has no id for its result to refer to.
+        result_without_id = {key: value for key, value in _RESULT.items() if key != "tool_call_id"}
+        as_text = self._render([QUESTION, {"role": "assistant", "content": content}, result_without_id], _TOOLS)
+        return as_text != self._render([QUESTION, _call_message(self.call_form), _RESULT], _TOOLS)
 
     @cached_property
     def quotes_results(self) -> bool:

@@ -142,6 +142,12 @@ def _read_invoke(match: re.Match[str], tools: Tools) -> list[ToolCall]:
     return [_call(match["name"], call.arguments | {pair[2]: pair[4] for pair in pairs if pair[3] == "true"})]
 
 
+def _read_minicpm(match: re.Match[str], tools: Tools) -> list[ToolCall]:
+    parameter = r'<param name="([^"<>]+)">(?:<!\[CDATA\[(.*?)\]\]>|([^<]*))</param>'
+    pairs = _all_of(parameter, match["body"], 'write each argument as <param name="KEY">VALUE</param>')
+    return [_typed_call(match["name"], {pair[1]: pair[2] or pair[3] or "" for pair in pairs}, tools)]
+
+
 def _read_gemma(match: re.Match[str], _: Tools) -> list[ToolCall]:
     """Read `call:name{key:value}`, which is JSON with bare keys and with a special token in place of quotes."""
     usage = 'write a call as call:NAME{KEY:<|"|>TEXT<|"|>,KEY:NUMBER}'
@@ -265,6 +271,12 @@ SYNTAXES = (  # A template's syntax is the first that fits, so the more specific
         r'(?: to=[\w.-]+<\|message\|>)?(?:<[^<>]{0,24}calls>\s*)?<[^<>]{0,16}invoke name="(?P<name>[^"<>]+)">'
         r"(?P<body>.*?)(?:</[^<>]{0,16}invoke>\s*(?:</[^<>]{0,24}calls>)?|\Z)",
         _read_invoke,
+    ),
+    ToolSyntax(
+        "MiniCPM XML",
+        "<function name=",
+        r'<function name="(?P<name>[^"<>]+)">(?P<body>(?><!\[CDATA\[.*?\]\]>|.)*?)(?:</function>|\Z)',
+        _read_minicpm,
     ),
     ToolSyntax(
         "DeepSeek",

@@ -21,9 +21,9 @@ RESULT = {"state": "lit"}
 
 NO_TOOLS = (
     "cohere|deepseek_r1|deepseekv3|gemma3?$|idefics|llama3(_1_v2)?$|llava|mistral(_v.)?$|olmo3_think|phi"
-    "|qwen2(_base|_5_vl)?$|smol"
+    "|qwen2(_base|_5_vl)?$|smol(?!lm3)|tinyllama"
 )
-LEAVES_CALLS_OUT = "lfm2(_v3)?$"
+LEAVES_CALLS_OUT = "lfm2(_v3)?$|smollm3"
 NEEDS_PARTS = "idefics|llava|smolvlm$"
 QUOTES_RESULTS = "gptoss|llama3_[12]$"
 # These templates never show the reasoning of a final answer, so its form is taken from the model card.
@@ -117,6 +117,8 @@ def test_a_call_is_run_and_answered_or_the_template_is_refused(family):
     if re.match(LEAVES_CALLS_OUT, family):
         keywords = ", ".join(f"{name}={value!r}" for name, value in ARGUMENTS.items())
         message = assistant(f"<|tool_call_start|>[lamp({keywords})]<|tool_call_end|>")
+    if family.startswith("smollm3"):
+        message = assistant(f"<tool_call>{json.dumps(call['function'])}</tool_call>")
     responses = [written(family, tokenizer, turn, TOOLS) for turn in (message, assistant("Lit.", "It is on."))]
     asking, answering = records(tokenizer, AGENT, responses)
     [noted] = asking.info["tool_calls"]
@@ -142,6 +144,13 @@ def test_a_malformed_call_is_answered_with_an_error(family):
     assert parsed.error
     history = [QUESTION, assistant(turn), {"role": "tool", "content": "Error: broken"}]
     assert "Error: broken" in tokenizer.render(history, TOOLS).removeprefix(prompt)
+
+
+def test_minicpms_cdata_may_hold_the_tags_of_a_call():
+    code = "a < b\n</param></function>"
+    response = f'<function name="lamp"><param name="code"><![CDATA[{code}]]></param></function>'
+    _, [call] = thinking_on("minicpm5").template.tool_syntax.extract(response, TOOLS)
+    assert (call.name, call.arguments) == ("lamp", {"code": code})
 
 
 def test_a_prefilled_turn_is_continued(family, tokenizer):
