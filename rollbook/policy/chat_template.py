@@ -39,7 +39,7 @@ _END_OF_PREFILL = "\ue000EndOfPrefill"
 
 
 class ChatTemplate(TemplateProfile):
-    """A model's chat template. `variables` is `model.chat_template_kwargs`."""
+    """A model's chat template. `variables` is `model.chat_template_kwargs`, and `custom_source` is the user's own."""
 
     def __init__(
         self,
@@ -47,8 +47,10 @@ class ChatTemplate(TemplateProfile):
         processor: MediaProcessor | None,
         eos_texts: Collection[str],
         variables: Mapping[str, Any],
+        custom_source: str | None = None,
     ) -> None:
         self.variables = variables
+        self._custom_source = custom_source
         self._hf_tokenizer, self._processor, self._eos = hf_tokenizer, processor, hf_tokenizer.eos_token or ""
         self._renderer = processor.hf_processor if processor else hf_tokenizer
         source = self._renderer.chat_template or ""
@@ -58,7 +60,7 @@ class ChatTemplate(TemplateProfile):
     def with_variables(self, **variables: object) -> "ChatTemplate":
         """Return the same template with some variables changed. Those that it never reads are left out."""
         changed = {name: value for name, value in {**self.variables, **variables}.items() if name in self._words}
-        return ChatTemplate(self._hf_tokenizer, self._processor, self._eos_texts, changed)
+        return ChatTemplate(self._hf_tokenizer, self._processor, self._eos_texts, changed, self._custom_source)
 
     def render(self, messages: Sequence[Message], tools: Tools = (), finished: bool = False) -> str:
         """Apply the template, and add the generation prompt unless the conversation is `finished`."""
@@ -131,6 +133,8 @@ class ChatTemplate(TemplateProfile):
                 for message in messages
             )
         options = {"tools": list(tools) or None, "add_generation_prompt": not finished, **self.variables}
+        # For a video, SmolVLM2's processor uses a built-in template unless the call itself names one.
+        options["chat_template"] = self._custom_source
         try:
             return str(self._renderer.apply_chat_template(list(messages), tokenize=False, **options))
         except jinja2.TemplateSyntaxError as error:

@@ -38,7 +38,7 @@ class ChatTokenizer:
             if (eos := getattr(owner, "eos_token_id", None)) is not None:
                 self.eos_ids.update(eos if isinstance(eos, list) else [eos])
         eos_texts = [text for eos_id in sorted(self.eos_ids) if (text := self.decode([eos_id]))]
-        self.template = ChatTemplate(hf_tokenizer, processor, eos_texts, chat_template_kwargs or {})
+        self.template = ChatTemplate(hf_tokenizer, processor, eos_texts, chat_template_kwargs or {}, source)
         if processor:
             processor.markers = {kind: self._full_marker(kind, token) for kind, token in processor.markers.items()}
 
