@@ -16,12 +16,12 @@ from rollbook.errors import ConfigError
 from rollbook.experience import Experience, Task
 from rollbook.explorer import token_history
 from rollbook.explorer.workflows.one_turn import initial_messages
-from rollbook.explorer.workflows.tool_agent import ToolAgent, check_tool_template
-from rollbook.explorer.workflows.tools import ToolProvider
+from rollbook.explorer.workflows.tool_agent import ToolAgent, check_tool_template, tool_schemas
 from rollbook.policy import devices, pretrained
 from rollbook.policy.architecture import path_of
 from rollbook.policy.devices import gigabytes
 from rollbook.policy.loader import choose_device, compute_dtype
+from rollbook.policy.messages import Tools
 from rollbook.policy.tokenizer import ChatTokenizer, abridge
 from rollbook.policy.vision import media_io
 from rollbook.trainer import memory
@@ -77,18 +77,19 @@ def _task_lines(config: Config, dataset: TaskDataset, tokenizer: ChatTokenizer, 
     if name not in WORKFLOWS_WITH_PROMPT:
         yield f"The workflow {plugins.label('workflow', spec)} builds its prompts. Only the tasks' are checked."
         options = {}
-    agent_tools = []
+    agent_tools: Tools = ()
     if name == "tool_agent":
         agent: ToolAgent = plugins.build("workflow", spec)
         check_tool_template(agent, tokenizer)
-        agent_tools = [signature.schema for tool in agent.tools for signature in ToolProvider(tool).signatures]
+        agent_tools = tool_schemas(agent)
     limit = min(config.model.max_prompt_tokens or max_tokens, max_tokens - 1)
     outcomes: Counter[str] = Counter()
     for task in _sample(dataset):
         if task.prompt is None:
             continue
-        if tools := agent_tools or task.tools:
-            tokenizer.check_tools(tools)
+        tools = agent_tools or task.tools
+        if task.tools and not agent_tools:  # The agent's tools were checked above.
+            tokenizer.check_tools(task.tools)
         try:
             messages = map(media_io.load_media, initial_messages(options.get("system_prompt"), task.prompt))
             prompt = token_history.build(tokenizer, list(messages), tools, None, limit)

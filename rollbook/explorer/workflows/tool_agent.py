@@ -17,7 +17,7 @@ from rollbook.explorer.session import new_executor
 from rollbook.explorer.workflows.one_turn import initial_messages
 from rollbook.explorer.workflows.tools import ToolProvider, ToolResult, ToolSignature
 from rollbook.plugins import Options
-from rollbook.policy.messages import Message, parts_of, text_of
+from rollbook.policy.messages import Message, Tools, parts_of, text_of
 from rollbook.policy.tokenizer import ChatTokenizer
 from rollbook.policy.tool_calls import ToolCall
 from rollbook.policy.vision import media_io
@@ -149,7 +149,11 @@ def _describe(call: ToolCall, outcome: _Outcome) -> dict[str, object]:
     }
 
 
+def tool_schemas(agent: ToolAgent) -> Tools:
+    return [signature.schema for provider in agent._providers for signature in provider.signatures]
+
+
 def check_tool_template(agent: ToolAgent, tokenizer: ChatTokenizer) -> None:
     """Raise ConfigError unless the chat template shows the agent's tools, and writes calls that can be parsed."""
-    tokenizer.check_tools([signature.schema for provider in agent._providers for signature in provider.signatures])
+    tokenizer.check_tools(tool_schemas(agent))
     tokenizer.template.check_tool_syntax()
