@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
-EXTRAS := alfworld,datasets,lora,mahjong,postgres,ray,swanlab,tensorboard,textworld,video,wandb
+EXTRAS := alfworld,datasets,lora,mahjong,mcp,postgres,ray,reasoning-gym,swanlab,tensorboard,textworld,video,wandb
 # Two of the environments are compiled only as far as they are imported, so that must be kept.
 ONE_THREAD := env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1
 CLUSTERS := tests/launcher/test_ray.py

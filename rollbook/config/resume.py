@@ -12,7 +12,7 @@ SECTIONS_BY_ROLE = {
 }
 _MAY_CHANGE = {
     "tasks": ("path", "eval_path", "epochs"),  # Task files are compared by their content instead of their path.
-    "evaluation": ("every",),
+    "evaluation": ("every", "best_metric", "greater_is_better", "patience"),
     "explorer": (
         "engine",
         "device",

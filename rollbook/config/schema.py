@@ -228,6 +228,17 @@ class EvaluationConfig(Options):
     reward: Component = Field(None, description="Reward for held-out tasks. Defaults to `explorer.reward`.")
     pass_reward: Float = Field(1.0, description="Minimum reward that counts as a pass in pass@k.")
     sets: list[NamedSet] = Field([], description="Several named held-out datasets, instead of `tasks.eval_path`.")
+    best_metric: str | None = Field(
+        None,
+        min_length=1,
+        description="Evaluation metric that chooses the best checkpoint, which is then kept, such as `eval/reward`.",
+    )
+    greater_is_better: bool | None = Field(
+        None, description="Whether a higher `best_metric` is better. By default it is, unless the metric is a loss."
+    )
+    patience: PositiveInt | None = Field(
+        None, description="Stop training after this many evaluations in a row without a better `best_metric`."
+    )
 
     def is_due(self, version: int, evaluated: int | None, final: bool) -> bool:
         """Whether to evaluate the weights of `version`. `evaluated` is the last version that was evaluated."""
@@ -426,6 +437,17 @@ class LauncherConfig(Options):
         return self
 
 
+class ServeConfig(Options):
+    host: str = Field("127.0.0.1", min_length=1, description="Address that `rollbook serve` listens on.")
+    port: NonNegativeInt = Field(8000, le=65535, description="Port that it listens on. 0 picks a free one.")
+    api_key_env: str | None = Field(
+        None, min_length=1, description="Environment variable that holds the server's key. Required off loopback."
+    )
+    episode_timeout: Seconds = Field(
+        86400.0, description="Seconds after which an episode that has no reward is dropped as `no_reward`."
+    )
+
+
 class Config(Options):
     run_dir: Path = Field(description="Folder for the run's outputs. If it already holds a run, that run is resumed.")
     seed: NonNegativeInt = Field(0, description="Random seed for generation, shuffling and new weights.")
@@ -440,13 +462,14 @@ class Config(Options):
     trainer: TrainerConfig = TrainerConfig()
     sync: SyncConfig = Field(default_factory=SyncConfig)
     launcher: LauncherConfig = LauncherConfig()
+    serve: ServeConfig = ServeConfig()
 
     @field_validator("operators", "monitors", mode="before")
     @classmethod
     def _accept_null_list(cls, value: object) -> object:
         return [] if value is None else value
 
-    @field_validator("tasks", "explorer", "evaluation", "buffer", "trainer", "sync", "launcher", mode="before")
+    @field_validator("tasks", "explorer", "evaluation", "buffer", "trainer", "sync", "launcher", "serve", mode="before")
     @classmethod
     def _accept_null_section(cls, value: object) -> object:
         return {} if value is None else value
