@@ -55,6 +55,21 @@ class SamplingConfig:
             **config.sampling(evaluating),
         )
 
+    def seed_for(self, episode_id: str, key: object) -> int:
+        """Return the sampling seed for one turn or seat of an episode."""
+        return int.from_bytes(hashlib.sha256(f"{self.seed}:{episode_id}:{key}".encode()).digest()[:8])
+
+
+def engine_failure(error: Exception) -> ConfigError | EngineLost | None:
+    """Return what ends the explorer after the engine has raised `error`, or None if only the request was invalid."""
+    if isinstance(error, ConfigError | EngineLost):
+        return error
+    if isinstance(error, ValueError):
+        return None
+    failure = EngineLost(f"The engine failed with {type(error).__name__}: {error}")
+    failure.__cause__ = error
+    return failure
+
 
 class EpisodeSession(ABC):
     """One run of a workflow. `member` is its index in the group, and `info` is stored with each of its records."""
@@ -82,8 +97,7 @@ class EpisodeSession(ABC):
         """Add the workflow's return value to its episodes. Raise if the workflow left them incomplete."""
 
     def _seed(self, key: object) -> int:
-        """Return the sampling seed for one turn or seat of this episode."""
-        return int.from_bytes(hashlib.sha256(f"{self._sampling.seed}:{self.episode_id}:{key}".encode()).digest()[:8])
+        return self._sampling.seed_for(self.episode_id, key)
 
     def _ended(self) -> bool:
         return self._closed or self._engine_error is not None
@@ -94,13 +108,9 @@ class EpisodeSession(ABC):
         A ValueError means that the request was invalid, which is the workflow's failure. Any other error is the
         engine's own. The workflow is then unwound as after a truncation, and its episode is discarded.
         """
-        if isinstance(error, ConfigError | EngineLost):
-            self._engine_error = error
-        elif isinstance(error, ValueError):
+        if not (failure := engine_failure(error)):
             return error
-        else:
-            self._engine_error = EngineLost(f"The engine failed with {type(error).__name__}: {error}")
-            self._engine_error.__cause__ = error
+        self._engine_error = failure
         return Truncated()
 
     async def _call_on_engine_loop(self, function: Callable[..., Awaitable[T]], *arguments: object) -> T:

@@ -1,0 +1,54 @@
+"""A call of an agent that keeps its own history, and the form in which it waits in the `calls` table."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from rollbook.buffer import serialization
+from rollbook.buffer.conversation import Conversation, conversation_of
+from rollbook.experience import TOKEN_ARRAYS, Experience
+from rollbook.utils.token_arrays import shared_prefix
+
+
+@dataclass(frozen=True, eq=False)
+class RecordedCall:
+    id: str  # the id of its completion
+    parent: "RecordedCall | None"  # the call whose conversation it continues
+    digest: str  # of its tools, messages and response. A later call finds its parent by it.
+    request_digest: str  # of its tools, messages and limits. A retry finds its first attempt by it.
+    record: Experience
+    conversation: Conversation
+    beginning: str  # the part of the response's turn that was in the prompt
+    reusable_count: int  # how many of the sampled tokens a later prompt may repeat
+
+    def pack(self) -> bytes:
+        """Return the value of `calls.data`, which has only the tokens and media beyond the parent's."""
+        record, shared, inherited = self.record, 0, []
+        if self.parent:
+            earlier = self.parent.record
+            shared = shared_prefix(earlier.tokens, record.tokens[~record.action_mask])
+            inherited = [name for name in earlier.inputs if np.array_equal(earlier.inputs[name], record.inputs[name])]
+        arrays = {name: array[shared:] for name in TOKEN_ARRAYS if (array := getattr(record, name)) is not None}
+        inputs = {name: array for name, array in record.inputs.items() if name not in inherited}
+        suffix = record.replace(**arrays, inputs=inputs, episode_id=None)
+        header = [record.episode_id, shared, inherited, self.request_digest, self.beginning, self.reusable_count]
+        return serialization.encode_frame(header, [serialization.pack([suffix])])
+
+    @classmethod
+    def unpack(
+        cls, call_id: str, parent: "RecordedCall | None", digest: str, prompt: str, response: str, data: bytes
+    ) -> Self:
+        """Rebuild a call from its row. Raise CorruptPayload if `data` is not what `pack` returned."""
+        header, offset = serialization.decode_frame(data)
+        episode_id, shared, inherited, request_digest, beginning, reusable_count = header
+        [suffix] = serialization.unpack(data[offset:], [(prompt, response)])
+        stored = {name: array for name in TOKEN_ARRAYS if (array := getattr(suffix, name)) is not None}
+        arrays = {name: np.pad(array, (shared, 0)) for name, array in stored.items()}
+        inputs = dict(suffix.inputs)
+        if parent:
+            arrays["tokens"][:shared] = parent.record.tokens[:shared]
+            inputs = {name: parent.record.inputs[name] for name in inherited} | inputs
+        record = suffix.replace(**arrays, inputs=inputs, episode_id=episode_id)
+        conversation = conversation_of(record, parent.conversation if parent else None)
+        return cls(call_id, parent, digest, request_digest, record, conversation, beginning, reusable_count)

@@ -1,0 +1,1 @@
+"""The HTTP endpoint that speaks OpenAI's and Anthropic's APIs. Only `backend` is quick to import."""
