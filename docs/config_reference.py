@@ -1,4 +1,4 @@
-"""Write the table of keys in config.md: `python docs/config_reference.py`."""
+"""Write the table of keys in config.md, and config.schema.json: `python docs/config_reference.py`."""
 
 import json
 from pathlib import Path
@@ -7,8 +7,10 @@ from typing import get_args, get_origin
 from pydantic import BaseModel
 
 from rollbook.config import Config
+from rollbook.config.json_schema import json_schema_text
 
 PAGE = Path(__file__).with_name("config.md")
+SCHEMA = Path(__file__).with_name("config.schema.json")
 HEADING = "## Keys\n"
 
 
@@ -32,3 +34,4 @@ def page() -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(page())
+    SCHEMA.write_text(json_schema_text())

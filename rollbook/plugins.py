@@ -55,11 +55,13 @@ BUILT_IN: dict[str, dict[str, str]] = {
     },
     "policy": {"game": "policy:GamePolicyConfig", "language": "policy:LanguagePolicyConfig"},
     "reward": {
+        "code": "explorer.rewards:Code",
         "llm_judge": "explorer.rewards:LlmJudge",
         "math": "explorer.rewards:math",
         "trl": "explorer.rewards:Trl",
     },
     "sampler": {"curriculum": "data.curriculum:Curriculum"},
+    "sandbox": {"bubblewrap": "sandbox.bubblewrap:Bubblewrap"},
     "storage": {
         "file": "buffer.storages:FileStorageConfig",
         "queue": "buffer.storages:QueueStorageConfig",
@@ -77,7 +79,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "huggingface": "data.readers:huggingface",
         "seeds": "data.readers:seeds",
     },
-    "tool": {},
+    "tool": {"python": "sandbox.python_tool:Python"},
     "workflow": {
         "environment": "explorer.workflows:Environment",
         "mahjong": "envs.mahjong.workflow:Mahjong",
@@ -194,14 +196,21 @@ def label(kind: str, spec: Spec) -> str:
     return split(kind, spec)[0].rpartition(":")[2]
 
 
-def explain(error: ValidationError, model: type[BaseModel]) -> str:
-    """Format a pydantic error as one line per mistake, each naming its key."""
+def explain(
+    error: ValidationError, model: type[BaseModel], translate: Callable[[str, object], str | None] | None = None
+) -> str:
+    """Format a pydantic error as one line per mistake, each naming its key.
+
+    `translate` may return the right key for an unknown key and its value, which is better than a similar spelling.
+    """
     lines = []
     for problem in error.errors():
         path = [str(part) for part in problem["loc"]]
         key, message = ".".join(path), problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
-            lines.append(f"Unknown key '{key}'. {_suggest_key(path, _dotted_keys(model))}")
+            right_key = translate and translate(key, problem["input"])
+            advice = f"Did you mean '{right_key}'?" if right_key else _suggest_key(path, _dotted_keys(model))
+            lines.append(f"Unknown key '{key}'. {advice}")
         elif problem["type"] == "missing":
             lines.append(f"'{key}' is required.")
         elif problem["type"] == "value_error":

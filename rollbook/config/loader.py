@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from rollbook import plugins
 from rollbook.buffer.storages import database_file
-from rollbook.config import run_folder
+from rollbook.config import foreign_keys, run_folder
 from rollbook.config.schema import COMPONENTS, Columns, Config
 from rollbook.errors import ConfigError, hide_passwords
 from rollbook.utils import yaml12
@@ -26,43 +26,75 @@ MAX_DEPTH = 32
 # override have different base folders, and the options of components have no schema.
 _DATASET_LISTS = ("tasks.sources", "evaluation.sets")
 _DATA_KEYS = ("tasks.path", "tasks.eval_path", "trainer.expert.path", "tasks.sources.path", "evaluation.sets.path")
+_HELD_OUT_KEYS = ("tasks.eval_path", "evaluation.sets.path")
 # These hold either a Hugging Face name or a local path.
 _NAME_OR_PATH_KEYS = ("model.path", "trainer.algorithm.teacher", *(f"{key}.path" for key in _DATA_KEYS))
 # Overrides of these keys are not parsed as YAML, so that quotes and colons in them need no escapes.
 _VERBATIM_KEYS = {"run_dir", "model.path", "model.chat_template", "buffer.url", "buffer.where", "launcher.address"}
 _VERBATIM_KEYS |= {"sync.host", *_DATA_KEYS, *(f"tasks.{name}" for name in Columns.model_fields)}
 
+_HUB_NAME = re.compile(r"(?i)\w[\w-]*/[\w-]+(\.(?!(json|jsonl|ndjson|csv|tsv|parquet|gz|txt)$)[\w-]+)*")
 _BRACED_VARIABLE = re.compile(r"(?<!\\)\$\{[A-Za-z_.][^{}]*\}")  # as in a shell, OmegaConf and Hydra
 _BARE_VARIABLE = re.compile(r"\$(?:[A-Za-z_(]\w*|\{[^/]*)")
 _PROSE_KEY = re.compile(r"prompt|template|rubric|instruction|text|format|prefix|suffix|pattern|stop|where|query|sql")
 
 
-def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
-    """Read a config, and check every key and component before any model loads."""
-    settings = _read_settings(path)
+Override = str | tuple[str, object]  # `key=value` from a command line, or a dotted key and its value from Python
+
+
+def load_config(path: Path | None, overrides: Sequence[Override] = ()) -> Config:
+    """Read a config, if there is one, and check every key and component before any model loads."""
+    if path is None:
+        return _with_copied_buffer(make_config({}, overrides))
+    settings = read_settings(path)
+    if "run_dir" not in settings and (system := foreign_keys.system_of(settings)) and _is_mostly_foreign(settings):
+        raise ConfigError(f"{path} is a config for {system}. Convert it with: rollbook init DIR --from {path}")
     folder = path.resolve().parent
     is_run = path.resolve().name == run_folder.CONFIG_FILE and run_folder.holds_run(folder)
     if is_run:
         settings = run_folder.relocated(settings, folder)
     settings = _resolve_paths("", settings, folder, reject_variables=not is_run)
     config = make_config(settings, overrides, f"In {path}: ")
-    if not is_run and not any(override.startswith("run_dir=") for override in overrides):
+    if not is_run and not any(_parse_override(override)[0] == "run_dir" for override in overrides):
         _reject_ambiguous_run_dir(path.resolve(), config.run_dir)
     return _with_copied_buffer(config)
 
 
-def make_config(settings: dict[str, Any], overrides: Sequence[str], error_prefix: str = "") -> Config:
+def make_config(settings: dict[str, Any], overrides: Sequence[Override], error_prefix: str = "") -> Config:
     """Apply the overrides to settings whose paths are already absolute, and validate the result."""
-    settings = copy.deepcopy(settings)
+    overridden = copy.deepcopy(settings)
     for override in overrides:
-        _apply_override(settings, override)
+        _apply_override(overridden, override)
     try:
-        config = Config.model_validate(settings)
+        config = Config.model_validate(overridden)
     except ValidationError as error:
-        raise ConfigError(error_prefix + plugins.explain(error, Config)) from None  # The cause may quote a password.
+        # A mistake is the file's only if it is there without the overrides too.
+        in_file = _mistakes_in(settings) if overrides else _explain(error)
+        override_prefix = "On the command line: " if any(isinstance(override, str) for override in overrides) else ""
+        lines = [f"{error_prefix if line in in_file else override_prefix}{line}" for line in _explain(error)]
+        raise ConfigError("\n".join(lines)) from None  # The cause may quote a password.
     for kind, spec in config.components():
         _check_component(kind, spec)
     return config
+
+
+def _explain(error: ValidationError) -> list[str]:
+    return plugins.explain(error, Config, foreign_keys.our_key).split("\n")
+
+
+def _mistakes_in(settings: dict[str, Any]) -> list[str]:
+    try:
+        Config.model_validate(settings)
+    except ValidationError as error:
+        return _explain(error)
+    except ConfigError:  # It names a component that the overrides replace.
+        pass
+    return []
+
+
+def _is_mostly_foreign(settings: dict[str, Any]) -> bool:
+    """Tell another system's config from a Rollbook config with one or two of that system's keys."""
+    return len(settings.keys() - Config.model_fields.keys()) > 2
 
 
 def _check_component(kind: str, spec: plugins.Spec) -> None:
@@ -77,7 +109,7 @@ def _check_component(kind: str, spec: plugins.Spec) -> None:
                     )
 
 
-def _read_settings(path: Path) -> dict[str, Any]:
+def read_source(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -86,6 +118,11 @@ def _read_settings(path: Path) -> dict[str, Any]:
         raise ConfigError(message) from error
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than {MAX_BYTES // 2**20} MiB, the limit for a config.")
+    return content
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    content = read_source(path)
     settings = _parse_yaml(content, str(path), run_folder.loader_for(content))
     if not isinstance(settings, dict):
         raise ConfigError(f"{path} must hold keys such as run_dir, model and tasks. `rollbook init DIR` shows how.")
@@ -129,12 +166,18 @@ def _whitespace_hint(text: bytes | str) -> str:
     return ""
 
 
-def _apply_override(settings: dict[str, Any], override: str) -> None:
+def _parse_override(override: Override) -> tuple[str, object]:
+    if not isinstance(override, str):
+        return override
     key, equals, text = override.partition("=")
     if not equals or not key or ":" in key:
         raise ConfigError(f"'{hide_passwords(override)}' is not an override. Write key=value, as in trainer.steps=10.")
     is_verbatim = key in _VERBATIM_KEYS and text not in ("", "null") and not (key in _DATA_KEYS and text[0] == "{")
-    value = text if is_verbatim else _parse_yaml(text, f"The value of {key}")
+    return key, text if is_verbatim else _parse_yaml(text, f"The value of {key}")
+
+
+def _apply_override(settings: dict[str, Any], override: Override) -> None:
+    key, value = _parse_override(override)
     value = _resolve_paths(key, value, Path.cwd(), reject_variables=True)
     *parents, leaf = key.split(".")
     section = settings
@@ -169,7 +212,18 @@ def _resolve_paths(key: str, value: Any, base: Path, reject_variables: bool) -> 
         return value
     if reject_variables:
         _reject_variable(key, value, base)
-    return _resolve_path(key, value, base) if value and "\0" not in value else value
+    if not value or "\0" in value:
+        return value
+    if key in _DATA_KEYS and _is_hugging_face_dataset(value, base):
+        split = "test" if key in _HELD_OUT_KEYS else "train"
+        return {"name": "huggingface", "path": _resolve_path(f"{key}.path", value, base), "split": split}
+    return _resolve_path(key, value, base)
+
+
+def _is_hugging_face_dataset(text: str, base: Path) -> bool:
+    """Return whether a dataset's path is a folder, or a name on the Hub rather than a file that is missing."""
+    path = Path(_absolute(text, base))
+    return os.path.isdir(path) or (bool(_HUB_NAME.fullmatch(text)) and not os.path.exists(path.parent))
 
 
 def _resolve_path(key: str, text: str, base: Path) -> str:

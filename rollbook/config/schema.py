@@ -133,7 +133,7 @@ class TaskSet(NamedSet):
 class TasksConfig(TaskColumns):
     path: DataSource | None = Field(
         None,
-        description="Training tasks, as a file or a `{name: ...}` source. "
+        description="Training tasks: a file, a Hugging Face dataset's name or folder, or a `{name: ...}` source. "
         "Without any tasks, the trainer trains on what is in the buffer and then stops.",
     )
     eval_path: DataSource | None = Field(None, description="Held-out tasks, evaluated before and after training.")
@@ -354,12 +354,13 @@ class SyncConfig(Options):
     max_staleness: NonNegativeInt | None = Field(
         0,
         description="Maximum number of steps by which a group's weights may lag the trainer's, measured as "
-        "`step - 1 - policy_version`. Defaults to `interval - 1`, which is lockstep. `null` removes the limit.",
+        "`step - 1 - policy_version`. Defaults to `interval - 1`, which is lockstep. `null` removes the limit, "
+        "and is the default under `rollbook serve`.",
     )
     take_turns: bool | None = Field(
         None,
         description="Colocate the workers: the engine sleeps while the trainer works. "
-        "By default, it is on when they run in lockstep on one GPU.",
+        "By default, it is on when they share one GPU in lockstep or under `rollbook serve`.",
     )
 
     @field_validator("method", mode="before")
@@ -381,8 +382,6 @@ class SyncConfig(Options):
                 f"max_staleness must be at least interval - 1 = {self.interval - 1}, or the steps between two syncs "
                 "would have nothing to train on."
             )
-        if self.take_turns and not self.lockstep:
-            raise ValueError("take_turns needs lockstep. Remove max_staleness.")
         return self
 
     @property
@@ -438,13 +437,16 @@ class LauncherConfig(Options):
 
 
 class ServeConfig(Options):
+    enabled: bool = Field(
+        False, description="Take episodes from agents that call the server, not from tasks. `rollbook serve` sets it."
+    )
     host: str = Field("127.0.0.1", min_length=1, description="Address that `rollbook serve` listens on.")
     port: NonNegativeInt = Field(8000, le=65535, description="Port that it listens on. 0 picks a free one.")
     api_key_env: str | None = Field(
         None, min_length=1, description="Environment variable that holds the server's key. Required off loopback."
     )
     episode_timeout: Seconds = Field(
-        86400.0, description="Seconds after which an episode that has no reward is dropped as `no_reward`."
+        86400.0, description="Seconds after its last call at which an episode with no reward is dropped as `no_reward`."
     )
 
 
@@ -514,6 +516,14 @@ class Config(Options):
         return self
 
     @model_validator(mode="after")
+    def _fit_sync_to_serving(self) -> Self:
+        if self.serve.enabled and "max_staleness" not in self.sync.model_fields_set:
+            vars(self)["sync"] = self.sync.model_copy(update={"max_staleness": None})
+        if self.sync.take_turns and not (self.sync.lockstep or self.serve.enabled):
+            raise ValueError("sync.take_turns needs lockstep. Remove sync.max_staleness.")
+        return self
+
+    @model_validator(mode="after")
     def _fix_decay_steps(self) -> Self:
         """Store the end of the decay, so that raising `steps` cannot change the learning rate of steps that are redone.
 
@@ -547,7 +557,7 @@ class Config(Options):
         return self.explorer.model_dump(include=names) | overrides
 
     def train_sets(self) -> list[TaskSet]:
-        return self._task_sets("train", self.tasks.path, self.tasks.sources)
+        return [] if self.serve.enabled else self._task_sets("train", self.tasks.path, self.tasks.sources)
 
     def eval_sets(self) -> list[TaskSet]:
         return self._task_sets("eval", self.tasks.eval_path, self.evaluation.sets)

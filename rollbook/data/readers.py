@@ -75,11 +75,17 @@ def seeds(count: int, first: int = 0) -> Iterator[Row]:
 def huggingface(path: str, subset: str | None = None, split: str = "train") -> Iterator[Row]:
     """Yield the rows of a dataset on the Hub, a folder of data files, or a folder written by `save_to_disk`."""
     datasets = import_extra("datasets", "datasets")
+    how_to_choose = f"To choose, write {{name: huggingface, path: {path}, subset: ..., split: ...}}."
     is_saved = any(os.path.isfile(os.path.join(path, name)) for name in ("state.json", "dataset_dict.json"))
-    dataset = datasets.load_from_disk(path) if is_saved else datasets.load_dataset(path, subset, split=split)
+    try:
+        dataset = datasets.load_from_disk(path) if is_saved else datasets.load_dataset(path, subset, split=split)
+    except ValueError as error:  # The library's message lists the splits or subsets that there are.
+        raise ConfigError(f"Cannot load the dataset {path}: {str(error).rstrip('.')}. {how_to_choose}") from error
+    except OSError as error:
+        raise ConfigError(f"{path} is neither a local dataset nor one that the Hub will serve: {error}") from error
     if isinstance(dataset, datasets.DatasetDict):
         if split not in dataset:
-            raise ConfigError(f"{path} has no split '{split}'. {suggest(split, dataset)}")
+            raise ConfigError(f"{path} has no split '{split}'. {suggest(split, dataset)} {how_to_choose}")
         dataset = dataset[split]
     for table in dataset.with_format("arrow").iter(256):  # The Arrow format leaves images as undecoded bytes.
         yield from map(ArrowRow, table.to_pylist())

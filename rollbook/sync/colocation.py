@@ -34,7 +34,7 @@ def is_colocated(config: Config) -> bool:
         return False
     if config.sync.take_turns is not None:
         return config.sync.take_turns
-    return config.sync.lockstep and share_a_gpu(config)
+    return (config.sync.lockstep or config.serve.enabled) and share_a_gpu(config)
 
 
 def share_a_gpu(config: Config) -> bool:
