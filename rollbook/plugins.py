@@ -81,6 +81,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
     },
     "tool": {"python": "sandbox.python_tool:Python"},
     "workflow": {
+        "agent": "explorer.workflows.agent:Agent",
         "environment": "explorer.workflows:Environment",
         "mahjong": "envs.mahjong.workflow:Mahjong",
         "pettingzoo": "envs.pettingzoo:PettingZoo",

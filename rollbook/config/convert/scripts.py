@@ -127,7 +127,7 @@ def _words(command: str, variables: dict[str, str]) -> list[str]:
 
     def variable(match: re.Match[str]) -> str:
         name, default = match[1] or match[2], match[3]
-        fallback = UNKNOWN if default is None else default.strip("\"'")
+        fallback = UNKNOWN if default is None else _VARIABLE.sub(variable, default.strip("\"'"))
         return hold(variables.get(name) or os.environ.get(name) or fallback)
 
     command = command.replace("\0", "")
