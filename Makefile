@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
-EXTRAS := alfworld,datasets,lora,mahjong,mcp,postgres,ray,reasoning-gym,swanlab,tensorboard,textworld,video,wandb
+EXTRAS := alfworld,datasets,lora,mahjong,mcp,openenv,postgres,ray,reasoning-gym,swanlab,tensorboard,textworld,video,wandb
 # Two of the environments are compiled only as far as they are imported, so that must be kept.
 ONE_THREAD := env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1
 CLUSTERS := tests/launcher/test_ray.py
@@ -53,8 +53,10 @@ $(BIN)/python:
 	$(INSTALL) . --quiet
 	@touch $@
 
+# The tests need only OpenEnv's server. Its dependencies would add Gradio and downgrade mcp.
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) ".[dev,$(EXTRAS)]" --quiet
+	$(BIN)/python -m pip install --quiet --no-deps openenv==0.10.0
 	@touch $@ .venv/.installed
 
 # torchvision is built for one release of torch, so the tests that need it have an environment of their own.

@@ -37,7 +37,11 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "sft": "trainer.algorithms.sft_dpo:SFT",
     },
     "engine": {"torch": "engines:TorchEngineConfig", "vllm": "engines:VllmEngineConfig"},
-    "env": {"alfworld": "envs.alfworld:AlfWorld", "textworld": "envs.textworld:TextWorld"},
+    "env": {
+        "alfworld": "envs.alfworld:AlfWorld",
+        "openenv": "envs.openenv:OpenEnv",
+        "textworld": "envs.textworld:TextWorld",
+    },
     "function": {},
     "monitor": {"swanlab": "monitors:SwanLab", "tensorboard": "monitors:TensorBoard", "wandb": "monitors:Wandb"},
     "network": {"mahjong": "envs.mahjong.network:Network", "mlp": "policy.game:Mlp"},
@@ -58,6 +62,8 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "code": "explorer.rewards:Code",
         "llm_judge": "explorer.rewards:LlmJudge",
         "math": "explorer.rewards:math",
+        "reasoning_gym": "envs.reasoning_gym:Scorer",
+        "reward_model": "explorer.rewards.reward_model:RewardModel",
         "trl": "explorer.rewards:Trl",
     },
     "sampler": {"curriculum": "data.curriculum:Curriculum"},
@@ -77,9 +83,11 @@ BUILT_IN: dict[str, dict[str, str]] = {
     "tasks": {
         "alfworld": "envs.alfworld:games",
         "huggingface": "data.readers:huggingface",
+        "reasoning_gym": "envs.reasoning_gym:tasks",
         "seeds": "data.readers:seeds",
+        "textworld_walkthroughs": "envs.textworld:walkthroughs",
     },
-    "tool": {"python": "sandbox.python_tool:Python"},
+    "tool": {"mcp": "envs.mcp:Mcp", "python": "sandbox.python_tool:Python"},
     "workflow": {
         "agent": "explorer.workflows.agent:Agent",
         "environment": "explorer.workflows:Environment",
@@ -169,7 +177,8 @@ def check(kind: str, spec: Spec) -> tuple[Any, dict[str, Any]]:
     try:
         if kind == "operator":
             _, options = split_call_options(target, options)
-        if inspect.isclass(target) and issubclass(target, BaseModel):
+        may_connect = kind == "tool" and not getattr(target, "__module__", "").startswith("rollbook.")
+        if inspect.isclass(target) and issubclass(target, BaseModel) and not may_connect:
             target(**options)
         elif callable(target):
             _check_call(kind, target, options)

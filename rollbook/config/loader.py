@@ -202,6 +202,8 @@ def _apply_override(settings: dict[str, Any], override: Override) -> None:
 def _resolve_paths(key: str, value: Any, base: Path, reject_variables: bool) -> Any:
     """Return `value` with every path in it made absolute, so that it means the same in each process and on resume."""
     if isinstance(value, dict):
+        if value.get("name") == "reward_model" and isinstance(value.get("path"), str) and value["path"]:
+            value = value | {"path": _resolve_path("model.path", value["path"], base)}
         return {
             name: _resolve_paths(f"{key}.{name}".lstrip("."), item, base, reject_variables)
             for name, item in value.items()
@@ -243,6 +245,8 @@ def _resolve_path(key: str, text: str, base: Path) -> str:
     in_component = any(f"{key}.".startswith(f"{parent}.") for parent in (*COMPONENTS, *_DATA_KEYS, *_DATASET_LISTS))
     if in_component and file.endswith(".py") and name.isidentifier():
         return f"{_absolute(file, base)}:{name}"
+    if in_component and key.endswith((".command", ".args")) and os.path.isfile(base / text):
+        return _absolute(text, base)
     return text
 
 

@@ -1,6 +1,7 @@
 """Every config key, with its default and its limits. docs/config.md is generated from these models."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -192,6 +193,14 @@ class ExplorerConfig(Options):
         """Return these settings with the dataset's own workflow and reward, where it has them."""
         components = {"workflow": task_set.workflow, "reward": task_set.reward}
         return self.model_copy(update={key: spec for key, spec in components.items() if spec is not None})
+
+    def engine_gpus(self) -> int:
+        """Return the number of consecutive GPUs over which one explorer's engine is spread."""
+        name, options = plugins.split("engine", self.engine)
+        if name != "vllm":
+            return 1
+        sizes = options.get("arguments", {}) | options
+        return math.prod(int(sizes.get(f"{kind}_parallel_size", 1)) for kind in ("tensor", "pipeline", "data"))
 
     def rewards(self) -> list[tuple[Component, RewardOptions]]:
         """Split each configured reward into its own spec and the options that all rewards share."""
@@ -393,8 +402,12 @@ class SyncConfig(Options):
 class Resources(Options):
     cpus: Float = Field(1.0, ge=0, description="CPU cores that Ray reserves per process. It also sets its threads.")
     gpus: Float = Field(
-        0.0, ge=0, description="GPUs per process. Ray accepts fractions. Without Ray, a trainer rank always uses one."
+        0.0, ge=0, description="GPUs reserved per process. Ray accepts fractions. Without Ray, 0 shares the GPUs."
     )
+
+    @property
+    def ray_cpus(self) -> float:
+        return 1.0 if self.cpus is None else self.cpus
 
     @model_validator(mode="after")
     def _check_counts_are_whole(self) -> Self:
