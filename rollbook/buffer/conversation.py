@@ -91,6 +91,15 @@ def conversation_of(record: Experience, parent: Conversation | None) -> Conversa
     return Conversation(record.turn, messages, layout.get("tools", parent.tools if parent else []), responses)
 
 
+def parent_turn(record: Experience) -> int | None:
+    """Return the turn of the call that a record continues, or None if its layout names none or is malformed."""
+    try:
+        turn = json.loads(record.message_layout or "{}").get("parent")
+    except (ValueError, AttributeError):
+        return None
+    return turn if isinstance(turn, int) else None
+
+
 def conversations(episode: Iterable[Experience]) -> list[Conversation] | None:
     """Rebuild the conversation of each record of an episode, in turn order.
 
@@ -103,10 +112,10 @@ def conversations(episode: Iterable[Experience]) -> list[Conversation] | None:
         if record.message_layout is None:
             return None
         try:
-            parent_turn = json.loads(record.message_layout).get("parent")
-            if parent_turn is not None and parent_turn not in by_turn:
+            parent = json.loads(record.message_layout).get("parent")
+            if parent is not None and parent not in by_turn:
                 return None
-            by_turn[record.turn] = conversation_of(record, by_turn.get(parent_turn))
+            by_turn[record.turn] = conversation_of(record, by_turn.get(parent))
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise ValueError(f"message_layout is malformed: {record.message_layout!r:.80}") from error
         rebuilt.append(by_turn[record.turn])

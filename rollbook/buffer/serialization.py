@@ -26,6 +26,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from rollbook.buffer.conversation import parent_turn
 from rollbook.experience import Experience, construct_unchecked
 from rollbook.utils import token_arrays
 from rollbook.utils.text import sanitize_text
@@ -132,10 +133,13 @@ def _encode(records: Sequence[Experience]) -> tuple[object, list[TokenArray], li
     headers: list[_RecordHeader] = []
     suffixes: list[np.ndarray] = []
     input_indices: dict[tuple[str, tuple[int, ...], bytes], int] = {}
+    turn_positions: dict[tuple[str | None, int | None], int] = {}
     latest_turn: dict[str | None, int] = {}
     for position, record in enumerate(records):
         parent = latest_turn.get(record.episode_id, position - 1)
-        latest_turn[record.episode_id] = position
+        if record.turn > 1:  # Sub-agents' calls are interleaved with those that they continue.
+            parent = turn_positions.get((record.episode_id, parent_turn(record)), parent)
+        latest_turn[record.episode_id] = turn_positions[record.episode_id, record.turn] = position
         tokens = record.tokens
         shared = token_arrays.shared_prefix(records[parent].tokens, tokens) if position else 0
         # After a long prefix, a view would keep the whole expanded context in memory.

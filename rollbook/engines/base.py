@@ -20,6 +20,7 @@ class Request:
     tokens: Sequence[int]
     max_tokens: int
     seed: int  # the seed of this request's sampling noise
+    episode: int = 0  # The requests of one episode share this number, so that an engine can keep them on one server.
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0

@@ -94,6 +94,11 @@ class CallTree:
         self.records.append(record)
         self.next_turn, self.overflow = max(self.next_turn, record.turn + 1), None
 
+    def end_if_overflowed(self) -> None:
+        """If the latest call's prompt did not fit, make its record the episode's last."""
+        if self.overflow and not self.is_truncated:
+            self.append(self.overflow)
+
     def discard(self, call_id: str) -> bool:
         """Remove a call whose response was not delivered, unless another continues it. Return whether it is gone."""
         if call := self.calls.get(call_id):
@@ -112,15 +117,17 @@ class CallTree:
     async def _generate(self, call: Call, sampling: SamplingConfig, match: _Match, request_digest: str) -> RecordedCall:
         self._refuse_if_truncated()
         self._attempts[request_digest] += 1
-        seed = sampling.seed_for(self._episode_id, f"{request_digest}:{self._attempts[request_digest]}")
+        seed_key = f"{request_digest}:{self._attempts[request_digest]}"
         prompt, parent = match.prompt, match.parent
-        model_call = ModelCall.of(self._engine, sampling, seed, prompt, match.messages, call.tools, match.new_count)
+        model_call = ModelCall.of(
+            self._engine, sampling, self._episode_id, seed_key, prompt, match.messages, call.tools, match.new_count
+        )
         generation = await self._run(model_call, request_digest)
         self._refuse_if_truncated()
         if parent and parent.id not in self.calls:  # It was discarded meanwhile, so this record cannot refer to it.
             parent = None
         earlier = parent.conversation if parent else None
-        record = model_call.record(generation, earlier, self._task_id, self._episode_id, self.next_turn)
+        record = model_call.record(generation, earlier, self._task_id, self.next_turn)
         if model_call.exceeded_limit:
             self.overflow = record
             raise self._context_full(prompt)

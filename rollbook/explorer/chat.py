@@ -2,40 +2,28 @@
 
 import asyncio
 import contextlib
-import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from rollbook import media
 from rollbook.buffer import conversation
-from rollbook.engines.base import Generation, LanguageEngine, Request
+from rollbook.engines.base import Generation, LanguageEngine
+from rollbook.errors import ConfigError, EngineLost
 from rollbook.experience import Experience, require_finite
 from rollbook.explorer import token_history
+from rollbook.explorer.call_tree import CallTree
+from rollbook.explorer.endpoint import Endpoint, open_endpoint
 from rollbook.explorer.episode import Episode, to_components
+from rollbook.explorer.model_call import ModelCall, response_message, reusable_tokens, stop_string
 from rollbook.explorer.session import EpisodeSession, SamplingConfig, Truncated
 from rollbook.policy import thinking
 from rollbook.policy.chat_template import is_prefill
-from rollbook.policy.messages import Message, text_of
-from rollbook.policy.tokenizer import ChatTokenizer, abridge
+from rollbook.policy.messages import Message, Tools
 from rollbook.policy.tool_calls import ToolCall
 from rollbook.policy.vision import media_io
+from rollbook.serving.backend import CONTEXT_FULL, Call, Completion, Refusal
 from rollbook.utils.concurrency import in_thread
-
-
-class _Call(NamedTuple):
-    """One call to the model, with what its record says about the conversation."""
-
-    request: Request
-    messages: list[Message]  # They do not include the prefill.
-    new_text: str  # the text of the messages that this call added
-    prefill: str
-    thinking_marker: str  # It is empty unless the prompt ends by opening the thinking.
-
-    def whole_turn(self, response: str) -> str:
-        """Return the response after the part of its turn that is in the prompt."""
-        return (self.prefill or self.thinking_marker) + response
 
 
 class Chat(EpisodeSession):
@@ -49,20 +37,59 @@ class Chat(EpisodeSession):
         self.tools: list[Mapping[str, Any]] = []
         self.stop_reason: str | None = None  # If set, it replaces the last response's own, unless that was truncated.
         self._engine = engine
-        self._records: list[Experience] = []
+        self._calls = CallTree(engine, sampling, task_id, self.episode_id)
+        self._records = self._calls.records  # `send` adds its records to those of `complete`.
         self._previous_turn: token_history.PreviousTurn | None = None
-        self._conversation: conversation.Conversation | None = None  # the last call's, as its record stores it
+        self._conversation: conversation.Conversation | None = None  # the last `send`'s, as its record stores it
         self._initial_message_count = 0  # The first prompt's messages are never dropped.
         self._dropped_turns = 0
         self._last_turn = ""  # the last response, after the part of its turn that was in the prompt
 
-    async def send(self, prompt: str | Sequence[Any]) -> str:
+    async def send(
+        self,
+        prompt: str | Sequence[Any],
+        *,
+        temperature: float | None = None,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+    ) -> str:
         """Add a user message, as text or a list of parts, or else a list of messages. Return the model's response.
 
         If the last of the messages is the assistant's, the model continues it, and the response is that continuation.
         If the prompt does not fit or the response is truncated, this does not return, and the episode ends there.
+        For this call only, `temperature` and `max_tokens` replace the config's, and `stop` adds to `explorer.stop`.
         """
-        return await self._call_on_engine_loop(self._send, _as_messages(prompt))
+        sampling = self._sampling.for_one_call(temperature, max_tokens, stop)
+        return await self._call_on_engine_loop(self._send, _as_messages(prompt), sampling)
+
+    async def complete(
+        self,
+        messages: Sequence[Message],
+        tools: Tools | None = None,
+        *,
+        temperature: float | None = None,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+    ) -> dict[str, Any]:
+        """Return the assistant's next message, in OpenAI's form, for a history that the caller keeps.
+
+        Calls may run at once, and their histories may be unrelated. Truncation and the options work as in `send`.
+        """
+        if not messages or not _are_messages(messages):
+            raise TypeError(f"chat.complete takes a list of messages, not {messages!r:.60}.")
+        call = Call(_as_messages(messages), list(tools or ()))
+        sampling = self._sampling.for_one_call(temperature, max_tokens, stop)
+        return await self._call_on_engine_loop(self._complete_or_end, call, sampling, in_order=False)
+
+    @contextlib.asynccontextmanager
+    async def endpoint(self) -> AsyncIterator[Endpoint]:
+        """Serve this episode over OpenAI's and Anthropic's APIs until the block ends. Every call is recorded."""
+        served = _ServedChat(self)
+        try:
+            async with open_endpoint(served, self._sampling, self._engine_loop) as endpoint:
+                yield endpoint
+        finally:
+            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(served.close(), self._engine_loop))
 
     def reward_step(self, reward: float) -> None:
         """Give the last response a step reward, which is added to the episode's reward."""
@@ -83,7 +110,7 @@ class Chat(EpisodeSession):
     def _apply_result(self, episodes: list[Episode], result: object) -> None:
         [episode] = episodes
         if not episode.records:
-            raise RuntimeError("the workflow never called `await chat.send(...)`")
+            raise RuntimeError("the workflow never called `await chat.send(...)`, nor the model in another way")
         last = episode.records[-1]
         episode.info = last.replace(info=self.info).info  # This fails the workflow if its `info` is not JSON.
         if episode.finished:
@@ -91,7 +118,7 @@ class Chat(EpisodeSession):
             episode.scores = {} if result is None else {"workflow": (1.0, to_components(result))}
 
     def _ended(self) -> bool:
-        return super()._ended() or (bool(self._records) and self._records[-1].finish_reason != "stop")
+        return super()._ended() or self._calls.is_truncated
 
     def _last_record(self) -> Experience:
         if self._ended():
@@ -100,50 +127,65 @@ class Chat(EpisodeSession):
             raise RuntimeError("there is no response yet: call `await chat.send(...)` first")
         return self._records[-1]
 
-    async def _send(self, new_messages: list[Message]) -> str:
-        messages, prompt = await self._prepare(new_messages)
-        loaded_messages = messages[len(messages) - len(new_messages) :]
-        new_text = "\n\n".join(text_of(message, media_io.MARKERS) for message in loaded_messages)
-        prefill = self._engine.tokenizer.template.inline_text(messages.pop()) if prompt.is_prefilled else ""
-        call = _Call(self._request(prompt), messages, new_text, prefill, thinking.opened_by(prompt.text))
-        if limit := self._exceeded_limit(prompt.length):
-            if prompt.overflows:
-                call = call._replace(messages=[], new_text=abridge(new_text), prefill="")
-            self._record(call, Generation([], [], [], "length", limit))
+    async def _complete(self, call: Call, sampling: SamplingConfig) -> Completion:
+        try:
+            completion = await self._calls.complete(call, sampling)
+        except (ConfigError, EngineLost) as error:
+            self._engine_error = error
+            raise
+        self.messages[:] = self._calls.messages
+        return completion
+
+    async def _complete_or_end(self, call: Call, sampling: SamplingConfig) -> dict[str, Any]:
+        try:
+            completion = await self._complete(call, sampling)
+        except (Refusal, ConfigError, EngineLost) as error:
+            if isinstance(error.__cause__, ConfigError):  # The model cannot take tools or images, in any episode.
+                raise error.__cause__ from None
+            if isinstance(error, Refusal) and error.code == CONTEXT_FULL:
+                self._calls.end_if_overflowed()
+            if not self._ended():
+                raise
+        if self._ended():
             raise Truncated
+        return completion.message
+
+    async def _send(self, new_messages: list[Message], sampling: SamplingConfig) -> str:
+        messages, prompt = await self._prepare(new_messages, sampling)
+        turn, new_count = self._calls.next_turn, len(new_messages)
+        call = ModelCall.of(self._engine, sampling, self.episode_id, turn, prompt, messages, self.tools, new_count)
         generation = await self._generate(call)
         record = self._record(call, generation)
         if generation.finish_reason != "stop":
             raise Truncated
-        self._last_turn = call.whole_turn(record.response)
-        # Without its opening marker, thinking that never ends would pass for an answer.
-        needs_marker = "unclosed_thinking" in record.info or "thinking_marker" in record.info
-        content = self._last_turn if needs_marker else prefill + record.response
-        message = {"role": "assistant", "content": content}
-        self.messages[:] = [*messages, message]
-        sampled = generation.tokens
-        if generation.stop_reason != record.stop_reason:  # The template writes its end-of-turn token itself.
-            sampled = sampled[:-1]
+        self._last_turn = call.beginning + record.response
+        message = response_message(record, call.beginning)
+        self.messages[:] = [*call.messages, message]
+        sampled = reusable_tokens(record, generation)
         self._previous_turn = token_history.PreviousTurn(prompt, sampled, record.response, message) if sampled else None
         return record.response
 
-    async def _prepare(self, new_messages: list[Message]) -> tuple[list[Message], token_history.Prompt]:
+    async def _prepare(
+        self, new_messages: list[Message], sampling: SamplingConfig
+    ) -> tuple[list[Message], token_history.Prompt]:
         """Return the conversation with the new messages, and its prompt. Images and videos are read in a thread."""
         if self.tools and not self._records:
             self._engine.tokenizer.check_tools(self.tools)
         messages = [*self.messages, *new_messages]
-        if not self.messages or not self._records:
+        if not self.messages or not self._conversation:
             self._initial_message_count, self._dropped_turns = len(messages) - is_prefill(messages), 0
         if self._previous_turn and self._previous_turn.message not in messages:
             self._previous_turn = None  # The workflow has rewritten the last response.
         if media_io.is_text(messages):
-            return self._build_prompt(messages)
-        return await in_thread(lambda: self._build_prompt(messages))
+            return self._build_prompt(messages, sampling)
+        return await in_thread(lambda: self._build_prompt(messages, sampling))
 
-    def _build_prompt(self, messages: list[Message]) -> tuple[list[Message], token_history.Prompt]:
+    def _build_prompt(
+        self, messages: list[Message], sampling: SamplingConfig
+    ) -> tuple[list[Message], token_history.Prompt]:
         """Tokenize the messages. `drop_old_turns` drops the oldest turns, never the newest, until a response fits."""
         messages = [media_io.load_media(message) for message in messages]
-        engine, sampling = self._engine, self._sampling
+        engine = self._engine
         max_length = min(sampling.max_prompt_tokens or engine.max_model_len, engine.max_model_len)
         target_length = min(max_length, engine.max_model_len - sampling.max_response_tokens)
         while True:
@@ -155,91 +197,71 @@ class Chat(EpisodeSession):
             del messages[turn_starts[0] : turn_starts[1]]
             self._dropped_turns += 1
 
-    def _request(self, prompt: token_history.Prompt) -> Request:
-        return Request(
-            tokens=prompt.tokens,
-            inputs=media.to_inputs(prompt.media),
-            max_tokens=self._sampling.max_response_tokens,
-            seed=self._seed(len(self._records)),
-            temperature=self._sampling.temperature,
-            top_p=self._sampling.top_p,
-            top_k=self._sampling.top_k,
-            stop=self._sampling.stop,
-        )
+    async def _generate(self, call: ModelCall) -> Generation:
+        """Run a call. If it is cancelled, record what was sampled until then."""
 
-    def _exceeded_limit(self, prompt_length: int) -> str | None:
-        if prompt_length > (self._sampling.max_prompt_tokens or prompt_length):
-            return "max_prompt_tokens"
-        return "max_model_len" if prompt_length >= self._engine.max_model_len else None
-
-    async def _generate(self, call: _Call) -> Generation:
-        """Run a request. If this call is cancelled, abort the request and record what was sampled until then."""
-        generating = asyncio.ensure_future(self._engine.generate(call.request))
-        try:
-            return await asyncio.shield(generating)
-        except asyncio.CancelledError:
-            while not generating.done():  # The engine may not have the request yet, and another cancellation may come.
-                self._engine.abort(call.request)
-                with contextlib.suppress(asyncio.CancelledError):
-                    await asyncio.wait([generating], timeout=0.01)
+        def record_aborted(generating: asyncio.Future[Generation]) -> None:
             try:
                 self._record(call, generating.result())
             except Exception as error:
                 self._engine_failed(error)
-            raise
+
+        try:
+            return await call.generate(on_cancel=record_aborted)
         except Exception as error:
             raise self._engine_failed(error) from error.__cause__
 
-    def _record(self, call: _Call, generation: Generation) -> Experience:
-        """Append and return the record of one model call."""
-        request, sampled, stop_reason = call.request, generation.tokens, generation.stop_reason
-        tokenizer = self._engine.tokenizer
-        response = tokenizer.decode(sampled[:-1] if stop_reason == "eos" else sampled)
-        if generation.finish_reason == "stop" and stop_reason in request.stop:
-            response, stop, _ = response.partition(stop_reason)  # The last token may run on past the stop string.
-            if _is_end_of_turn(tokenizer, stop_reason):
-                stop_reason = "eos"
-            else:
-                response += stop
-        needs_marker = not call.prefill and thinking.needs_marker(call.thinking_marker, response)
-        info = {
-            "dropped_turns": self._dropped_turns,
-            "prefill": call.prefill,
-            "thinking_marker": needs_marker and call.thinking_marker,
-            "unclosed_thinking": bool(sampled) and thinking.is_unclosed(call.whole_turn(response)),
-        }
-        prompt_padding = (len(request.tokens), 0)
-        record = Experience(
-            tokens=np.array([*request.tokens, *sampled]),
-            action_mask=np.pad(np.ones(len(sampled), np.bool_), prompt_padding),
-            logprobs=np.pad(np.array(generation.logprobs, np.float32), prompt_padding),
-            token_versions=np.pad(np.array(generation.versions, np.int32), prompt_padding),
-            finish_reason=generation.finish_reason,
-            truncate_status="prompt_truncated" if generation.finish_reason == "length" and not sampled else None,
-            stop_reason=stop_reason,
-            policy_version=min(generation.versions, default=self._engine.version),
-            temperature=request.temperature,
-            top_p=request.top_p,
-            top_k=request.top_k,
-            prompt=call.new_text,
-            response=response,
-            task_id=self._task_id,
-            episode_id=self.episode_id,
-            turn=len(self._records),
-            inputs=request.inputs,
-            info={key: value for key, value in info.items() if value},
-        )
-        layout = conversation.layout_of(call.messages, self.tools, call.new_text, self._conversation)
-        record = record.replace(message_layout=layout)
+    def _record(self, call: ModelCall, generation: Generation) -> Experience:
+        record = call.record(generation, self._conversation, self._task_id, self._calls.next_turn, self._dropped_turns)
         self._conversation = conversation.conversation_of(record, self._conversation)
-        self._records.append(record)
+        self._calls.append(record)
         return record
+
+
+class _ServedChat:
+    """A chat as the HTTP layer sees it, for as long as one endpoint is open. It runs on the engine's loop."""
+
+    def __init__(self, chat: Chat) -> None:
+        self._chat, self._is_open = chat, True
+        self._running: set[asyncio.Task[Completion]] = set()
+
+    async def complete(self, call: Call) -> Completion:
+        chat = self._chat
+        if self._is_open and not chat._closed:
+            completing = asyncio.create_task(chat._complete(call, chat._sampling))
+            for running in (self._running, chat._running_calls):
+                running.add(completing)
+                completing.add_done_callback(running.discard)
+            try:
+                return await completing
+            except asyncio.CancelledError:
+                if (request := asyncio.current_task()) and request.cancelling():  # The client has disconnected.
+                    raise
+        raise Refusal("The episode has ended.", code="episode_ended")
+
+    async def discard(self, completion_id: str) -> None:
+        self._chat._calls.discard(completion_id)
+
+    async def count_tokens(self, call: Call) -> int:
+        return await self._chat._calls.count_tokens(call)
+
+    async def close(self) -> None:
+        """Abort the calls that are still running. An agent that gave up at a full context counts as truncated."""
+        self._is_open = False
+        for completing in self._running:
+            completing.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)
+        self._chat._calls.end_if_overflowed()
+
+
+def responses_of(chat: Chat) -> list[str]:
+    """Return the content of each of the chat's responses, without its reasoning."""
+    return [thinking.split_reasoning(record.info.get("prefill", "") + record.response)[1] for record in chat._records]
 
 
 def last_stop_string(chat: Chat) -> str:
     """Return the stop string that ended the chat's last response, or "" if the response ended otherwise."""
-    stop_reason = chat._records[-1].stop_reason
-    return stop_reason if stop_reason and stop_reason in chat._sampling.stop else ""
+    return stop_string(chat._records[-1])
 
 
 def last_tool_calls(chat: Chat) -> list[ToolCall]:
@@ -253,20 +275,12 @@ def last_content(chat: Chat) -> str:
     return thinking.split(chat._last_turn)[1]
 
 
-@functools.lru_cache(64)
-def _is_end_of_turn(chat_tokenizer: ChatTokenizer, stop: str) -> bool:
-    """Return whether a stop string is the added token with which the chat template closes a turn, like `<|im_end|>`.
-
-    A base model does not list that token as an EOS, but it is no more a part of the response than an EOS is.
-    """
-    if stop not in chat_tokenizer.hf_tokenizer.get_added_vocab():
-        return False
-    messages = [{"role": "user", "content": "Prompt."}, {"role": "assistant", "content": "Response."}]
-    return chat_tokenizer.render(messages, finished=True).rpartition("Response.")[2].lstrip().startswith(stop)
+def _are_messages(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and all(isinstance(item, Mapping) and "role" in item for item in prompt)
 
 
-def _as_messages(prompt: object) -> list[Message]:
-    if isinstance(prompt, list | tuple) and all(isinstance(item, Mapping) and "role" in item for item in prompt):
+def _as_messages(prompt: Any) -> list[Message]:
+    if _are_messages(prompt):
         return [{"content": "", **message} for message in prompt]
     if not isinstance(prompt, str | list | tuple):
         hint = " Set tasks.prompt_key if this is a task's prompt." if prompt is None else ""

@@ -9,9 +9,10 @@ from rollbook.coordinator.rollout_scheduler import EpisodeFailure
 from rollbook.errors import describe_failure, hide_passwords
 from rollbook.experience import Experience, require_finite
 from rollbook.policy import thinking
-from rollbook.policy.messages import Message
+from rollbook.policy.messages import Message, text_of
 from rollbook.utils.concurrency import PermanentFailure
 
+FINAL_RESPONSE = "final_response"  # In the last record's `info`, it is what rewards see in place of its response.
 RewardComponents = dict[str | None, float | None]  # A reward that is a plain number has one component, named None.
 
 
@@ -27,9 +28,14 @@ class Episode:
     error: Exception | None = None
     error_stage: Literal["workflow", "reward"] = "workflow"
 
+    def __post_init__(self) -> None:
+        final = self.records[-1].info.get(FINAL_RESPONSE) if self.records and self.messages else None
+        if final is not None and thinking.split_reasoning(text_of(self.messages[-1], {}))[1] != final:
+            self.messages = [*self.messages, {"role": "assistant", "content": final}]
+
     @property
     def finished(self) -> bool:
-        return self.error is None and self.records[-1].finish_reason == "stop"
+        return self.error is None and all(record.finish_reason == "stop" for record in self.records)
 
     @property
     def needs_scoring(self) -> bool:
@@ -39,6 +45,8 @@ class Episode:
     def response(self) -> str:
         """The last response as rewards see it: after its prefill, or after `<think>` if the prompt left that open."""
         last = self.records[-1]
+        if FINAL_RESPONSE in last.info:
+            return str(last.info[FINAL_RESPONSE])
         response: str = last.info.get("prefill", "") + last.response
         lacks_marker = last.info.get("unclosed_thinking") and not thinking.is_unclosed(response)
         return f"<think>\n{response}" if lacks_marker else response
@@ -66,7 +74,7 @@ class Episode:
             reward, components = self._total_reward()
             if components:
                 info["rewards"] = components
-        elif records[-1].truncate_status:
+        elif any(record.truncate_status for record in records):
             reward = truncated_reward
         return [record.replace(reward=reward, info=record.info | info) for record in records]
 
@@ -79,7 +87,9 @@ class Episode:
         return EpisodeFailure(self.id, group_id, task_id, self.error_stage, attempts, describe_failure(error), trace)
 
     def _split_response(self) -> tuple[str, str]:
-        return thinking.split_reasoning(self.records[-1].info.get("thinking_marker", "") + self.response)
+        info = self.records[-1].info
+        marker = "" if FINAL_RESPONSE in info else info.get("thinking_marker", "")
+        return thinking.split_reasoning(marker + self.response)
 
     def _total_reward(self) -> tuple[float | None, dict[str, float | None]]:
         """Return the weighted sum of the scores, and the unweighted components unless the reward is a plain number."""

@@ -26,6 +26,7 @@ class ModelCall:
     """A request, with what its record says about the conversation."""
 
     engine: LanguageEngine
+    episode_id: str
     request: Request
     messages: list[Message]  # They do not include the prefill.
     tools: Tools
@@ -39,7 +40,8 @@ class ModelCall:
         cls,
         engine: LanguageEngine,
         sampling: SamplingConfig,
-        seed: int,
+        episode_id: str,
+        seed_key: object,
         prompt: Prompt,
         messages: list[Message],
         tools: Tools,
@@ -50,7 +52,8 @@ class ModelCall:
             tokens=prompt.tokens,
             inputs=media.to_inputs(prompt.media),
             max_tokens=sampling.max_response_tokens,
-            seed=seed,
+            seed=sampling.seed_for(episode_id, seed_key),
+            episode=sampling.seed_for(episode_id, "episode"),
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k,
@@ -66,7 +69,8 @@ class ModelCall:
         limit = "max_model_len" if prompt.length >= engine.max_model_len else None
         if prompt.length > (sampling.max_prompt_tokens or prompt.length):
             limit = "max_prompt_tokens"
-        return cls(engine, request, messages, tools, new_text, prefill, thinking.opened_by(prompt.text), limit)
+        marker = thinking.opened_by(prompt.text)
+        return cls(engine, episode_id, request, messages, tools, new_text, prefill, marker, limit)
 
     @property
     def beginning(self) -> str:
@@ -93,7 +97,6 @@ class ModelCall:
         generation: Generation,
         parent: conversation.Conversation | None,
         task_id: str | None,
-        episode_id: str,
         turn: int,
         dropped_turns: int = 0,
     ) -> Experience:
@@ -130,7 +133,7 @@ class ModelCall:
             prompt=self.new_text,
             response=response,
             task_id=task_id,
-            episode_id=episode_id,
+            episode_id=self.episode_id,
             turn=turn,
             inputs=request.inputs,
             info={key: value for key, value in info.items() if value},

@@ -21,6 +21,7 @@ from rollbook.explorer.game_session import Table
 from rollbook.explorer.rewards.runner import RewardManager, RewardRunner
 from rollbook.explorer.session import EpisodeSession, SamplingConfig, Workflow, run_workflow
 from rollbook.explorer.thinking_monitor import ThinkingMonitor
+from rollbook.explorer.turns import EpisodeEngine, Turns
 from rollbook.explorer.workflows.tool_agent import ToolAgent, check_tool_template
 from rollbook.policy.tokenizer import abridge
 from rollbook.utils import concurrency
@@ -51,8 +52,13 @@ class RolloutRunner:
     """Runs and scores episodes, at most `explorer.concurrency` at a time. `before_rollout` can wake the engine."""
 
     def __init__(
-        self, config: Config, engine: Engine, before_rollout: Callable[[], Awaitable[None]] | None = None
+        self,
+        config: Config,
+        engine: Engine,
+        before_rollout: Callable[[], Awaitable[None]] | None = None,
+        turns: Turns | None = None,
     ) -> None:
+        self._turns = turns or Turns()
         self._config, self._engine, self._before_rollout = config, engine, before_rollout
         self.rewards = RewardManager(config)
         self.unfinished = 0  # episodes that are running, or waiting for a slot or for their group's batch rewards
@@ -62,7 +68,8 @@ class RolloutRunner:
         self._workflow_for(Task())  # The configured workflows are built now, so that a broken one fails early.
         for dataset in (*config.tasks.sources, *config.evaluation.sets):
             self._workflow_for(DatasetTask(source=dataset.name))
-        _allow_open_files(4 * config.explorer.concurrency + 1024)  # Each episode's event loop opens three files.
+        # An episode's event loop opens three files, a launched agent four, and each call to the endpoint one.
+        _allow_open_files(8 * config.explorer.concurrency + 2048)
 
     def start(self, task: Task, group_id: str, size: int, evaluating: bool = False) -> Awaitable[Rollout]:
         """Return an awaitable for the task's rollout. Its episodes count as `unfinished` even before it is awaited."""
@@ -114,8 +121,11 @@ class RolloutRunner:
 
         async def attempt() -> None:
             nonlocal episodes  # The last attempt's episodes are stored even if it failed.
-            session = self._new_session(sampling, task.id, group_id, member)
-            episodes = await run_workflow(self._workflow_for(task), task, session, explorer.timeout)
+            engine = EpisodeEngine(self._engine, self._turns, sampling.evaluating)
+            session = self._new_session(engine, sampling, task.id, group_id, member)
+            episodes = await run_workflow(
+                self._workflow_for(task), task, session, explorer.timeout, engine.seconds_waited
+            )
             if episodes[0].error is not None:
                 raise episodes[0].error
 
@@ -131,10 +141,12 @@ class RolloutRunner:
         self._thinking_monitor.observe(episodes)
         return episodes
 
-    def _new_session(self, sampling: SamplingConfig, task_id: str, group_id: str, member: int) -> EpisodeSession:
+    def _new_session(
+        self, engine: EpisodeEngine, sampling: SamplingConfig, task_id: str, group_id: str, member: int
+    ) -> EpisodeSession:
         if isinstance(self._engine, LanguageEngine):
-            return Chat(self._engine, sampling, task_id, group_id, member)
-        return Table(cast("GameEngine", self._engine), sampling, task_id, group_id, member)
+            return Chat(engine, sampling, task_id, group_id, member)
+        return Table(cast("GameEngine", engine), sampling, task_id, group_id, member)
 
     def _workflow_for(self, task: Task) -> Workflow:
         dataset_name, spec = resolve_workflow(self._config, task)

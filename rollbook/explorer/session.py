@@ -5,16 +5,21 @@ module-level functions: `run_workflow` and `new_executor` here, and `last_stop_s
 """
 
 import asyncio
+import contextlib
+import dataclasses
 import hashlib
+import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from rollbook.config import Config
 from rollbook.errors import ConfigError, EngineLost
-from rollbook.experience import Task
+from rollbook.experience import Task, require_finite
 from rollbook.explorer.episode import Episode
+from rollbook.explorer.turns import within_time_limit
 from rollbook.utils.concurrency import SerialExecutor, with_timeout
 
 T = TypeVar("T")
@@ -40,6 +45,8 @@ class SamplingConfig:
     stop: Sequence[str]
     evaluating: bool
     shared_loop: bool
+    model_name: str
+    server_key_variable: str | None  # A launched agent must not inherit it.
 
     @classmethod
     def of(cls, config: Config, evaluating: bool) -> Self:
@@ -52,7 +59,25 @@ class SamplingConfig:
             stop=config.explorer.stop,
             evaluating=evaluating,
             shared_loop=config.explorer.shared_loop,
+            model_name=Path(config.model.path or "policy").name,
+            server_key_variable=config.serve.api_key_env,
             **config.sampling(evaluating),
+        )
+
+    def for_one_call(self, temperature: float | None, max_tokens: int | None, stop: str | Sequence[str] | None) -> Self:
+        """Return these settings with the options of one call. Raise ValueError if one of them is invalid."""
+        if temperature is not None and require_finite("temperature", temperature) < 0:
+            raise ValueError(f"temperature must be at least 0, not {temperature}")
+        if max_tokens is not None and not (isinstance(max_tokens, numbers.Integral) and max_tokens >= 1):
+            raise ValueError(f"max_tokens must be a whole number of at least 1, not {max_tokens!r:.60}")
+        stop_strings = [stop] if isinstance(stop, str) else list(stop or ())
+        if not all(isinstance(string, str) and string for string in stop_strings):
+            raise ValueError(f"stop must be a string that is not empty, or a list of them, not {stop!r:.60}")
+        return dataclasses.replace(
+            self,
+            temperature=self.temperature if temperature is None else float(temperature),
+            max_response_tokens=int(max_tokens or self.max_response_tokens),
+            stop=(*self.stop, *stop_strings),
         )
 
     def seed_for(self, episode_id: str, key: object) -> int:
@@ -113,8 +138,10 @@ class EpisodeSession(ABC):
         self._engine_error = failure
         return Truncated()
 
-    async def _call_on_engine_loop(self, function: Callable[..., Awaitable[T]], *arguments: object) -> T:
-        """Run `function` on the engine's event loop, after any earlier call. The workflow may be on another loop."""
+    async def _call_on_engine_loop(
+        self, function: Callable[..., Awaitable[T]], *arguments: object, in_order: bool = True
+    ) -> T:
+        """Run `function` on the engine's event loop, which may not be the workflow's. Calls `in_order` take turns."""
         if self._ended():
             self._calls_after_end += 1
             if self._calls_after_end == MAX_CALLS_AFTER_END and not self._closed:
@@ -123,12 +150,12 @@ class EpisodeSession(ABC):
                 await asyncio.sleep(3600)
             raise Truncated
 
-        async def call_in_order() -> T:
+        async def tracked_call() -> T:
             call = asyncio.current_task()
             assert call
             self._running_calls.add(call)
             try:
-                async with self._call_lock:
+                async with self._call_lock if in_order else contextlib.nullcontext():
                     if self._ended():
                         raise Truncated
                     return await function(*arguments)
@@ -136,8 +163,8 @@ class EpisodeSession(ABC):
                 self._running_calls.discard(call)
 
         if asyncio.get_running_loop() is self._engine_loop:
-            return await call_in_order()
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call_in_order(), self._engine_loop))
+            return await tracked_call()
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(tracked_call(), self._engine_loop))
 
     async def _unless_abandoned(self, workflow: Awaitable[object]) -> object:
         """Return the workflow's result. One that swallows `Truncated` endlessly is left asleep, and this raises it."""
@@ -164,11 +191,18 @@ class EpisodeSession(ABC):
 Workflow = Callable[[Task, EpisodeSession], Awaitable[object]]
 
 
-async def run_workflow(workflow: Workflow, task: Task, session: EpisodeSession, timeout: float) -> list[Episode]:
+async def run_workflow(
+    workflow: Workflow,
+    task: Task,
+    session: EpisodeSession,
+    timeout: float,
+    seconds_waited: Callable[[], float] = lambda: 0.0,
+) -> list[Episode]:
     """Run a workflow once and return at least one episode. If the workflow failed, each episode holds the error."""
     result, error = None, None
     try:
-        result = await with_timeout(timeout, session._unless_abandoned(workflow(task, session)))
+        running = with_timeout(None, session._unless_abandoned(workflow(task, session)))
+        result = await within_time_limit(running, timeout, seconds_waited)
     except* Truncated:
         pass
     except* Exception as errors:

@@ -12,13 +12,14 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from rollbook.errors import RollbookError
+from rollbook.errors import MASK, RollbookError
 from rollbook.serving import anthropic, openai, responses
 from rollbook.serving.backend import Backend, Call, Completion, Refusal, ServedEpisode
 from rollbook.serving.dialect import Body, Event, parse
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_CALLS = 1024  # the calls that may be waiting or generating at once
+_MIN_SECRET_LENGTH = 20  # A shorter key may be a placeholder that is also an ordinary word.
 _BODIES: dict[str, type[Body]] = {
     "/v1/chat/completions": openai.ChatCompletionsBody,
     "/v1/responses": responses.ResponsesBody,
@@ -55,6 +56,8 @@ async def read_json(request: Request) -> dict[str, Any]:
         data += chunk
         if len(data) > MAX_BODY_BYTES:
             raise too_large
+    if len(key := api_key(request)) >= _MIN_SECRET_LENGTH:  # An agent that lists its environment would record its key.
+        data = data.replace(key.encode(), MASK.encode())
     try:
         body = json.loads(data)
     except (ValueError, RecursionError) as error:
