@@ -9,7 +9,7 @@ evaluations, and are marked as changed. The trainer starts at the last checkpoin
 
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from rollbook.analysis.copy_tasks import copy_task_history, copy_tasks
@@ -18,8 +18,9 @@ from rollbook.buffer import read, write
 from rollbook.buffer.read import StoredGroup
 from rollbook.buffer.schema import ADDED, DROPPED, OLDEST_CHECKPOINT, READY, UNFILTERED, Row
 from rollbook.buffer.storages.base import Storage
-from rollbook.coordinator import run_state, step_log
+from rollbook.coordinator import evaluations, run_state, setting_changes, step_log
 from rollbook.coordinator.flow_control import STALE
+from rollbook.coordinator.outdated_groups import OUTDATED
 from rollbook.coordinator.step_log import LoggedSteps, LogSummary
 from rollbook.coordinator.task_history import Rewards
 from rollbook.errors import RollbookError
@@ -30,16 +31,24 @@ log = logging.getLogger(__name__)
 EXCLUDED = "excluded"  # the `dropped_by` of a record that `--exclude` removes
 STEPS_PER_TRANSACTION = 50
 
-_STATE_NOT_COPIED = (run_state.PUBLISHED, run_state.FINISHED, run_state.HALTED, run_state.PLAN, run_state.RUN_DIR)
+_STATE_NOT_COPIED = (
+    run_state.PUBLISHED,
+    run_state.FINISHED,
+    run_state.HALTED,
+    run_state.PLAN,
+    run_state.RUN_DIR,
+    evaluations.SCHEDULED,
+)
 
 
 @dataclass(frozen=True)
 class ReplayChange:
-    settings: dict[str, dict[str, object]]  # the new run's settings that a resume may not change, by role
+    settings: dict[str, dict[str, object]]  # the new run's stored settings, by role
     rescorer: GroupRescorer
     filters_again: bool  # whether the operators run again on every group, after the reward if that is new
     has_new_reward: bool
     exclude: str | None  # an SQL condition on `experiences`
+    replaced_keys: Collection[str] = ()  # settings that changed during the source run, and now hold for every step
 
 
 class ReplayPlanner:
@@ -48,6 +57,7 @@ class ReplayPlanner:
     def __init__(self, source: Storage, change: ReplayChange, last_step: int, checkpoint_steps: Sequence[int]) -> None:
         self._source, self._change, self._checkpoint_steps = source, change, checkpoint_steps
         self._source_state = source.read(step_log.read_state)
+        self._history = source.read(setting_changes.history)
         self.log_summary: LogSummary = source.read(step_log.summarize_log, last_step)
         if not self.log_summary.step:
             raise RollbookError(f"{source.name} has no trained step to replay.")
@@ -55,12 +65,10 @@ class ReplayPlanner:
             source.check_condition(change.exclude)
         may_change_pruned_groups = change.filters_again and self.log_summary.last_pruned_step
         # The last valid step. It decreases as changed groups are found.
-        self.last_valid_step = (
-            0 if self._settings_differ("trainer") or may_change_pruned_groups else self.log_summary.step
-        )
+        self.last_valid_step = 0 if may_change_pruned_groups else self._last_step_with_same_settings()
         self.excluded_records = 0  # records that `--exclude` removed
         self.skipped_steps = 0  # steps that have nothing left to train on
-        self._keeps_evaluations = not (self._settings_differ("explorer") or change.has_new_reward)
+        self._keeps_evaluations = not (self._explorer_settings_differ() or change.has_new_reward)
         self._target_pks: dict[int, int] = {}  # by source pk
         self._trainable_positions: dict[int, list[int]] = {}  # of each trained group that changed, by source pk
         self._next_attempts: dict[int, int | None] = {}  # by task number, with None for a task that is done
@@ -240,7 +248,8 @@ class ReplayPlanner:
         if stored.evaluation:
             self._last_evaluated_version = max(self._last_evaluated_version or 0, row["policy_version"] or 0)
         elif row["task_number"] is not None:
-            self._next_attempts[row["task_number"]] = row["attempt"] + 1 if row["dropped_by"] == STALE else None
+            is_rerun = row["dropped_by"] in (STALE, OUTDATED)
+            self._next_attempts[row["task_number"]] = row["attempt"] + 1 if is_rerun else None
 
     def _rewrite_steps(self, steps: LoggedSteps) -> LoggedSteps:
         """Rewrite these logged steps for the new run.
@@ -287,11 +296,26 @@ class ReplayPlanner:
         attempts = ((number, self._next_attempts.get(number, 0)) for number in range(next_task))
         unfinished_tasks = {number: attempt for number, attempt in attempts if attempt is not None}
         target.write(step_log.put_state, state, unfinished_tasks)
+        kept_changes = [  # A change after the last replayed step takes effect when the new run continues.
+            change._replace(step=min(change.step, self.log_summary.step + 1))
+            for change in self._history.changes
+            if change.key not in self._change.replaced_keys
+        ]
+        target.write(setting_changes.record, kept_changes)
         copy_task_history(self._source, target, next_task, self.log_summary.step, self._new_rewards)
 
-    def _settings_differ(self, role: str) -> bool:
-        before = self._source_state.get(f"{role}_settings") or {}
-        return any(before.get(key, value) != value for key, value in self._change.settings[role].items())
+    def _last_step_with_same_settings(self) -> int:
+        """Return the last step up to which the new run's trainer has the settings that the source run's had."""
+        for step in self._history.first_steps():
+            logged = self._history.at(step)
+            before = {**self._history.current, **{key: logged.get(key) for key in self._change.replaced_keys}}
+            if setting_changes.differing_keys(before, self._change.settings["trainer"]):
+                return min(step - 1, self.log_summary.step)
+        return self.log_summary.step
+
+    def _explorer_settings_differ(self) -> bool:
+        before = self._source_state.get("explorer_settings") or {}
+        return bool(setting_changes.differing_keys(before, self._change.settings["explorer"]))
 
     def _check_not_pruned(self) -> None:
         if self.start_step < self.log_summary.last_pruned_step:

@@ -8,8 +8,9 @@ import sqlalchemy as sa
 from rollbook.buffer import schema
 from rollbook.buffer.schema import claims, groups, in_list, measurements, records
 from rollbook.buffer.storages.database import Database
-from rollbook.coordinator import run_state, workers
+from rollbook.coordinator import run_state, setting_changes, workers
 from rollbook.coordinator.flow_control import NO_LIMIT, RunLimits
+from rollbook.errors import hide_passwords_in
 
 RECENT_GROUPS = 200
 RECENT_STEPS = 10
@@ -40,6 +41,7 @@ def status(db: Database) -> dict[str, Any]:
         "groups": _count_by_state(db),
         "drops": _count_drops(db),
         "tokens_per_second": {"generated": _generation_rate(db), "trained": _training_rate(db, step)},
+        "setting_changes": [hide_passwords_in(change._asdict()) for change in setting_changes.history(db).changes],
     }
 
 

@@ -88,6 +88,9 @@ def status_lines(status: Mapping[str, Any]) -> Iterator[str]:
     yield f"groups    {_join_items(group_counts, '{value:,} {name}')}"
     yield f"drops     {_join_items(status['drops'], '{value:,} by {name}')}"
     yield f"tokens/s  {_join_items(status['tokens_per_second'], '{value:,.0f} {name}')}"
+    for change in status["setting_changes"]:
+        old, new = json.dumps(change["old"]), json.dumps(change["new"])
+        yield f"changed   {change['key']} from {old} to {new} at step {change['step']:,}"
 
 
 def group_lines(group: Mapping[str, Any]) -> Iterator[str]:

@@ -15,6 +15,7 @@ import typer
 from typer.core import TyperGroup
 
 from rollbook.cli import formatting
+from rollbook.cli.save import save_command
 from rollbook.errors import USER_ERROR, RollbookError, hide_passwords
 from rollbook.utils.text import escape_control_characters
 
@@ -124,6 +125,9 @@ def eval_command(
     buffer_file = evaluate(load_config(config, overrides or []), checkpoint)
     sql_command([str(buffer_file)], "SELECT name, value FROM metrics ORDER BY name")
     print(f'To see the records: {rollbook_command("sql", buffer_file)} "SELECT * FROM experiences"')
+
+
+app.command("save")(save_command)
 
 
 @app.command("sql")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rollbook import plugins
 from rollbook.config import Config
-from rollbook.coordinator.workers import MODEL_WEIGHTS, TEACHER_WEIGHTS
+from rollbook.coordinator.setting_changes import MODEL_WEIGHTS, TEACHER_WEIGHTS
 from rollbook.errors import ConfigError
 
 READ_BYTES = 2**29  # A larger model is only sampled: this many bytes, in blocks spread over every tensor.

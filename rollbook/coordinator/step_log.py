@@ -42,7 +42,7 @@ def sampled_on_policy(db: Database, group_pks: list[int], version: int) -> set[i
     An imported group's version proves nothing. Nor does a version that a replay changed or another release trained.
     """
     is_original = _has_metric(version, DTYPE_BITS) & ~_has_metric(version, CHANGED) if version else sa.true()
-    query = sa.select(groups.c.seq).where(in_list(groups.c.seq, "pks"), groups.c.task_number.is_not(None))
+    query = sa.select(groups.c.seq).where(in_list(groups.c.seq, "pks"), groups.c.attempt >= 0)
     return set(db.execute(query.where(groups.c.policy_version == version, is_original), {"pks": group_pks}).scalars())
 
 
@@ -62,6 +62,12 @@ def is_skipped(db: Database, step: int) -> bool:
 def is_pending(db: Database, step: int) -> bool:
     """Return whether a replay changed a step, and the trainer has yet to train it."""
     return bool(db.execute(sa.select(_has_metric(step, CHANGED) & ~_has_metric(step, "train/loss"))).scalar())
+
+
+def last_pruned_step(db: Database, through_step: int) -> int:
+    """Return the last step up to `through_step` whose batch retention has removed, or 0."""
+    is_pruned = ~sa.exists().where(uses.c.ack == acks.c.id) & ~_has_metric(acks.c.step, SKIPPED)
+    return db.execute(sa.select(sa.func.max(acks.c.step)).where(acks.c.step <= through_step, is_pruned)).scalar() or 0
 
 
 def complete_replayed_step(db: Database, step: int, advantages: Sequence[float], metrics: dict[str, float]) -> None:
@@ -110,8 +116,6 @@ class LoggedSteps:
 def summarize_log(db: Database, through_step: int) -> LogSummary:
     step = min(through_step, run_state.last_step(db))
     last_ack = db.execute(sa.select(sa.func.max(acks.c.id)).where(acks.c.step <= step)).scalar() or 0
-    is_pruned = ~sa.exists().where(uses.c.ack == acks.c.id) & ~_has_metric(acks.c.step, SKIPPED)
-    last_pruned = db.execute(sa.select(sa.func.max(acks.c.step)).where(acks.c.id <= last_ack, is_pruned)).scalar() or 0
     group_pk = sa.literal_column(f"record_id / {MAX_GROUP_RECORDS}", sa.BigInteger)
     kept_ack = sa.case((acks.c.id <= last_ack, acks.c.id))
     query = sa.select(
@@ -122,7 +126,7 @@ def summarize_log(db: Database, through_step: int) -> LogSummary:
         sa.func.coalesce(sa.func.max(kept_ack), 0),
     )
     rows = db.execute(query.join_from(uses, acks, acks.c.id == uses.c.ack).group_by(group_pk))
-    return LogSummary(step, last_ack, last_pruned, {row[0]: GroupUsage(*row[1:]) for row in rows})
+    return LogSummary(step, last_ack, last_pruned_step(db, step), {row[0]: GroupUsage(*row[1:]) for row in rows})
 
 
 def put_groups(db: Database, copies: Sequence[tuple[Row, write.GroupInsert | None]]) -> dict[str, int]:

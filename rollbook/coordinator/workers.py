@@ -5,7 +5,6 @@ When a worker leaves or dies, its tasks and its leased groups are freed for the 
 """
 
 import asyncio
-import json
 import logging
 import os
 import socket
@@ -21,25 +20,15 @@ from rollbook.buffer.liveness import HEARTBEAT_TIMEOUT, WORKERS, is_alive, proce
 from rollbook.buffer.schema import ADDED, NO_LEASE, NOW, READY, UNFILTERED, claims, groups, workers
 from rollbook.buffer.storages.base import Storage, T
 from rollbook.buffer.storages.database import Database
-from rollbook.coordinator import run_state, task_history
+from rollbook.config.resume import Settings
+from rollbook.coordinator import run_state, setting_changes
 from rollbook.coordinator.flow_control import RunLimits
-from rollbook.errors import ConfigError, RollbookError, StorageError, hide_passwords_in
+from rollbook.errors import RollbookError, StorageError
 
 log = logging.getLogger(__name__)
 
 HEARTBEAT_INTERVAL = 2.0  # seconds
-MODEL_WEIGHTS = "model.weights"  # the key of the base model's fingerprint among the settings
-TEACHER_WEIGHTS = "teacher.weights"
-
-Settings = Mapping[str, object]  # the settings that may not change on resume, by dotted key
-
-# A run that began before these keys existed has not stored them, and has behaved as if they had these values.
-_IMPLIED_SETTINGS: dict[str, object] = {
-    "model.chat_template_kwargs": {},
-    "tasks.prompt_template": None,
-    "tasks.sampler": None,
-    "trainer.router_loss_coef": 0.0,
-}
+CHECKING_TASKS = "checking its tasks"  # the status of an explorer that is announced, but has yet to join
 
 
 @dataclass(frozen=True)
@@ -78,7 +67,8 @@ class Worker:
     def __enter__(self) -> Self:
         if self.limits.where:
             self.storage.check_condition(self.limits.where)
-        self.storage.write(register, self._identity, self._settings)
+        for sentence in self.storage.write(register, self._identity, self._settings):
+            log.info("%s", sentence)
         self._heartbeat_thread.start()
         return self
 
@@ -115,8 +105,8 @@ class Worker:
                 log.warning("This worker could not send its heartbeat: %s", error)
 
 
-def register(db: Database, worker: Identity, settings_by_role: Mapping[str, Settings]) -> None:
-    """Add a worker to the run. Refuse a second trainer, and settings that differ from those that the run has used.
+def register(db: Database, worker: Identity, settings_by_role: Mapping[str, Settings]) -> list[str]:
+    """Add a worker to the run, and return a sentence on each change to the run's settings. Refuse a second trainer.
 
     `settings_by_role` has the worker's own settings, and also the other role's if its config describes both.
     """
@@ -128,20 +118,20 @@ def register(db: Database, worker: Identity, settings_by_role: Mapping[str, Sett
                 f"This run already has a trainer: process {other.pid} on {other.host.split()[0]}. Stop it first. "
                 f"If its machine is gone, try again in {HEARTBEAT_TIMEOUT:.0f} s."
             )
-    has_results = {"explorer": run_state.has_groups(db), "trainer": run_state.last_step(db) > 0}
-    current = {key: value for settings in settings_by_role.values() for key, value in settings.items()}
-    for role in has_results:
-        if has_results[role] or any(other.role == role for other in others):
-            check_settings_unchanged(_stored_settings(db, role), current)
-        elif role == worker.role == "explorer" and _stored_settings(db, role) != settings_by_role.get(role, {}):
-            task_history.forget_tasks(db)
-
-    # Weights that cannot be read just now have no fingerprint, so the stored one is kept to recognize them later.
-    stored = _stored_settings(db, worker.role) if has_results[worker.role] else {}
-    fingerprints = {key: stored[key] for key in (MODEL_WEIGHTS, TEACHER_WEIGHTS) if key in stored}
-    run_state.put(db, f"{worker.role}_settings", {**fingerprints, **settings_by_role.get(worker.role, {})})
+    report = setting_changes.apply(db, settings_by_role, [worker.role], _joined_roles(others))
     run_state.put(db, run_state.HALTED, None)
     _insert_worker(db, worker, "starting")
+    return report
+
+
+def change_settings(db: Database, settings_by_role: Mapping[str, Settings], roles: Sequence[str]) -> list[str]:
+    """Change the run's settings as `register` would, for the workers that a launcher is about to start."""
+    db.lock_exclusively()
+    return setting_changes.apply(db, settings_by_role, roles, _joined_roles(remove_dead(db)))
+
+
+def _joined_roles(rows: Sequence[sa.Row[Any]]) -> set[str]:
+    return {row.role for row in rows if row.doing != CHECKING_TASKS}
 
 
 def announce_explorer(db: Database, explorer_id: str, status: str) -> None:
@@ -220,54 +210,3 @@ def _describe_workers(db: Database, role: str) -> str:
     ]
     command = "explore" if role == "explorer" else "train"
     return "; ".join(reports) or f"no {role} is running: start one with `rollbook {command}`"
-
-
-# Settings that may not change on resume
-
-
-def amend_settings(db: Database, role: str, settings: Settings) -> None:
-    """Overwrite some of a role's stored settings, without checking them against the old values."""
-    db.lock_exclusively()
-    run_state.put(db, f"{role}_settings", {**_stored_settings(db, role), **settings})
-
-
-def check_weights_unchanged(stored: Settings, current: Settings) -> None:
-    """Raise ConfigError if the model's or the teacher's weights were replaced under the same name."""
-    for key, setting, name in (
-        (MODEL_WEIGHTS, "model.path", f"model.path, {current.get('model.path')},"),
-        (TEACHER_WEIGHTS, "trainer.algorithm", "the teacher"),
-    ):
-        has_changed = key in stored and key in current and stored[key] != current[key]
-        if has_changed and stored.get(setting) == current.get(setting):
-            raise ConfigError(
-                f"The weights of {name} are not those that this run has used: they were {stored[key]}, and this "
-                f"process finds {current[key]}. Its files have been replaced, its hub name points to another revision, "
-                "or another machine holds other files there. Restore the weights, or start a new run in another "
-                "run_dir."
-            )
-
-
-def check_settings_unchanged(stored: Settings, current: Settings) -> None:
-    """Raise ConfigError, naming each setting that differs from its stored value."""
-    check_weights_unchanged(stored, current)
-    sections = {key.partition(".")[0] for key in stored}
-    implied = {key: value for key, value in _IMPLIED_SETTINGS.items() if key.partition(".")[0] in sections}
-    stored = {**implied, **stored}
-    changes = [
-        f"{key} was {_format_setting(stored[key])} and is now {_format_setting(value)}"
-        for key, value in current.items()
-        if key in stored and stored[key] != value
-    ]
-    if changes:
-        raise ConfigError(
-            f"This run began with other settings: {'; '.join(changes)}. Change them back, or start a new run, "
-            "with another run_dir and, if you set one, another buffer.url."
-        )
-
-
-def _stored_settings(db: Database, role: str) -> Settings:
-    return run_state.get(db, f"{role}_settings") or {}
-
-
-def _format_setting(value: object) -> str:
-    return json.dumps(hide_passwords_in(value))[:80]

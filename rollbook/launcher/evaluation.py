@@ -16,7 +16,7 @@ from rollbook.coordinator.workers import Worker
 from rollbook.data.dataset import TaskDataset
 from rollbook.data.task_sampler import read_eval_datasets
 from rollbook.errors import ConfigError, RollbookError
-from rollbook.launcher import run_dir
+from rollbook.launcher import run_dir, starting_model
 from rollbook.launcher.process_setup import start_logging
 
 if TYPE_CHECKING:
@@ -30,6 +30,11 @@ def evaluate(config: Config, checkpoint: Path | None) -> Path:
     """Evaluate on the held-out tasks, and return the SQLite file that holds the records and the metrics."""
     if not (datasets := read_eval_datasets(config)):
         raise ConfigError("There is nothing to evaluate on. Set tasks.eval_path or evaluation.sets.")
+    with starting_model.temporary(config) as loadable_config:
+        return _evaluate(loadable_config, checkpoint, datasets)
+
+
+def _evaluate(config: Config, checkpoint: Path | None, datasets: Sequence[TaskDataset]) -> Path:
     weights = _checkpoint_weights(config, checkpoint) if checkpoint else None
     run_dir.make_folder(config)
     start_logging(config, "eval")
@@ -114,7 +119,7 @@ def _checkpoint_weights(config: Config, checkpoint: Path) -> "WeightsRef":
     except CHECKPOINT_ERRORS as error:
         raise ConfigError(
             f"{checkpoint} is not a complete checkpoint ({error}). Name a folder such as RUN/checkpoints/step-000030. "
-            "To evaluate a finished, merged model, set model.path=RUN/model instead."
+            "To evaluate the latest weights of a run, set model.path=RUN instead."
         ) from error
 
 

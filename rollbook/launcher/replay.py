@@ -5,6 +5,7 @@ This module builds the configs and the new run's folder. `analysis.rescore` and 
 
 import asyncio
 import functools
+import json
 import shutil
 import threading
 from collections.abc import Callable, Sequence
@@ -19,10 +20,11 @@ from rollbook.buffer.storages import SqliteStorage
 from rollbook.buffer.storages.base import Storage
 from rollbook.config import Config, load_config, run_folder
 from rollbook.config.loader import make_config
-from rollbook.config.resume import SECTIONS_BY_ROLE, resume_invariants
+from rollbook.config.resume import SECTIONS_BY_ROLE, resume_invariants, with_step_settings
 from rollbook.config.schema import DataKind, ModelConfig, TaskColumns
-from rollbook.coordinator import base_weights, run_state, workers
+from rollbook.coordinator import base_weights, setting_changes
 from rollbook.coordinator.flow_control import NO_LIMIT
+from rollbook.coordinator.setting_changes import MODEL_WEIGHTS, TEACHER_WEIGHTS
 from rollbook.data.stored_tasks import StoredTasks
 from rollbook.data.task_sampler import RunDatasets
 from rollbook.errors import ConfigError
@@ -75,19 +77,22 @@ def create_replay(run: str, into: Path, exclude: str | None, overrides: Sequence
         raise ConfigError("replay takes each step's groups from the log, so trainer.groups_per_step cannot change.")
     _check_folder_is_new(into)
     with run_dir.open_readonly(run) as source:
-        config = run_length.with_schedule_end(_replay_config(run, into, overrides))
+        history = source.read(setting_changes.history)
+        config = run_length.with_schedule_end(_replay_config(run, into, overrides, history))
         invariants = {}
         comparable = {}
         for role in SECTIONS_BY_ROLE:
             invariants[role] = resume_invariants(config, role) | base_weights.fingerprints_for(config, role)
-            stored = source.read(run_state.get, f"{role}_settings") or {}
+            stored = source.read(setting_changes.stored_settings, role)
             comparable[role] = _with_stored_paths(invariants[role], stored, Path(run))
             _check_base_weights(comparable[role], stored, overrides)
         read_datasets = functools.partial(_read_datasets, config, source, overrides)
         # Each step's groups come from the log, so what the operators add now is not used.
         rescorer = _make_rescorer(config, source, overrides, read_datasets, tokenize=lambda messages, tools: [])
         filters_again = _overridden(overrides, *_FILTER_KEYS)
-        change = ReplayChange(comparable, rescorer, filters_again, _overridden(overrides, _REWARD), exclude)
+        named = {override.partition("=")[0] for override in overrides}
+        replaced = {key for key, *_ in history.changes if _overridden(overrides, key) or key.partition(".")[0] in named}
+        change = ReplayChange(comparable, rescorer, filters_again, _overridden(overrides, _REWARD), exclude, replaced)
         last_step = config.step_limit or NO_LIMIT - 1
         planner = ReplayPlanner(source, change, last_step, run_folder.checkpoint_steps(Path(run)))
         try:
@@ -105,7 +110,7 @@ def _write_new_run(
     with run_dir.open_empty(config) as target:
         asyncio.run(planner.copy_to(target))
         for role in SECTIONS_BY_ROLE:
-            target.write(workers.amend_settings, role, invariants[role])
+            target.write(setting_changes.amend, role, invariants[role])
     if planner.start_step:
         checkpoint = run_folder.checkpoint_path(source_dir, planner.start_step)
         shutil.copytree(checkpoint, run_folder.checkpoint_path(config.run_dir, planner.start_step))
@@ -122,9 +127,9 @@ def _with_stored_paths(invariants: dict[str, Any], stored: dict[str, Any], sourc
 
 def _check_base_weights(invariants: dict[str, Any], stored: dict[str, Any], overrides: Sequence[str]) -> None:
     """Reject base or teacher weights that were replaced since the run, unless the command names that model."""
-    model_keys = {workers.MODEL_WEIGHTS: "model.path", workers.TEACHER_WEIGHTS: "trainer.algorithm.teacher"}
+    model_keys = {MODEL_WEIGHTS: "model.path", TEACHER_WEIGHTS: "trainer.algorithm.teacher"}
     unchanged = {key: value for key, value in invariants.items() if not _overridden(overrides, model_keys.get(key, ""))}
-    workers.check_weights_unchanged(stored, unchanged)
+    setting_changes.check_weights_unchanged(stored, unchanged)
 
 
 def _make_rescorer(
@@ -169,7 +174,7 @@ def _read_datasets(config: Config, source: Storage, overrides: Sequence[str]) ->
     if not config.train_sets():
         return None
     datasets = RunDatasets.read(config)
-    stored = source.read(run_state.get, "explorer_settings") or {}
+    stored = source.read(setting_changes.stored_settings, "explorer")
     for key, fingerprint in datasets.fingerprints().items():
         if stored.get(key, fingerprint) != fingerprint and not _overridden(overrides, key):
             raise ConfigError(
@@ -199,13 +204,16 @@ def _apply_config(settings: dict[str, Any], overrides: Sequence[str], with_tasks
     return make_config(used, overrides)
 
 
-def _replay_config(run: str, into: Path, overrides: Sequence[str]) -> Config:
+def _replay_config(run: str, into: Path, overrides: Sequence[str], history: setting_changes.History) -> Config:
     if (settings := run_dir.saved_settings(run)) is None:
         raise ConfigError("replay needs a run's folder, for its config.yaml and checkpoints. A buffer is not enough.")
     new_location = [f"run_dir={into}", "buffer.url=null"]
     if settings["buffer"]["url"] or plugins.label("storage", settings["buffer"]["storage"]) == "queue":
         new_location.append("buffer.storage=sql")
-    config = load_config(Path(run, run_dir.CONFIG_FILE), [*new_location, *overrides])
+    # config.yaml lacks the latest change if the run was killed just after that was logged.
+    latest = with_step_settings(settings["trainer"], history.current)
+    logged = [f"trainer.{name}={json.dumps(latest[name])}" for name in history.changed_in("trainer")]
+    config = load_config(Path(run, run_dir.CONFIG_FILE), [*new_location, *logged, *overrides])
     stored_expert = settings["trainer"].get("expert") or {}
     for count in ("warmup_steps", "groups_per_step"):
         if getattr(config.trainer.expert, count, None) != stored_expert.get(count):

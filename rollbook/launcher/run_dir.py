@@ -19,7 +19,7 @@ from rollbook.buffer.storages.base import Storage
 from rollbook.config import Config, run_folder
 from rollbook.config.resume import SECTIONS_BY_ROLE, canonical_spec, resume_invariants
 from rollbook.config.run_folder import CONFIG_FILE, Move
-from rollbook.coordinator import batches, run_state, workers
+from rollbook.coordinator import batches, run_state, setting_changes, workers
 from rollbook.errors import ConfigError, RollbookError, StorageError, hide_passwords
 from rollbook.utils import atomic_io, yaml12
 
@@ -191,9 +191,9 @@ def follow_move(config: Config, storage: Storage) -> None:
     """Update the paths that the buffer of a moved or copied run remembers. This must happen before the run starts."""
     if move := run_folder.detect_move(config.run_dir):
         for role in SECTIONS_BY_ROLE:  # A model inside the project has a new path, but it is still the same model.
-            stored = move.apply(storage.read(run_state.get, f"{role}_settings") or {})
+            stored = move.apply(storage.read(setting_changes.stored_settings, role))
             moved = {key: value for key, value in resume_invariants(config, role).items() if stored.get(key) == value}
-            storage.write(workers.amend_settings, role, moved)
+            storage.write(setting_changes.amend, role, moved)
     owner = storage.read(run_state.get, run_state.RUN_DIR)
     if owner and run_folder.holds_run(config.run_dir) and Move(Path(owner), config.run_dir).happened:
         is_copy = run_folder.holds_run(Path(owner))

@@ -14,9 +14,10 @@ from rollbook.config import Config
 from rollbook.coordinator.workers import unregister
 from rollbook.data.task_sampler import DatasetLoader, read_datasets_for
 from rollbook.errors import USER_ERROR, ConfigError, StorageError, require_extra
-from rollbook.launcher import run_dir, run_length, summary
+from rollbook.launcher import resuming, run_dir, run_length, starting_model, summary
 from rollbook.launcher.local import LaunchBackend, LocalBackend, ProcessHandle
 from rollbook.launcher.process_setup import start_logging, stop_on_signals
+from rollbook.trainer import early_stopping
 from rollbook.trainer.guards import check_group_size
 
 log = logging.getLogger("rollbook")
@@ -85,11 +86,11 @@ def launch(config: Config, roles: Sequence[str] = ("explorer", "trainer")) -> in
         raise ConfigError("Explorers cannot share a vLLM server. Start others with `rollbook explore` and another url.")
     # Checking here reports a mistake once, before anything starts. The workers then get the checked datasets.
     loader = DatasetLoader()
-    for role in counts:
-        read_datasets_for(role, config, loader)
-    if "trainer" in counts:  # Once an explorer has stored a group, group_size can no longer be corrected.
+    datasets = {role: read_datasets_for(role, config, loader) for role in counts}
+    if "trainer" in counts:
         check_group_size(config)
-    config = run_length.with_schedule_end(config, loader)
+        early_stopping.check_settings(config)
+    config = starting_model.pinned(run_length.with_schedule_end(config, loader))
     run_dir.make_folder(config)
     start_logging(config, "launcher")
     with (
@@ -99,6 +100,7 @@ def launch(config: Config, roles: Sequence[str] = ("explorer", "trainer")) -> in
     ):
         with run_dir.open_for_run(config) as storage:
             run_dir.check_buffer_owner(config, storage)
+            resuming.apply_settings(config, storage, datasets)
         log.info("The run directory is %s", config.run_dir)
         stopping = threading.Event()
         signals = stop_on_signals(stopping)
@@ -111,6 +113,7 @@ def launch(config: Config, roles: Sequence[str] = ("explorer", "trainer")) -> in
             _stop(workers)
         if signals:
             log.info("The run was stopped by %s. The same command resumes it.", signal.Signals(signals[0]).name)
+            log.info("%s", summary.how_to_save(config))
             return 128 + signals[0]
         if not exit_code:
             with run_dir.open_for_run(config) as storage:

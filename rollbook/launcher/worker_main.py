@@ -9,15 +9,13 @@ import threading
 import uuid
 from collections.abc import Coroutine, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from rollbook.config import Config, load_config, run_folder
-from rollbook.config.resume import SECTIONS_BY_ROLE, resume_invariants
-from rollbook.coordinator import base_weights, run_state, workers
+from rollbook.coordinator import run_state, workers
 from rollbook.coordinator.workers import Worker
 from rollbook.data.task_sampler import DatasetLoader, RunDatasets, read_datasets_for
 from rollbook.errors import ConfigError, RollbookError
-from rollbook.launcher import run_dir, run_length, summary, supervisor, user_code
+from rollbook.launcher import resuming, run_dir, run_length, starting_model, summary, supervisor, user_code
 from rollbook.launcher.process_setup import start_logging, stop_on_signals
 from rollbook.monitors.runner import run_monitors
 from rollbook.utils.subprocess_worker import exit_with_parent
@@ -35,7 +33,7 @@ def run_worker(role: str, config_path: Path, overrides: Sequence[str], launched:
         config = Config.model_validate_json(sys.stdin.buffer.readline())
         exit_with_parent()
     else:
-        worker_id, config = uuid.uuid4().hex, load_config(config_path, overrides)
+        worker_id, config = uuid.uuid4().hex, starting_model.pinned(load_config(config_path, overrides))
     if role == "explorer" and config.purpose != "rollouts":
         raise ConfigError("This algorithm trains on the dataset in tasks.path, with no explorer. Use `rollbook train`.")
     if role == "trainer" and config.launcher.ranks > 1 and "RANK" not in os.environ:
@@ -63,7 +61,7 @@ def _announced(config: Config, worker_id: str) -> Iterator[None]:
                 continue
             with contextlib.suppress(RollbookError), run_dir.open_for_run(config) as storage:  # Joining reports it.
                 run_dir.check_buffer_owner(config, storage)
-                storage.write(workers.announce_explorer, worker_id, "checking its tasks", durable=False)
+                storage.write(workers.announce_explorer, worker_id, workers.CHECKING_TASKS, durable=False)
 
     thread = threading.Thread(target=announce, daemon=True)
     thread.start()
@@ -79,14 +77,14 @@ def _join_run(role: str, config: Config, datasets: RunDatasets | None, worker_id
     start_logging(config, role)
     for dataset in datasets or ():
         log.info("%s", dataset.report)
-    invariants = _invariants_by_role(config, role, datasets)
+    settings = resuming.settings_by_role(config, role, datasets)
     try:
         with run_dir.open_for_run(config) as storage:
             run_dir.check_buffer_owner(config, storage)
             run_dir.follow_move(config, storage)
             capacity, _ = storage.limits(config.buffer.capacity, None)
             limits = run_length.run_limits(config, capacity, datasets)
-            with Worker(storage, role, limits, invariants, worker_id) as worker:
+            with resuming.suggesting_new_run(config), Worker(storage, role, limits, settings, worker_id) as worker:
                 storage.write(run_state.put, run_state.RUN_DIR, str(config.run_dir))
                 run_dir.write_config(config)
                 user_code.record_edits(config, role, datasets, storage)
@@ -102,9 +100,13 @@ def _join_run(role: str, config: Config, datasets: RunDatasets | None, worker_id
 
                     with run_monitors(config, storage):
                         train(config, worker, datasets.train if datasets else None, datasets.eval if datasets else ())
+            if signals and role == "trainer" and not launched:
+                log.info("%s", summary.how_to_save(config))
             if signals:
                 return 128 + signals[0]
-            if role == "trainer":
+            if role == "explorer":
+                summary.update_model_card(config, storage)
+            else:
                 run_length.warn_if_steps_ended_first(config, limits, storage)
             if not launched:
                 summary.print_summary(config, storage)
@@ -112,19 +114,6 @@ def _join_run(role: str, config: Config, datasets: RunDatasets | None, worker_id
         log.debug("%s", error, exc_info=not isinstance(error, RollbookError) or error.__cause__)
         raise
     return 0
-
-
-def _invariants_by_role(config: Config, role: str, datasets: RunDatasets | None) -> dict[str, dict[str, Any]]:
-    """Return the settings that this worker must share with the run. A config with tasks covers both roles."""
-    roles = SECTIONS_BY_ROLE if config.train_sets() else [role]
-    invariants = {name: resume_invariants(config, name) for name in roles}
-    if role == "trainer" and config.purpose != "rollouts":  # This trainer reads the dataset itself.
-        explorer_invariants = invariants.get("explorer", {})
-        invariants[role] |= {key: value for key, value in explorer_invariants.items() if key.startswith("tasks.")}
-    if datasets:
-        invariants[role] |= datasets.fingerprints()
-    invariants[role] |= base_weights.fingerprints_for(config, role)
-    return invariants
 
 
 async def _until_stopped(coroutine: Coroutine[object, object, None], worker: Worker) -> None:

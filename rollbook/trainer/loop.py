@@ -9,14 +9,18 @@ from rollbook.coordinator import run_state
 from rollbook.coordinator.workers import Worker
 from rollbook.data.dataset import TaskDataset
 from rollbook.data.task_sampler import TaskSampler
+from rollbook.sync import evaluation_weights
 from rollbook.sync.publisher import Publisher
 from rollbook.trainer.batch_loader import BatchLoader
 from rollbook.trainer.checkpoints import Checkpoints
 from rollbook.trainer.distributed import DistributedLearner
+from rollbook.trainer.early_stopping import EarlyStopping
 from rollbook.trainer.evaluation import evaluate_if_due
 from rollbook.trainer.guards import Guards, check_group_size
 from rollbook.trainer.learner import NonFiniteError
-from rollbook.trainer.resume import resume
+from rollbook.trainer.model_card import write_model_card
+from rollbook.trainer.redo import LoggedSteps
+from rollbook.trainer.resume import is_checkpoint_due, resume
 from rollbook.utils import atomic_io
 
 log = logging.getLogger(__name__)
@@ -29,17 +33,21 @@ def train(config: Config, worker: Worker, examples: TaskSampler | None, eval_set
     """
     check_group_size(config)
     loader = BatchLoader(config, worker, examples)
-    guards = Guards(config, worker, loader)
+    guards, early_stopping = Guards(config, worker, loader), EarlyStopping(config, worker.storage)
+    logged_steps = LoggedSteps(config, worker.storage)
     worker.status = "loading the model"
-    with DistributedLearner(config) as learner, Publisher(config, worker, learner) as publisher:
+    with DistributedLearner(logged_steps.learner_config()) as learner, Publisher(config, worker, learner) as publisher:
         checkpoints = Checkpoints(config, worker, learner)
-        if not resume(config, worker, loader, learner, checkpoints, publisher):
+        if not resume(config, worker, logged_steps, learner, checkpoints, publisher):
             return  # A stop was requested while the logged steps were being redone.
         evaluate_if_due(config, worker, learner, eval_sets, loader.last_step)
 
         # Training has stalled when every advantage was 0 for `trainer.max_zero_advantage_steps` steps in a row.
         step_start = time.monotonic()
-        while not guards.is_stalled and (batch := loader.next_batch(learner.policy)):
+        while not guards.is_stalled and not early_stopping.should_stop():
+            batch = loader.next_batch(learner.policy)
+            if not batch or early_stopping.should_stop():  # In lockstep, an evaluation ends during that wait.
+                break
             step = loader.last_step + 1
             try:
                 result = learner.step(batch.groups, step)
@@ -51,9 +59,10 @@ def train(config: Config, worker: Worker, examples: TaskSampler | None, eval_set
             metrics = loader.commit(batch, result, publisher.timings() | {"time/step": step_end - step_start})
             step_start = step_end
             _log_step(config, worker.progress(step), metrics)
+            will_be_evaluated = evaluation_weights.schedule_if_due(config, worker, step, learner.weights)
             if step % config.sync.interval == 0:
                 publisher.publish(step)
-            if step % config.trainer.save_every == 0:
+            if is_checkpoint_due(config, step, will_be_evaluated):
                 checkpoints.save(step)
                 loader.prune()
             evaluate_if_due(config, worker, learner, eval_sets, step)
@@ -68,14 +77,17 @@ def train(config: Config, worker: Worker, examples: TaskSampler | None, eval_set
         publisher.publish(loader.last_step, last=True)
         with atomic_io.atomic_path(config.run_dir / "model") as folder:
             learner.save(folder)
+            write_model_card(folder, config.model_dump(mode="json"), worker.storage, loader.last_step)
         worker.storage.write(run_state.put, run_state.FINISHED, {"step": loader.last_step, "trainer": worker.id})
 
 
 def _log_step(config: Config, progress: str, metrics: dict[str, float]) -> None:
     formats = {
         "rollout/reward": "reward {:.3f}",
+        "rollout/response_tokens": "length {:.0f}",
         "rollout/truncated": "truncated {:4.0%}",
         "train/loss": "loss {:+.3f}",
+        "train/grad_norm": "grad norm {:.2f}",
     }
     if config.purpose == "rollouts":
         formats["train/logprob_gap"] = "logprob gap {:.1e}"
