@@ -12,14 +12,20 @@ from rollbook.errors import ConfigError
 NCCL_SURVIVES_A_PEER = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
 
 
+def survive_nccl_failures() -> None:
+    """Call this before creating the first process group, which is the one that watches all the others for failures."""
+    for name, value in NCCL_SURVIVES_A_PEER.items():
+        os.environ.setdefault(name, value)
+
+
 def prepare_nccl(peer: str) -> None:
     """Set NCCL's environment so that this process survives a dead peer, and uses loopback if the host `peer` does.
 
     Call this before creating the first process group, because NCCL reads its environment once.
     """
-    on_loopback = {"NCCL_SOCKET_IFNAME": "lo"} if local_address(peer).startswith("127.") else {}
-    for name, value in (NCCL_SURVIVES_A_PEER | on_loopback).items():
-        os.environ.setdefault(name, value)
+    survive_nccl_failures()
+    if local_address(peer).startswith("127."):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 
 def serve_store(host: str, port: int, timeout: timedelta) -> TCPStore:

@@ -41,6 +41,10 @@ class Subscriber:
     def is_behind(self, published: Announcement | None) -> bool:
         return published is not None and (published["version"], published["checksum"]) != self._loaded
 
+    def invalidate(self) -> None:
+        """Note that the engine has been given other weights, so that the next sync loads the newest again."""
+        self._loaded = None
+
     async def sync_weights(self, published: Announcement | None, engine: WeightReceiver) -> bool:
         """Load the newest weights into `engine`, unless it has them. Return False if they cannot be loaded now."""
         if published is None or not self.is_behind(published):

@@ -1,10 +1,10 @@
 """This process's rank among the trainer's processes, and their collectives. One rank needs no torch.distributed."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import psutil
 import torch
@@ -27,6 +27,7 @@ class DistContext:
     world_size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     command_group: distributed.ProcessGroup | None = None  # the process group of `broadcast_object`
+    checkpoint_group: distributed.ProcessGroup | None = None  # the one that the threads of a background save use
 
     @classmethod
     def from_environment(cls, device_name: str) -> "DistContext":
@@ -41,6 +42,7 @@ class DistContext:
         device = choose_device(device_name, int(os.environ.get("LOCAL_RANK", 0)))
         if device.type == "cuda":
             torch.cuda.set_device(device)
+            rendezvous.survive_nccl_failures()
         local_address = rendezvous.local_address(host)
         for interface, addresses in psutil.net_if_addrs().items():
             if any(address.address == local_address for address in addresses):
@@ -53,7 +55,8 @@ class DistContext:
             store = distributed.TCPStore(host, port, timeout=TIMEOUT)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(backend, timeout=TIMEOUT, world_size=world_size, rank=rank, store=store)
-        return cls(rank, world_size, device, distributed.new_group(backend="gloo", timeout=_COMMAND_TIMEOUT))
+        command_group = distributed.new_group(backend="gloo", timeout=_COMMAND_TIMEOUT)
+        return cls(rank, world_size, device, command_group, distributed.new_group(backend="gloo", timeout=TIMEOUT))
 
     @property
     def is_sharded(self) -> bool:
@@ -70,10 +73,20 @@ class DistContext:
             distributed.broadcast_object_list(values, 0, self.command_group)
         return values[0]
 
-    def all_gather_object(self, value: T) -> list[T]:
+    def scatter_objects(self, values: Sequence[T]) -> T:
+        """Return this rank's item of rank 0's `values`. Unlike torch's scatter, this pads no item to the largest."""
+        if self.rank == 0:
+            for rank in range(1, self.world_size):
+                distributed.send_object_list([values[rank]], rank, self.command_group)
+            return values[0]
+        received = [None]
+        distributed.recv_object_list(received, 0, self.command_group)
+        return cast(T, received[0])
+
+    def all_gather_object(self, value: T, group: distributed.ProcessGroup | None = None) -> list[T]:
         values = [value] * self.world_size
         if self.is_sharded:
-            distributed.all_gather_object(values, value)
+            distributed.all_gather_object(values, value, group)
         return values
 
     def balance_tokens(self, split: Callable[[int], MicroBatches], max_tokens: int) -> MicroBatches:
@@ -91,6 +104,11 @@ class DistContext:
             else:
                 low = middle + 1
         return micro_batches
+
+    def shards(self, micro_batches: MicroBatches) -> list[MicroBatches]:
+        """Return each rank's micro-batches. Every rank gets the same number, so its last one may be empty."""
+        padded = micro_batches + [[]] * (-len(micro_batches) % self.world_size)
+        return [padded[rank :: self.world_size] for rank in range(self.world_size)]
 
     def shard(self, micro_batches: MicroBatches) -> MicroBatches:
         """Return this rank's micro-batches. Every rank gets the same number, so the last one may be empty."""

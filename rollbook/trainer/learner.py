@@ -12,6 +12,7 @@ from typing import ParamSpec, TypeVar
 import numpy as np
 import torch
 
+from rollbook import plugins
 from rollbook.config.schema import TrainerConfig
 from rollbook.experience import Group, WrittenGroup
 from rollbook.policy import devices
@@ -71,16 +72,25 @@ class Learner:
         )
         self.value_parameters = dict(value_head.named_parameters("value_head")) if value_head else {}
         self.parameters = self._masters | self.value_parameters
-        self._learning_rates = [config.learning_rate, getattr(algorithm, "value_learning_rate", config.learning_rate)]
         param_groups = [{"params": list(named.values())} for named in (self._masters, self.value_parameters) if named]
         self.optimizer = AdamW(param_groups, config.weight_decay, memory_plan.offload_optimizer and not dist.is_sharded)
+
+    def reconfigure(self, config: TrainerConfig) -> None:
+        """Train later steps with these settings. They must need no model or memory plan other than those prepared."""
+        if config.algorithm != self._config.algorithm:
+            self._algorithm = plugins.build("algorithm", config.algorithm)
+        self._config = config
+        for param_group in self.optimizer.param_groups:
+            param_group["weight_decay"] = config.weight_decay
 
     def step(self, groups: Sequence[Group], step: int) -> StepResult:
         """Train on a batch, with one optimizer update for each mini-batch of each epoch."""
         # The random state and the learning rate follow from the step's number, so a checkpoint need not hold them.
         torch.manual_seed(self._seed * 2**31 + step)
         start_time = time.monotonic()
-        for param_group, learning_rate in zip(self.optimizer.param_groups, self._learning_rates, strict=False):
+        policy_rate = self._config.learning_rate
+        learning_rates = policy_rate, getattr(self._algorithm, "value_learning_rate", policy_rate)
+        for param_group, learning_rate in zip(self.optimizer.param_groups, learning_rates, strict=False):
             param_group["lr"] = learning_rate * _learning_rate_factor(self._config, step)
         terms, old_logprobs = self._loss_terms(groups)
         mini_batches = list(self._mini_batches(terms))
