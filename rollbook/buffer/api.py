@@ -1,18 +1,22 @@
 """The buffer's public interface: put groups, lease them, ack or release the lease, and query with SQL."""
 
+import logging
 import operator
 import os
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
-from rollbook.buffer import leases, read, retention, sampling, write
+from rollbook.buffer import late_rewards, leases, read, retention, sampling, write
 from rollbook.buffer.storages import connect
 from rollbook.buffer.storages.base import Storage
 from rollbook.errors import BufferFull, LeaseLost, StorageError
 from rollbook.experience import Group, require_finite
 from rollbook.plugins import Spec
 from rollbook.utils.polling import Poller
+from rollbook.utils.text import sanitize_text
+
+log = logging.getLogger(__name__)
 
 
 def open_buffer(
@@ -86,6 +90,16 @@ class Buffer:
             if group_pks or is_last_try:
                 return Lease(self, token, selection.max_uses, self._load(group_pks, token))
             poller.sleep(f"{count} groups to lease")
+
+    def reward(self, episode_id: str, value: float) -> None:
+        """Durably reward an episode that was stored without a reward. A repeat is harmless, but another value raises.
+
+        If a trainer has dropped the episode's group for lack of rewards, the group can be trained on again.
+        """
+        if not isinstance(episode_id, str) or sanitize_text(episode_id) != episode_id:
+            raise ValueError(f"episode_id must be text as the experiences view shows it, not {episode_id!r:.80}")
+        if not self._storage.write(late_rewards.put, episode_id, require_finite("a reward", value)):
+            log.warning("The reward of %s is stored, but its group was taken for training without it.", episode_id)
 
     def query(self, sql: str) -> list[dict[str, Any]]:
         """Run one read-only SQL statement on the public views, and return its rows."""

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import sqlalchemy as sa
 
-from rollbook.buffer import media_store
+from rollbook.buffer import late_rewards, media_store
 from rollbook.buffer.filter_result import FilterResult, apply_filter_result
 from rollbook.buffer.schema import EVAL, LAST_GROUP_PK, PRUNED, Row, groups, in_list, payloads, records
 from rollbook.buffer.serialization import CorruptPayload
@@ -97,6 +97,7 @@ def load_groups(db: Database, group_pks: list[int], as_generated: bool = False) 
     """Read groups by primary key. The operators' drops and changes are applied, unless `as_generated` is set."""
     rows = {row[0]: row for row in db.fetch(_PAYLOADS, seqs=group_pks)}
     texts = _read_texts(db, group_pks)
+    rewards = late_rewards.of_groups(db, group_pks)
     batch = LoadedBatch()
     media_cache: dict[str, np.ndarray] = {}
     for group_pk in group_pks:
@@ -105,6 +106,7 @@ def load_groups(db: Database, group_pks: list[int], as_generated: bool = False) 
             if payload is None:
                 raise CorruptPayload("its payload is missing")
             generated = media_store.restore(db, db.unpack(payload, texts[group_pk]), media_cache)
+            generated = late_rewards.apply(rewards[group_pk], group_id, generated)
             is_unfiltered = as_generated or packed_result is None
             kept = dict(enumerate(generated)) if is_unfiltered else apply_filter_result(packed_result, generated)
         except CorruptPayload as error:

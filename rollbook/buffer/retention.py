@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from rollbook.buffer import media_store, schema
 from rollbook.buffer.leases import CORRUPT
-from rollbook.buffer.schema import acks, groups, in_list, payloads, records, run_state, uses
+from rollbook.buffer.schema import acks, groups, in_list, late_rewards, payloads, records, run_state, uses
 from rollbook.buffer.storages.base import Storage
 from rollbook.buffer.storages.database import Database
 
@@ -38,7 +38,7 @@ def prune(db: Database, keep_steps: int) -> None:
     if group_pks := list(db.execute(expired).scalars()):
         mark = groups.update().where(in_list(groups.c.seq)).values(state=schema.PRUNED, tally=None, screened_by=None)
         db.execute(mark, {"seqs": group_pks})
-        for table in (records, payloads):
+        for table in (records, payloads, late_rewards):
             db.execute(table.delete().where(in_list(table.c.group_seq)), {"seqs": group_pks})
         media_store.prune(db, group_pks)
         db.execute(uses.delete().where(uses.c.ack <= cutoff_ack))

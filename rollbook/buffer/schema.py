@@ -180,6 +180,7 @@ claims = sa.Table(
     _required("attempt", sa.Integer),
     sa.Column("worker", sa.Text),
     sa.Column("policy_version", sa.Integer),
+    sa.Index("claims_by_worker", "worker", "task_number"),
 )
 
 task_failures = sa.Table(
@@ -246,14 +247,14 @@ episodes = sa.Table(
     _required("status", sa.Text),  # "open", "ended" or "grouped"
     sa.Column("reward", sa.Double),
     sa.Column("group_id", sa.Text),
-    sa.Column("info", sa.Text),  # JSON
+    sa.Column("expired", sa.SmallInteger),  # 1 if it was dropped for lack of a reward, and otherwise null.
     sa.Column("expires_at", sa.Double),
     _required("created_at", sa.Double),
     sa.Index("episodes_by_status", "status", "group_name"),
     sa.Index("episodes_by_expiry", "status", "expires_at"),
 )
 
-# Grouping an episode clears the last three columns of its calls. The rows remain, since a reward may name a call.
+# Grouping an episode clears the digest, text and data of its calls. The rows remain, since a reward may name a call.
 calls = sa.Table(
     "calls",
     metadata,
@@ -263,7 +264,6 @@ calls = sa.Table(
     sa.Column("parent", sa.Text),  # The call whose tokens this one extends.
     sa.Column("digest", sa.Text),  # A hash of its tools, messages and response, by which a later call finds it.
     sa.Column("policy_version", sa.Integer),
-    sa.Column("dropped_by", sa.Text),  # Why it must not train, such as that its client had gone.
     _required("created_at", sa.Double),
     sa.Column("prompt", sa.Text),
     sa.Column("response", sa.Text),
@@ -279,6 +279,7 @@ late_rewards = sa.Table(
     _required("group_seq", sa.BigInteger),
     _required("reward", sa.Double),
     _required("created_at", sa.Double),
+    sa.Index("late_rewards_by_group", "group_seq"),
 )
 
 setting_changes = sa.Table(

@@ -75,7 +75,14 @@ def put(db: Database, inserts: Sequence[GroupInsert], capacity: int | None = Non
 
 
 def put_filter_result(db: Database, group_pk: int, generated: Sequence[Experience], result: FilterResult) -> bool:
-    """Store the result of the operators for a stored group. Return False if it has received one since it was read."""
+    """Store the result of the operators for a stored group.
+
+    Return False if the group has received another result, or a late reward, since it was read.
+    """
+    db.execute(sa.select(groups.c.seq).where(groups.c.seq == group_pk).with_for_update())
+    rewarded = sa.select(sa.func.count(records.c.raw_reward)).where(records.c.group_seq == group_pk)
+    if db.execute(rewarded).scalar_one() > sum(record.reward is not None for record in generated):
+        return False
     last_ack_id = db.execute(sa.select(LAST_ACK_ID)).scalar_one()
     if_unfiltered = groups.update().where(groups.c.seq == group_pk, groups.c.state == schema.UNFILTERED)
     if not db.execute(if_unfiltered.values(_filtered_group_columns(result, last_ack_id))).rowcount:

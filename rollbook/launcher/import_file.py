@@ -12,9 +12,11 @@ from rollbook.config.schema import Columns, TaskSet
 from rollbook.data import import_records, readers
 from rollbook.data.columns import normalize_keys
 from rollbook.data.dataset import TaskDataset
+from rollbook.data.episode_rows import EpisodeRow, group_rows
 from rollbook.data.sft import check_template, tokenize_example
 from rollbook.errors import ConfigError
-from rollbook.launcher import run_dir
+from rollbook.experience import Group
+from rollbook.launcher import run_dir, starting_model
 
 
 @dataclass
@@ -46,16 +48,24 @@ def import_file(file: Path, run: str, overrides: Sequence[str], report_dataset: 
 def _import_dataset(dataset: TaskDataset, run: str, config: Config) -> ImportReport:
     from rollbook.policy.pretrained import load_tokenizer
 
-    tokenizer, max_tokens = load_tokenizer(config.model)
+    groups = group_rows(dataset)
+    with starting_model.temporary(config) as loadable:
+        tokenizer, max_tokens = load_tokenizer(loadable.model)
     check_template(dataset, tokenizer, max_tokens)
-    report = ImportReport(len(dataset), max_tokens=max_tokens)
+    report = ImportReport(len(groups), max_tokens=max_tokens)
+
+    def tokenized(row: EpisodeRow) -> Group:
+        task = dataset[row.index]
+        # The fingerprint tells apart two files with the same name, and makes a repeated import a no-op.
+        example = tokenize_example(task, f"{task.id}:{dataset.fingerprint[-12:]}", tokenizer, max_tokens)
+        report.too_long += any(record.truncate_status for record in example.experiences)
+        return row.label(example)
 
     def tokenized_groups() -> Iterator[GroupInsert]:
-        for task in dataset:
-            # The fingerprint tells apart two files with the same name, and makes a repeated import a no-op.
-            group = tokenize_example(task, f"{task.id}:{dataset.fingerprint[-12:]}", tokenizer, max_tokens)
-            report.too_long += any(record.truncate_status for record in group.experiences)
-            yield GroupInsert(group, source=dataset.settings.name)
+        for members in groups:
+            examples = [tokenized(row) for row in members]
+            records = [record for example in examples for record in example.experiences]
+            yield GroupInsert(Group(id=examples[0].id, experiences=records), source=dataset.settings.name)
 
     with run_dir.open_for_import(run) as storage:
         report.new_groups = import_records.store_groups(tokenized_groups(), storage)

@@ -12,7 +12,7 @@ from alembic.migration import MigrationContext
 from rollbook import open_buffer
 from rollbook.buffer import conversation, read, schema
 from rollbook.config import load_config
-from rollbook.coordinator import workers
+from rollbook.coordinator import setting_changes
 from rollbook.data import import_records
 from rollbook.launcher import replay, run_dir
 from tests.analysis.stories import fingerprint, query
@@ -99,7 +99,7 @@ def test_a_stored_config_loads_and_counts_as_unchanged(stored):
     now, before = archive.pinned(load_config(stored / "config.yaml")), json.loads((stored / "pinned.json").read_text())
     assert before["trainer"]["model.lora"] == {"rank": 4}
     for role, settings in before.items():
-        workers.check_settings_unchanged(settings, now[role])
+        assert not setting_changes.differing_keys(settings, now[role])
 
 
 @pytest.mark.parametrize("name", archive.EXPORTS)

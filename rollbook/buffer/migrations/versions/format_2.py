@@ -66,12 +66,11 @@ NEW_TABLES = {
         group_id TEXT NOT NULL""",
     "episodes": """
         seq {serial} NOT NULL PRIMARY KEY, id TEXT NOT NULL, key_hash TEXT, task_id TEXT, group_name TEXT,
-        status TEXT NOT NULL, reward DOUBLE PRECISION, group_id TEXT, info TEXT, expires_at DOUBLE PRECISION,
+        status TEXT NOT NULL, reward DOUBLE PRECISION, group_id TEXT, expired SMALLINT, expires_at DOUBLE PRECISION,
         created_at DOUBLE PRECISION NOT NULL, UNIQUE (id), UNIQUE (key_hash)""",
     "calls": """
         id TEXT NOT NULL PRIMARY KEY, episode_id TEXT NOT NULL, turn INTEGER NOT NULL, parent TEXT, digest TEXT,
-        policy_version INTEGER, dropped_by TEXT, created_at DOUBLE PRECISION NOT NULL, prompt TEXT, response TEXT,
-        data {bytes}""",
+        policy_version INTEGER, created_at DOUBLE PRECISION NOT NULL, prompt TEXT, response TEXT, data {bytes}""",
     "late_rewards": """
         episode_id TEXT NOT NULL PRIMARY KEY, group_seq BIGINT NOT NULL, reward DOUBLE PRECISION NOT NULL,
         created_at DOUBLE PRECISION NOT NULL""",
@@ -90,9 +89,11 @@ NEW_INDEXES = {
     "operator_state_by_group": "operator_state (group_id)",
     "acks_by_logged_step": "acks (coalesce(step, outside_step))",
     "groups_by_parent": "groups (parent_id) WHERE parent_id IS NOT NULL",
+    "claims_by_worker": "claims (worker, task_number)",
     "episodes_by_status": "episodes (status, group_name)",
     "episodes_by_expiry": "episodes (status, expires_at)",
     "calls_by_episode": "calls (episode_id, turn)",
+    "late_rewards_by_group": "late_rewards (group_seq)",
     "records_without_reward": "records (episode_id) WHERE raw_reward IS NULL AND episode_id IS NOT NULL",
 }
 
