@@ -20,24 +20,23 @@ from rollbook.launcher import run_dir
 from rollbook.launcher.local import free_port, torchrun_variables
 
 PLUGINS = Path(__file__).with_name("plugins.py")
+PRELOADED = [
+    "rollbook.launcher.worker_main",
+    "rollbook.explorer.loop",
+    "rollbook.engines.torch.engine",
+    "rollbook.trainer.loop",
+    "rollbook.buffer.storages.file",
+    "rollbook.buffer.storages.postgres",
+    "alembic.command",
+    "rollbook.trainer.fsdp",
+    "torch._dynamo",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.auto.modeling_auto",
+]
 
 forks = multiprocessing.get_context("forkserver")
-forks.set_forkserver_preload(
-    [
-        "rollbook.launcher.worker_main",
-        "rollbook.explorer.loop",
-        "rollbook.engines.torch.engine",
-        "rollbook.trainer.loop",
-        "rollbook.buffer.storages.file",
-        "rollbook.buffer.storages.postgres",
-        "alembic.command",
-        "rollbook.trainer.fsdp",
-        "torch._dynamo",
-        "transformers.models.llama.modeling_llama",
-        "transformers.models.auto.tokenization_auto",
-        "transformers.models.auto.modeling_auto",
-    ]
-)
+forks.set_forkserver_preload(PRELOADED)
 
 
 def _command(arguments, output, variables=()):

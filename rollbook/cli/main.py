@@ -93,6 +93,19 @@ def run_command(config: ConfigFile, overrides: Overrides = None) -> None:
     raise typer.Exit(launch(load_config(config, overrides or [])))
 
 
+@app.command("serve")
+def serve_command(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    record_only: Annotated[bool, typer.Option("--record-only", help="Record episodes, and start no trainer.")] = False,
+) -> None:
+    """Answer agents' calls to the OpenAI and Anthropic APIs, and train on their episodes as rewards arrive."""
+    from rollbook.config import load_config
+    from rollbook.launcher.serve import serve
+
+    raise typer.Exit(serve(load_config(config, [*(overrides or []), "serve.enabled=true"]), record_only))
+
+
 @app.command("explore")
 def explore_command(config: ConfigFile, overrides: Overrides = None, launched: Launched = False) -> None:
     """Run one explorer, which generates rollouts. Several explorers can work on the same run."""

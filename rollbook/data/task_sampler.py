@@ -118,6 +118,8 @@ class RunDatasets:
 
 def read_datasets_for(role: str, config: Config, loader: DatasetLoader) -> RunDatasets | None:
     """Load the datasets that a worker needs. The trainer loads only SFT or DPO data, including `trainer.expert`."""
+    if role == "explorer" and config.serve.enabled:  # Its episodes come from agents.
+        return RunDatasets(TaskSampler([]), read_eval_datasets(config, loader))
     if role == "explorer":
         return RunDatasets.read(config, loader)
     if config.purpose == "rollouts":

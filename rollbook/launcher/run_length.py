@@ -14,6 +14,7 @@ log = logging.getLogger("rollbook")
 def run_limits(config: Config, capacity: int | None = None, datasets: RunDatasets | None = None) -> RunLimits:
     steps = config.step_limit or NO_LIMIT
     generates = config.purpose == "rollouts"
+    epochs = config.tasks.epochs if config.train_sets() and generates else 0
     return RunLimits(
         steps=steps,
         groups_per_step=config.trainer.groups_per_step,
@@ -21,10 +22,10 @@ def run_limits(config: Config, capacity: int | None = None, datasets: RunDataset
         max_uses=config.buffer.max_uses,
         capacity=capacity,
         where=config.buffer.where,
-        epochs=config.tasks.epochs if config.train_sets() and generates else 0,
+        epochs=None if config.serve.enabled else epochs,
         examples=(config.tasks.epochs or 0) * len(datasets.train) if datasets and not generates else 0,
         first_version=min(config.trainer.expert.warmup_steps, steps) if config.trainer.expert else 0,
-        lockstep=config.sync.lockstep,
+        lockstep=config.sync.lockstep and not config.serve.enabled,
     )
 
 
@@ -49,7 +50,7 @@ def warn_if_steps_end_first(limits: RunLimits, task_count: int) -> None:
 
 def warn_if_steps_ended_first(config: Config, limits: RunLimits, storage: Storage) -> None:
     """Warn, when the trainer has finished, if `trainer.steps` left part of the epochs or of the buffer untrained."""
-    tasks_are_endless = config.train_sets() and not config.tasks.epochs
+    tasks_are_endless = config.serve.enabled or (config.train_sets() and not config.tasks.epochs)
     if tasks_are_endless or storage.read(run_state.last_step) < limits.steps:
         return
     if groups_left := storage.read(batches.groups_left, limits):

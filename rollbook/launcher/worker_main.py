@@ -91,7 +91,11 @@ def _join_run(role: str, config: Config, datasets: RunDatasets | None, worker_id
                 if datasets and (role == "explorer" or limits.examples):
                     run_length.warn_if_steps_end_first(limits, len(datasets.train))
                 signals = stop_on_signals(worker.stopping)
-                if role == "explorer" and datasets:
+                if role == "explorer" and datasets and config.serve.enabled:
+                    from rollbook.explorer.server import serve
+
+                    asyncio.run(_until_stopped(serve(config, worker, datasets.eval), worker))
+                elif role == "explorer" and datasets:
                     from rollbook.explorer.loop import explore
 
                     asyncio.run(_until_stopped(explore(config, worker, datasets, expect_trainer=launched), worker))

@@ -49,7 +49,8 @@ class Guards:
             self._zero_steps = 0
             return
         groups = [group for group in batch.groups if not isinstance(group, WrittenGroup)]
-        self._check_group_sizes(groups)
+        if not self._config.serve.enabled:  # There, a group of one is only a group that has expired.
+            self._check_group_sizes(groups)
         self._zero_steps += 1
         cause = _explain_zero_advantages(groups)
         self._zero_steps_message = f"Every advantage has been 0 for {self._zero_steps} steps in a row: {cause}."
@@ -58,8 +59,8 @@ class Guards:
 
     @property
     def is_stalled(self) -> bool:
-        """Whether every advantage has been 0 for so long that the run should end."""
-        return self._zero_steps >= self._config.trainer.max_zero_advantage_steps
+        """Whether every advantage has been 0 for so long that the run should end. A server's traffic may yet change."""
+        return self._zero_steps >= self._config.trainer.max_zero_advantage_steps and not self._config.serve.enabled
 
     def report_stall(self) -> None:
         """Raise if a stall has ended the run early, or only warn if the reward has risen and stayed at its best."""
@@ -163,7 +164,7 @@ def check_group_size(config: Config) -> None:
     """
     name, _ = plugins.split("algorithm", config.trainer.algorithm)
     is_language_model = plugins.split("policy", config.model.policy)[0] == "language"
-    generates = config.purpose == "rollouts" and config.train_sets()
+    generates = config.purpose == "rollouts" and (config.train_sets() or config.serve.enabled)
     if config.explorer.group_size > 1 or not generates or not is_language_model or ":" in name:
         return
     tokens, mask, step_rewards = np.zeros(3, np.int32), np.array([False, True, True]), np.array([0.0, 1.0, 0.0])

@@ -1,0 +1,33 @@
+"""`rollbook serve`: check that the config can be served, and launch a serving explorer with the trainer."""
+
+import logging
+import socket
+
+from rollbook.config import Config
+from rollbook.errors import ConfigError
+from rollbook.launcher.supervisor import launch
+from rollbook.serving.servable import check_servable
+
+log = logging.getLogger("rollbook")
+
+
+def serve(config: Config, record_only: bool) -> int:
+    """Serve until a signal or a failure, and return the exit code. `config.serve.enabled` must be set."""
+    check_servable(config)
+    if config.tasks.path or config.tasks.sources:
+        log.warning("The training tasks are not used. A server trains on the episodes that agents bring.")
+    if not config.serve.api_key_env:
+        log.warning("serve.api_key_env is not set, so any program on this machine can call the model and give rewards.")
+    # The port is fixed here, so that a restarted explorer listens where its clients expect it.
+    config = config.model_copy(update={"serve": config.serve.model_copy(update={"port": _free_port(config)})})
+    return launch(config, ["explorer"] if record_only else ["explorer", "trainer"])
+
+
+def _free_port(config: Config) -> int:
+    """Return `serve.port`, or any free port for 0. A taken port is reported now, and not after the model has loaded."""
+    host, port = config.serve.host, config.serve.port
+    try:
+        with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            return int(probe.getsockname()[1])
+    except OSError as error:
+        raise ConfigError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from error

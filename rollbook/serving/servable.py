@@ -1,0 +1,20 @@
+"""Reject a config that `rollbook serve` cannot honour, before any model loads."""
+
+from rollbook import plugins
+from rollbook.config import Config
+from rollbook.errors import ConfigError
+from rollbook.serving.access import ServerKey
+
+
+def check_servable(config: Config) -> None:
+    if plugins.split("storage", config.buffer.storage)[0] == "queue":
+        raise ConfigError("A queue lives in memory, and would lose calls in a crash. Serve with sql or file storage.")
+    if config.purpose != "rollouts":
+        raise ConfigError(
+            "trainer.algorithm trains on a dataset. A server needs one that trains on rollouts, like grpo."
+        )
+    if plugins.split("policy", config.model.policy)[0] == "game":
+        raise ConfigError("Only a language model can be served, and model.policy is a game.")
+    if config.launcher.explorers > 1:
+        raise ConfigError("A server has one explorer. Set launcher.explorers to 1.")
+    ServerKey(config.serve)
