@@ -17,17 +17,24 @@ if TYPE_CHECKING:
 _ALL_THREADS = torch.get_num_threads()
 
 
-def load_policy(config: Config, device: torch.device) -> "LanguagePolicy | GamePolicy":
+def load_policy(config: Config, device: torch.device, sharded: bool = False) -> "LanguagePolicy | GamePolicy":
+    """Load the policy. `sharded` is for a language model that all the trainer's ranks load together, for FSDP."""
     if "OMP_NUM_THREADS" not in os.environ:  # More threads than cores would slow every process many times over.
         torch.set_num_threads(max(1, _ALL_THREADS // _concurrent_processes(config)))
     torch.manual_seed(config.seed)  # Randomly initialised weights must be the same in the explorer and the trainer.
-    return plugins.build("policy", config.model.policy).load(config.model, device)
+    options = plugins.build("policy", config.model.policy)
+    if sharded:
+        from rollbook.policy.pretrained import load_language_policy
+
+        return load_language_policy(config.model, options, device, sharded=True)
+    return options.load(config.model, device)
 
 
-def load_teacher(config: Config, path: str, student: "LanguagePolicy") -> "LanguagePolicy":
+def load_teacher(config: Config, path: str, student: "LanguagePolicy", sharded: bool = False) -> "LanguagePolicy":
     """Load the frozen teacher for distillation, and check that it can score the student's tokens."""
     model = config.model.model_copy(update={"path": path, "lora": None, "max_model_len": None})
-    teacher = cast("LanguagePolicy", load_policy(config.model_copy(update={"model": model}), student.module.device))
+    teacher_config = config.model_copy(update={"model": model})
+    teacher = cast("LanguagePolicy", load_policy(teacher_config, student.module.device, sharded))
     if teacher.tokenizer.hf_tokenizer.get_vocab() != student.tokenizer.hf_tokenizer.get_vocab():
         raise ConfigError(f"The teacher {path} must have the same tokenizer as model.path, to score its tokens.")
     if teacher.max_model_len < student.max_model_len:

@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from rollbook.media import MediaItem
-from rollbook.policy import architecture, prefix_tree, tree_recurrence
+from rollbook.policy import architecture, prefix_tree, sharded_loading, tree_recurrence
 from rollbook.policy.head import logits_of
 from rollbook.policy.torch_fallbacks import without_kernels
 from rollbook.policy.vision.encoder import MediaSpans, VisionEncoder
@@ -107,7 +107,8 @@ def _hf_logits(model: PreTrainedModel, tokens: np.ndarray) -> torch.Tensor:
 def in_float32(model: PreTrainedModel) -> Iterator[None]:
     """Make the model compute in float32 and without gradients, whatever the dtype of its weights.
 
-    A float32 copy of a large model may not fit in memory, so each decoder layer is upcast only while it runs.
+    A float32 copy of a large model may not fit in memory, so each decoder layer is upcast only while it runs. If the
+    weights are spread over several ranks, that is also when they are gathered.
     """
     layers = prefix_tree.layers_of(model)
     in_layers = {parameter for layer in layers for parameter in layer.parameters()}
@@ -127,8 +128,8 @@ def in_float32(model: PreTrainedModel) -> Iterator[None]:
 def _upcast(parameters: Iterable[torch.nn.Parameter]) -> Iterator[None]:
     originals = [(parameter, parameter.data) for parameter in parameters]
     try:
-        for parameter, original in originals:
-            parameter.data = original.float()
+        for parameter, _ in originals:
+            parameter.data = sharded_loading.whole(parameter).float()
         yield
     finally:
         for parameter, original in originals:

@@ -5,17 +5,20 @@ import functools
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+import safetensors
 import torch
 import transformers
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import cached_file
 
 from rollbook import plugins
 from rollbook.config.schema import ModelConfig
 from rollbook.errors import ConfigError, first_line
-from rollbook.policy import devices, vocabulary
+from rollbook.policy import devices, sharded_loading, vocabulary
 from rollbook.policy.causal_lm import LanguagePolicy, context_length
 from rollbook.policy.loader import compute_dtype
 from rollbook.policy.lora import LoraAdapter
@@ -29,19 +32,26 @@ log = logging.getLogger(__name__)
 
 
 def load_language_policy(
-    settings: ModelConfig, options: "LanguagePolicyConfig", device: torch.device
+    settings: ModelConfig, options: "LanguagePolicyConfig", device: torch.device, sharded: bool = False
 ) -> LanguagePolicy:
-    """Load the policy. Weights that are stored in the compute precision stay in it, and others load in float32."""
+    """Load the policy. Weights that are stored in the compute precision stay in it, and others load in float32.
+
+    With `sharded`, all the trainer's ranks must call this together, and each reads only its rows of the layers.
+    """
     dtype = compute_dtype(settings, device)
     with _open_model(settings) as config:
         dequantize = _dequantize_option(settings, config)
         loaded_dtype = dtype if config.dtype == dtype or dequantize else torch.float32
-        model = auto_model_class(config).from_pretrained(
-            settings.path, dtype=loaded_dtype, trust_remote_code=settings.trust_remote_code, **dequantize
-        )
+        widen_from = _stored_half_dtype(settings) if sharded and loaded_dtype == torch.float32 else None
+        with sharded_loading.keeping_local_rows(device, widen_from) if sharded else nullcontext():
+            model = auto_model_class(config).from_pretrained(
+                settings.path, dtype=loaded_dtype, trust_remote_code=settings.trust_remote_code, **dequantize
+            )
         if dequantize:
             _finish_dequantizing(model, dtype)
         tokenizer = _build_tokenizer(settings, options, config, model.generation_config)
+    if sharded:  # The rows are on the device already, and the next check may run the model.
+        model.to(device)
     token_ids = vocabulary.untrained_template_tokens(model, tokenizer) if settings.lora else []
     if token_ids:
         names = ", ".join(tokenizer.decode([token_id]) for token_id in token_ids)
@@ -49,8 +59,11 @@ def load_language_policy(
     adapter = _set_trainable_parameters(model, settings, options.freeze_vision or not tokenizer.processor, token_ids)
     for parameter in model.parameters():
         if not parameter.requires_grad:
-            parameter.data = parameter.data.to(dtype)
-    _check_weights_fit(model, settings, device)
+            sharded_loading.cast(parameter, dtype)
+        elif sharded:  # FSDP keeps the weights that train in float32.
+            sharded_loading.cast(parameter, torch.float32)
+    if not sharded:
+        _check_weights_fit(model, settings, device)
     return LanguagePolicy(model.to(device), tokenizer, settings.max_model_len, options.share_prefixes, dtype, adapter)
 
 
@@ -109,7 +122,17 @@ def _finish_dequantizing(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """transformers 5.19 leaves MXFP4 experts in bfloat16, and corrupts a save by trying to quantize again."""
     model._weight_conversions = None
     for parameter in model.parameters():
-        parameter.data = parameter.data.to(dtype)
+        sharded_loading.cast(parameter, dtype)
+
+
+def _stored_half_dtype(settings: ModelConfig) -> torch.dtype | None:
+    """Return the 16-bit dtype in which all the model's matrices are stored, if any. Its config may be wrong."""
+    dtypes = set()
+    for path in Path(cached_file(settings.path, "config.json")).parent.glob("model*.safetensors"):
+        with safetensors.safe_open(path, "pt") as file:
+            entries = map(file.get_slice, file.keys())
+            dtypes |= {entry.get_dtype() for entry in entries if len(entry.get_shape()) > 1}
+    return {("BF16",): torch.bfloat16, ("F16",): torch.float16}.get(tuple(dtypes))
 
 
 def _check_weights_fit(model: PreTrainedModel, settings: ModelConfig, device: torch.device) -> None:

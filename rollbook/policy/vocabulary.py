@@ -69,8 +69,9 @@ def _can_write(
     if not twins:  # The token's row is zero.
         return False
     rivals = [twin for twin in twins if not {token_id, twin} <= tokenizer.eos_ids]
+    input_ids = torch.tensor([tokenizer.encode(conversation)], device=model.device)
     with parity.in_float32(model):
-        logits = model(input_ids=torch.tensor([tokenizer.encode(conversation)]), use_cache=False).logits[0]
+        logits = model(input_ids=input_ids, use_cache=False).logits[0]
     return bool(((logits[:, rivals] - logits[:, [token_id]]).abs().amax(0) > TRAINED_LOGIT_GAP).all())
 
 

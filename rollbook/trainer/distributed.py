@@ -12,15 +12,18 @@ import torch
 
 from rollbook import plugins
 from rollbook.config import Config
+from rollbook.config.schema import TrainerConfig
 from rollbook.coordinator import base_weights
 from rollbook.errors import ConfigError, RollbookError
 from rollbook.experience import Group
-from rollbook.policy import devices
+from rollbook.policy import devices, sharded_loading
+from rollbook.policy.base import Policy
 from rollbook.policy.cpu.malloc import keep_freed_memory
-from rollbook.policy.loader import choose_device, compute_dtype, load_policy, load_teacher
-from rollbook.policy.state_dict import Tensors, copy_into, trainable_state_dict
+from rollbook.policy.export import write_model
+from rollbook.policy.loader import choose_device, load_policy, load_teacher
+from rollbook.policy.state_dict import Tensors, trainable_state_dict
 from rollbook.sync.colocation import TrainerGpuLock
-from rollbook.sync.weights import CPU
+from rollbook.sync.weights import NamedTensors
 from rollbook.trainer import memory
 from rollbook.trainer.algorithms.opd import OPD
 from rollbook.trainer.dist_context import DistContext, full_tensor
@@ -51,7 +54,7 @@ class DistributedLearner:
         # Loading and compiling take long, so they overlap with the explorer's start if there is memory for both.
         both_fit = budget and budget.starts_beside_explorer and devices.available_bytes(self.device) >= budget.available
         with contextlib.nullcontext() if both_fit else self._gpu_lock.take():
-            self._dist.broadcast_object("load")
+            self._dist.broadcast_object(config)
             self._learner = make_learner(config, self._dist, budget)
             self.call_all(_free_memory, self._engine_bytes)
         if self._dist.is_sharded:
@@ -75,6 +78,10 @@ class DistributedLearner:
     def evaluate(self, groups: Sequence[Group]) -> dict[str, float]:
         return self.call_on_gpu(Learner.evaluate, groups)
 
+    def reconfigure(self, trainer: TrainerConfig) -> None:
+        """Train later steps with these settings, on every rank."""
+        self.call_all(Learner.reconfigure, trainer)
+
     def call_all(self, function: Callable[..., T], *args: object) -> T:
         """Call `function(learner, *args)` on every rank, and return rank 0's result. The function must be picklable."""
         self._dist.broadcast_object((function, args))
@@ -96,15 +103,19 @@ class DistributedLearner:
 
     def weights(self) -> Tensors:
         """Return the unsharded weights in the compute precision. With one rank, these are the model's live tensors."""
-        return self.call_all(_gather_weights, self.policy.dtype)
+        return {name: tensor.cpu() if self._dist.is_sharded else tensor for name, tensor in self.stream_weights()}
+
+    def stream_weights(self) -> NamedTensors:
+        """Yield the same weights one at a time, on the device. Read all of them, since every rank takes part."""
+        self._dist.broadcast_object((_help_gather_weights, ()))
+        return _gather_weights(self._learner)
 
     def save(self, folder: Path) -> None:
-        """Write the final model from the unrounded weights. Saving may modify the policy, so it must come last."""
-        policy = self.policy
-        if self._dist.is_sharded or self._learner.has_masters:
-            policy = load_policy(_with_dtype(self._config, torch.float32), CPU)
-            copy_into(policy.module, self.call_all(_gather_weights, torch.float32))
-        policy.save(folder)
+        """Write the final model, in the compute precision. Saving may modify the policy, so it must come last."""
+        if self._dist.is_sharded:
+            write_model(self._config, self.policy.dtype, self.weights(), folder)
+        else:
+            self.policy.save(folder)
 
 
 def worker_loop(config: Config) -> None:
@@ -112,39 +123,36 @@ def worker_loop(config: Config) -> None:
     dist = DistContext.from_environment(config.trainer.device)
     for signal_number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signal_number, signal.SIG_IGN)
-    _next_command(dist)  # Rank 0 says when the GPUs are free to load the model.
-    learner = make_learner(config, dist)
-    while command := _next_command(dist):
-        function, args = command
+    learner = make_learner(cast(Config, _next_message(dist)), dist)  # Rank 0 sends its config once the GPUs are free.
+    while command := _next_message(dist):
+        function, args = cast(Command, command)
         with contextlib.suppress(NonFiniteError):  # Rank 0 has raised it too, and handles it.
             function(learner, *args)
     dist.close()
 
 
 def make_learner(config: Config, dist: DistContext, budget: memory.Budget | None = None) -> Learner:
-    """Load this rank's models. A language model that will be sharded loads on the CPU, as it may not fit one GPU."""
+    """Load this rank's models. Of a language model that will be sharded, it reads only its rows."""
     device = dist.device
-    if dist.is_sharded and plugins.split("policy", config.model.policy)[0] == "language":
-        config = _with_dtype(config, compute_dtype(config.model, device))
-        device = CPU
+    sharded = dist.is_sharded and plugins.split("policy", config.model.policy)[0] == "language"
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Compiled kernels are built for the current device.
     if budget:
         budget = replace(budget, available=min(budget.available, devices.available_bytes(device)))
-    policy = load_policy(config, device)
+    policy = load_policy(config, device, sharded)
     algorithm = plugins.build("algorithm", config.trainer.algorithm)
-    teacher = None
+    reference: Policy | None = None
     if isinstance(algorithm, OPD):
-        teacher = load_teacher(config, algorithm.teacher, cast("LanguagePolicy", policy))
-    learner = Learner(policy, algorithm, config.trainer, config.seed, teacher, dist, budget)
+        reference = load_teacher(config, algorithm.teacher, cast("LanguagePolicy", policy), sharded)
+    elif sharded and algorithm.needs_reference:  # The learner cannot copy a policy that is spread over the ranks.
+        reference = load_policy(config, device, sharded)
+    if sharded and reference:
+        for parameter in reference.module.requires_grad_(False).parameters():
+            sharded_loading.cast(parameter, reference.dtype)
+    learner = Learner(policy, algorithm, config.trainer, config.seed, reference, dist, budget)
     if dist.device.type == "cpu":
         keep_freed_memory()
     return learner
-
-
-def _with_dtype(config: Config, dtype: torch.dtype) -> Config:
-    model = config.model.model_copy(update={"dtype": str(dtype).removeprefix("torch.")})
-    return config.model_copy(update={"model": model})
 
 
 def _check_base_weights(learner: Learner, config: Config) -> None:
@@ -154,22 +162,21 @@ def _check_base_weights(learner: Learner, config: Config) -> None:
         raise ConfigError(f"The trainer's ranks have loaded different weights for one model: {fingerprints}.")
 
 
-def _next_command(dist: DistContext) -> Command | None:
+def _next_message(dist: DistContext) -> Config | Command | None:
     with contextlib.suppress(RuntimeError):
         return dist.broadcast_object(None)
     raise Rank0Lost(f"The trainer's rank {dist.rank} is stopping, because another rank has ended.")
 
 
-def _gather_weights(learner: Learner, dtype: torch.dtype) -> Tensors:
-    """Return the unsharded trainable weights on rank 0. They are rounded to `dtype`, unless that is float32."""
-    rounds = dtype != torch.float32
-    state_dict = trainable_state_dict(learner.policy.module) if rounds else learner.full_precision_weights()
-    weights = {}
-    for name, tensor in state_dict.items():
-        unsharded = full_tensor(tensor.detach().to(dtype if rounds and tensor.requires_grad else tensor.dtype))
-        if learner.dist.rank == 0:
-            weights[name] = unsharded.cpu() if learner.dist.is_sharded else unsharded
-    return weights
+def _gather_weights(learner: Learner) -> NamedTensors:
+    """Yield the unsharded trainable weights, rounded to the compute precision."""
+    for name, tensor in trainable_state_dict(learner.policy.module).items():
+        yield name, full_tensor(tensor.detach().to(learner.policy.dtype if tensor.requires_grad else tensor.dtype))
+
+
+def _help_gather_weights(learner: Learner) -> None:
+    for _ in _gather_weights(learner):
+        pass
 
 
 def _free_memory(learner: Learner, required_bytes: float) -> None:

@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from rollbook.experience import Experience
+from rollbook.policy import sharded_loading
 from rollbook.policy.base import Policy, PolicyOutput, is_language_model
 from rollbook.trainer.dist_context import DistContext
 
@@ -22,6 +23,7 @@ def shard_policy(policy: Policy, dist: DistContext) -> None:
     layers = policy.layers() if is_language_model(policy) else []
     root = _Root(policy.module, layers)
     for unit in (*layers, root):
+        sharded_loading.fill(unit)  # FSDP shards whole weights, so one unit at a time is whole for a moment.
         shard(unit, dist, policy.dtype)
     score = policy.score
 
@@ -42,11 +44,11 @@ def shard(module: torch.nn.Module, dist: DistContext, dtype: torch.dtype = torch
     unit.set_force_sum_reduction_for_comms(True)
 
 
-def shard_like(tensor: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    """Return this rank's rows of a tensor that every rank has, if `target` is sharded, or else the whole tensor."""
-    if not isinstance(target, DTensor):
-        return tensor
-    return distribute_tensor(tensor, target.device_mesh, target.placements, src_data_rank=None)
+def shard_like(rows: torch.Tensor, target: torch.Tensor) -> DTensor:
+    """Return a tensor that is sharded like `target`, and of which this rank holds `rows`."""
+    assert isinstance(target, DTensor)
+    rows = rows.to(target.device)
+    return DTensor.from_local(rows, target.device_mesh, target.placements, shape=target.shape, stride=target.stride())
 
 
 class _Root(torch.nn.Module):

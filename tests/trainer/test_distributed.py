@@ -11,6 +11,8 @@ from rollbook import Group, media, plugins
 from rollbook.config.schema import LoraConfig, ModelConfig, TrainerConfig
 from rollbook.launcher.local import free_port, torchrun_variables
 from rollbook.policy import GamePolicyConfig, LanguagePolicyConfig, prefix_tree
+from rollbook.policy.pretrained import load_language_policy
+from rollbook.policy.sharded_loading import is_placeholder
 from rollbook.trainer.dist_context import DistContext, full_tensor
 from rollbook.trainer.learner import Learner, NonFiniteError
 from tests import tiny
@@ -67,6 +69,7 @@ CASES = {
         "model": {"lora": LoraConfig(rank=2)},
         "trainer": {"router_loss_coef": 1.0, "micro_batch_tokens": 60},
     },
+    "a file of 16 bits, computed in 32": {"folder": "half"},
     "bfloat16": {"model": {"dtype": "bfloat16"}},
     "bfloat16 with lora": {"algorithm": {"name": "grpo", "kl_coef": 0.1}, "model": {"dtype": "bfloat16", "lora": {}}},
     "a loss that is not finite": {"algorithm": {"name": f"{PLUGINS}:PoisonedGRPO", "poisoned": ["2"]}},
@@ -78,11 +81,17 @@ def two_steps(case, folders, dist):
     options = case.get("policy", LanguagePolicyConfig())
     path = None if isinstance(options, GamePolicyConfig) else str(folders[case.get("folder", "text")])
     torch.manual_seed(0)
-    policy = options.load(
-        ModelConfig(path=path, policy="game" if path is None else "language", **case.get("model", {})), CPU
-    )
-    algorithm = plugins.build("algorithm", case.get("algorithm", "grpo"))
-    learner = Learner(policy, algorithm, TrainerConfig(learning_rate=0.05, **case.get("trainer", {})), dist=dist)
+    model = ModelConfig(path=path, policy="game" if path is None else "language", **case.get("model", {}))
+    algorithm, reference = plugins.build("algorithm", case.get("algorithm", "grpo")), None
+    if dist.is_sharded and path:
+        policy = load_language_policy(model, options, CPU, sharded=True)
+        matrices = [parameter for parameter in policy.layers()[0].parameters() if parameter.dim() > 1]
+        assert sum(map(is_placeholder, matrices)) >= 4
+        reference = load_language_policy(model, options, CPU, sharded=True) if algorithm.needs_reference else None
+    else:
+        policy = options.load(model, CPU)
+    config = TrainerConfig(learning_rate=0.05, **case.get("trainer", {}))
+    learner = Learner(policy, algorithm, config, teacher=reference, dist=dist)
     learner.optimizer = torch.optim.SGD([{"params": group["params"]} for group in learner.optimizer.param_groups])
     batch = case["batch"](policy) if "batch" in case else groups()
     before = all_weights(learner)
@@ -92,6 +101,7 @@ def two_steps(case, folders, dist):
     except NonFiniteError:
         return "not finite"
     metrics = {name: value for name, value in result.metrics.items() if not name.startswith("time/")}
+    metrics["shares_prefixes"] = getattr(policy, "shares_prefixes", False)
     return metrics, result.advantages, {name: weight - before[name] for name, weight in all_weights(learner).items()}
 
 
@@ -112,6 +122,7 @@ def as_rank(variables, folders, results):
 def folders(tiny_model, tmp_path_factory):
     return {
         "text": tiny_model,
+        "half": checkpoints.save(tiny.model("gemma3_mixed").bfloat16(), tmp_path_factory.mktemp("half")),
         "hybrid": checkpoints.save_qwen3_5(tmp_path_factory.mktemp("hybrid")),
         "sinks": checkpoints.save(families.model("gpt_oss"), tmp_path_factory.mktemp("sinks")),
         "vlm": tiny_vlm.save("idefics3", tmp_path_factory.mktemp("vlm")),
@@ -155,7 +166,7 @@ def test_ranks_get_as_many_micro_batches_and_nearly_as_many_tokens(size, max_tok
     contexts = [rng.integers(len(tiny.TOKENS), 10**6, size=length) for length in rng.integers(5, 100, size=100)]
     split = functools.partial(prefix_tree.split_by_tree_nodes, contexts)
     micro_batches = DistContext(world_size=size).balance_tokens(split, max_tokens)
-    shards = [DistContext(rank, size).shard(micro_batches) for rank in range(size)]
+    shards = DistContext(world_size=size).shards(micro_batches)
     assert sorted(position for shard in shards for positions in shard for position in positions) == list(range(100))
     assert len(set(map(len, shards))) == 1
     tokens = [[sum(len(contexts[position]) for position in positions) for positions in shard] for shard in shards]

@@ -1,0 +1,34 @@
+"""Measure the host memory that this process may still use. Slurm and containers limit it below the machine's."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_MEMBERSHIPS = Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
+# By controller, which is unnamed in cgroups v2: the limit's file, and the statistics of what cannot be reclaimed.
+_CONTROLLERS = {
+    "": ("memory.max", ("anon", "shmem")),
+    "memory": ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
+}
+
+
+def available_bytes() -> int:
+    return min([psutil.virtual_memory().available, *_cgroup_headrooms()])
+
+
+def _cgroup_headrooms() -> Iterator[int]:
+    """Yield the bytes that remain below each memory limit, of this process's cgroup and of its ancestors."""
+    for line in _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if controller not in _CONTROLLERS:
+            continue
+        limit_file, used_names = _CONTROLLERS[controller]
+        cgroup = Path(path.lstrip("/"))
+        for ancestor in (cgroup, *cgroup.parents):
+            folder = _CGROUPS / controller / ancestor
+            with contextlib.suppress(OSError, ValueError):  # A cgroup without a limit has no such file, or says "max".
+                statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield int((folder / limit_file).read_text()) - sum(int(statistics.get(name, 0)) for name in used_names)
