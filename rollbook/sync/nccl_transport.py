@@ -1,242 +1,262 @@
-"""The `nccl` transport: weights are broadcast in buckets, by NCCL between different GPUs and otherwise by gloo.
+"""The trainer's end of the `nccl` transport. `nccl_receiver` is the end in each worker of an engine.
 
-The trainer keeps a CPU copy of each version that may still be requested, and sends it from threads. It forms a separate
-process group, called a link, with the workers of each engine. So an engine can join at any time, and its death breaks
-no other link.
+The trainer keeps a snapshot of each version that may still be requested. Workers that ask for a version at about the
+same time are served together, so that it leaves the trainer only once:
+
+- Those on other GPUs get one NCCL broadcast. Only `Sender.broadcast` uses NCCL, and the trainer calls it on its main
+  thread between two steps, so it cannot overlap with FSDP's collectives.
+- All others form a chain over TCP, in which each passes the bytes on as they arrive. Threads feed these chains while
+  training goes on, so an explorer can join at any time.
+
+When a member of either kind dies, the others ask again, for the buckets that they still lack.
 """
 
 import contextlib
-import json
 import logging
-import math
-import os
 import socket
 import threading
 import time
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from datetime import timedelta
-from typing import Any, NamedTuple, cast
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from rollbook.errors import first_line
-from rollbook.policy.checksum import Checksum, as_bytes, checksum
-from rollbook.policy.state_dict import Tensors, WeightLoadError
-from rollbook.sync import rendezvous
+from rollbook.sync import connections, nccl_group, rendezvous
+from rollbook.sync.buckets import Slot, Snapshot, take_snapshot
+from rollbook.sync.connections import Connection
 
 log = logging.getLogger(__name__)
 
-BUCKET_BYTES = 2**27  # A larger tensor gets a bucket to itself.
-TIMEOUT = timedelta(seconds=60)  # for one bucket, and for a link's members to connect
-_REQUESTS = "requests"  # the queue, in the trainer's store, through which engines ask for versions
-_ALIGNMENT = 16  # bytes
-
-_open_link: dict[tuple[str, str], "_Link"] = {}  # a receiving process's only link, by address and name
-_environ_lock = threading.Lock()
-
-
-class _Slot(NamedTuple):
-    """One tensor's place in a bucket, as a range of bytes."""
-
-    name: str
-    dtype: str
-    shape: list[int]
-    start: int
-    end: int
+MAX_GATHER_SECONDS = 2.0  # the longest wait for other explorers to ask for a version too
+GATHER_BYTES_PER_SECOND = 1e8  # The wait is shorter if sending a second copy at this rate would be quicker.
+MAX_NCCL_FAILURES = 3  # After this many in a row, the trainer uses only TCP.
+FREE_GPU_SHARE = 0.2  # A snapshot leaves this much of the GPU free, beyond what the last step needed.
 
 
 @dataclass(frozen=True)
-class _Bucket:
-    data: torch.Tensor
-    layout: list[_Slot]
+class Request:
+    """A worker's first message."""
+
+    version: int
+    explorer_id: str
+    workers: int  # how many workers that explorer has, all of which will ask
+    gpu: str | None
+    group_id: str | None  # the NCCL group that the worker still has from an earlier version
+    relay_port: int | None  # where the next member of a chain can connect; with None, the worker is served alone
+    start: int = 0  # the first bucket that it lacks
+    is_retry: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The trainer's answer: what it will send, and by which way."""
+
+    layouts: list[list[Slot]]
+    checksum: str
+    start: int  # the first bucket that is sent
+    upstream: str | None = None  # in a chain, the address of the member before this one
+    has_downstream: bool = False
+    group_id: str | None = None  # for NCCL
+    rank: int = 0
+    group_size: int = 0
+
+
+class _Member(NamedTuple):
+    connection: Connection
+    request: Request
 
 
 class Sender:
-    """The trainer's end of the transport. It serves requests for versions at `address`."""
+    """Serves versions at `address`, to workers that have `key`. With a CPU as its `device`, it uses no GPU at all."""
 
-    def __init__(self, host: str, device: torch.device) -> None:
-        self._store = cast(Any, rendezvous.serve_store(host, 0, TIMEOUT))  # torch's type stubs lack `clone`.
-        self.address = f"{host}:{self._store.port}"
-        self._device = device
-        self._versions: dict[int, list[_Bucket]] = {}
-        self._checksums: dict[int, str] = {}
-        self._links: dict[str, _Link] = {}  # by explorer id, which is the first part of a link's name
-        self._gpu_lock = threading.Lock()  # NCCL may deadlock if two threads use it on one GPU at once.
-        self._sending: list[threading.Thread] = []
-        self._accepting = threading.Thread(target=self._accept, args=(self._store.clone(),), daemon=True)
-        self._accepting.start()
+    def __init__(self, host: str, device: torch.device, secret: str) -> None:
+        self._listener = rendezvous.listen(host, 0)
+        self.address = f"{host}:{self._listener.getsockname()[1]}"
+        self.key = connections.key_for(secret, self.address)
+        self._device, self._gpu = device, nccl_group.gpu_id(device)
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # for the threads' copies
+        self._group: nccl_group.NcclGroup | None = None
+        self._nccl_failures = 0
+        self._threads: list[threading.Thread] = []
+        self._closing = threading.Event()
+        self._changed = threading.Condition()  # It guards the attributes below.
+        self._versions: dict[int, Snapshot] = {}
+        self._explorer_ids: set[str] = set()
+        self._served: dict[int, set[str]] = {}  # by version, the explorers that nobody waits for any more
+        self._waiting: dict[int, list[_Member]] = defaultdict(list)
+        self._reserved: int | None = None  # the version whose requests wait for `broadcast`
+        self._start_thread(self._accept)
 
-    def offer(self, version: int, tensors: Tensors) -> str:
-        """Copy the tensors so that engines can request them as `version`, and return their checksum."""
-        self._checksums[version] = checksum(tensors)
-        self._versions[version] = list(_pack(tensors))
-        return self._checksums[version]
+    def offer(self, version: int, tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
+        """Copy the tensors as `version`, and return their checksum. Once it is announced, call `broadcast`."""
+        snapshot = take_snapshot(tensors, self._device, self._spare_device_bytes())
+        with self._changed:
+            self._versions[version], self._served[version] = snapshot, set()
+            if self._gpu and self._nccl_failures < MAX_NCCL_FAILURES:
+                self._reserved = version
+        return snapshot.checksum
 
     def keep(self, versions: Collection[int], explorer_ids: Collection[str]) -> None:
-        """Free every version and every explorer's link except these."""
-        for version in self._versions.keys() - versions:
-            del self._versions[version], self._checksums[version]
-        for explorer_id in set(self._links) - set(explorer_ids):
-            self._links.pop(explorer_id, None)
+        """Free every version except these, and note which explorers are alive to ask for one."""
+        with self._changed:
+            for version in self._versions.keys() - versions:
+                del self._versions[version], self._served[version]
+            self._explorer_ids = set(explorer_ids)
+            self._changed.notify_all()
+
+    def broadcast(self) -> None:
+        """Send the version just offered by NCCL, to the workers on other GPUs that ask for it in time."""
+        if self._reserved is None:
+            return
+        snapshot, members = self._gather(self._reserved)
+        by_gpu = {member.request.gpu: member for member in members if member.request.gpu not in (None, self._gpu)}
+        on_gpus = list(by_gpu.values())[: nccl_group.MAX_SIZE - 1]  # NCCL refuses two ranks on one GPU.
+        if others := [member for member in members if member not in on_gpus]:
+            self._start_thread(self._send_by_chain, snapshot, others)
+        if not on_gpus:
+            return
+        try:
+            self._send_by_nccl(snapshot, on_gpus)
+            self._nccl_failures = 0
+        except (RuntimeError, OSError) as error:
+            self._drop_group()
+            self._nccl_failures += 1
+            affected = "This version goes" if self._nccl_failures < MAX_NCCL_FAILURES else "From now on, weights go"
+            log.warning("The NCCL broadcast failed (%s). %s by TCP.", first_line(error), affected)
+        finally:
+            for member in on_gpus:
+                member.connection.close()
 
     def close(self) -> None:
         """Stop accepting requests, and give the transfers in progress five seconds to finish."""
-        self._store.queue_push(_REQUESTS, "null")
-        self._accepting.join()
+        self._closing.set()
+        with contextlib.suppress(OSError):
+            socket.create_connection(self._listener.getsockname(), 1).close()  # This wakes the accepting thread.
         deadline = time.monotonic() + 5
-        for thread in self._sending:
+        for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
+        self._listener.close()
+        self._drop_group()
 
-    def _accept(self, store: Any) -> None:
-        store.set_timeout(timedelta(days=1))  # torch prints a warning at every timeout.
-        while True:
-            with contextlib.suppress(dist.DistStoreError):  # No request came before the timeout.
-                if (request := json.loads(store.queue_pop(_REQUESTS))) is None:
+    def _spare_device_bytes(self) -> int:
+        """Return how much of a snapshot may stay on the GPU.
+
+        torch's cache still holds the memory of the last step, so what is free now is free at a step's peak too. The
+        first version may come before any step, so it goes to the host.
+        """
+        if self._device.type != "cuda" or not self._versions:
+            return 0
+        free, total = torch.cuda.mem_get_info(self._device)
+        return int(free - FREE_GPU_SHARE * total)
+
+    def _start_thread(self, function: Callable[..., None], *args: object) -> None:
+        thread = threading.Thread(target=function, args=args, daemon=True)
+        with self._changed:
+            thread.start()
+            self._threads = [running for running in (*self._threads, thread) if running.is_alive()]
+
+    def _accept(self) -> None:
+        while not self._closing.is_set():
+            try:
+                self._start_thread(self._admit, self._listener.accept()[0])
+            except (OSError, RuntimeError):  # The process may be short of file descriptors or threads for a moment.
+                self._closing.wait(0.1)
+
+    def _admit(self, stream: socket.socket) -> None:
+        """Read a request. The thread of the first to ask for a version waits for the others, and serves them all."""
+        try:
+            connection = Connection(stream, self.key, is_server=True)
+            request = Request(**connection.receive())
+        except OSError as error:
+            stream.close()
+            log.debug("A connection to the weights port was dropped: %s", error)
+            return
+        member = _Member(connection, request)
+        with self._changed:
+            snapshot, members = self._versions.get(request.version), [member]
+            if snapshot and request.relay_port:
+                self._waiting[request.version].append(member)
+                self._changed.notify_all()
+                if len(self._waiting[request.version]) > 1 or request.version == self._reserved:
                     return
-                sender = threading.Thread(target=self._send, args=(store.clone(),), kwargs=request, daemon=True)
-                sender.start()
-                self._sending = [thread for thread in (*self._sending, sender) if thread.is_alive()]
-
-    def _send(self, store: dist.Store, name: str, is_new: bool, workers: int, version: int) -> None:
-        """Answer one request: tell each of the engine's workers the buckets' layouts, and broadcast the buckets."""
-        store.set_timeout(TIMEOUT)
-        explorer_id = name.partition("/")[0]
-        offered_checksum = self._checksums.get(version)
-        buckets = self._versions.get(version)
-        link = self._links.pop(explorer_id, None)
-        try:
-            if is_new:
-                link = _Link(store, name, self._device, 0, 1 + workers)
-            layouts = None  # This tells the workers that the version cannot be sent.
-            if buckets is not None and link is not None:
-                layouts = [(len(bucket.data), bucket.layout) for bucket in buckets]
-            for rank in range(1, 1 + workers):
-                store.queue_push(f"{name}/layouts/{rank}", json.dumps([layouts, offered_checksum]))
-            if buckets is not None and link is not None:
-                self._links[explorer_id] = link  # The next request may come as soon as the last bucket arrives.
-                with self._gpu_lock if link.device.type == "cuda" else contextlib.nullcontext():
-                    for bucket in buckets:
-                        link.broadcast(bucket.data)
-        except (RuntimeError, OSError) as error:
-            log.warning("Weight version %d did not reach an explorer: %s", version, first_line(error))
-
-
-def receive(
-    address: str,
-    link_name: str,
-    version: int,
-    announced_checksum: str | None,
-    device: torch.device,
-    rank: int,
-    world_size: int,
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield a version's tensors as they arrive at one of an engine's `world_size` workers.
-
-    Do not generate with them before the iteration has ended, because only then is the checksum verified. Without an
-    announced checksum, the sender's is used. The link is kept for the next call. After a failure, pass a new name.
-    """
-    received = Checksum()
-    link = _open_link.pop((address, link_name), None)
-    _open_link.clear()
-    try:
-        store = link.store if link else _connect(address)
-        if rank == 0:
-            request = {"name": link_name, "is_new": link is None, "workers": world_size, "version": version}
-            store.queue_push(_REQUESTS, json.dumps(request))
-        link = link or _Link(store, link_name, device, 1 + rank, 1 + world_size)
-        layouts, offered_checksum = json.loads(store.queue_pop(f"{link_name}/layouts/{1 + rank}"))
-        if layouts is None:
-            raise ConnectionError("it no longer holds that version, or the connection was reset")
-        for size, layout in layouts:
-            data = link.broadcast(torch.empty(size, dtype=torch.uint8, device=link.device))
-            for name, dtype, shape, start, end in layout:
-                tensor = data[start:end].view(getattr(torch, dtype)).view(shape)
-                received.add(name, tensor)
-                yield name, tensor
-    except (RuntimeError, OSError) as error:
-        cause = first_line(error)
-        raise WeightLoadError(f"the trainer at {address} did not send version {version}: {cause}") from error
-    if received.value() != (announced_checksum or offered_checksum):
-        raise WeightLoadError(f"the checksum of version {version} from the trainer at {address} does not match")
-    _open_link[address, link_name] = link
-
-
-class _Link:
-    """A process group of the trainer, which is rank 0, and the workers of one engine."""
-
-    def __init__(self, store: Any, name: str, device: torch.device, rank: int, size: int) -> None:
-        self.store = store
-        link_store = dist.PrefixStore(name, store)
-        gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
-        link_store.set(f"gpu/{rank}", gpu)
-        gpus = link_store.multi_get([f"gpu/{member}" for member in range(size)])
-        if all(gpus) and len(set(gpus)) == size:  # NCCL refuses two ranks on one GPU.
-            self.device = device
-            self._group = _nccl_group(link_store, rank, size, store.host)
+                _, members = self._gather(request.version)
+        if snapshot:
+            self._send_by_chain(snapshot, members)
         else:
-            self.device = torch.device("cpu")
-            self._group = _gloo_group(link_store, rank, size, rendezvous.local_address(store.host))
-        self._stream = torch.cuda.Stream(device) if self.device.type == "cuda" else None  # It overlaps with training.
+            with contextlib.suppress(OSError), contextlib.closing(connection):
+                connection.send(None)
 
-    def broadcast(self, data: torch.Tensor) -> torch.Tensor:
-        if self._stream and data.is_cuda:  # Work on a receiver's own stream may have only just freed this memory.
-            self._stream.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-            data = data.to(self.device)
-            work = self._group.broadcast(data, 0)
-            deadline = time.monotonic() + TIMEOUT.total_seconds()
-            while not work.is_completed():  # NCCL's `wait` would neither block nor time out.
-                if time.monotonic() > deadline:
-                    self._group.abort()
-                    raise TimeoutError(f"the other end was silent for {TIMEOUT.total_seconds():.0f} s")
-                time.sleep(0.001)
-            work.wait()
-        return data
+    def _gather(self, version: int) -> tuple[Snapshot, list[_Member]]:
+        """Wait briefly until every explorer that lacks the version has asked for it, and take their requests."""
 
+        def all_have_asked() -> bool:
+            requests = [member.request for member in self._waiting[version]]
+            counts = Counter(request.explorer_id for request in requests)
+            awaited = self._explorer_ids - self._served.get(version, set())
+            is_complete = all(counts[request.explorer_id] >= request.workers for request in requests)
+            # After a failure, nobody knows which members are still alive to ask again.
+            return is_complete and awaited <= counts.keys() and not any(request.is_retry for request in requests)
 
-def _gloo_group(store: dist.Store, rank: int, size: int, host: str) -> Any:
-    gloo: Any = dist.ProcessGroupGloo
-    options = gloo._Options()
-    options._devices = [gloo.create_device(hostname=host)]
-    options._timeout = TIMEOUT
-    return gloo(store, rank, size, options)
+        with self._changed:
+            snapshot = self._versions[version]
+            self._changed.wait_for(all_have_asked, min(MAX_GATHER_SECONDS, snapshot.nbytes / GATHER_BYTES_PER_SECOND))
+            members = self._waiting.pop(version, [])
+            self._served.get(version, set()).update(member.request.explorer_id for member in members)
+            if version == self._reserved:
+                self._reserved = None
+        # Workers on one machine become neighbours, so that the machine's link carries one copy each way.
+        return snapshot, sorted(members, key=lambda member: (member.connection.peer_host, member.request.gpu or ""))
 
-
-def _nccl_group(store: dist.Store, rank: int, size: int, host: str) -> Any:
-    """Create an NCCL group that is only cleaned up when it fails. By default, torch would end the whole process."""
-    rendezvous.prepare_nccl(host)
-    options = dist.ProcessGroupNCCL.Options()
-    options._timeout = 2 * TIMEOUT
-    variable = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-    with _environ_lock:
-        previous = os.environ.get(variable, "3")
-        os.environ[variable] = "2"
+    def _send_by_chain(self, snapshot: Snapshot, members: Sequence[_Member]) -> None:
+        """Tell each member who comes before it, and send the buckets to the first."""
+        plan = _plan_for(snapshot, members)
         try:
-            return dist.ProcessGroupNCCL(store, rank, size, options)
+            for member in members:
+                member.connection.send(asdict(replace(plan, has_downstream=member is not members[-1])))
+                plan = replace(plan, upstream=f"{member.connection.peer_host}:{member.request.relay_port}")
+            for bucket in snapshot.buckets[plan.start :]:
+                members[0].connection.write(self._on_host(bucket.data).numpy().data)
+        except (RuntimeError, OSError) as error:
+            log.warning("A transfer of the weights broke off, and its explorers can ask again: %s", first_line(error))
         finally:
-            os.environ[variable] = previous
+            for member in members:
+                member.connection.close()
+
+    def _on_host(self, data: torch.Tensor) -> torch.Tensor:
+        if data.is_cpu:
+            return data
+        with torch.cuda.stream(self._stream):  # On the default stream, the copy would wait for the step's kernels.
+            return torch.empty(len(data), dtype=torch.uint8, pin_memory=True).copy_(data)
+
+    def _send_by_nccl(self, snapshot: Snapshot, members: Sequence[_Member]) -> None:
+        """Broadcast the buckets. The communicator is kept for as long as the same workers ask for each version."""
+        peers, size = [member.connection for member in members], 1 + len(members)
+        group = self._group
+        if not group or group.size != size or any(member.request.group_id != group.id for member in members):
+            self._drop_group()
+            self._group = nccl_group.NcclGroup(uuid.uuid4().hex, 0, size, self._device, peers[0].local_host)
+        assert self._group
+        plan = replace(_plan_for(snapshot, members), group_id=self._group.id, group_size=size)
+        for rank, peer in enumerate(peers, 1):
+            peer.set_timeout(nccl_group.TIMEOUT_SECONDS)
+            peer.send(asdict(replace(plan, rank=rank)))
+        if self._group is not group:
+            self._group.connect(peers)
+        for bucket in snapshot.buckets[plan.start :]:
+            self._group.broadcast(bucket.data.to(self._device, non_blocking=True), peers)
+        for peer in peers:  # A worker that is still receiving would take a closed connection for a failure.
+            peer.receive()
+
+    def _drop_group(self) -> None:
+        group, self._group = self._group, None
+        if group:
+            group.abort()
 
 
-def _connect(address: str) -> dist.Store:
-    host, _, port = address.rpartition(":")
-    socket.create_connection((host, int(port)), 10).close()  # This fails fast. The store would retry until its timeout.
-    return dist.TCPStore(host, int(port), timeout=TIMEOUT)
-
-
-def _pack(tensors: Tensors) -> Iterator[_Bucket]:
-    layouts: list[list[_Slot]] = []
-    start = 0
-    for name, tensor in tensors.items():
-        if not layouts or start + tensor.nbytes > BUCKET_BYTES:
-            layouts.append([])
-            start = 0
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        layouts[-1].append(_Slot(name, dtype, list(tensor.shape), start, start + tensor.nbytes))
-        start += math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT
-    for layout in layouts:
-        data = torch.empty(layout[-1].end, dtype=torch.uint8)
-        for slot in layout:
-            data[slot.start : slot.end] = as_bytes(tensors[slot.name])
-        yield _Bucket(data, layout)
+def _plan_for(snapshot: Snapshot, members: Sequence[_Member]) -> Plan:
+    layouts = [bucket.layout for bucket in snapshot.buckets]
+    return Plan(layouts, snapshot.checksum, min(member.request.start for member in members))

@@ -15,8 +15,9 @@ from rollbook.coordinator.workers import Worker, remove_dead
 from rollbook.errors import StorageError, first_line
 from rollbook.policy.checksum import checksum_matches
 from rollbook.policy.state_dict import Tensors, WeightLoadError, read_tensors
-from rollbook.sync import ipc_transport, methods, nccl_transport
+from rollbook.sync import colocation, connections, ipc_transport, methods, nccl_transport
 from rollbook.sync.file_transport import WeightFiles
+from rollbook.sync.weights import CPU, NamedTensors
 from rollbook.utils import atomic_io
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,8 @@ class WeightSource(Protocol):
     device: torch.device
 
     def weights(self) -> Tensors: ...
+
+    def stream_weights(self) -> NamedTensors: ...
 
 
 class Publisher:
@@ -67,7 +70,8 @@ class Publisher:
         method = methods.choose_method(config) if config.purpose == "rollouts" else None
         if method == "nccl":
             host = config.sync.host or os.environ.get("MASTER_ADDR", "127.0.0.1")
-            self._sender = nccl_transport.Sender(host, source.device)
+            device = CPU if colocation.share_a_gpu(config) else source.device  # An engine needs a shared GPU's memory.
+            self._sender = nccl_transport.Sender(host, device, connections.create_secret(config.run_dir))
         elif method == "cuda_ipc":
             staging_device = source.device if methods.needs_staging_copy(config) else None
             self._exporter = ipc_transport.Exporter(self._files.folder, staging_device)
@@ -83,6 +87,7 @@ class Publisher:
             self._watcher.join()
         if self._sender:
             self._sender.close()
+            connections.secret_path(self._config.run_dir).unlink(missing_ok=True)
         if not failure and self._offer_is_intact():
             self._move_offer_to_file()
         self._stop_sharing()
@@ -97,7 +102,9 @@ class Publisher:
         self._worker.status = f"publishing version {version}"
         start = time.monotonic()
         with self._lock:
-            self._announce(self._hand_to_transport(version, self._source.weights(), last), last)
+            self._announce(self._hand_to_transport(version, last), last)
+            if self._sender:
+                self._sender.broadcast()
             if last:
                 self._stop_sharing()
             if self._config.launcher.ranks > 1:
@@ -116,10 +123,11 @@ class Publisher:
                 metrics["time/load_weights"] = load_seconds
         return metrics
 
-    def _hand_to_transport(self, version: int, tensors: Tensors, last: bool) -> Announcement:
+    def _hand_to_transport(self, version: int, last: bool) -> Announcement:
         if self._sender and not last:
-            address = self._sender.address
-            return Announcement(version=version, checksum=self._sender.offer(version, tensors), address=address)
+            offered = self._sender.offer(version, self._source.stream_weights())
+            return Announcement(version=version, checksum=offered, address=self._sender.address)
+        tensors = self._source.weights()
         if self._exporter and not last:
             try:
                 if checksum := self._exporter.offer(tensors):
@@ -142,7 +150,7 @@ class Publisher:
         self._needed_versions = {self.version, *(version for version in loading.values() if version is not None)}
         self._files.remove_all_but({*self._needed_versions, *spare})
         if self._sender:
-            self._sender.keep(self._needed_versions, loading.keys())
+            self._sender.keep(self._needed_versions, loading.keys() - {self._worker.id})
 
     def _surviving_version(self, published: Announcement | None) -> int | None:
         """Return the version that an earlier trainer published, if it can still be loaded. The base model is 0."""

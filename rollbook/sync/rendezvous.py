@@ -28,13 +28,17 @@ def prepare_nccl(peer: str) -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 
-def serve_store(host: str, port: int, timeout: timedelta) -> TCPStore:
-    """Start a TCPStore server that listens only on `host`. Port 0 picks a free port."""
+def listen(host: str, port: int) -> socket.socket:
+    """Return a socket that listens only on `host`. Port 0 picks a free port."""
     try:
-        listener = socket.create_server((host, port))
+        return socket.create_server((host, port), backlog=socket.SOMAXCONN)
     except OSError as error:
         raise ConfigError(f"Cannot listen on {host}: {error}. It must be an address of this machine.") from error
-    port = listener.getsockname()[1]
+
+
+def serve_store(host: str, port: int, timeout: timedelta) -> TCPStore:
+    """Start the TCPStore through which the trainer's ranks find each other."""
+    listener = listen(host, port)
     return TCPStore(host, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach())
 
 

@@ -12,6 +12,7 @@ from rollbook.coordinator import run_state
 from rollbook.coordinator.doorbell import Doorbell
 from rollbook.coordinator.workers import Worker
 from rollbook.policy.state_dict import WeightLoadError
+from rollbook.sync import connections
 from rollbook.sync.file_transport import WeightFiles
 from rollbook.sync.publisher import UNREADABLE_OFFER, Announcement
 from rollbook.sync.weights import WeightsRef
@@ -32,10 +33,10 @@ class Subscriber:
     def __init__(self, config: Config, worker: Worker) -> None:
         self.doorbell = Doorbell(worker.id)
         self._worker = worker
+        self._run_dir = config.run_dir
         self._files = WeightFiles(config.run_dir)
         self._loaded: tuple[int, str] | None = None  # the engine's version and its checksum
         self._last_error = ""
-        self._failure_count = 0
         self._poller: Poller | None = None
 
     def is_behind(self, published: Announcement | None) -> bool:
@@ -61,7 +62,6 @@ class Subscriber:
             await self._report_failure(published, str(error))
             self._loaded = None
             self._last_error = str(error)
-            self._failure_count += 1
         finally:
             await self._worker.write(unpin, self._worker.id, time.monotonic() - start, durable=False)
         return self._loaded is not None
@@ -78,12 +78,19 @@ class Subscriber:
     def _locate(self, published: Announcement) -> WeightsRef:
         version, checksum = published["version"], published["checksum"]
         if "address" in published:
-            link = f"{self._worker.id}/{self._failure_count}"  # A link that has failed cannot be used again.
-            return WeightsRef(version, address=published["address"], link=link, checksum=checksum)
+            address = published["address"]
+            key = connections.key_for(self._read_secret(), address)
+            return WeightsRef(version, address=address, key=key, explorer_id=self._worker.id, checksum=checksum)
         if "offer" in published:
             folder = str(self._files.folder)
             return WeightsRef(version, shared_in=folder, offer_id=published["offer"], checksum=checksum)
         return WeightsRef(version, {str(self._files.path(version)): checksum})
+
+    def _read_secret(self) -> str:
+        try:
+            return connections.read_secret(self._run_dir)
+        except OSError as error:
+            raise WeightLoadError(f"the run's secret cannot be read ({error})") from error
 
     async def _report_failure(self, published: Announcement, cause: str) -> None:
         if "offer" in published:  # Only the trainer can tell a fault from an offer that it has just replaced.
@@ -91,7 +98,9 @@ class Subscriber:
             await self._worker.write(run_state.put, UNREADABLE_OFFER, report, durable=False)
             log.debug("Version %d could not be loaded: %s", published["version"], cause)
         elif cause != self._last_error:
-            hint = "reach sync.host" if "address" in published else "read the trainer's run_dir"
+            hint = "read the trainer's run_dir"
+            if "address" in published:
+                hint = f"reach sync.host, and can {hint} or has the same {connections.SECRET_VARIABLE}"
             log.warning(
                 "The weights could not be loaded: %s. Check that this explorer can %s. "
                 "The trainer publishes them again when it restarts.",

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from rollbook.policy.state_dict import Tensors, copy_into, read_tensors
-from rollbook.sync import ipc_transport, nccl_transport
+from rollbook.sync import ipc_transport, nccl_receiver
 
 CPU = torch.device("cpu")
 
@@ -25,19 +25,22 @@ class WeightsRef:
     version: int
     files: Mapping[str, str | int] = field(default_factory=dict)  # the checksum of each shard's file, in rank order
     address: str | None = None  # the host and port of a trainer that broadcasts
-    link: str = ""  # the name of this engine's process group with that trainer
+    key: str = field(default="", repr=False)  # what that trainer's port requires; it must never be logged
+    explorer_id: str = ""  # The trainer waits briefly for each live explorer, so as to serve them all at once.
+    servers: int = 1  # the number of that explorer's engines that read this reference
     shared_in: str | None = None  # the folder in which a trainer describes the memory that it shares
     offer_id: str = ""  # the id of this version in that folder
     checksum: str | None = None  # for weights that are broadcast or shared
 
-    def read(self, device: torch.device = CPU, rank: int = 0, world_size: int = 1) -> NamedTensors:
+    def read(self, device: torch.device = CPU, world_size: int = 1) -> NamedTensors:
         """Yield each tensor with its name. WeightLoadError may be raised as late as after the last one.
 
         All `world_size` workers of an engine must call this at the same time.
         """
         if self.address:
-            yield from nccl_transport.receive(
-                self.address, self.link, self.version, self.checksum, device, rank, world_size
+            workers = self.servers * world_size
+            yield from nccl_receiver.receive(
+                self.address, self.key, self.version, self.checksum, self.explorer_id, workers, device
             )
         elif self.shared_in:
             yield from ipc_transport.read(Path(self.shared_in), self.offer_id, self.checksum, device)

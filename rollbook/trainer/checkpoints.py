@@ -9,7 +9,7 @@ import contextlib
 import json
 import logging
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Self
@@ -62,8 +62,8 @@ class Checkpoints:
         self.start_saving(step)
         self.wait()
 
-    def start_saving(self, step: int) -> None:
-        """Take a checkpoint of `step`, and write it in the background. An earlier save is waited for first."""
+    def start_saving(self, step: int, then: Callable[[], None] = lambda: None) -> None:
+        """Take a checkpoint of `step` once any earlier one is complete. A thread writes it, and then calls `then`."""
         if step == self._saved_step:
             return
         self._worker.status = f"saving step {step}"
@@ -76,7 +76,7 @@ class Checkpoints:
             folder = stack.enter_context(atomic_io.atomic_path(run_folder.checkpoint_path(run_dir, step)))
             folder.mkdir()
             shards = self._learner.call_all(_start_writing_shards, folder)
-            self._saving = in_background(self._complete, folder, shards, stack.pop_all())
+            self._saving = in_background(self._complete, folder, shards, stack.pop_all(), then)
         self._saved_step = step
 
     def wait(self) -> None:
@@ -103,7 +103,13 @@ class Checkpoints:
             return step
         return 0
 
-    def _complete(self, folder: Path, shards: Future[list[RankChecksums]], renaming: contextlib.ExitStack) -> None:
+    def _complete(
+        self,
+        folder: Path,
+        shards: Future[list[RankChecksums]],
+        renaming: contextlib.ExitStack,
+        then: Callable[[], None],
+    ) -> None:
         """Give the folder its name once every rank has written its files. Only then are older checkpoints deleted."""
         storage = self._worker.storage
         with renaming:
@@ -114,6 +120,7 @@ class Checkpoints:
             manifest["base_weights"] = settings.get("model.weights")  # It must never be loaded onto other weights.
             (folder / "manifest.json").write_text(json.dumps(manifest))
         prune_checkpoints(self._config, storage)
+        then()
 
 
 def load_checkpoint(learner: DistributedLearner, folder: Path) -> None:

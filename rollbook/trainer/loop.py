@@ -36,8 +36,11 @@ def train(config: Config, worker: Worker, examples: TaskSampler | None, eval_set
     guards, early_stopping = Guards(config, worker, loader), EarlyStopping(config, worker.storage)
     logged_steps = LoggedSteps(config, worker.storage)
     worker.status = "loading the model"
-    with DistributedLearner(logged_steps.learner_config()) as learner, Publisher(config, worker, learner) as publisher:
-        checkpoints = Checkpoints(config, worker, learner)
+    with (
+        DistributedLearner(logged_steps.learner_config()) as learner,
+        Publisher(config, worker, learner) as publisher,
+        Checkpoints(config, worker, learner) as checkpoints,
+    ):
         if not resume(config, worker, logged_steps, learner, checkpoints, publisher):
             return  # A stop was requested while the logged steps were being redone.
         evaluate_if_due(config, worker, learner, eval_sets, loader.last_step)
@@ -62,9 +65,9 @@ def train(config: Config, worker: Worker, examples: TaskSampler | None, eval_set
             will_be_evaluated = evaluation_weights.schedule_if_due(config, worker, step, learner.weights)
             if step % config.sync.interval == 0:
                 publisher.publish(step)
+            checkpoints.raise_if_failed()
             if is_checkpoint_due(config, step, will_be_evaluated):
-                checkpoints.save(step)
-                loader.prune()
+                checkpoints.start_saving(step, then=loader.prune)
             evaluate_if_due(config, worker, learner, eval_sets, step)
 
         checkpoints.save(loader.last_step)

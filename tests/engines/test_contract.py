@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import uuid
 
 import numpy as np
 import pytest
@@ -12,11 +11,12 @@ import torch
 from rollbook.engines.base import Request
 from rollbook.engines.torch.engine import TorchEngine
 from rollbook.policy.state_dict import WeightLoadError, trainable_state_dict
-from rollbook.sync import ipc_transport, nccl_transport
+from rollbook.sync import buckets, ipc_transport
 from rollbook.sync.weights import WeightsRef
 from tests import tiny
 from tests.engines.rig import CONTEXT
 from tests.engines.test_torch_engine import PROMPT, as_records, many, sampled
+from tests.sync.broadcasting import reference, sending
 from tests.sync.sharing import offered
 
 LONG = np.random.default_rng(0).integers(6, 21, size=300).tolist()  # more than two blocks of vLLM's cache
@@ -142,13 +142,12 @@ def test_a_request_that_spans_a_sync_carries_on_and_each_token_names_its_version
 
 @pytest.mark.parametrize("method", ["checkpoint", "nccl"])
 def test_after_each_sync_a_long_prompt_has_the_trainers_logprobs(rig, method, tmp_path, monkeypatch):
-    monkeypatch.setattr(nccl_transport, "BUCKET_BYTES", 100_000)
-    link = uuid.uuid4().hex
-    with contextlib.closing(nccl_transport.Sender("127.0.0.1", torch.device("cpu"))) as sender:
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 100_000)
+    with sending() as sender:
         for version in itertools.islice(VERSIONS, 3):
             policy = rig.trained(version)
-            sender.offer(version, trainable_state_dict(policy.module))
-            weights = WeightsRef(version, address=sender.address, link=link)
+            sender.offer(version, trainable_state_dict(policy.module).items())
+            weights = reference(sender, version)
             rig.run(
                 rig.engine.load(weights if method == "nccl" else tiny.published(policy.module, tmp_path / "w", version))
             )
@@ -165,35 +164,28 @@ def test_weights_arrive_through_shared_memory(rig, tmp_path):
 
 @pytest.mark.parametrize("fault", ["breaks off", "swaps tensors", "misnames a tensor"])
 def test_nothing_is_sampled_from_a_broadcast_that_fails(rig, policy, endless, fault, monkeypatch, tmp_path):
-    class Failing(list):
-        """Raises midway through its second iteration, which is the one that sends the buckets."""
-
-        readings = 0
-
-        def __iter__(self):
-            self.readings += 1
-            for number, bucket in enumerate(super().__iter__()):
-                if self.readings > 1 and number == 3:
-                    sender.keep([], [])
-                    raise RuntimeError("the trainer dies")
-                yield bucket
+    def dying_at_the_fourth_bucket(data):
+        if data is sender._versions[2000].buckets[3].data:
+            sender.keep([], [])
+            raise RuntimeError("the trainer dies")
+        return data
 
     async def scenario(engine):
         with pytest.raises(WeightLoadError, match="did not send" if fault == "breaks off" else "checksum"):
-            await engine.load(WeightsRef(2000, address=sender.address, link=uuid.uuid4().hex))
+            await engine.load(reference(sender, 2000))
         running = asyncio.gather(*map(engine.generate, requests))
         await asyncio.wait([running], timeout=1)
         await engine.load(tiny.published(later.module, tmp_path / "later", 2001))
         return await running
 
-    monkeypatch.setattr(nccl_transport, "BUCKET_BYTES", 100_000)
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 100_000)
     later, requests = rig.trained(2000), many(2)
-    with contextlib.closing(nccl_transport.Sender("127.0.0.1", torch.device("cpu"))) as sender:
-        sender.offer(2000, trainable_state_dict(later.module))
+    with sending() as sender:
+        sender.offer(2000, trainable_state_dict(later.module).items())
         if fault == "breaks off":
-            sender._versions[2000] = Failing(sender._versions[2000])
+            monkeypatch.setattr(sender, "_on_host", dying_at_the_fourth_bucket)
         renamed = {"swaps tensors": {"k_proj": "v_proj", "v_proj": "k_proj"}, "misnames a tensor": {"norm": "morn"}}
-        for bucket in sender._versions[2000] if fault in renamed else ():
+        for bucket in sender._versions[2000].buckets if fault in renamed else ():
             for place, (name, *rest) in enumerate(bucket.layout):
                 bucket.layout[place] = (".".join(renamed[fault].get(part, part) for part in name.split(".")), *rest)
         generations = rig.run(scenario(rig.engine))

@@ -1,6 +1,5 @@
 """Whole runs on a GPU."""
 
-import contextlib
 import os
 import signal
 import statistics
@@ -11,9 +10,9 @@ import pytest
 import torch
 
 import rollbook
-from rollbook.sync import nccl_transport
-from rollbook.sync.weights import WeightsRef
+from rollbook.sync import buckets, nccl_transport
 from tests.project import forks, until
+from tests.sync.broadcasting import reference, sending
 
 pytestmark = pytest.mark.gpu
 
@@ -79,17 +78,46 @@ def two_gpus():
         pytest.skip("needs two GPUs")
 
 
-def _receive(address, results):
-    [(_, tensor)] = WeightsRef(1, address=address, link="a/0").read(torch.device("cuda", 1))
-    results.put((str(tensor.device), tensor.tolist()))
+def _receive(requests, results):
+    while weights := requests.get():
+        for name, tensor in weights.read(torch.device("cuda", 1)):
+            if name == "fatal":
+                os.kill(os.getpid(), signal.SIGKILL)
+            results.put((str(tensor.device), tensor.tolist()))
 
 
-def test_weights_go_from_one_gpu_to_another_by_nccl():
+def test_weights_go_by_nccl_from_device_memory_and_outlive_a_worker(monkeypatch):
     two_gpus()
-    with contextlib.closing(nccl_transport.Sender("127.0.0.1", torch.device("cuda", 0))) as sender:
-        sender.offer(1, {"a": torch.arange(5.0)})
-        forks.Process(target=_receive, args=(sender.address, results := forks.Queue()), daemon=True).start()
-        assert results.get(timeout=120) == ("cuda:1", [0, 1, 2, 3, 4])
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 2**20)
+    monkeypatch.setattr(nccl_transport, "GATHER_BYTES_PER_SECOND", 0.1)
+    monkeypatch.setattr(nccl_transport, "MAX_GATHER_SECONDS", 120.0)
+    device, requests, results = torch.device("cuda", 0), forks.Queue(), forks.Queue()
+
+    def publish(version, tensors):
+        sender.offer(version, tensors.items())
+        sender.keep([version], ["a"])
+        requests.put(reference(sender, version, explorer_id="a"))
+        sender.broadcast()
+
+    with sending(device) as sender:
+        for first_version in (0, 10):  # The second worker needs a new communicator.
+            forks.Process(target=_receive, args=(requests, results), daemon=True).start()
+            for version in (first_version, first_version + 1):
+                publish(version, {"a": torch.arange(5.0, device=device) + version})
+                assert results.get(timeout=120) == ("cuda:1", list(range(version, version + 5)))
+            assert sender._versions[version].buckets[0].data.is_cuda
+            assert dict(reference(sender, version).read())["a"][0] == version  # A late worker is served by TCP.
+            publish(version + 1, {name: torch.ones(2**26, device=device) for name in ("fatal", "b", "c")})
+            assert sender._group is None
+
+
+def test_a_trainer_on_two_gpus_broadcasts_between_its_steps(project):
+    if torch.cuda.device_count() < 3:
+        pytest.skip("needs three GPUs")
+    settings = ("launcher.ranks=2", "explorer.device=cuda:2", "sync.method=nccl", "sync.max_staleness=1")
+    project.finish(*project.start_ranks(2, *settings), project.start("explore", *settings), timeout=COMPILING)
+    assert "by TCP" not in project.output()
+    assert project.metric("train/logprob_gap")[1] < BFLOAT16_GAP and project.weights()
 
 
 def test_a_trainer_on_two_gpus_scores_what_was_sampled_and_resumes_on_one(project):

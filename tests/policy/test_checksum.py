@@ -1,8 +1,6 @@
 """The checksum detects every way in which the right bytes can end up in the wrong place."""
 
-import contextlib
 import hashlib
-import itertools
 import json
 import struct
 
@@ -14,10 +12,9 @@ from safetensors.torch import load_file, save_file
 
 from rollbook.policy.checksum import checksum
 from rollbook.policy.state_dict import WeightLoadError, read_tensors
-from rollbook.sync import nccl_transport
 from rollbook.sync.file_transport import WeightFiles
-from rollbook.sync.weights import CPU, WeightsRef
 from rollbook.trainer.checkpoints import verified_files
+from tests.sync.broadcasting import reference, sending
 
 
 def some_weights():
@@ -117,14 +114,12 @@ def test_a_checkpoint_of_format_1_is_verified_by_the_sum_of_its_words(tmp_path):
 
 
 def test_a_broadcast_is_verified_against_the_announced_checksum():
-    links = map("a/{}".format, itertools.count())
-    with contextlib.closing(nccl_transport.Sender("127.0.0.1", CPU)) as sender:
-        announced = sender.offer(1, some_weights())
-        weights = WeightsRef(1, address=sender.address, link=next(links), checksum=announced)
+    with sending() as sender:
+        weights = reference(sender, 1, checksum=sender.offer(1, some_weights().items()))
         torch.testing.assert_close(dict(weights.read()), some_weights(), atol=0, rtol=0)
-        sender.offer(1, FAULTS["swapped tensors"](some_weights()))
+        sender.offer(1, FAULTS["swapped tensors"](some_weights()).items())
         with pytest.raises(WeightLoadError, match="checksum of version 1"):
             weights.fetch()
-        sender._versions[1][0].data[100] ^= 1
+        sender._versions[1].buckets[0].data[100] ^= 1
         with pytest.raises(WeightLoadError, match="checksum of version 1"):
-            WeightsRef(1, address=sender.address, link=next(links)).fetch()
+            reference(sender, 1).fetch()

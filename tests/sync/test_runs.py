@@ -1,12 +1,8 @@
 """Weight sync by broadcast on gloo and by shared memory, and a trainer and an explorer colocated on one device."""
 
-import contextlib
-import os
-import signal
-from datetime import timedelta
+import json
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
@@ -14,12 +10,12 @@ from rollbook.config import load_config
 from rollbook.errors import ConfigError
 from rollbook.launcher.local import LocalBackend
 from rollbook.policy.checksum import checksum
-from rollbook.policy.state_dict import WeightLoadError, read_tensors
-from rollbook.sync import colocation, nccl_transport
-from rollbook.sync.weights import CPU, WeightsRef
-from tests.project import PLUGINS, Project, forks, until
+from rollbook.policy.state_dict import read_tensors
+from rollbook.sync import colocation, connections
+from tests.project import PLUGINS, Project, until
 
 NCCL, IPC, COLOCATED = "sync.method=nccl", "sync.method=cuda_ipc", "sync.take_turns=true"
+PUBLISHED = "SELECT value FROM run_state WHERE key = 'published'"
 COMPONENTS = Path(__file__).with_name("components.py")
 
 
@@ -28,53 +24,6 @@ def by_files(tmp_path_factory, tiny_model):
     with Project(tmp_path_factory.mktemp("files"), tiny_model) as project:
         project.run("trainer.steps=12")
         yield project
-
-
-@pytest.fixture
-def sender(monkeypatch):
-    monkeypatch.setattr(nccl_transport, "BUCKET_BYTES", 2**20)
-    monkeypatch.setattr(nccl_transport, "TIMEOUT", timedelta(seconds=3))
-    with contextlib.closing(nccl_transport.Sender("127.0.0.1", CPU)) as sender:
-        yield sender
-
-
-def test_tensors_of_any_type_and_size_arrive_as_they_were_when_offered(sender):
-    torch.manual_seed(0)
-    odd = {"flags": torch.rand(3) > 0.5, "one": torch.tensor(7), "half": torch.rand(5, 3).bfloat16().T}
-    tensors = odd | {"large": torch.rand(400_000), "empty": torch.zeros(0, 4), "last": torch.rand(9).double()}
-    expected = {name: tensor.clone() for name, tensor in tensors.items()}
-    sender.offer(1, tensors)
-    tensors["large"] += 1
-    for _ in range(2):  # the second time over the same link
-        received = dict(WeightsRef(1, address=sender.address, link="a/0").read())
-        torch.testing.assert_close(received, expected, atol=0, rtol=0)
-    sender.keep([2], ["a"])
-    with pytest.raises(WeightLoadError, match="no longer holds that version"):
-        dict(WeightsRef(1, address=sender.address, link="a/0").read())
-
-
-def test_the_sender_listens_on_loopback_alone(sender):
-    sender.offer(1, {"a": torch.ones(1)})
-    dict(WeightsRef(1, address=sender.address, link="a/0").read())
-    connections = psutil.Process().net_connections()
-    assert {connection.laddr.ip for connection in connections if connection.status == "LISTEN"} == {"127.0.0.1"}
-
-
-def _fail_mid_broadcast(address, signal_number):
-    for _ in WeightsRef(1, address=address, link="doomed/0").read():
-        os.kill(os.getpid(), signal_number)
-
-
-@pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "freezes"])
-def test_a_receiver_that_fails_mid_broadcast_holds_up_neither_the_sender_nor_another(sender, signal_number):
-    sender.offer(1, {str(number): torch.ones(2**18) for number in range(40)})
-    doomed = forks.Process(target=_fail_mid_broadcast, args=(sender.address, signal_number), daemon=True)
-    doomed.start()
-    until(lambda: not doomed.is_alive() or psutil.Process(doomed.pid).status() == psutil.STATUS_STOPPED)
-    sender.offer(2, {"a": torch.ones(3)})
-    assert dict(WeightsRef(2, address=sender.address, link="other/0").read())["a"].tolist() == [1, 1, 1]
-    until(lambda: not any(thread.is_alive() for thread in sender._sending))
-    doomed.kill()
 
 
 def pausing_after(project, step):
@@ -148,6 +97,7 @@ def test_an_explorer_that_joins_late_gets_the_current_weights(project, method):
     trainer, first = project.start("train", *settings), project.start("explore", *settings)
     checkpoint = project.run_dir / "checkpoints/step-000003"
     until(checkpoint.exists)
+    secret = connections.read_secret(project.run_dir) if method == NCCL else None
     late = project.start("explore", *settings)
     loaded = project.folder / f"{late.pid}-3"
     late_checksum = until(lambda: loaded.exists() and loaded.read_text())
@@ -158,6 +108,12 @@ def test_an_explorer_that_joins_late_gets_the_current_weights(project, method):
     until(lambda: project.query(f"SELECT 1 FROM experiences WHERE policy_version > {step + 5}"))
     trainer.terminate()
     project.finish(trainer, expect=143)
+    if secret:
+        key = connections.key_for(secret, json.loads(project.query(PUBLISHED)[0]["value"])["address"])
+        late.kill()
+        late.join()
+        files = [path.read_bytes() for path in project.folder.rglob("*") if path.is_file()]
+        assert not any(text.encode() in content for text in (secret, key) for content in files)
     if method == IPC:  # A trainer that is stopped leaves its version for explorers that go on without it.
         assert versions_on_disk(project) == [project.step()]
         assert "by files" not in project.output()
