@@ -71,9 +71,11 @@ class _Member(NamedTuple):
 
 
 class Sender:
-    """Serves versions at `address`, to workers that have `key`. With a CPU as its `device`, it uses no GPU at all."""
+    """Serves versions at `address`, to workers that have `key`."""
 
-    def __init__(self, host: str, device: torch.device, secret: str) -> None:
+    def __init__(self, host: str, device: torch.device, secret: str, shares_gpu: bool = False) -> None:
+        """With `shares_gpu`, snapshots go to host memory, since an engine needs what the trainer leaves free."""
+        self._may_use_device_memory = device.type == "cuda" and not shares_gpu
         self._listener = rendezvous.listen(host, 0)
         self.address = f"{host}:{self._listener.getsockname()[1]}"
         self.key = connections.key_for(secret, self.address)
@@ -148,7 +150,7 @@ class Sender:
         torch's cache still holds the memory of the last step, so what is free now is free at a step's peak too. The
         first version may come before any step, so it goes to the host.
         """
-        if self._device.type != "cuda" or not self._versions:
+        if not self._may_use_device_memory or not self._versions:
             return 0
         free, total = torch.cuda.mem_get_info(self._device)
         return int(free - FREE_GPU_SHARE * total)

@@ -17,7 +17,7 @@ from rollbook.policy.checksum import checksum_matches
 from rollbook.policy.state_dict import Tensors, WeightLoadError, read_tensors
 from rollbook.sync import colocation, connections, ipc_transport, methods, nccl_transport
 from rollbook.sync.file_transport import WeightFiles
-from rollbook.sync.weights import CPU, NamedTensors
+from rollbook.sync.weights import NamedTensors
 from rollbook.utils import atomic_io
 
 log = logging.getLogger(__name__)
@@ -70,8 +70,8 @@ class Publisher:
         method = methods.choose_method(config) if config.purpose == "rollouts" else None
         if method == "nccl":
             host = config.sync.host or os.environ.get("MASTER_ADDR", "127.0.0.1")
-            device = CPU if colocation.share_a_gpu(config) else source.device  # An engine needs a shared GPU's memory.
-            self._sender = nccl_transport.Sender(host, device, connections.create_secret(config.run_dir))
+            secret = connections.create_secret(config.run_dir)
+            self._sender = nccl_transport.Sender(host, source.device, secret, colocation.share_a_gpu(config))
         elif method == "cuda_ipc":
             staging_device = source.device if methods.needs_staging_copy(config) else None
             self._exporter = ipc_transport.Exporter(self._files.folder, staging_device)
