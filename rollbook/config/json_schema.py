@@ -9,7 +9,7 @@ from rollbook.config.schema import COMPONENTS, Config
 
 def json_schema_text() -> str:
     """Return pydantic's schema, widened by the short forms that the validators accept."""
-    schema = Config.model_json_schema()
+    schema = json.loads(json.dumps(Config.model_json_schema()), object_hook=_with_standard_bounds)
     definitions = schema["$defs"]
     for key, kind in COMPONENTS.items():
         section, _, name = key.rpartition(".")
@@ -22,6 +22,12 @@ def json_schema_text() -> str:
             schema["properties"][name] = {"anyOf": forms}
     header = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return json.dumps(header | schema | {"title": "Rollbook config"}, indent=1) + "\n"
+
+
+def _with_standard_bounds(node: dict[str, Any]) -> dict[str, Any]:
+    """Rename the bounds that follow a validator, which pydantic writes under its own names."""
+    names = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+    return {names.get(key, key): value for key, value in node.items()}
 
 
 def _component(kind: str, is_list: bool) -> dict[str, Any]:

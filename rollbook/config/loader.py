@@ -52,7 +52,7 @@ def load_config(path: Path | None, overrides: Sequence[Override] = ()) -> Config
     folder = path.resolve().parent
     is_run = path.resolve().name == run_folder.CONFIG_FILE and run_folder.holds_run(folder)
     if is_run:
-        settings = run_folder.relocated(settings, folder)
+        settings = run_folder.without_unused_cpus(run_folder.relocated(settings, folder))
     settings = _resolve_paths("", settings, folder, reject_variables=not is_run)
     config = make_config(settings, overrides, f"In {path}: ")
     if not is_run and not any(_parse_override(override)[0] == "run_dir" for override in overrides):

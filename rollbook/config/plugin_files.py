@@ -53,3 +53,5 @@ def _plugin_paths(value: object) -> Iterator[str]:
             yield from _plugin_paths(item)
     elif isinstance(value, str) and value.startswith("/") and value.rpartition(":")[0].endswith(".py"):
         yield value.rpartition(":")[0]
+    elif isinstance(value, str) and value.startswith("/") and value.endswith(".py"):  # a script in a `command`
+        yield value

@@ -103,6 +103,16 @@ def detect_move(folder: Path) -> Move | None:
     return None if settings is None else _detect_move(settings, folder)
 
 
+def without_unused_cpus(settings: dict[str, Any]) -> dict[str, Any]:
+    """Remove the default `cpus` that release 0.1.0 stored for every local run. It now limits a process's threads."""
+    launcher = settings.get("launcher")
+    if isinstance(launcher, dict) and launcher.get("name") == "local" and "cpus" in (launcher.get("judge") or {}):
+        for resources in launcher.values():
+            if isinstance(resources, dict) and resources.get("cpus") == 1:
+                del resources["cpus"]
+    return settings
+
+
 def relocated(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Return a run's saved settings with their paths updated for the folder that the run is in now."""
     move = _detect_move(settings, folder)

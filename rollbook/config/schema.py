@@ -6,7 +6,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from rollbook import plugins
 from rollbook.buffer.storages import SCHEMES, scheme_of
@@ -400,14 +408,23 @@ class SyncConfig(Options):
 
 
 class Resources(Options):
-    cpus: Float = Field(1.0, ge=0, description="CPU cores that Ray reserves per process. It also sets its threads.")
+    cpus: Float = Field(
+        1.0,
+        ge=0,
+        description="CPU cores, and so threads, per process. Without Ray, by default the cores are divided.",
+    )
     gpus: Float = Field(
         0.0, ge=0, description="GPUs reserved per process. Ray accepts fractions. Without Ray, 0 shares the GPUs."
     )
 
     @property
-    def ray_cpus(self) -> float:
-        return 1.0 if self.cpus is None else self.cpus
+    def threads(self) -> int | None:
+        """The threads of a process without Ray. If `cpus` is not set, the machine's cores are divided instead."""
+        return max(1, int(self.cpus)) if "cpus" in self.model_fields_set else None
+
+    @model_serializer(mode="wrap")
+    def _leave_out_unset_cpus(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in serialize(self).items() if key != "cpus" or self.threads}
 
     @model_validator(mode="after")
     def _check_counts_are_whole(self) -> Self:
@@ -440,7 +457,7 @@ class LauncherConfig(Options):
 
     @model_validator(mode="after")
     def _check_settings_fit_backend(self) -> Self:
-        if self.name == "local" and (self.address or self.judge != Resources()):
+        if self.name == "local" and (self.address or (self.judge.cpus, self.judge.gpus) != (1, 0)):
             raise ValueError("address and judge need `name: ray`.")
         if self.name == "local" and (self.explorer.gpus % 1 or self.trainer.gpus % 1):
             raise ValueError("without Ray, gpus must be whole numbers. With 0, the workers share this machine's GPUs.")

@@ -6,7 +6,7 @@ It does not import torch, so that checking a config is fast.
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
@@ -17,6 +17,7 @@ from rollbook.errors import ConfigError, require_extra
 from rollbook.plugins import Options
 from rollbook.policy.cpu.malloc import keep_freed_memory
 
+_Url = Annotated[str, Field(pattern=r"^https?://[^/@\s]+(/\S*)?$")]
 # Rollbook sets these vLLM arguments itself. They must agree with the trainer, or they have config keys of their own.
 _RESERVED_VLLM_ARGUMENTS = (
     "model",
@@ -79,9 +80,9 @@ class TorchEngineConfig(Options):
 
 
 class VllmEngineConfig(Options):
-    """vLLM, either inside the explorer or as a server at `url`. Each explorer needs a server of its own."""
+    """vLLM, either inside the explorer or as one or more servers at `url`. Explorers cannot share a server."""
 
-    url: str | None = Field(None, pattern=r"^https?://[^/@\s]+(/\S*)?$")
+    url: _Url | Annotated[list[_Url], Field(min_length=1)] | None = None
     api_key_env: str = "VLLM_API_KEY"  # the environment variable with the server's API key, if it has one
     tensor_parallel_size: int = Field(1, ge=1)
     gpu_memory_utilization: float | None = Field(None, gt=0, le=1)  # vLLM's default applies unless the GPU is shared.
@@ -91,23 +92,36 @@ class VllmEngineConfig(Options):
     def _check_options(self) -> Self:
         if self.url and (self.arguments or self.gpu_memory_utilization or self.tensor_parallel_size > 1):
             raise ValueError("with a url, the engine's settings belong on the server's command line.")
+        if len(set(self.urls)) < len(self.urls):
+            raise ValueError("url names one server twice.")
         for name in _RESERVED_VLLM_ARGUMENTS:
             if name in self.arguments:
                 raise ValueError(f"'{name}' cannot be among the arguments: Rollbook sets it from other config keys.")
         return self
 
+    @property
+    def urls(self) -> list[str]:
+        urls = [self.url] if isinstance(self.url, str) else self.url or []
+        return [url.rstrip("/").removesuffix("/v1") for url in urls]
+
     def start(self, config: Config) -> Engine:
         if plugins.split("policy", config.model.policy)[0] != "language":
             raise ConfigError("vLLM only serves language models. Set explorer.engine to torch.")
-        for temperature in (config.explorer.temperature, config.evaluation.temperature):
-            if temperature and not 0.01 <= temperature <= 2:
-                raise ConfigError("With vLLM, the temperature must be 0, or between 0.01 and 2.")
+        from rollbook.engines.vllm.engine import VllmEngine, check_temperature
+
+        try:
+            check_temperature(config.explorer.temperature)
+            check_temperature(config.evaluation.temperature)
+        except ValueError as error:
+            raise ConfigError(str(error)) from error
         require_extra("aiohttp" if self.url else "vllm", "vllm")
-        from rollbook.engines.vllm.engine import VllmEngine
         from rollbook.engines.vllm.in_process import InProcessVllm
 
         if not self.url:
-            return VllmEngine(config, lambda max_model_len: InProcessVllm(config, self, max_model_len))
+            return VllmEngine(config, lambda max_model_len: [InProcessVllm(config, self, max_model_len)])
         from rollbook.engines.vllm.http_client import VllmClient
 
-        return VllmEngine(config, lambda max_model_len: VllmClient(config, self, max_model_len))
+        return VllmEngine(
+            config,
+            lambda max_model_len: [VllmClient(config, url, self.api_key_env, max_model_len) for url in self.urls],
+        )

@@ -5,9 +5,10 @@ and it is released if its holder dies. The trainer asks the explorers for it by 
 """
 
 import asyncio
+import socket
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import IO, Protocol
 
 import torch
@@ -44,14 +45,30 @@ def share_a_gpu(config: Config) -> bool:
     _, engine_options = plugins.split("engine", config.explorer.engine)
     if "cpu" in devices or launcher.explorer.gpus >= 1 or engine_options.get("url"):
         return False
-    if launcher.name == "ray" and not 0 < launcher.trainer.gpus < 1:
+    if launcher.trainer.gpus >= 1 or (launcher.name == "ray" and not launcher.trainer.gpus):
         return False
     explorer_gpu, rank0_gpu = (int(device.partition(":")[2] or 0) for device in devices)
-    return rank0_gpu <= explorer_gpu < rank0_gpu + launcher.ranks and torch.cuda.device_count() > 0
+    overlaps = explorer_gpu < rank0_gpu + launcher.ranks and rank0_gpu < explorer_gpu + config.explorer.engine_gpus()
+    return overlaps and torch.cuda.device_count() > 0
+
+
+def changing_gpu_memory(config: Config) -> AbstractContextManager[object]:
+    """Wait until no other worker on this machine is taking or freeing GPU memory, and keep them from it for a block.
+
+    A starting vLLM engine sizes its cache by how much the whole GPU's free memory falls during a trial run. It
+    would count another process's allocations as its own, and it fails if another process frees memory.
+    """
+    name, options = plugins.split("engine", config.explorer.engine)
+    launcher = config.launcher
+    has_neighbors = share_a_gpu(config) or (launcher.explorers > 1 and launcher.explorer.gpus < 1)
+    if name != "vllm" or options.get("url") or not has_neighbors:
+        return nullcontext()
+    return file_locks.lock(config.run_dir / f".gpu-memory-{socket.gethostname()}.lock")
 
 
 class TrainerGpuLock:
     def __init__(self, config: Config) -> None:
+        self._config = config
         self._folder = config.run_dir
         self.is_colocated = is_colocated(config)
 
@@ -66,6 +83,8 @@ class TrainerGpuLock:
                         poller.next_delay("the explorer to finish its tasks and give up the GPU") / _POLL_SPEEDUP
                     )
                 held.enter_context(lock)
+            if not self.is_colocated and share_a_gpu(self._config):
+                held.enter_context(changing_gpu_memory(self._config))
             yield
 
 

@@ -47,6 +47,7 @@ class TransferInitInfo:
     max_model_len: int
     lora_scale: float
     colocated: bool  # whether the engine shares its GPU with the trainer
+    seed: int  # for requests that have none
 
 
 class Extension:
@@ -56,6 +57,14 @@ class Extension:
 
     def rollbook_outcome(self) -> dict[str, object]:
         return self.weight_transfer_engine.outcome
+
+    def rollbook_seeds_are_cheap(self: Any) -> bool:
+        """On a GPU, vLLM's older model runner launches a kernel for each seeded request at every token.
+
+        The newer one samples all requests in one kernel. FlashInfer's sampler, which a seed would also rule out, is
+        never used with processed logprobs.
+        """
+        return bool(self.device.type == "cpu" or self.vllm_config.use_v2_model_runner)
 
     def rollbook_abandon_update(self: Any) -> None:
         """Close a weight update that a dead explorer left open. Otherwise vLLM would refuse every later one."""
@@ -76,6 +85,7 @@ class WeightTransferBackend(WeightTransferEngine):
     def init_transfer_engine(self, init_info: TransferInitInfo) -> None:
         self._attempt(self._check_engine, init_info)
         self._lora_scale = init_info.lora_scale
+        torch.manual_seed(init_info.seed)  # Otherwise every server, and every restart, would draw the same noise.
 
     def _attempt(self, function: Callable[[T], None], argument: T) -> None:
         self.outcome: dict[str, object] = {}
@@ -140,7 +150,7 @@ class WeightTransferBackend(WeightTransferEngine):
     def _with_base_weights(self, sent: NamedTensors) -> NamedTensors:
         """Yield the tensors that were sent, and then the base model's others, with any LoRA adapters merged in."""
         missing = dict.fromkeys(trainable_state_dict(self._skeleton, frozen=True))
-        adapter = AdapterMerger(self._skeleton, self._lora_scale)
+        adapter = AdapterMerger(self._skeleton, self._lora_scale, self.model_config.dtype)
         for name, tensor in sent:
             if not adapter.take(name, tensor):
                 del missing[name]

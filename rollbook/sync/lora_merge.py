@@ -5,15 +5,16 @@ from collections import defaultdict
 import torch
 import transformers
 
+from rollbook.policy.rounding import round_without_bias
 from rollbook.policy.state_dict import TOKEN_ROWS
 
 Factors = dict[str, torch.Tensor]  # the A and B matrices of one adapter, by name
 
 
 class AdapterMerger:
-    def __init__(self, skeleton: transformers.PreTrainedModel, scale: float) -> None:
-        """`skeleton` is the base model, which may be on the meta device."""
-        self._skeleton, self._scale = skeleton, scale
+    def __init__(self, skeleton: transformers.PreTrainedModel, scale: float, dtype: torch.dtype) -> None:
+        """`skeleton` is the base model, which may be on the meta device. `dtype` is the one that it computes in."""
+        self._skeleton, self._scale, self._dtype = skeleton, scale, dtype
         self._factors: dict[str, Factors] = defaultdict(dict)  # by PEFT's name for the adapted layer
         self._token_rows: dict[str, torch.Tensor] = {}  # by the name of the weight
         self._token_ids = torch.zeros(0)
@@ -41,7 +42,8 @@ class AdapterMerger:
                 delta = _delta(self._skeleton.get_submodule(layer), weight.shape, down, up)
                 if delta is not None:
                     del self._factors[wrapper]
-                    return delta.mul_(self._scale).add_(weight.to(device))
+                    merged = delta.mul_(self._scale).add_(weight.to(device, self._dtype))
+                    return round_without_bias(merged, self._dtype)
         return weight
 
     def check_all_merged(self) -> None:

@@ -34,7 +34,15 @@ def try_lock(path: Path, mode: int) -> IO[str] | None:
     return file
 
 
+def lock(path: Path) -> IO[str]:
+    """Wait for an exclusive lock, and return the open file that holds it."""
+    file = path.open("a+")
+    _locked_files.add(file)
+    fcntl.flock(file, EXCLUSIVE)
+    return file
+
+
 def is_held_exclusively(path: Path) -> bool:
-    if lock := try_lock(path, SHARED):
-        lock.close()
-    return lock is None
+    if file := try_lock(path, SHARED):
+        file.close()
+    return file is None

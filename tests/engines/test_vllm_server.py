@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import urllib.request
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +16,7 @@ from rollbook.errors import ConfigError, EngineLost
 from rollbook.policy.loader import load_policy
 from rollbook.sync import colocation
 from tests import tiny
+from tests.engines import rig as rigs
 from tests.engines.rig import Rig, config_for
 from tests.engines.test_contract import LONG, after_some_tokens, assert_agree
 from tests.engines.test_torch_engine import as_records, many, sampled
@@ -41,10 +43,47 @@ def test_lora_is_merged_in_and_the_next_explorer_starts_from_the_weights_on_disk
                 first.run(first.engine.watch())
 
 
+def test_weights_that_sleep_has_discarded_are_read_again_unless_new_ones_come(model, engine, tmp_path):
+    def sleep_and_wake():
+        rig.run(rig.engine.sleep())
+        rig.run(rig.engine._backends[0].call_workers("reset_weights"))  # This zeroes them. A CPU's sleep keeps them.
+        rig.run(rig.engine.wake())
+
+    with Rig(config_for(model, engine)) as rig:
+        sleep_and_wake()
+        assert_agree(rig, load_policy(rig.config, torch.device("cpu")), many())
+        sleep_and_wake()
+        policy = rig.trained(1)
+        rig.run(rig.engine.load(tiny.published(policy.module, tmp_path / "weights", 1)))
+        assert not rig.engine._weights_are_discarded
+        sleep_and_wake()
+        assert_agree(rig, policy, many())
+
+
+def test_several_servers_get_every_version_and_each_keeps_its_episodes(model, server, tmp_path):
+    def prompt_tokens(url):
+        lines = urllib.request.urlopen(f"{url}/metrics").read().decode().splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith("vllm:prompt_tokens_total"))
+
+    with rigs.server(config_for(model, "vllm"), tmp_path / "log") as second:
+        engine = {"name": "vllm", "url": [server.url, second.url]}
+        with Rig(config_for(model, engine)) as rig:
+            policy = rig.trained(1)
+            rig.run(rig.engine.load(tiny.published(policy.module, tmp_path / "weights", 1)))
+            for episode in (10, 11):
+                before = [prompt_tokens(url) for url in engine["url"]]
+                assert_agree(rig, policy, many(3, episode=episode))
+                is_used = [prompt_tokens(url) > count for url, count in zip(engine["url"], before, strict=True)]
+                assert is_used == [episode == 10, episode == 11]
+        with Project(tmp_path, model) as project:
+            project.run(f"explorer.engine={engine}", "sync.method=nccl")
+            assert max(project.metric("train/logprob_gap").values()) < 1e-3
+
+
 def test_a_sync_that_an_explorer_left_open_does_not_block_the_next(model, engine, tmp_path):
     with Rig(config_for(model, engine)) as killed:
         for route in ("pause", "start_weight_update"):
-            killed.run(killed.engine._backend._call(route, {}))
+            killed.run(killed.engine._backends[0]._call(route, {}))
     with Rig(config_for(model, engine)) as rig:
         policy = rig.trained(1)
         rig.run(rig.engine.load(tiny.published(policy.module, tmp_path / "weights", 1)))
@@ -55,7 +94,7 @@ def test_a_request_that_the_server_drops_carries_on_from_its_last_token(model, e
     async def scenario(engine):
         running = await after_some_tokens(engine, *requests)
         for route in ("pause?mode=abort", "resume"):
-            await engine._backend._call(route, {})
+            await engine._backends[0]._call(route, {})
         assert not running.done()
         return await running
 

@@ -109,7 +109,7 @@ def test_a_stored_adapter_without_token_rows_still_loads(tmp_path):
 def test_the_weights_that_vllm_merges_score_like_the_adapter(tmp_path, architecture, targets):
     model = checkpoints.with_untrained_end(tiny.model(architecture))
     policy = perturb(load(checkpoints.save(model, tmp_path), lora={"rank": 2, "alpha": 3, "targets": targets}))
-    merger = AdapterMerger(model, scale=1.5)
+    merger = AdapterMerger(model, scale=1.5, dtype=torch.float32)
     for name, tensor in trainable_state_dict(policy.module).items():
         merger.take(name, tensor.detach())
     for name, weight in model.named_parameters():

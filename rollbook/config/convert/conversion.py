@@ -84,7 +84,8 @@ class Conversion:
         return flatten(self.settings).get(key)
 
     def drop(self, key: str, value: object, reason: str = "") -> None:
-        text = '"***"' if _SECRET_KEY.search(key) else hide_passwords(json.dumps(value, default=str))
+        text = json.dumps(value, default=str)
+        text = "(it may hold a secret)" if _SECRET_KEY.search(f"{key} {text}") else hide_passwords(text)
         self.not_carried.append(f"{key}: {text[:97] + '...' if len(text) > 100 else text}  {reason}".strip())
 
     def copy_keys_with_same_meaning(self) -> None:

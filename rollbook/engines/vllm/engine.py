@@ -5,9 +5,11 @@ token is known for certain, and no cache outlives the weights that filled it.
 """
 
 import asyncio
+import itertools
 import logging
+import secrets
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol, TypeVar
@@ -75,10 +77,14 @@ class Backend(Protocol):
     async def update(self, weights: dict[str, Any]) -> Outcomes:
         """Pause generation, clear every cache, have vLLM's workers load the weights, and resume."""
 
+    async def call_workers(self, method: str) -> list[Any]:
+        """Call a method of `into_vllm.Extension` in each of vLLM's workers, and return the results."""
+
     async def check(self) -> None:
         """Raise EngineLost if vLLM has died, or if another client may have replaced its weights since `open`."""
 
-    async def sleep(self) -> None: ...
+    async def sleep(self, level: int) -> None:
+        """Free the GPU's memory. Level 1 moves the weights to the host, and level 2 discards them."""
 
     async def wake(self) -> None: ...
 
@@ -86,17 +92,22 @@ class Backend(Protocol):
 
 
 class VllmEngine(LanguageEngine):
-    def __init__(self, config: Config, make_backend: Callable[[int], Backend]) -> None:
-        """`make_backend` is called with `max_model_len`, which is known only once the model's config has been read."""
+    def __init__(self, config: Config, make_backends: Callable[[int], Sequence[Backend]]) -> None:
+        """`make_backends` is called with `max_model_len`, which is known only once the model's config has been read."""
         self.tokenizer, self.max_model_len = load_tokenizer(config.model)
         self._lora = config.model.lora
         self._text_config = load_text_config(config.model)
-        self._backend = make_backend(self.max_model_len)
+        self._backends = make_backends(self.max_model_len)
         self._serving = asyncio.Event()
         self._lost: asyncio.Future[EngineLost] = asyncio.get_running_loop().create_future()
         self._streams: set[asyncio.Task[None]] = set()
         self._last_token_time = time.monotonic()
         self._colocated = colocation.is_colocated(config)
+        self._every_step_publishes = config.sync.lockstep and config.sync.interval == 1
+        self._weights = WeightsRef(0)
+        self._weights_are_discarded = False
+        self._loading = asyncio.Lock()
+        self._seeds_requests = True
         self._aborted: dict[Request, asyncio.Future[None]] = {}
         self._metrics = {"seconds": 0.0, "tokens": 0.0}
         self._counted_until = time.monotonic()
@@ -108,11 +119,14 @@ class VllmEngine(LanguageEngine):
             "lora_scale": self._lora.alpha / self._lora.rank if self._lora else 0.0,
             "colocated": self._colocated,
         }
-        await self._backend.open(init_info)
+        await _all(backend.open(init_info | {"seed": secrets.randbits(63)}) for backend in self._backends)
+        answers = await _all(backend.call_workers("rollbook_seeds_are_cheap") for backend in self._backends)
+        self._seeds_requests = all(map(all, answers))
         self._last_token_time = time.monotonic()
         self._serving.set()
 
     async def generate(self, request: Request) -> Generation:
+        check_temperature(request.temperature)
         response = SequenceState(request, self, self._text_config.vocab_size)
         aborted = self._aborted[request] = asyncio.get_running_loop().create_future()
         generating = asyncio.create_task(self._generate(response))
@@ -129,22 +143,31 @@ class VllmEngine(LanguageEngine):
 
     async def load(self, weights: WeightsRef) -> None:
         """Load new weights. A transfer that fails midway leaves mixed versions, so requests wait for the next one."""
+        async with self._loading:
+            await self._load(weights)
+
+    async def _load(self, weights: WeightsRef) -> None:
         was_serving = self._serving.is_set()
         self._serving.clear()
         for stream in self._streams:
             stream.cancel()
         await asyncio.gather(*self._streams, return_exceptions=True)
-        await self._backend.check()
-        outcomes = await self._control("loading new weights", self._backend.update(asdict(weights)))
+        await self._check()
+        self._weights_are_discarded = False  # If this load fails, requests must wait for the trainer's next weights.
+        updates = (
+            backend.update(asdict(weights) | {"link": f"{weights.link}.{index}"})
+            for index, backend in enumerate(self._backends)
+        )
+        outcomes = list(itertools.chain(*await self._control("loading new weights", updates)))
         if was_serving and all(outcome.get("intact") for outcome in outcomes):
             self._serving.set()
         raise_worker_error(outcomes)
-        self.version = weights.version
+        self._weights, self.version = weights, weights.version
         self._serving.set()
 
     async def watch(self) -> None:
         while not self._lost.done():
-            await self._backend.check()
+            await self._check()
             if not self._streams:
                 self._last_token_time = time.monotonic()
             elif time.monotonic() - self._last_token_time > TIMEOUT_SECONDS:
@@ -153,13 +176,19 @@ class VllmEngine(LanguageEngine):
         raise self._lost.result()
 
     async def sleep(self) -> None:
-        await self._control("going to sleep", self._backend.sleep())
+        """Discard the weights if the trainer is about to replace them, and they can be read again if it does not."""
+        is_on_disk = not (self._weights.address or self._weights.shared_in)
+        discards = self._every_step_publishes and is_on_disk
+        if discards and self._serving.is_set():
+            self._weights_are_discarded = True
+            self._serving.clear()
+        await self._control("going to sleep", (backend.sleep(2 if discards else 1) for backend in self._backends))
 
     async def wake(self) -> None:
-        await self._control("waking up", self._backend.wake())
+        await self._control("waking up", (backend.wake() for backend in self._backends))
 
     async def close(self) -> None:
-        await self._backend.close()
+        await _all(backend.close() for backend in self._backends)
 
     def take_metrics(self) -> dict[str, float]:
         """Return `seconds` and `tokens`. Preemptions and memory use are known only inside vLLM's own processes."""
@@ -174,13 +203,35 @@ class VllmEngine(LanguageEngine):
             self._metrics["seconds"] += now - self._counted_until
         self._counted_until = now
 
-    async def _control(self, activity: str, call: Awaitable[T]) -> T:
-        """Await a control call to vLLM, and turn its failure or timeout into EngineLost."""
+    async def _control(self, activity: str, calls: Iterable[Awaitable[T]]) -> list[T]:
+        """Await a control call to each backend, and turn a failure or a timeout into EngineLost."""
         try:
-            return await with_timeout(TIMEOUT_SECONDS, call)
+            return await with_timeout(TIMEOUT_SECONDS, _all(calls))
         except Exception as error:
-            await self._backend.check()
+            await self._check()
             raise EngineLost(f"vLLM failed while {activity}: {error}") from error
+
+    async def _check(self) -> None:
+        await _all(backend.check() for backend in self._backends)
+
+    def _backend_for(self, request: Request) -> Backend:
+        """Keep an episode on one server, which has its earlier turns in the prefix cache."""
+        return self._backends[request.episode % len(self._backends)]
+
+    async def _restore_discarded_weights(self) -> None:
+        """Read the same weights again, because the engine has been woken and given no new ones."""
+        async with self._loading:
+            if self._weights_are_discarded:
+                try:
+                    await self._load(self._weights)
+                except (WeightLoadError, EngineLost) as error:
+                    self._report_lost(EngineLost(f"vLLM could not read version {self.version} again: {error}"))
+
+    def _report_lost(self, error: EngineLost) -> None:
+        """Make `watch` raise the error. Requests stay pending, so that no episode is blamed for it."""
+        self._serving.clear()
+        if not self._lost.done():
+            self._lost.set_result(error)
 
     async def _generate(self, response: SequenceState) -> Generation:
         """Submit the request, and resubmit it after each weight sync or failure, until its response ends."""
@@ -195,7 +246,7 @@ class VllmEngine(LanguageEngine):
             failure = None if stream.cancelled() else stream.exception()
             try:
                 if not stream.cancelled():
-                    await self._backend.check()  # Tokens from another client's weights must not be returned.
+                    await self._backend_for(request).check()  # Another client's weights may have sampled these.
                 if response.result:
                     return response.result
                 if isinstance(failure, RequestRejected | ConfigError | EngineLost):
@@ -204,9 +255,7 @@ class VllmEngine(LanguageEngine):
                     failures += 1
                     await _back_off(failure, failures)
             except EngineLost as error:
-                self._serving.clear()
-                if not self._lost.done():
-                    self._lost.set_result(error)
+                self._report_lost(error)
 
     async def _run_stream(
         self, response: SequenceState, prompt: list[int], images: list[np.ndarray]
@@ -217,6 +266,8 @@ class VllmEngine(LanguageEngine):
             self._count_busy_time()
             self._streams.discard(stream)
 
+        if self._weights_are_discarded:
+            await asyncio.shield(self._restore_discarded_weights())  # One request's end must not interrupt it.
         while self._lost.done() or not self._serving.is_set():
             self._serving.clear()
             await self._serving.wait()
@@ -233,7 +284,8 @@ class VllmEngine(LanguageEngine):
     async def _stream(self, response: SequenceState, prompt: list[int], images: list[np.ndarray]) -> None:
         request, version = response.request, self.version
         sampled = response.tokens.copy()
-        async with aclosing(self._backend.stream(prompt + sampled, images, self._sampling_params(response))) as chunks:
+        backend = self._backend_for(request)
+        async with aclosing(backend.stream(prompt + sampled, images, self._sampling_params(response))) as chunks:
             async for chunk in chunks:
                 self._last_token_time = time.monotonic()
                 if images and chunk.prompt and list(chunk.prompt) != [*request.tokens, *sampled]:
@@ -255,7 +307,7 @@ class VllmEngine(LanguageEngine):
             "temperature": request.temperature,
             "top_p": request.top_p,
             "top_k": request.top_k,
-            "seed": (request.seed + len(response.tokens)) % 2**63,
+            "seed": (request.seed + len(response.tokens)) % 2**63 if self._seeds_requests else None,
             "max_tokens": response.max_new_tokens - len(response.tokens),
             "logprobs": 0,  # This asks for the logprob of the sampled token alone.
             "detokenize": False,
@@ -275,6 +327,16 @@ class VllmEngine(LanguageEngine):
             start = position - processor.span(image).start
             prompt[start : start + len(processor.token_ids(image))] = marker
         return prompt
+
+
+def check_temperature(temperature: float | None) -> None:
+    """vLLM would raise a lower temperature in silence, and the trainer would then score another distribution."""
+    if temperature and not 0.01 <= temperature <= 2:
+        raise ValueError("With vLLM, the temperature must be 0, or between 0.01 and 2.")
+
+
+async def _all(calls: Iterable[Awaitable[T]]) -> list[T]:
+    return await asyncio.gather(*calls)
 
 
 async def _back_off(failure: BaseException | None, failures: int) -> None:

@@ -9,7 +9,7 @@ import shlex
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import aiohttp
 import numpy as np
@@ -30,20 +30,17 @@ from rollbook.sync import VLLM_BACKEND, VLLM_EXTENSION, colocation
 from rollbook.utils.concurrency import in_thread
 from rollbook.utils.polling import Poller
 
-if TYPE_CHECKING:
-    from rollbook.engines import VllmEngineConfig
-
 STARTUP_SECONDS = 900.0  # how long an explorer waits for a server to come up
 _BAD_REQUEST_STATUSES = (400, 413, 422)
 
 
 class VllmClient:
-    def __init__(self, config: Config, options: "VllmEngineConfig", max_model_len: int) -> None:
-        self._url = (options.url or "").rstrip("/").removesuffix("/v1")
-        self._api_key_env = options.api_key_env
+    def __init__(self, config: Config, url: str, api_key_env: str, max_model_len: int) -> None:
+        self._url = url
+        self._api_key_env = api_key_env
         self._label = f"rollbook-{uuid.uuid4().hex}"  # The server reports this as its weight version while we own it.
         self._command = server_command(config, max_model_len)
-        key = os.environ.get(options.api_key_env)
+        key = os.environ.get(api_key_env)
         self._http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),  # The server's own limit is 5 s.
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -55,9 +52,9 @@ class VllmClient:
         """Take control of the server. If an earlier run has changed its weights, restore those on disk."""
         try:
             previous_label = await self._await_start()
-            await self._call("collective_rpc", {"method": "rollbook_abandon_update"})
+            await self.call_workers("rollbook_abandon_update")
             await self._call("init_weight_transfer_engine", {"init_info": init_info})
-            raise_worker_error(await self._outcomes())
+            raise_worker_error(await self.call_workers("rollbook_outcome"))
             await self._call("update_weight_version", {"new_version": self._label})
             await self.wake()
             if previous_label != "default":
@@ -90,7 +87,10 @@ class VllmClient:
         await self._call("update_weights", {"update_info": weights})
         await self._call("finish_weight_update", {})
         await self._call("resume", {})
-        return await self._outcomes()
+        return await self.call_workers("rollbook_outcome")
+
+    async def call_workers(self, method: str) -> list[Any]:
+        return list((await self._call("collective_rpc", {"method": method}))["results"])
 
     async def check(self) -> None:
         try:
@@ -101,8 +101,8 @@ class VllmClient:
             cause = "has been restarted" if label == "default" else "has been taken over. Each explorer needs its own"
             raise EngineLost(f"The vLLM server at {self._url} {cause}.")
 
-    async def sleep(self) -> None:
-        await self._call("sleep?level=1", {})
+    async def sleep(self, level: int) -> None:
+        await self._call(f"sleep?level={level}", {})
 
     async def wake(self) -> None:
         if (await self._call("is_sleeping"))["is_sleeping"]:
@@ -121,9 +121,6 @@ class VllmClient:
                 if poller.expired:
                     raise ConfigError(f"nothing has answered for {STARTUP_SECONDS:.0f} s") from error
             await asyncio.sleep(poller.next_delay(f"a vLLM server at {self._url}. Start one with: {self._command}"))
-
-    async def _outcomes(self) -> Outcomes:
-        return list((await self._call("collective_rpc", {"method": "rollbook_outcome"}))["results"])
 
     async def _call(self, route: str, body: dict[str, Any] | None = None) -> Any:
         try:

@@ -20,6 +20,7 @@ from rollbook.errors import ConfigError, EngineLost, suggest
 from rollbook.policy.loader import choose_device, compute_dtype
 from rollbook.sync import VLLM_BACKEND, VLLM_EXTENSION, colocation
 from rollbook.sync.rendezvous import NCCL_SURVIVES_A_PEER
+from rollbook.utils.concurrency import in_thread
 
 if TYPE_CHECKING:
     from rollbook.engines import VllmEngineConfig
@@ -39,6 +40,7 @@ _ENVIRONMENT = {
 
 class InProcessVllm:
     def __init__(self, config: Config, options: "VllmEngineConfig", max_model_len: int) -> None:
+        self._config = config
         for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
         self._vllm = vllm = importlib.import_module("vllm")  # vLLM reads the environment when it is imported.
@@ -48,13 +50,14 @@ class InProcessVllm:
         arguments = _engine_arguments(config, options, max_model_len)
         log.info("Starting vLLM %s.", vllm.__version__)
         try:
-            self._engine = vllm.AsyncLLMEngine.from_engine_args(vllm.AsyncEngineArgs(**arguments))
+            with colocation.changing_gpu_memory(config):
+                self._engine = vllm.AsyncLLMEngine.from_engine_args(vllm.AsyncEngineArgs(**arguments))
         except Exception as error:
             raise ConfigError(f"vLLM did not start; its own log is above. {error}") from error
 
     async def open(self, init_info: dict[str, Any]) -> None:
         await self._engine.collective_rpc("init_weight_transfer_engine", kwargs={"init_info": init_info})
-        raise_worker_error(await self._engine.collective_rpc("rollbook_outcome"))
+        raise_worker_error(await self.call_workers("rollbook_outcome"))
 
     async def stream(
         self, tokens: list[int], images: list[np.ndarray], sampling: dict[str, Any]
@@ -84,17 +87,22 @@ class InProcessVllm:
         await engine.collective_rpc("update_weights", kwargs={"update_info": weights})
         await engine.finish_weight_update()
         await engine.resume_generation()
-        return list(await engine.collective_rpc("rollbook_outcome"))
+        return await self.call_workers("rollbook_outcome")
+
+    async def call_workers(self, method: str) -> list[Any]:
+        return list(await self._engine.collective_rpc(method))
 
     async def check(self) -> None:
         if self._engine.errored:
             raise EngineLost("vLLM has died; its own log is above.")
 
-    async def sleep(self) -> None:
-        await self._engine.sleep(level=1)
+    async def sleep(self, level: int) -> None:
+        with await in_thread(lambda: colocation.changing_gpu_memory(self._config)):
+            await self._engine.sleep(level=level)
 
     async def wake(self) -> None:
-        await self._engine.wake_up()
+        with await in_thread(lambda: colocation.changing_gpu_memory(self._config)):
+            await self._engine.wake_up()
 
     async def close(self) -> None:
         self._engine.shutdown(timeout=0)

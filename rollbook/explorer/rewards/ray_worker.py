@@ -49,7 +49,7 @@ class RayWorker(ProcessWorker):
             if not ray.is_initialized():
                 ray.init(os.environ[RAY_ADDRESS_VARIABLE], logging_level="ERROR")
         resources = self._config.launcher.judge
-        actor = ray.remote(_RewardActor).options(num_cpus=resources.ray_cpus, num_gpus=resources.gpus).remote()
+        actor = ray.remote(_RewardActor).options(num_cpus=resources.cpus, num_gpus=resources.gpus).remote()
         ready = actor.unpack.remote(plugin_files.collect(self._config))
         poller = Poller()
         while not ray.wait([ready], timeout=poller.next_delay(f"Ray to place a reward worker with {resources}"))[0]:
