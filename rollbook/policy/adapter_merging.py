@@ -9,6 +9,8 @@ from rollbook import plugins
 from rollbook.config.schema import ModelConfig
 from rollbook.errors import ConfigError, first_line, import_extra
 from rollbook.policy.causal_lm import LanguagePolicy
+from rollbook.policy.loader import choose_device, compute_dtype
+from rollbook.policy.lora import merge_into_base
 
 # Where an adapter's folder has these, they are what it was trained with, and replace the base model's.
 _TOKENIZER_FILES = (
@@ -21,10 +23,12 @@ _TOKENIZER_FILES = (
 
 
 def merge_adapter(adapter: Path, base: ModelConfig, folder: Path) -> None:
-    """Write the merged model. It is float32 unless `base.dtype` says otherwise, since bfloat16 loses small updates."""
+    """Write the merged model. Its dtype is the one that this machine would train in, so no later rounding is needed."""
     peft = import_extra("peft", "lora")
     if not (adapter / "adapter_model.safetensors").is_file():
         raise ConfigError(f"The adapter in {adapter} has no adapter_model.safetensors. Rollbook loads no pickles.")
+    dtype = compute_dtype(base, choose_device("auto"))
+    base = base.model_copy(update={"dtype": str(dtype).removeprefix("torch.")})
     try:
         policy: LanguagePolicy = plugins.build("policy", base.policy).load(base, torch.device("cpu"))
     except ConfigError as error:
@@ -32,11 +36,11 @@ def merge_adapter(adapter: Path, base: ModelConfig, folder: Path) -> None:
             f"The base model of the adapter in {adapter} cannot be loaded. {error} If it is elsewhere, merge the two "
             f"with: rollbook save {adapter} FOLDER model.path=BASE"
         ) from error
+    policy.cast_weights()
     try:
-        peft.PeftModel.from_pretrained(policy.module, adapter, torch_device="cpu").merge_and_unload()
+        merge_into_base(peft.PeftModel.from_pretrained(policy.module, adapter, torch_device="cpu"))
     except (ValueError, RuntimeError, AttributeError) as error:
         raise ConfigError(f"The adapter in {adapter} cannot be merged into {base.path}: {first_line(error)}") from error
-    policy.cast_weights()
     policy.save(folder)
     for pattern in _TOKENIZER_FILES:
         for file in adapter.glob(pattern):

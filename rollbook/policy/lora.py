@@ -1,9 +1,10 @@
 """LoRA through PEFT. The adapters go into the model in place, so the rest of Rollbook sees an ordinary model."""
 
 import functools
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.nn import functional
@@ -11,6 +12,7 @@ from transformers import PreTrainedModel
 
 from rollbook.config.schema import LoraConfig
 from rollbook.errors import ConfigError, import_extra
+from rollbook.policy.rounding import round_without_bias
 
 TokenLayer = Any  # PEFT's TrainableTokensLayer. PEFT is an extra, so its types cannot be named here.
 
@@ -50,7 +52,21 @@ class LoraAdapter:
         """Save the adapter, and the merged model if configured. Merging is irreversible, so call this last in a run."""
         self._peft_model.save_pretrained(folder / "adapter" if self._merge else folder)
         if self._merge:
-            self._peft_model.merge_and_unload().save_pretrained(folder)
+            merge_into_base(self._peft_model).save_pretrained(folder)
+
+
+def merge_into_base(peft_model: torch.nn.Module) -> PreTrainedModel:
+    """Merge one layer at a time in float32. Adding to a bfloat16 weight would round most of a small update away."""
+    peft = import_extra("peft", "lora")
+    layers = [module for module in peft_model.modules() if isinstance(module, peft.tuners.lora.LoraLayer)]
+    for layer in layers:
+        dtypes = {parameter: parameter.dtype for parameter in layer.get_base_layer().parameters()}
+        layer.float().merge()
+        for parameter, dtype in dtypes.items():
+            parameter.data = round_without_bias(parameter.data, dtype)
+    with warnings.catch_warnings():  # PEFT merges what is left, such as trained tokens, and warns about each layer.
+        warnings.filterwarnings("ignore", "(?i).*already.*merged")
+        return cast(Any, peft_model).merge_and_unload()
 
 
 def _look_up_rows_in_place(wrapper: torch.nn.Module, token_ids: Sequence[int]) -> None:
