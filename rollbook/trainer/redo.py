@@ -48,6 +48,7 @@ class LoggedSteps:
                     raise RollbookError(
                         f"Step {step} cannot be replayed: the model cannot score {group.id} ({reason})."
                     )
+        learner.reconfigure(self._settings_of(step))
         try:
             result = learner.step(groups, step)
         except NonFiniteError as error:

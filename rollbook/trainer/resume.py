@@ -51,6 +51,7 @@ def resume(
             publisher.publish(step)
         if is_checkpoint_due(config, step, will_be_evaluated):  # A run that keeps crashing must still make progress.
             checkpoints.save(step)
+    learner.reconfigure(config.trainer)
     return True
 
 

@@ -23,7 +23,9 @@ class Run:
 
     def join(self, *overrides, roles=BOTH, running=()):
         config = make_config({"run_dir": "/run", "model": {"path": "base"}}, overrides)
-        return self.write(setting_changes.apply, {role: resume_invariants(config, role) for role in BOTH}, roles, running)
+        return self.write(
+            setting_changes.apply, {role: resume_invariants(config, role) for role in BOTH}, roles, running
+        )
 
     def generate(self, number, **fields):
         generated = group(f"train:{number}:0", episode_id=f"train:{number}:0/0", policy_version=0)

@@ -15,6 +15,13 @@ pytestmark = pytest.mark.slow
 
 FIRST = ("trainer.steps=2", "trainer.algorithm.kl_coef=0.5", "trainer.weight_decay=0.1", "trainer.schedule=linear")
 LATER = ("trainer.steps=4", "trainer.learning_rate=0.003", "trainer.mini_batches=2", "explorer.temperature=0.7")
+SCORES = iter([score for score in (0, 1, 3, 2, 3, 0, 0, 0) for _ in range(4)])  # for the 4 tasks of each evaluation
+
+
+async def scripted_scores(task, chat):
+    if task.id.startswith("eval:"):
+        chat.note(metrics={"score": next(SCORES)})
+    await chat.send(task.prompt)
 
 
 def weights_in(folder):
@@ -103,7 +110,7 @@ def test_a_run_that_failed_before_its_first_step_continues_as_a_new_one(project,
 
 def test_training_stops_early_stays_stopped_and_keeps_the_best_checkpoint(project, rollbook):
     settings = ("evaluation.every=1", "evaluation.patience=2", "trainer.keep_checkpoints=1", "trainer.steps=7")
-    settings += (f"explorer.workflow={__name__}:reports_its_version", "evaluation.best_metric=eval/score")
+    settings += (f"explorer.workflow={__name__}:scripted_scores", "evaluation.best_metric=eval/score")
     project.run(*settings)
     project.run(*settings)
     assert project.step() == 4 and "Best: step 2, with eval/score 3" in project.output()

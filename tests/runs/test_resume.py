@@ -107,18 +107,13 @@ def test_retention_keeps_what_a_resume_needs(project, unbroken):
 
 def test_a_change_that_would_make_a_resume_wrong_is_refused_by_name(project):
     project.run("trainer.steps=1")
-    project.run("trainer.learning_rate=0.5", expect=2)
-    assert "learning_rate: 0.001" in (project.run_dir / "config.yaml").read_text()
-    shutil.copy(PLUGINS, project.folder / "other.py")
-    project.finish(project.start("explore", f"explorer.reward={project.folder}/other.py:ones"), expect=2)
-    project.finish(project.start("explore", "explorer.temperature=0.5"), expect=2)
+    project.run("seed=5", expect=2)
+    assert "seed: 0" in (project.run_dir / "config.yaml").read_text()
     project.finish(project.start("train", f"buffer.url=sqlite:///{project.folder}/other.db"), expect=2)
     project.write_tasks([{}] * 11)
     project.finish(project.start("explore"), expect=2)
     for named in (
-        "trainer.learning_rate was 0.001",
-        "explorer.temperature was 1.0",
-        "other.py:ones",
+        "seed was 0",
         "buffer.url",
         "step-000001 is ahead of the log",
         "tasks.path was",
