@@ -16,7 +16,7 @@ import numpy as np
 from rollbook import plugins
 from rollbook.config.schema import Config, RewardOptions
 from rollbook.experience import TOKEN_ARRAYS, Task, source_of
-from rollbook.explorer.episode import Episode, RewardComponents, to_components
+from rollbook.explorer.episode import FINAL_RESPONSE, Episode, RewardComponents, to_components
 from rollbook.utils.concurrency import PermanentFailure, call_user_code, in_thread, with_retries
 from rollbook.utils.rounding import same_reward
 from rollbook.utils.subprocess_worker import RAY_ADDRESS_VARIABLE, ProcessWorker, SubprocessWorker
@@ -167,7 +167,7 @@ async def is_relative(reward: RewardRunner, finished: Sequence[tuple[Task, Episo
     The mean of a rank or a majority vote is much the same for any model, and a response that is alone always wins. So
     such a reward says nothing in an evaluation. Other batch rewards, such as most of TRL's, only score several at once.
     """
-    distinct = list({episode.records[-1].response: (task, episode) for task, episode in finished}.values())
+    distinct = list({episode.response: (task, episode) for task, episode in finished}.values())
     for task, episode in distinct[:PROBED_TASKS]:
         rivals = [other for _, other in distinct[: PROBE_RIVALS + 1] if other is not episode][:PROBE_RIVALS]
         groups = [[episode, _with_doubled_response(episode), *rivals]]
@@ -207,12 +207,15 @@ def _shifts(alone: Sequence[float | None], together: Sequence[float | None]) -> 
 def _with_doubled_response(episode: Episode) -> Episode:
     """Return a copy of the episode whose last response is said twice, as a rival that differs in length."""
     last = episode.records[-1]
+    response = last.info.get(FINAL_RESPONSE, last.response)
     positions = np.concatenate([np.arange(len(last.tokens)), np.flatnonzero(last.action_mask)])
     arrays = {name: array[positions] for name in TOKEN_ARRAYS if (array := getattr(last, name)) is not None}
-    return _with_response(episode, f"{last.response}\n{last.response}", **arrays)
+    return _with_response(episode, f"{response}\n{response}", **arrays)
 
 
 def _with_response(episode: Episode, response: str, **arrays: np.ndarray) -> Episode:
-    records = [*episode.records[:-1], episode.records[-1].replace(response=response, **arrays)]
+    *earlier, last = episode.records
+    info = {key: value for key, value in last.info.items() if key != FINAL_RESPONSE}
+    records = [*earlier, last.replace(response=response, info=info, **arrays)]
     messages = [*episode.messages[:-1], {"role": "assistant", "content": response}]
     return dataclasses.replace(episode, records=records, messages=messages)
