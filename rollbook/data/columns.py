@@ -1,8 +1,12 @@
 """Detects which columns of a dataset hold its prompts, answers and responses, and extracts them from each row."""
 
+import ast
+import contextlib
 import itertools
+import json
 import re
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 from rollbook.config.schema import DataKind, TaskSet
@@ -24,6 +28,8 @@ STANDARD_NAMES: dict[str, Sequence[Sequence[str]]] = {
     "chosen_key": [("chosen",)],
     "rejected_key": [("rejected",)],
 }
+# The descriptions in MBPP, APPS and TACO do not name the function to write. These columns do.
+_INTERFACES = {"test_list": "the first assertion in 'test_list'", "starter_code": "any 'starter_code'"}
 _SETTINGS = {
     "rollouts": ("prompt_key", "answer_key"),
     "sft": ("prompt_key", "response_key"),
@@ -47,6 +53,7 @@ class ColumnMapping:
         self._template_columns = self._check_template(settings, candidates)
         # CSV cannot tell an empty text from a missing value.
         self._empty_cell = "" if re.search(r"\.[ct]sv(\.gz)?$", dataset_name, re.IGNORECASE) else None
+        self._interface_column = self._find_interface_column(settings)
         self.columns = {key: self._find_column(key, getattr(settings, key), candidates) for key in _SETTINGS[purpose]}
         self._kto_column = self._find_kto_column(sample) if purpose == "sft" else None
         for kind in ("chosen", "rejected"):
@@ -64,13 +71,15 @@ class ColumnMapping:
         mapped = {key.removesuffix("_key"): column for key, column in self.columns.items() if column}
         if not mapped and not self._template:
             return "no prompt"
-        read_columns = [*mapped.values(), *self._template_columns, self._kto_column or ""]
+        read_columns = [*mapped.values(), *self._template_columns, self._kto_column or "", self._interface_column or ""]
         used = {*_ALWAYS_READ, *(normalize_name(column).partition(".")[0] for column in read_columns)}
         if "instruction" in used and not self._template:  # Alpaca
             used |= {"input", "history"}
         unused = ", ".join(column for column in self._all_columns if normalize_name(column) not in used)
         sources = ["prompt from prompt_template"] if self._template else []
         sources += [f"{role} in '{column}'" for role, column in mapped.items()]
+        if self._interface_column:
+            sources.append(f"followed by {_INTERFACES[self._interface_column]}")
         description = ", ".join([prompt_type, *sources])
         if self._kto_column:
             description += f"; rows whose '{self._kto_column}' is false are not trained"
@@ -111,7 +120,8 @@ class ColumnMapping:
         if setting == "prompt_key" and self._template:
             return None
         in_prompt = set(map(normalize_name, self._template_columns))
-        for tier in STANDARD_NAMES[setting]:
+        is_mbpp = setting == "prompt_key" and self._interface_column == "test_list"
+        for tier in [*STANDARD_NAMES[setting], *([("text",)] if is_mbpp else [])]:
             matches = [column for name, column in by_name.items() if name in tier and name not in in_prompt]
             if len(matches) > 1:
                 names = " and ".join(matches)
@@ -137,6 +147,16 @@ class ColumnMapping:
                 )
         return columns
 
+    def _find_interface_column(self, settings: TaskSet) -> str | None:
+        """Return the column that tells the model what a coding task's tests will call, unless the prompt is set."""
+        columns = set(map(normalize_name, self._all_columns))
+        if self.purpose != "rollouts" or settings.prompt_key or self._template:
+            return None
+        if {"starter_code", "input_output"} <= columns:
+            return "starter_code"
+        # Other datasets have a `test_list` too, but their prompts are whole and their tests are meant to be hidden.
+        return "test_list" if {"test_list", "code"} <= columns else None
+
     def _find_kto_column(self, sample: Sequence[Row]) -> str | None:
         """Return the column that says whether a row's response is desirable, if this is a KTO dataset."""
         rows = [normalize_keys(row) for row in sample]
@@ -157,7 +177,7 @@ class ColumnMapping:
 
     def _prompt_cell(self, row: Row) -> object:
         if self._template is None:
-            return _cell(row, self.columns["prompt_key"])
+            return _with_interface(_cell(row, self.columns["prompt_key"]), row, self._interface_column)
         cells = {column: _cell(row, column) for column in self._template_columns}
         cells = {column: self._empty_cell if cell is None else cell for column, cell in cells.items()}
         return fill_template(self._template, cells)
@@ -247,6 +267,37 @@ def _cell(row: Row, column: str | None) -> object:
     if name not in row and isinstance(row.get(outer), dict):
         return normalize_keys(row[outer]).get(inner)
     return parse_serialized_messages(column, row.get(name))
+
+
+def _with_interface(prompt: object, row: Row, column: str | None) -> object:
+    """Append the starter code, or the first assertion, to a text prompt that does not have it yet."""
+    if not (column and isinstance(prompt, str) and prompt.strip() and (interface := row.get(column))):
+        return prompt
+    if column == "test_list":
+        interface = parse_tests(interface)
+        interface = interface[0] if isinstance(interface, list) and interface else ""
+    if (interface := str(interface).strip()) in prompt:
+        return prompt
+    request = "Your code should pass this test" if column == "test_list" else "Use this starter code"
+    return f"{prompt.rstrip()}\n\n{request}:\n```python\n{interface}\n```"
+
+
+def parse_tests(cell: object) -> Any:
+    """Parse a cell of tests that holds JSON, or a list as pandas writes it to CSV. Other text is code."""
+    if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
+        return cell
+    with contextlib.suppress(ValueError):
+        return json.loads(cell, parse_int=lambda digits: int(Decimal(digits)))  # `int` refuses APPS's longest numbers.
+    # NumPy prints no commas between items, and Python would join such strings into one.
+    with_commas = re.sub(r"""(?s)('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")(\s+(?=['"]))?""", _add_comma, cell.strip())
+    try:
+        return ast.literal_eval(with_commas)
+    except (ValueError, SyntaxError):
+        raise ValueError(f"its tests begin like JSON, but are not valid: {cell:.60}") from None
+
+
+def _add_comma(string: re.Match[str]) -> str:
+    return f"{string[1]}, " if string[2] else string[1]
 
 
 def _ends_in_assistant(row: Row, column: str | None) -> bool:
