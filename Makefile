@@ -33,7 +33,7 @@ environments:
 	$(MAKE) --jobs 3 .venv/.installed-dev .venv-vllm/.installed .venv-vision/.installed
 
 benchmarks: environments
-	for name in grpo_step hybrid many_turns generation long_run weight_sync; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in grpo_step hybrid many_turns generation long_run weight_sync rank_memory fan_out; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # This uses the Python that is active, since a GPU machine usually has its own build of torch.
 gpu:

@@ -73,7 +73,10 @@ class LoraConfig(Options):
 
 class ModelConfig(Options):
     path: str | None = Field(
-        None, min_length=1, description="Hugging Face model name or local folder. Only game policies can omit it."
+        None,
+        min_length=1,
+        description="Hugging Face model name, or the folder of a model, a run, a checkpoint or a LoRA adapter. "
+        "Only game policies can omit it.",
     )
     policy: Component = Field("language", description="Kind of model to train: `language`, `game` or your own.")
     max_model_len: PositiveInt | None = Field(
@@ -91,7 +94,7 @@ class ModelConfig(Options):
     )
     trust_remote_code: bool = Field(False, description="Run the Python code that comes with the model's files.")
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
-        "auto", description="Compute precision. `auto` is bfloat16 on CUDA, else float32. Trained weights stay float32."
+        "auto", description="Precision of compute and of the saved model. `auto` is bfloat16 on CUDA, else float32."
     )
     lora: LoraConfig | None = Field(None, description="Train only LoRA adapters. Set it to `{}` to use the defaults.")
 

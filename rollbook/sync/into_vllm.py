@@ -126,9 +126,7 @@ class WeightTransferBackend(WeightTransferEngine):
 
     @torch.no_grad()
     def receive_weights(self, weights: WeightsRef) -> None:
-        parallel = self.parallel_config
-        rank = parallel.data_parallel_index * parallel.world_size + parallel.rank
-        sent = weights.read(self.device, rank, parallel.world_size_across_dp)
+        sent = weights.read(self.device, self.parallel_config.world_size_across_dp)
         # The first tensor is read now, so that the model stays untouched if the weights cannot be read at all.
         sent = itertools.chain(list(itertools.islice(sent, 1)), sent)
         self._is_intact = False

@@ -204,9 +204,9 @@ def test_weights_that_cannot_be_had_leave_it_serving_the_last(rig, policy, tmp_p
 def is_asleep(rig):
     if isinstance(rig.engine, TorchEngine):
         return not rig.engine._runner.pool.layers
-    if hasattr(rig.engine._backend, "_call"):
-        return rig.run(rig.engine._backend._call("is_sleeping"))["is_sleeping"]
-    return rig.run(rig.engine._backend._engine.is_sleeping())
+    if hasattr(rig.engine._backends[0], "_call"):
+        return rig.run(rig.engine._backends[0]._call("is_sleeping"))["is_sleeping"]
+    return rig.run(rig.engine._backends[0]._engine.is_sleeping())
 
 
 def test_it_wakes_with_the_weights_that_it_slept_with_and_no_stale_cache(rig, policy, tmp_path):

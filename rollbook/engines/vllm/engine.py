@@ -154,10 +154,8 @@ class VllmEngine(LanguageEngine):
         await asyncio.gather(*self._streams, return_exceptions=True)
         await self._check()
         self._weights_are_discarded = False  # If this load fails, requests must wait for the trainer's next weights.
-        updates = (
-            backend.update(asdict(weights) | {"link": f"{weights.link}.{index}"})
-            for index, backend in enumerate(self._backends)
-        )
+        reference = asdict(weights) | {"servers": len(self._backends)}  # It may hold a key, so it is never logged.
+        updates = (backend.update(reference) for backend in self._backends)
         outcomes = list(itertools.chain(*await self._control("loading new weights", updates)))
         if was_serving and all(outcome.get("intact") for outcome in outcomes):
             self._serving.set()
