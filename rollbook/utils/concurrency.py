@@ -20,7 +20,7 @@ from rollbook.errors import ConfigError, EngineLost
 T = TypeVar("T")
 Job = Callable[[], None]
 
-_shared_loop_lock = threading.Lock()
+_background_loop_lock = threading.Lock()
 
 
 class PermanentFailure(Exception):
@@ -69,12 +69,14 @@ async def call_user_code(function: Callable[..., Any], *arguments: object, timeo
 class SerialExecutor:
     """Runs the calls on one object, such as an environment, one at a time in a thread of their own.
 
-    Async calls run on that thread's event loop, or with `shared_loop` on the loop that all user code shares.
+    Async calls all run in one task: on that thread's event loop, or with `shared_loop` on the loop that all user code
+    shares. The loop keeps running between calls, so a connection that the object holds stays alive.
     """
 
     def __init__(self, shared_loop: bool = False) -> None:
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._runner = None if shared_loop else asyncio.Runner(loop_factory=_new_loop)
+        self._task: _SingleTask | None = None  # The first async call starts it.
         self._lock = asyncio.Lock()
 
     def __enter__(self) -> Self:
@@ -92,29 +94,99 @@ class SerialExecutor:
 
         def job() -> object:
             result = function(*arguments)
-            if self._runner and inspect.isawaitable(result):
-                return self._runner.run(with_timeout(timeout, result))
+            if inspect.isawaitable(result) and not self._task:
+                self._task = _SingleTask(self._runner.get_loop() if self._runner else background_loop())
             return result
 
+        async def run() -> object:
+            result = await asyncio.wrap_future(_submit(job, self._jobs.put))
+            return await self._task.run(result) if self._task and inspect.isawaitable(result) else result
+
         async with self._lock:
-            return await with_timeout(timeout, _await_result(asyncio.wrap_future(_submit(job, self._jobs.put))))
+            return await with_timeout(timeout, run())
 
     def _run_jobs(self) -> None:
-        while job := self._jobs.get():
+        while job := self._next_job():
             job()
+        if self._task:
+            self._task.stop()
         if self._runner:
             self._runner.close()
+
+    def _next_job(self) -> Job | None:
+        """Wait for a job. The event loop runs only meanwhile, so a sync call is free to run a loop of its own."""
+        if self._runner and self._task:
+            return self._runner.run(asyncio.to_thread(self._jobs.get))
+        return self._jobs.get()
+
+
+class _SingleTask:
+    """Awaits calls one after another in the same task, as a cancel scope that spans several of them requires."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._calls: asyncio.Queue[tuple[Awaitable[object], asyncio.Future[object]] | None] = asyncio.Queue()
+        self._serving = asyncio.run_coroutine_threadsafe(self._serve(), loop)
+
+    def run(self, call: Awaitable[object]) -> Awaitable[object]:
+        """Return the call's result to any event loop. Cancelling the wait interrupts the call, but not the task."""
+
+        async def enqueue() -> object:
+            outcome = self._loop.create_future()
+            self._calls.put_nowait((call, outcome))
+            return await outcome
+
+        return on_loop(self._loop, enqueue())
+
+    def stop(self) -> None:
+        self._loop.call_soon_threadsafe(self._calls.put_nowait, None)
+
+    async def _serve(self) -> None:
+        while True:
+            # A task group that the object left open cancels this task if a child fails. `close` must still run here.
+            with contextlib.suppress(asyncio.CancelledError):
+                if not (queued := await self._calls.get()):
+                    return
+                await self._await_call(*queued)
+
+    async def _await_call(self, call: Awaitable[object], outcome: asyncio.Future[object]) -> None:
+        def interrupt(_: object) -> None:
+            with contextlib.suppress(RuntimeError):  # The call has already ended.
+                limit.reschedule(0)
+
+        if outcome.cancelled():
+            return
+        with contextlib.suppress(asyncio.InvalidStateError):  # The caller has stopped waiting.
+            try:
+                async with asyncio.timeout(None) as limit:
+                    outcome.add_done_callback(interrupt)
+                    result = await _wrap_exit_errors(call)
+            except asyncio.CancelledError:
+                outcome.set_exception(RuntimeError("it was cancelled, as when one of its background tasks fails"))
+            except BaseException as error:
+                outcome.set_exception(error)
+            else:
+                outcome.set_result(result)
 
 
 def in_thread(function: Callable[[], T]) -> Awaitable[T]:
     return asyncio.wrap_future(_submit(function, _start_thread))
 
 
+def background_loop(name: str = "user code") -> asyncio.AbstractEventLoop:
+    """Return this process's event loop of that name, which runs in a thread of its own until the process ends."""
+    with _background_loop_lock:
+        return _start_loop(name, os.getpid())
+
+
+def on_loop(loop: asyncio.AbstractEventLoop, awaitable: Awaitable[T]) -> Awaitable[T]:
+    """Run the awaitable on another thread's event loop."""
+    return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_wrap_exit_errors(awaitable), loop))
+
+
 def on_shared_loop(awaitable: Awaitable[T]) -> Awaitable[T]:
     """Run the awaitable on the event loop that all user code shares, which is not the explorer's own."""
-    with _shared_loop_lock:
-        loop = _shared_loop(os.getpid())
-    return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_wrap_exit_errors(awaitable), loop))
+    return on_loop(background_loop(), awaitable)
 
 
 async def on_own_loop(awaitable: Awaitable[T]) -> T:
@@ -174,7 +246,7 @@ def _submit(function: Callable[[], T], schedule: Callable[[Job], None]) -> Futur
 
 
 @functools.cache
-def _shared_loop(pid: int) -> asyncio.AbstractEventLoop:
+def _start_loop(name: str, pid: int) -> asyncio.AbstractEventLoop:
     """Start one loop for each process id, because a fork does not inherit the thread that runs its parent's loop."""
     loop = _new_loop()
     _start_thread(loop.run_forever)
