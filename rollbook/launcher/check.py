@@ -16,7 +16,8 @@ from rollbook.errors import ConfigError
 from rollbook.experience import Experience, Task
 from rollbook.explorer import token_history
 from rollbook.explorer.workflows.one_turn import initial_messages
-from rollbook.explorer.workflows.tool_agent import ToolAgent, check_tool_template, tool_schemas
+from rollbook.explorer.workflows.tool_agent import ToolAgent, check_tool_template, has_tool_server, tool_schemas
+from rollbook.launcher import starting_model
 from rollbook.policy import devices, pretrained
 from rollbook.policy.architecture import path_of
 from rollbook.policy.devices import gigabytes
@@ -33,6 +34,11 @@ def check(config: Config) -> Iterator[str]:
     """Yield the lines of the report. Whatever would stop the run from starting raises ConfigError."""
     if plugins.split("policy", config.model.policy)[0] != "language":
         raise ConfigError("`rollbook check` is for language models, and model.policy names another kind of policy.")
+    with starting_model.temporary(config) as loadable_config:
+        yield from _report_lines(loadable_config)
+
+
+def _report_lines(config: Config) -> Iterator[str]:
     datasets = [(dataset, config.purpose == "rollouts") for dataset in RunDatasets.read(config)]
     if config.trainer.expert:
         datasets.append((TaskDataset(config.trainer.expert.as_set(), "sft"), False))
@@ -82,6 +88,8 @@ def _task_lines(config: Config, dataset: TaskDataset, tokenizer: ChatTokenizer, 
         agent: ToolAgent = plugins.build("workflow", spec)
         check_tool_template(agent, tokenizer)
         agent_tools = tool_schemas(agent)
+        if has_tool_server(agent):
+            yield "No MCP server is started, so the prompts below lack its tools, and are shorter than the run's."
     limit = min(config.model.max_prompt_tokens or max_tokens, max_tokens - 1)
     outcomes: Counter[str] = Counter()
     for task in _sample(dataset):

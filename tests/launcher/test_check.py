@@ -31,3 +31,10 @@ def test_a_task_is_shown_as_its_workflow_sends_it(tmp_path, tiny_model):
 def test_the_first_prompt_is_shown_even_if_none_fits(tmp_path, tiny_model):
     text = report(tmp_path, tiny_model, "model.max_prompt_tokens=2")
     assert text.count("⟦the sampled response⟧") == 1 and "(0 of 2; 2 too long)" in text
+
+
+def test_no_mcp_server_is_started(tmp_path, tiny_model):
+    tools = json.dumps([{"name": "mcp", "command": ["touch", str(tmp_path / "started")]}])
+    workflow = f"explorer.workflow={{name: tool_agent, tools: {tools}}}"
+    text = report(tmp_path, tiny_model, workflow, "model.chat_template=configs/tools.jinja")
+    assert "No MCP server is started" in text and not (tmp_path / "started").exists()

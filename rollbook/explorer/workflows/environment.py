@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
@@ -25,8 +25,16 @@ _RETURN_VALUES = {
 }
 
 
+def _env_factory(spec: plugins.Spec | Callable[[], object]) -> Callable[[], object]:
+    """Return what creates an environment. Python code may pass a class or a function instead of its name."""
+    if callable(spec):
+        return spec
+    factory, options = plugins.check("env", spec)
+    return functools.partial(factory, **options)
+
+
 def _check_env(spec: plugins.Spec) -> plugins.Spec:
-    plugins.check("env", spec)
+    _env_factory(spec)
     return spec
 
 
@@ -44,9 +52,9 @@ class Environment(Options):
     judged: bool = False  # If true, the score from `explorer.reward` is added.
 
     async def __call__(self, task: Task, chat: Chat) -> dict[str, float] | None:
-        factory, options = plugins.check("env", self.env)
+        factory = _env_factory(self.env)
         with new_executor(chat) as executor:
-            env = await executor.call(functools.partial(factory, **options))
+            env = await executor.call(factory)
             try:
                 await self._run_episode(task, chat, env, executor)
             finally:

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from pydantic import Field, PrivateAttr
@@ -15,19 +15,25 @@ from rollbook.experience import Task
 from rollbook.explorer.chat import Chat, last_tool_calls
 from rollbook.explorer.session import new_executor
 from rollbook.explorer.workflows.one_turn import initial_messages
-from rollbook.explorer.workflows.tools import ToolProvider, ToolResult, ToolSignature
+from rollbook.explorer.workflows.tool_signatures import ToolSignature
+from rollbook.explorer.workflows.tools import (
+    Tool,
+    ToolContext,
+    ToolError,
+    ToolProvider,
+    ToolResult,
+    ToolUnavailable,
+    build_provider,
+)
 from rollbook.plugins import Options
 from rollbook.policy.messages import Message, Tools, parts_of, text_of
 from rollbook.policy.tokenizer import ChatTokenizer
 from rollbook.policy.tool_calls import ToolCall
 from rollbook.policy.vision import media_io
-from rollbook.utils.concurrency import SerialExecutor, in_thread
+from rollbook.sandbox import SandboxError
+from rollbook.utils.concurrency import in_thread
 
-
-class _Tool(NamedTuple):
-    signature: ToolSignature
-    function: Callable[..., object]
-    executor: SerialExecutor | None  # An object's methods share one. Each call of a plain function gets its own.
+_PROBE_TOOL = ToolSignature("example_tool", "", {"type": "object", "properties": {}})
 
 
 class _Outcome(NamedTuple):
@@ -49,10 +55,8 @@ class ToolAgent(Options):
     _providers: list[ToolProvider] = PrivateAttr()
 
     def model_post_init(self, _: object) -> None:
-        self._providers = [ToolProvider(spec) for spec in self.tools]
-        names = Counter(signature.name for provider in self._providers for signature in provider.signatures)
-        if duplicates := [name for name, count in names.items() if count > 1]:
-            raise ConfigError(f"two tools are named {duplicates[0]}.")
+        self._providers = [build_provider(spec) for spec in self.tools]
+        _require_distinct_names(signature for provider in self._providers for signature in provider.signatures)
 
     async def __call__(self, task: Task, chat: Chat) -> None:
         async with contextlib.AsyncExitStack() as stack:
@@ -68,23 +72,13 @@ class ToolAgent(Options):
                     messages = await self._run_calls(chat, tools, calls)
             chat.stop_reason = "max_env_steps"
 
-    async def _open_tools(self, task: Task, chat: Chat, stack: contextlib.AsyncExitStack) -> dict[str, _Tool]:
-        tools = {}
-        for provider in self._providers:
-            executor = stack.enter_context(new_executor(chat))
-            functions, instance = await provider.open(task, executor)
-            if hasattr(instance, "close"):
-                stack.push_async_callback(self._close, instance.close, executor)
-            shared_executor = None if instance is None else executor
-            for signature in provider.signatures:
-                tools[signature.name] = _Tool(signature, functions[signature.name], shared_executor)
-        return tools
+    async def _open_tools(self, task: Task, chat: Chat, stack: contextlib.AsyncExitStack) -> dict[str, Tool]:
+        context = ToolContext(task, stack, functools.partial(new_executor, chat), self.tool_timeout)
+        tools = [tool for provider in self._providers for tool in await provider.open(context)]
+        _require_distinct_names(tool.signature for tool in tools)
+        return {tool.signature.name: tool for tool in tools}
 
-    async def _close(self, close: Callable[[], object], executor: SerialExecutor) -> None:
-        with contextlib.suppress(TimeoutError):  # `close` may be queued behind a call that is stuck.
-            await executor.call(close, timeout=self.tool_timeout)
-
-    async def _run_calls(self, chat: Chat, tools: dict[str, _Tool], calls: list[ToolCall]) -> list[Message]:
+    async def _run_calls(self, chat: Chat, tools: dict[str, Tool], calls: list[ToolCall]) -> list[Message]:
         """Run one response's tool calls concurrently, and return a tool message for each, in their order."""
         limit = self.max_parallel_calls
         if len(calls) > limit:
@@ -97,8 +91,8 @@ class ToolAgent(Options):
         chat.note(tool_calls=[_describe(call, outcome) for call, outcome in zip(calls, outcomes, strict=True)])
         return [outcome.message for outcome in outcomes]
 
-    async def _run_call(self, chat: Chat, tools: dict[str, _Tool], call: ToolCall) -> _Outcome:
-        """Run one call. Any error becomes the tool's message, for the model to read."""
+    async def _run_call(self, chat: Chat, tools: dict[str, Tool], call: ToolCall) -> _Outcome:
+        """Run one call. An error becomes the tool's message, unless the model cannot have caused it."""
         header = {"role": "tool", "name": call.name} if call.name else {"role": "tool"}
         try:
             if call.error:
@@ -106,19 +100,21 @@ class ToolAgent(Options):
             if call.name not in tools:
                 raise ValueError(f"there is no tool named {call.name}. {suggest(call.name or '', tools)}")
             tool = tools[call.name]
-            function = functools.partial(tool.function, **tool.signature.validate(call.arguments))
+            arguments = tool.signature.validate(call.arguments)
         except ValueError as error:
             return self._failure(header, str(error), seconds=0.0)
         start = time.monotonic()
         try:
-            with contextlib.nullcontext(tool.executor) if tool.executor else new_executor(chat) as executor:
-                output = await executor.call(function, timeout=self.tool_timeout)
+            output = await tool.call(arguments)
             result = output if isinstance(output, ToolResult) else ToolResult(output)
             message: Message = header | {"content": media_io.as_content(result.content)}
             if not media_io.is_text([message]):
                 message = await in_thread(functools.partial(media_io.load_media, message))
+        except (ToolUnavailable, SandboxError, ConfigError):
+            raise
         except Exception as error:
-            return self._failure(header, f"{type(error).__name__}: {error}", time.monotonic() - start)
+            description = str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}"
+            return self._failure(header, description, time.monotonic() - start)
         return _Outcome(self._shorten(message), result.reward, seconds=time.monotonic() - start)
 
     def _failure(self, header: Message, error: str, seconds: float) -> _Outcome:
@@ -149,11 +145,22 @@ def _describe(call: ToolCall, outcome: _Outcome) -> dict[str, object]:
     }
 
 
+def _require_distinct_names(signatures: Iterable[ToolSignature]) -> None:
+    for name, count in Counter(signature.name for signature in signatures).items():
+        if count > 1:
+            raise ConfigError(f"two tools are named {name}.")
+
+
+def has_tool_server(agent: ToolAgent) -> bool:
+    return not all(provider.signatures for provider in agent._providers)
+
+
 def tool_schemas(agent: ToolAgent) -> Tools:
+    """Return the schemas that are known without starting a server."""
     return [signature.schema for provider in agent._providers for signature in provider.signatures]
 
 
 def check_tool_template(agent: ToolAgent, tokenizer: ChatTokenizer) -> None:
     """Raise ConfigError unless the chat template shows the agent's tools, and writes calls that can be parsed."""
-    tokenizer.check_tools(tool_schemas(agent))
+    tokenizer.check_tools(tool_schemas(agent) or [_PROBE_TOOL.schema])
     tokenizer.template.check_tool_syntax()

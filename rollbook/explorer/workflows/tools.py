@@ -1,19 +1,19 @@
-"""Turn typed Python functions and methods into tools: derive their OpenAI schemas, and validate their arguments."""
+"""The kinds of entry in `tools`: a typed function, a class, a JSON schema with a function, and a server of tools."""
 
+import contextlib
 import functools
 import inspect
-import re
-import typing
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pydantic
-from pydantic.json_schema import GenerateJsonSchema
 
 from rollbook import plugins
 from rollbook.errors import ConfigError
 from rollbook.experience import Task
+from rollbook.explorer.workflows.tool_signatures import ToolSignature, from_annotations, from_schema
 from rollbook.utils.concurrency import SerialExecutor
 
 
@@ -25,75 +25,130 @@ class ToolResult:
     reward: float | None = None
 
 
+class ToolError(Exception):
+    """A call failed, and this message is all that the model should read about it."""
+
+
+class ToolUnavailable(Exception):
+    """A call failed through no fault of the model's, so the episode fails instead of being scored."""
+
+
 @dataclass(frozen=True)
-class ToolSignature:
-    """A tool's name and OpenAI schema, and the pydantic model that validates its arguments."""
+class Tool:
+    """A tool that is ready for one episode. `call` takes the validated arguments."""
 
-    name: str
-    schema: dict[str, Any]
-    arguments: type[pydantic.BaseModel]
-
-    def validate(self, arguments: Mapping[str, object]) -> dict[str, object]:
-        """Return the arguments converted to their annotated types, or raise ValueError with a message for the model."""
-        try:
-            validated = self.arguments.model_validate(arguments)
-        except pydantic.ValidationError as error:
-            problems = (f"{'.'.join(map(str, detail['loc']))}: {detail['msg']}" for detail in error.errors())
-            raise ValueError(f"bad arguments for {self.name}. {'; '.join(problems)}") from None
-        return {str(field.alias): getattr(validated, name) for name, field in self.arguments.model_fields.items()}
+    signature: ToolSignature
+    call: Callable[[Mapping[str, object]], Awaitable[object]]
 
 
-class ToolProvider:
-    """One entry of `tools`: a function, or a class that each episode instantiates, whose public methods are tools."""
+@dataclass(frozen=True)
+class ToolContext:
+    """What an episode offers to its tools. `stack` is closed when the episode ends."""
 
-    def __init__(self, spec: plugins.Spec) -> None:
-        self._target, self._options = plugins.check("tool", spec)
-        if inspect.isclass(self._target):
-            members = inspect.getmembers(self._target, inspect.isfunction)
-            names = [name for name, _ in members if not name.startswith("_") and name != "close"]
-            if not names:
-                raise ConfigError(f"The tool class {self._target.__name__} has no public method, so it offers no tool.")
-            self.signatures = [_signature(name, getattr(self._target, name), {"self"}) for name in names]
-        else:
-            self.signatures = [_signature(plugins.label("tool", spec), self._target, {"task", *self._options})]
-
-    async def open(self, task: Task, executor: SerialExecutor) -> tuple[dict[str, Callable[..., object]], Any]:
-        """Return each tool's function by name, and the class's instance, or None if the provider is a function."""
-        supplied = {"task": task} if "task" in inspect.signature(self._target).parameters else {}
-        bound = functools.partial(self._target, **self._options, **supplied)
-        if not inspect.isclass(self._target):
-            return {self.signatures[0].name: bound}, None
-        instance = await executor.call(bound)
-        return {signature.name: getattr(instance, signature.name) for signature in self.signatures}, instance
+    task: Task
+    stack: contextlib.AsyncExitStack
+    new_executor: Callable[[], SerialExecutor]
+    timeout: float  # seconds for one call
 
 
-class _SchemaWithoutTitles(GenerateJsonSchema):
-    """Generates schemas without titles, which only repeat the names and cost tokens in every prompt."""
+class ToolProvider(ABC):
+    """One entry of `tools`. Building it starts nothing, because the launcher does so to check the config."""
 
-    def field_title_should_be_set(self, schema: object) -> bool:
-        return False
+    @property
+    def signatures(self) -> Sequence[ToolSignature]:
+        """The tools that are known before an episode starts. A server's are not."""
+        return ()
+
+    @abstractmethod
+    async def open(self, context: ToolContext) -> list[Tool]:
+        """Return the tools for one episode."""
 
 
-def _signature(name: str, function: Callable[..., object], hidden: set[str]) -> ToolSignature:
-    """Derive a signature from the annotations and the `Args:` section. The model does not see `hidden` parameters."""
-    summary, _, args_section = (inspect.getdoc(function) or "").partition("Args:")
-    descriptions = dict(re.findall(r"(?m)^\s+(\w+)(?: \(.*?\))?: +(.+)$", args_section.partition("\n\n")[0]))
-    try:
-        types = typing.get_type_hints(function, include_extras=True)
-        fields = {}
-        for key, parameter in inspect.signature(function).parameters.items():
-            if key in hidden or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                continue
-            if key not in types:
-                raise TypeError(f"its parameter '{key}' has no type annotation")
-            details: dict[str, Any] = {"description": descriptions[key]} if key in descriptions else {}
-            default = ... if parameter.default is parameter.empty else parameter.default
-            # The field needs an alias, because names such as `json` and `schema` are taken on a pydantic model.
-            fields[f"argument_{key}"] = types[key], pydantic.Field(default, alias=key, **details)
-        arguments = pydantic.create_model(name, __config__={"extra": "forbid"}, **fields)  # type: ignore[call-overload]
-        parameters = arguments.model_json_schema(schema_generator=_SchemaWithoutTitles)
-    except (TypeError, NameError, pydantic.PydanticUserError) as error:
-        raise ConfigError(f"The tool {name} has no schema: {str(error).splitlines()[0]}") from error
-    parameters = {key: value for key, value in parameters.items() if key not in ("title", "additionalProperties")}
-    function_schema = {"name": name, "description": summary.strip(), "parameters": parameters}
-    return ToolSignature(name, {"type": "function", "function": function_schema}, arguments)
+ToolSpec = plugins.Spec | Callable[..., object]  # Python code may pass a function or a class instead of its name.
+
+
+def build_provider(spec: ToolSpec) -> ToolProvider:
+    if isinstance(spec, Mapping) and "name" not in spec and spec.keys() & {"function", "schema"}:
+        if spec.keys() != {"function", "schema"}:
+            raise ConfigError("Write a tool that has a JSON schema as {function: file.py:object, schema: {...}}.")
+        function, options = _resolve(spec["function"])
+        if inspect.isclass(function):
+            raise ConfigError(f"A schema describes one function, but {function.__name__} is a class.")
+        return _Function(function, options, from_schema(spec["schema"], function, _supplied_names(function, options)))
+    target, options = _resolve(spec)
+    if not inspect.isclass(target):
+        name = getattr(spec, "__name__", type(spec).__name__) if callable(spec) else plugins.label("tool", spec)
+        return _Function(target, options, from_annotations(name, target, _supplied_names(target, options)))
+    return target(**options) if issubclass(target, ToolProvider) else _Class(target, options)
+
+
+class _Function(ToolProvider):
+    """A function, whose calls may run at once."""
+
+    def __init__(self, function: Callable[..., object], options: dict[str, Any], signature: ToolSignature) -> None:
+        self._function, self._options, self._signature = function, options, signature
+
+    @property
+    def signatures(self) -> Sequence[ToolSignature]:
+        return [self._signature]
+
+    async def open(self, context: ToolContext) -> list[Tool]:
+        function = _bind(self._function, self._options, context.task)
+
+        async def call(arguments: Mapping[str, object]) -> object:
+            with context.new_executor() as executor:
+                return await executor.call(functools.partial(function, **arguments), timeout=context.timeout)
+
+        return [Tool(self._signature, call)]
+
+
+class _Class(ToolProvider):
+    """A class that each episode instantiates. Its public methods are the tools, and they run one at a time."""
+
+    def __init__(self, tool_class: type, options: dict[str, Any]) -> None:
+        self._class, self._options = tool_class, options
+        not_tools = {"close", *(dir(pydantic.BaseModel) if issubclass(tool_class, pydantic.BaseModel) else ())}
+        self._signatures = [
+            from_annotations(name, method, {"self"})
+            for name, method in inspect.getmembers(tool_class, inspect.isfunction)
+            if not name.startswith("_") and name not in not_tools
+        ]
+        if not self._signatures:
+            raise ConfigError(f"The tool class {tool_class.__name__} has no public method, so it offers no tool.")
+
+    @property
+    def signatures(self) -> Sequence[ToolSignature]:
+        return self._signatures
+
+    async def open(self, context: ToolContext) -> list[Tool]:
+        executor = context.stack.enter_context(context.new_executor())
+        instance = await executor.call(_bind(self._class, self._options, context.task))
+
+        async def call(name: str, arguments: Mapping[str, object]) -> object:
+            method = functools.partial(getattr(instance, name), **arguments)
+            return await executor.call(method, timeout=context.timeout)
+
+        async def close() -> None:
+            with contextlib.suppress(TimeoutError):  # `close` may be queued behind a call that is stuck.
+                await executor.call(instance.close, timeout=context.timeout)
+
+        if hasattr(instance, "close"):
+            context.stack.push_async_callback(close)
+        return [Tool(signature, functools.partial(call, signature.name)) for signature in self._signatures]
+
+
+def _resolve(spec: ToolSpec) -> tuple[Callable[..., Any], dict[str, Any]]:
+    return (spec, {}) if callable(spec) else plugins.check("tool", spec)
+
+
+def _takes_task(target: Callable[..., object]) -> bool:
+    return "task" in inspect.signature(target).parameters
+
+
+def _supplied_names(function: Callable[..., object], options: Mapping[str, object]) -> set[str]:
+    """Return the parameters that Rollbook fills in, and that the model therefore neither sees nor sets."""
+    return {*options, "task"} if _takes_task(function) else set(options)
+
+
+def _bind(target: Callable[..., object], options: Mapping[str, object], task: Task) -> Callable[..., object]:
+    return functools.partial(target, **options, **({"task": task} if _takes_task(target) else {}))

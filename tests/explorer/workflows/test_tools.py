@@ -1,6 +1,7 @@
 """The `tool_agent` workflow: schemas, parsing, timeouts and tools with state."""
 
 import asyncio
+import contextlib
 import json
 import runpy
 import sqlite3
@@ -8,12 +9,13 @@ import threading
 import time
 from typing import Annotated, Literal
 
+import anyio
 import pytest
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from rollbook import Task, plugins
 from rollbook.errors import ConfigError
-from rollbook.explorer.workflows import ToolResult
+from rollbook.explorer.workflows import Environment, ToolAgent, ToolResult
 from rollbook.policy.tokenizer import ChatTokenizer
 from tests.explorer import stage
 from tests.explorer.stage import play, records
@@ -72,7 +74,7 @@ def agent(*tools, **options):
     return {"name": "tool_agent", "tools": [f"{HERE}:{t}" if isinstance(t, str) else t for t in tools], **options}
 
 
-def call(name, **arguments):
+def call(name, /, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
@@ -245,3 +247,128 @@ def odd(kind: str):
 @pytest.mark.parametrize("kind", ODD)
 def test_whatever_a_tool_returns_reaches_the_model_as_text(kind):
     assert ODD[kind][1] in records(agent("odd"), [call("odd", kind=kind), "so"])[1].prompt
+
+
+class Connected:
+    """It connects on its first call, and keeps a task group open until `close`, as an MCP client does."""
+
+    def __init__(self):
+        self._stack, self._tasks, self._beats = contextlib.AsyncExitStack(), None, 0
+
+    async def wait(self, seconds: float, fail: bool = False) -> int:
+        if not self._tasks:
+            self._tasks = await self._stack.enter_async_context(anyio.create_task_group())
+            self._tasks.start_soon(self._beat, fail)
+        await asyncio.sleep(seconds)
+        return self._beats
+
+    def run_a_loop(self) -> str:
+        return asyncio.run(asyncio.sleep(0, "ran"))
+
+    async def _beat(self, fail):
+        while not fail:
+            self._beats += 1
+            await asyncio.sleep(0.001)
+        raise ConnectionError("the line went dead")
+
+    async def close(self):
+        self._tasks.cancel_scope.cancel()
+        await self._stack.aclose()
+
+
+@pytest.mark.parametrize("shared_loop", [False, True])
+def test_an_object_lives_in_one_task_that_outlasts_a_timeout_and_runs_between_calls(shared_loop):
+    script = [call("wait", seconds=0), call("wait", seconds=0) + call("wait", seconds=9) + call("run_a_loop"), "so"]
+    first, second, last = records(agent("Connected", tool_timeout=0.5), script, shared_loop=shared_loop)
+    beats, late, ran = results(second)
+    assert int(beats) > int(results(first)[0]) + 5
+    assert (late, ran, last.reward) == ("Error: TimeoutError: no result after 0.5 s", "ran", 1)
+
+
+def test_a_failed_background_task_fails_the_episode_with_its_cause():
+    [failure] = play(agent("Connected"), [call("wait", seconds=9, fail=True), "so"]).failures
+    assert "the line went dead" in failure.error
+
+
+class Client(BaseModel):
+    address: str
+
+    def model_post_init(self, _):
+        started.append(self.address)
+
+    def where(self) -> str:
+        return self.address
+
+
+started = []
+
+
+def test_checking_the_config_starts_no_tool():
+    workflow = agent({"name": f"{HERE}:Client", "address": "here"})
+    plugins.check("workflow", workflow)
+    assert started == []
+    assert results(records(workflow, [call("where"), "so"])[0]) == started == ["here"]
+
+
+def look_up(task, shelf, admin=False, **arguments):
+    return [task.id, shelf, admin, arguments]
+
+
+QUERY = {"type": "object", "properties": {"top-k": {"type": "integer", "minimum": 1}}, "required": ["top-k"]}
+
+
+def described(schema):
+    return agent({"function": {"name": f"{HERE}:look_up", "shelf": "A"}, "schema": schema})
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "function", "function": {"name": "search", "parameters": QUERY}},
+        {"name": "search", "input_schema": QUERY},
+    ],
+)
+def test_a_tool_may_be_a_json_schema_and_a_function(schema):
+    on, attempts = stage.policy(), [{"top-k": 2}, {"top-k": 0}, {"top-k": 1, "admin": True}]
+    asking, _ = records(described(schema), ["".join(call("search", **tried) for tried in attempts), "so"], on=on)
+    good, too_low, unlisted = results(asking)
+    assert json.dumps(QUERY) in on.tokenizer.decode(asking.tokens)
+    assert good == '["t", "A", false, {"top-k": 2}]'
+    assert "top-k: 0 is less than the minimum" in too_low and "'admin' was unexpected" in unlisted
+
+
+def test_an_open_schema_does_not_let_the_model_set_the_task_or_an_option():
+    workflow = described({"name": "search", "parameters": {"additionalProperties": True}})
+    asking, _ = records(workflow, [call("search", shelf="B") + call("search", task=1) + call("search", x=1), "so"])
+    assert ["no such argument" in result for result in results(asking)] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("tool", "cause"),
+    [
+        ({"function": f"{HERE}:add"}, "Write a tool that has a JSON schema as"),
+        ({"function": f"{HERE}:add", "schema": QUERY}, "needs a name"),
+        ({"function": f"{HERE}:add", "schema": {"name": "s", "parameters": {"type": "dict"}}}, "not a JSON schema"),
+        ({"function": f"{HERE}:add", "schema": {"name": "s", "parameters": QUERY}}, "does not fit its schema"),
+    ],
+)
+def test_a_bad_schema_is_refused_with_the_config(tool, cause):
+    with pytest.raises(ConfigError, match=cause):
+        plugins.check("workflow", agent(tool))
+
+
+async def composed(task, chat):
+    class Echo:
+        def reset(self, *, seed, options):
+            return "Say it.", {}
+
+        def step(self, action):
+            return "", float(action == "5"), True, False, {}
+
+    await ToolAgent(tools=[add, Notes])(task, chat)
+    return await Environment(env=Echo)(task, chat)
+
+
+def test_a_workflow_may_await_the_built_in_ones_with_plain_functions_and_classes():
+    asking, _, playing = records(f"{HERE}:composed", [call("add", a=4) + call("read"), "5"])
+    assert (results(asking), playing.prompt, playing.reward) == (["5", '["t"]'], "Say it.", 1)
