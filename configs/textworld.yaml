@@ -1,26 +1,30 @@
-# Small TextWorld games, generated from each task's seed on first use. This config needs the `textworld` extra.
-# The model fits on a laptop, but rarely writes a valid command. To see it learn, use a larger model.
+# A small model learns two-command TextWorld quests: first by SFT on a few walkthroughs, then by GRPO on wins alone.
+# Each game is generated from its task's seed on first use. This config needs the `textworld` extra.
 run_dir: runs/textworld
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
-  max_model_len: 1536
+  max_model_len: 512
   max_response_tokens: 16
 tasks:
-  path: {name: seeds, count: 16}
-  eval_path: {name: seeds, count: 8, first: 1000}
+  path: {name: seeds, count: 64}
+  eval_path: {name: seeds, count: 64, first: 1000}
 explorer:
   workflow:
     name: environment
-    env: {name: textworld, rooms: 1, objects: 2, quest_length: 1}
-    max_env_steps: 3
-    system_prompt: You are playing a text game. Reply with one of the listed commands, and nothing else.
+    env: &env {name: textworld, rooms: 1, objects: 2, quest_length: 2, show_commands: false, processes: 1}
+    max_env_steps: 2
+    system_prompt: &system_prompt Reply with one command.
   stop: ["\n", ".", ","]  # A valid command contains none of these.
+  temperature: 0.7
   truncated_reward: 0.0
 evaluation:
-  samples: 4
-operators:
-  - mask_response_truncated
+  temperature: 0
 trainer:
-  steps: 2
-  groups_per_step: 2
-  learning_rate: 3.0e-6
+  expert:
+    path: {name: textworld_walkthroughs, count: 32, first: 32, env: *env, system_prompt: *system_prompt}
+    warmup_steps: 16
+  steps: 48
+  groups_per_step: 4
+  learning_rate: 5.0e-5
+  schedule: linear
+  decay_steps: 48

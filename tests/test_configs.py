@@ -24,8 +24,15 @@ def alfworld_games(folder):
         (trial / "game.tw-pddl").write_text(json.dumps(game | {"pddl_problem": PROBLEM, "solvable": True}))
 
 
+def reward_model(folder):
+    from tests.explorer.rewards.test_reward_model import save_classifier
+
+    save_classifier(folder / "classifier")
+
+
 FEW = ("trainer.groups_per_step=1", "explorer.group_size=2")
-ONE_GAME = ("tasks.path.count=1", "tasks.eval_path={name: seeds, count: 1}", "explorer.workflow.env.processes=1")
+ONE_GAME = ("tasks.path.count=1", "tasks.eval_path.count=1", "tasks.eval_path.first=0", "model.max_model_len=2048")
+ONE_WALKTHROUGH = ("trainer.expert.warmup_steps=1", "trainer.expert.path.count=1", "trainer.expert.path.first=0")
 SHORT_GAMES = ("explorer.workflow.max_env_steps=2", "explorer.workflow.env={name: alfworld, processes: 1}")
 WARM_UP_AND_RL = ("trainer.expert.warmup_steps=1", "tasks.eval_path.count=2", "explorer.reward=math")
 ON_VLLM = "tests/engines/test_vllm_server.py::test_the_gpu_configs_run_when_scaled_down"
@@ -38,10 +45,18 @@ TABLE = {
         "tests/data/test_samples.py::test_the_gsm8k_config_runs_with_a_small_model_and_local_files"
     ),
     "configs/mahjong.yaml": RunBy("tests/explorer/workflows/test_self_play.py::test_mahjong_is_learned"),
+    "configs/mcp.yaml": With(*FEW, *WARM_UP_AND_RL, "model.max_model_len=1024", model="bytes", slow=True),
+    "configs/openenv.yaml": RunBy("tests/envs/test_openenv.py::test_the_config_runs"),
     "configs/one_gpu.yaml": Needs("vLLM", ON_VLLM),
     "configs/two_nodes.yaml": Needs("vLLM", ON_VLLM),
     "configs/quickstart.yaml": RunBy("tests/runs/test_real_model.py::test_the_quickstart_learns"),
-    "configs/textworld.yaml": With(*FEW, *ONE_GAME, model="bytes", slow=True),
+    "configs/reasoning_gym.yaml": With(
+        *FEW, "tasks.eval_path.count=1", "model.max_model_len=1024", model="bytes", slow=True
+    ),
+    "configs/reward_model.yaml": With(
+        *FEW, "tasks.eval_path.count=1", "explorer.reward.path=classifier", prepare=reward_model, slow=True
+    ),
+    "configs/textworld.yaml": With(*FEW, *ONE_GAME, *ONE_WALKTHROUGH, model="bytes", slow=True),
     "configs/vision.yaml": With(*FEW, "tasks.eval_path.count=1", model="vision"),
     "examples/nim.yaml": RunBy(
         "tests/explorer/workflows/test_self_play.py::test_the_example_game_is_short_and_is_learned"
@@ -62,7 +77,8 @@ def test_the_table_names_only_configs_that_exist():
 
 
 @pytest.mark.parametrize("name", RUN_HERE)
-def test_a_config_runs(name, tmp_path, tiny_model):
+def test_a_config_runs(name, tmp_path, tiny_model, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # An override may name a folder that `prepare` has made.
     with Reader(tmp_path, tiny_model) as reader:
         overrides = [f"run_dir={reader.run_dir}", *reader.prepare(CONFIGS[name])]
         if isinstance(held_out := load_config(ROOT / name, overrides).tasks.eval_path, Path):

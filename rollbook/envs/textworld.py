@@ -1,13 +1,18 @@
-"""The `textworld` environment, which generates a game from each task's seed."""
+"""The `textworld` environment, which generates a game from each task's seed, and those games' walkthroughs for SFT."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
 from filelock import FileLock
 from pydantic import Field
 
+from rollbook.data import Row
 from rollbook.envs.text_games import TextGame
+from rollbook.errors import import_extra
+from rollbook.explorer.workflows.one_turn import initial_messages
 from rollbook.utils import atomic_io
 
 # These commands address the interpreter, not the game. They write files, ask questions back, or turn its reports off.
@@ -57,3 +62,19 @@ class TextWorld(TextGame):
                     options.path = str(partial / "game.z8")
                     textworld.make(options)
         return folder / "game.z8"
+
+
+def walkthroughs(
+    count: int, first: int = 0, env: dict[str, Any] | None = None, system_prompt: str | None = None
+) -> Iterator[Row]:
+    """Yield a winning conversation for each seed's game. `env` and `system_prompt` should be those of the workflow."""
+    textworld = import_extra("textworld", "textworld")
+    options = {key: value for key, value in (env or {}).items() if key != "name"}
+    with contextlib.closing(TextWorld(**options)) as game:
+        for seed in range(first, first + count):
+            observation, _ = game.reset(seed=seed)
+            messages = initial_messages(system_prompt, observation)
+            for command in textworld.Game.load(str(game._generate(seed).with_suffix(".json"))).walkthrough:
+                observation, *_ = game.step(command)
+                messages += [{"role": "assistant", "content": command}, {"role": "user", "content": observation}]
+            yield {"messages": messages[:-1], "seed": seed}
