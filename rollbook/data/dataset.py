@@ -68,6 +68,10 @@ class TaskDataset(Sequence[Task]):
         index = range(len(self))[index]  # This resolves a negative index, and raises IndexError.
         return self._make_task(index, *self._rows.read(index))
 
+    def has_column(self, name: str) -> bool:
+        """Return whether any row has a column of this name, matched as `workflow_key` is."""
+        return name.casefold() in map(normalize_name, self._all_columns)
+
     def save(self, path: Path) -> None:
         """Write the checked dataset to a file, from which a worker loads it without checking it again."""
         summary = {
