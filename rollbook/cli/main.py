@@ -14,6 +14,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
+import rollbook
 from rollbook.cli import formatting
 from rollbook.cli.save import save_command
 from rollbook.errors import USER_ERROR, RollbookError, hide_passwords
@@ -51,6 +52,7 @@ Runs = Annotated[
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A .parquet, .jsonl or .csv file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Launched = Annotated[bool, typer.Option(hidden=True)]  # set by `rollbook run` for the workers that it starts
+FromPython = Annotated[bool, typer.Option(hidden=True)]  # set by `rollbook.train`, which sends the settings on stdin
 
 
 class Format(enum.StrEnum):
@@ -65,14 +67,36 @@ class Layout(enum.StrEnum):
     preference = "preference"
 
 
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
+        print(f"rollbook {rollbook.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 @app.command("init")
-def init_command(folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to write to.")]) -> None:
+def init_command(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to write to.")] = Path("."),
+    source: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="CONFIG", help="Convert this Trinity-RFT, verl or TRL config or launch script."),
+    ] = None,
+) -> None:
     """Write a small project that runs as it is: a config, tasks, a reward and an operator for you to edit."""
-    from rollbook.cli.init import write_starter
+    from rollbook.cli.init import write_converted, write_starter
     from rollbook.launcher.summary import rollbook_command
 
-    print(f"Wrote {', '.join(write_starter(folder))} to {folder}.")
-    print(f"Next: {rollbook_command('run', folder / 'config.yaml')}")
+    if source:
+        formatting.print_lines(write_converted(folder, source))
+    else:
+        print(f"Wrote {', '.join(write_starter(folder))} to {folder}.")
+    print(f"Next: {rollbook_command('check' if source else 'run', folder / 'config.yaml')}")
 
 
 @app.command("check")
@@ -85,12 +109,13 @@ def check_command(config: ConfigFile, overrides: Overrides = None) -> None:
 
 
 @app.command("run")
-def run_command(config: ConfigFile, overrides: Overrides = None) -> None:
+def run_command(config: ConfigFile, overrides: Overrides = None, from_python: FromPython = False) -> None:
     """Start the explorers and the trainer as separate processes. If run_dir already holds a run, resume it."""
+    from rollbook.api.process import receive_config
     from rollbook.config import load_config
     from rollbook.launcher.supervisor import launch
 
-    raise typer.Exit(launch(load_config(config, overrides or [])))
+    raise typer.Exit(launch(receive_config() if from_python else load_config(config, overrides or [])))
 
 
 @app.command("serve")

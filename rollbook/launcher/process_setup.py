@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import sys
 import threading
 
 from rollbook.config import Config
@@ -19,11 +20,19 @@ class _Formatter(logging.Formatter):
         return escape_control_characters(hide_passwords(super().format(record)))
 
 
+class _StderrHandler(logging.StreamHandler):
+    """Writes to whatever `sys.stderr` is at the time. A progress bar replaces it, to keep the lines above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.stream = sys.stderr
+        super().emit(record)
+
+
 def start_logging(config: Config, name: str) -> None:
     """Log progress to the terminal and to `logs/<name>.log`. Only the file also gets tracebacks."""
     log.setLevel(logging.DEBUG)
     log.propagate = False
-    terminal = logging.StreamHandler()
+    terminal = _StderrHandler()
     terminal.setLevel(logging.INFO)
     terminal.setFormatter(_Formatter(f"%(asctime)s {name:8} %(message)s", "%H:%M:%S"))
     file = logging.FileHandler(config.run_dir / "logs" / f"{name}.log", "a", "utf-8")

@@ -14,7 +14,7 @@ from rollbook.config import Config
 from rollbook.coordinator.workers import unregister
 from rollbook.data.task_sampler import DatasetLoader, read_datasets_for
 from rollbook.errors import USER_ERROR, ConfigError, StorageError, require_extra
-from rollbook.launcher import resuming, run_dir, run_length, starting_model, summary
+from rollbook.launcher import resuming, run_dir, run_length, starting_model, summary, watching
 from rollbook.launcher.local import LaunchBackend, LocalBackend, ProcessHandle
 from rollbook.launcher.process_setup import start_logging, stop_on_signals
 from rollbook.trainer import early_stopping
@@ -104,13 +104,8 @@ def launch(config: Config, roles: Sequence[str] = ("explorer", "trainer")) -> in
         log.info("The run directory is %s", config.run_dir)
         stopping = threading.Event()
         signals = stop_on_signals(stopping)
-        workers = [ManagedWorker(config, backend, role, index) for role in counts for index in range(counts[role])]
-        try:
-            exit_code = _supervise(config, workers, stopping)
-        finally:
-            if signals and any(worker.role == "trainer" for worker in workers):
-                log.info("The run stops once the trainer has finished its step and saved. Ctrl-C twice stops it now.")
-            _stop(workers)
+        with watching.watch(config.run_dir, config.model.path, stopping, has_children=True):
+            exit_code = _run_workers(config, backend, counts, stopping)
         if signals:
             log.info("The run was stopped by %s. The same command resumes it.", signal.Signals(signals[0]).name)
             log.info("%s", summary.how_to_save(config))
@@ -131,6 +126,17 @@ def _open_backend(config: Config, counts: dict[str, int]) -> AbstractContextMana
     from rollbook.launcher.ray import ray_backend
 
     return ray_backend(config, counts)
+
+
+def _run_workers(config: Config, backend: LaunchBackend, counts: dict[str, int], stopping: threading.Event) -> int:
+    workers = [ManagedWorker(config, backend, role, index) for role in counts for index in range(counts[role])]
+    try:
+        return _supervise(config, workers, stopping)
+    finally:
+        if stopping.is_set() and any(worker.role == "trainer" for worker in workers):
+            log.info("The run stops once the trainer has finished its step and saved. Ctrl-C twice stops it now.")
+        stopping.set()  # The workers that leave from here on are not announced.
+        _stop(workers)
 
 
 def _supervise(config: Config, workers: list[ManagedWorker], stopping: threading.Event) -> int:

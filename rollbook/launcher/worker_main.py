@@ -15,8 +15,19 @@ from rollbook.coordinator import run_state, workers
 from rollbook.coordinator.workers import Worker
 from rollbook.data.task_sampler import DatasetLoader, RunDatasets, read_datasets_for
 from rollbook.errors import ConfigError, RollbookError
-from rollbook.launcher import resuming, run_dir, run_length, starting_model, summary, supervisor, user_code
+from rollbook.launcher import (
+    preloading,
+    resuming,
+    run_dir,
+    run_length,
+    starting_model,
+    summary,
+    supervisor,
+    user_code,
+    watching,
+)
 from rollbook.launcher.process_setup import start_logging, stop_on_signals
+from rollbook.monitors.loading import report_weight_loading
 from rollbook.monitors.runner import run_monitors
 from rollbook.utils.subprocess_worker import exit_with_parent
 
@@ -32,6 +43,7 @@ def run_worker(role: str, config_path: Path, overrides: Sequence[str], launched:
         worker_id = sys.stdin.buffer.readline().decode().strip()
         config = Config.model_validate_json(sys.stdin.buffer.readline())
         exit_with_parent()
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # The launcher may relay it by a pipe.
     else:
         worker_id, config = uuid.uuid4().hex, starting_model.pinned(load_config(config_path, overrides))
     if role == "explorer" and config.purpose != "rollouts":
@@ -47,7 +59,14 @@ def run_worker(role: str, config_path: Path, overrides: Sequence[str], launched:
     with _announced(config, worker_id) if role == "explorer" else contextlib.nullcontext():
         config = run_length.with_schedule_end(config, loader)
         datasets = read_datasets_for(role, config, loader)
-    return _join_run(role, config, datasets, worker_id, launched)
+    run_dir.make_folder(config)
+    start_logging(config, role)
+    # An explorer without a terminal does not poll, because a run may have hundreds of them.
+    is_watched = not launched and (role == "trainer" or watching.on_terminal())
+    with (
+        watching.watch(config.run_dir, config.model.path, threading.Event()) if is_watched else contextlib.nullcontext()
+    ):
+        return _join_run(role, config, datasets, worker_id, launched)
 
 
 @contextlib.contextmanager
@@ -73,8 +92,6 @@ def _announced(config: Config, worker_id: str) -> Iterator[None]:
 
 
 def _join_run(role: str, config: Config, datasets: RunDatasets | None, worker_id: str, launched: bool) -> int:
-    run_dir.make_folder(config)
-    start_logging(config, role)
     for dataset in datasets or ():
         log.info("%s", dataset.report)
     settings = resuming.settings_by_role(config, role, datasets)
@@ -91,6 +108,7 @@ def _join_run(role: str, config: Config, datasets: RunDatasets | None, worker_id
                 if datasets and (role == "explorer" or limits.examples):
                     run_length.warn_if_steps_end_first(limits, len(datasets.train))
                 signals = stop_on_signals(worker.stopping)
+                _prepare_to_load(config, worker)
                 if role == "explorer" and datasets and config.serve.enabled:
                     from rollbook.explorer.server import serve
 
@@ -104,6 +122,8 @@ def _join_run(role: str, config: Config, datasets: RunDatasets | None, worker_id
 
                     with run_monitors(config, storage):
                         train(config, worker, datasets.train if datasets else None, datasets.eval if datasets else ())
+                if role == "explorer":
+                    storage.write(watching.mark_as_left, worker_id, durable=False)
             if signals and role == "trainer" and not launched:
                 log.info("%s", summary.how_to_save(config))
             if signals:
@@ -118,6 +138,13 @@ def _join_run(role: str, config: Config, datasets: RunDatasets | None, worker_id
         log.debug("%s", error, exc_info=not isinstance(error, RollbookError) or error.__cause__)
         raise
     return 0
+
+
+def _prepare_to_load(config: Config, worker: Worker) -> None:
+    if preloading.uses_transformers(config):
+        worker.status = "importing torch and transformers"
+        preloading.import_libraries()
+        report_weight_loading(worker)
 
 
 async def _until_stopped(coroutine: Coroutine[object, object, None], worker: Worker) -> None:

@@ -1,0 +1,3 @@
+from rollbook.cli.main import main
+
+main()
