@@ -28,6 +28,9 @@ def save_command(
 
     log = logging.getLogger("rollbook")
     log.setLevel(logging.INFO)
-    log.addHandler(logging.StreamHandler())
-    description = save_model(run, folder, step, best, merge, overrides or [])
+    log.addHandler(handler := logging.StreamHandler())
+    try:
+        description = save_model(run, folder, step, best, merge, overrides or [])
+    finally:
+        log.removeHandler(handler)
     formatting.print_lines([f"Wrote {description} to {folder}"])

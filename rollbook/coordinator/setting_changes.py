@@ -147,10 +147,10 @@ def apply(
     if outdated_count:
         report.append(f"{outdated_count:,} waiting group(s) were made with the old settings, so they are made again.")
     for role, settings in stored.items():
-        if role in joining:
-            kept = _still_valid(settings, changes, is_in_use=last_step > 0 or role in running)
-            settings = {**kept, **settings_by_role.get(role, {})}
-        run_state.put(db, f"{role}_settings", {**settings, **{key: new[key] for key in keys[role]}})
+        if not last_step:
+            settings = _still_valid(settings, changes, is_replaced=role in joining and role not in running)
+        updates = settings_by_role.get(role, {}) if role in joining else {key: new[key] for key in keys[role]}
+        run_state.put(db, f"{role}_settings", {**settings, **updates})
     return report
 
 
@@ -227,14 +227,16 @@ def _changes_evaluation(key: str, new: Settings) -> bool:
     return key.startswith(("model.", "explorer.", "evaluation.")) and key not in _NO_EFFECT_ON_EVALUATION
 
 
-def _still_valid(stored: Settings, changes: Collection[str], is_in_use: bool) -> dict[str, Any]:
-    """Return the stored settings to keep even if a worker brings no value for them.
+def _still_valid(stored: Settings, changes: Collection[str], is_replaced: bool) -> Settings:
+    """Return the stored settings that a run without a step keeps.
 
-    Weights that cannot be read just now have no fingerprint, and a held-out set may be removed and added again.
+    Weights that cannot be read just now have no fingerprint, so the stored one is kept to recognize them later.
     """
-    if is_in_use:
-        return dict(stored)
-    return {key: stored[key] for key, setting in _NAMED_BY.items() if key in stored and setting not in changes}
+    return {
+        key: value
+        for key, value in stored.items()
+        if (_NAMED_BY[key] not in changes if key in _NAMED_BY else not is_replaced)
+    }
 
 
 def _with_implied(stored: Settings) -> Settings:

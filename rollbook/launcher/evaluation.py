@@ -2,8 +2,10 @@
 
 import asyncio
 import json
-from collections.abc import Sequence
-from contextlib import closing
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -39,13 +41,29 @@ def _evaluate(config: Config, checkpoint: Path | None, datasets: Sequence[TaskDa
     run_dir.make_folder(config)
     start_logging(config, "eval")
     buffer_file = _create_buffer_file(config.run_dir / "evals")
-    with closing(SqliteStorage(buffer_file)) as storage, Worker(storage, "explorer", RunLimits(1, 1), {}) as worker:
+    with (
+        _on_local_disk(buffer_file) as local_file,
+        closing(SqliteStorage(local_file)) as storage,
+        Worker(storage, "explorer", RunLimits(1, 1), {}) as worker,
+    ):
         if config.purpose == "rollouts":
             run = checkpoint.resolve().parent.parent if checkpoint else config.run_dir
             asyncio.run(_evaluate_rollouts(config, worker, datasets, weights, _lowest_rewards(config, run, weights)))
         else:
             _evaluate_loss(config, worker, datasets, weights)
     return buffer_file
+
+
+@contextmanager
+def _on_local_disk(buffer_file: Path) -> Iterator[Path]:
+    """Yield a file to build the buffer in, since run_dir may be on a network file system. Failures are kept too."""
+    with tempfile.TemporaryDirectory() as folder:
+        local_file = Path(folder, buffer_file.name)
+        local_file.touch()
+        try:
+            yield local_file
+        finally:
+            shutil.copyfile(local_file, buffer_file)
 
 
 def _lowest_rewards(config: Config, run: Path, weights: "WeightsRef | None") -> dict[str, float]:

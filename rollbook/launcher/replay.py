@@ -30,7 +30,7 @@ from rollbook.data.task_sampler import RunDatasets
 from rollbook.errors import ConfigError
 from rollbook.experience import Experience
 from rollbook.explorer.rewards.rescorer import Rescorer
-from rollbook.launcher import run_dir, run_length
+from rollbook.launcher import run_dir, run_length, starting_model
 from rollbook.operators.operator import Messages, Tokenize, Tools
 from rollbook.operators.pipeline import Pipeline
 from rollbook.utils.atomic_io import atomic_path
@@ -77,29 +77,35 @@ def create_replay(run: str, into: Path, exclude: str | None, overrides: Sequence
         raise ConfigError("replay takes each step's groups from the log, so trainer.groups_per_step cannot change.")
     _check_folder_is_new(into)
     with run_dir.open_readonly(run) as source:
-        history = source.read(setting_changes.history)
-        config = run_length.with_schedule_end(_replay_config(run, into, overrides, history))
-        invariants = {}
-        comparable = {}
-        for role in SECTIONS_BY_ROLE:
-            invariants[role] = resume_invariants(config, role) | base_weights.fingerprints_for(config, role)
-            stored = source.read(setting_changes.stored_settings, role)
-            comparable[role] = _with_stored_paths(invariants[role], stored, Path(run))
-            _check_base_weights(comparable[role], stored, overrides)
-        read_datasets = functools.partial(_read_datasets, config, source, overrides)
-        # Each step's groups come from the log, so what the operators add now is not used.
-        rescorer = _make_rescorer(config, source, overrides, read_datasets, tokenize=lambda messages, tools: [])
-        filters_again = _overridden(overrides, *_FILTER_KEYS)
-        named = {override.partition("=")[0] for override in overrides}
-        replaced = {key for key, *_ in history.changes if _overridden(overrides, key) or key.partition(".")[0] in named}
-        change = ReplayChange(comparable, rescorer, filters_again, _overridden(overrides, _REWARD), exclude, replaced)
-        last_step = config.step_limit or NO_LIMIT - 1
-        planner = ReplayPlanner(source, change, last_step, run_folder.checkpoint_steps(Path(run)))
         try:
-            _write_new_run(config, planner, invariants, Path(run))
+            return _create_replay(run, source, into, exclude, overrides)
         except BaseException:
-            shutil.rmtree(config.run_dir, ignore_errors=True)
+            shutil.rmtree(into, ignore_errors=True)
             raise
+
+
+def _create_replay(
+    run: str, source: Storage, into: Path, exclude: str | None, overrides: Sequence[str]
+) -> tuple[Config, ReplayPlanner]:
+    history = source.read(setting_changes.history)
+    config = starting_model.pinned(run_length.with_schedule_end(_replay_config(run, into, overrides, history)))
+    invariants = {}
+    comparable = {}
+    for role in SECTIONS_BY_ROLE:
+        invariants[role] = resume_invariants(config, role) | base_weights.fingerprints_for(config, role)
+        stored = source.read(setting_changes.stored_settings, role)
+        comparable[role] = _with_stored_paths(invariants[role], stored, Path(run))
+        _check_base_weights(comparable[role], stored, overrides)
+    read_datasets = functools.partial(_read_datasets, config, source, overrides)
+    # Each step's groups come from the log, so what the operators add now is not used.
+    rescorer = _make_rescorer(config, source, overrides, read_datasets, tokenize=lambda messages, tools: [])
+    filters_again = _overridden(overrides, *_FILTER_KEYS)
+    named = {override.partition("=")[0] for override in overrides}
+    replaced = {key for key, *_ in history.changes if _overridden(overrides, key) or key.partition(".")[0] in named}
+    change = ReplayChange(comparable, rescorer, filters_again, _overridden(overrides, _REWARD), exclude, replaced)
+    last_step = config.step_limit or NO_LIMIT - 1
+    planner = ReplayPlanner(source, change, last_step, run_folder.checkpoint_steps(Path(run)))
+    _write_new_run(config, planner, invariants, Path(run))
     return config, planner
 
 

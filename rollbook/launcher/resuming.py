@@ -12,7 +12,7 @@ from rollbook import plugins
 from rollbook.buffer.storages.base import Storage
 from rollbook.config import Config, run_folder
 from rollbook.config.resume import SECTIONS_BY_ROLE, resume_invariants
-from rollbook.coordinator import base_weights, setting_changes, workers
+from rollbook.coordinator import base_weights, run_state, setting_changes, workers
 from rollbook.coordinator.setting_changes import FixedSettingError
 from rollbook.data.task_sampler import RunDatasets
 from rollbook.errors import ConfigError
@@ -35,9 +35,11 @@ def apply_settings(config: Config, storage: Storage, datasets_by_role: Mapping[s
     run_dir.follow_move(config, storage)
     if not any(storage.read(setting_changes.stored_settings, role) for role in SECTIONS_BY_ROLE):
         return
+    # Once a step is trained, other weights are only refused, which the workers can do on their own machines.
+    describe = _without_weights if storage.read(run_state.last_step) else settings_by_role
     settings: SettingsByRole = {}
     for role, datasets in datasets_by_role.items():
-        for described_role, values in _without_weights(config, role, datasets).items():
+        for described_role, values in describe(config, role, datasets).items():
             settings[described_role] = settings.get(described_role, {}) | values
     with suggesting_new_run(config):
         for sentence in storage.write(workers.change_settings, settings, list(datasets_by_role)):
@@ -59,8 +61,9 @@ def _without_weights(config: Config, role: str, datasets: RunDatasets | None) ->
     roles = SECTIONS_BY_ROLE if config.train_sets() else [role]
     settings = {name: resume_invariants(config, name) for name in roles}
     if role == "trainer" and config.purpose != "rollouts":  # This trainer reads the dataset itself.
-        explorer_settings = settings.get("explorer", {})
-        settings[role] |= {key: value for key, value in explorer_settings.items() if key.startswith("tasks.")}
+        for key, value in settings.get("explorer", {}).items():
+            if key.startswith("tasks.") or key == "evaluation.sets":
+                settings[role][key] = value
     if datasets:
         settings[role] |= datasets.fingerprints()
     return settings

@@ -21,7 +21,7 @@ from rollbook.utils.atomic_io import atomic_path
 FILE = "README.md"
 # A card gets published. The other sections say where the run ran, and name hosts and accounts.
 _SECTIONS = ("seed", "model", "tasks", "explorer", "evaluation", "operators", "trainer", "sync")
-_PRIVATE_KEYS = ("url", "headers", "env", "api_key", "token", "password", "secret")
+_PRIVATE_KEYS = ("url", "headers", "api_key", "token", "password", "secret")
 _TRAINING_METRICS = ("rollout/reward", "train/loss")
 
 
@@ -100,10 +100,15 @@ def _table_row(*cells: object) -> str:
     return f"| {' | '.join(escaped)} |"
 
 
+def _is_private(key: str, value: object) -> bool:
+    holds_variables = key == "env" and isinstance(value, dict) and "name" not in value  # Otherwise it is a component.
+    return holds_variables or key.lower().endswith(_PRIVATE_KEYS)
+
+
 def _publishable(value: Any) -> Any:
     """Return settings without addresses and credentials, and with each local path shortened to its last part."""
     if isinstance(value, dict):
-        return {key: _publishable(item) for key, item in value.items() if not key.lower().endswith(_PRIVATE_KEYS)}
+        return {key: _publishable(item) for key, item in value.items() if not _is_private(key, item)}
     if isinstance(value, list):
         return [_publishable(item) for item in value]
     is_path = isinstance(value, str) and value.startswith("/") and "/" in value[1:] and "\n" not in value

@@ -41,7 +41,10 @@ def redone_weights(config: Config, run: Path, storage: Storage, step: int) -> Te
     """Return the weights after `step`, on the CPU, by redoing the log from the newest checkpoint before it."""
     logged_steps = LoggedSteps(config, storage)
     with DistributedLearner(logged_steps.learner_config()) as learner:
-        for redone_step in range(_restore(learner, run, step) + 1, step + 1):
+        start = _restore(learner, run, step)
+        if reason := logged_steps.reason_to_differ(start + 1):
+            log.warning("The redone weights will differ from those that the run had, because %s.", reason)
+        for redone_step in range(start + 1, step + 1):
             log.info("Redoing step %d/%d from the log.", redone_step, step)
             logged_steps.redo(learner, redone_step)
         return {name: tensor.cpu() for name, tensor in learner.weights().items()}

@@ -59,6 +59,14 @@ class LoggedSteps:
             self._comparison.check(step, self._storage.read(step_log.metrics_of, step), result)
         return None
 
+    def reason_to_differ(self, first_step: int) -> str | None:
+        """Return why the steps from `first_step` on cannot be redone as they were trained, or None if they can."""
+        if self.is_stateful and first_step > 1:
+            return "no checkpoint holds the algorithm's private attributes"
+        logged = self._storage.read(step_log.metrics_of, first_step)
+        is_from_older_release = "train/loss" in logged and step_log.DTYPE_BITS not in logged
+        return "they were trained by a release that defined its losses differently" if is_from_older_release else None
+
     def _settings_of(self, step: int) -> TrainerConfig:
         section = self._config.trainer.model_dump(mode="json")
         return TrainerConfig(**with_step_settings(section, self._history.at(step)))

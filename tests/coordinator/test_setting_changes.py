@@ -44,7 +44,7 @@ class Run:
 
     def groups(self):
         rows = self.buffer.query("SELECT DISTINCT group_id, status, dropped_by FROM experiences")
-        return {row["group_id"]: row["dropped_by"] or row["status"] for row in rows}
+        return {row["group_id"]: row["dropped_by"] or row["status"] or "eval" for row in rows}
 
 
 @pytest.fixture

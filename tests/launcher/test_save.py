@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -53,7 +55,11 @@ def test_save_refuses_other_base_weights(lora, rollbook, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_keeps_its_copy_of_the_checkpoint_that_it_started_from(lora, project, tmp_path):
+def test_a_run_keeps_its_copy_of_the_checkpoint_that_it_started_from(lora, project, rollbook, tmp_path, monkeypatch):
+    def run_in_this_process(command, **_):  # A fresh interpreter would take most of this file's time.
+        return subprocess.CompletedProcess(command, rollbook(*command[3:]).code)
+
+    monkeypatch.setattr(starting_model, "subprocess", SimpleNamespace(run=run_in_this_process, DEVNULL=None))
     source = shutil.copytree(lora.run_dir, tmp_path / "source")
     config = load_config(project.config, [f"model.path={run_folder.checkpoint_path(source, 3)}"])
     copy = project.run_dir / "base_models/step-000003"

@@ -19,9 +19,11 @@ SCORES = iter([score for score in (0, 1, 3, 2, 3, 0, 0, 0) for _ in range(4)])  
 
 
 async def scripted_scores(task, chat):
-    if task.id.startswith("eval:"):
-        chat.note(metrics={"score": next(SCORES)})
-    await chat.send(task.prompt)
+    try:
+        await chat.send(task.prompt)
+    finally:  # A truncated response has a score too.
+        if task.id.startswith("eval:"):
+            chat.note(metrics={"score": next(SCORES)})
 
 
 def weights_in(folder):
