@@ -12,8 +12,6 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jinja2
-
 from rollbook import media
 from rollbook.buffer.conversation import conversation_of
 from rollbook.engines.base import Generation, LanguageEngine
@@ -181,7 +179,7 @@ class CallTree:
             if media_io.is_text(call.messages):
                 return self._build_prompt(call)
             return await in_thread(lambda: self._build_prompt(call))
-        except (ValueError, OSError, RecursionError, jinja2.TemplateError) as error:
+        except Exception as error:  # Chat templates and image decoders raise errors of every kind.
             raise Refusal(f"The messages cannot be made into a prompt: {error}", param="messages") from error
 
     def _build_prompt(self, call: Call) -> _Match:

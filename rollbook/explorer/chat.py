@@ -235,6 +235,8 @@ class _ServedChat:
             try:
                 return await completing
             except asyncio.CancelledError:
+                if completing.done() and not completing.cancelled():  # It is recorded, so the caller must discard it.
+                    return completing.result()
                 if (request := asyncio.current_task()) and request.cancelling():  # The client has disconnected.
                     raise
         raise Refusal("The episode has ended.", code="episode_ended")
@@ -255,8 +257,9 @@ class _ServedChat:
 
 
 def responses_of(chat: Chat) -> list[str]:
-    """Return the content of each of the chat's responses, without its reasoning."""
-    return [thinking.split_reasoning(record.info.get("prefill", "") + record.response)[1] for record in chat._records]
+    """Return the content of each of the chat's responses, without its reasoning and its stop string."""
+    responses = (record.response.removesuffix(stop_string(record)) for record in chat._records)
+    return [thinking.split_reasoning(response)[1] for response in responses]
 
 
 def last_stop_string(chat: Chat) -> str:

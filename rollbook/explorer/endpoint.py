@@ -14,6 +14,7 @@ from rollbook.serving.backend import Refusal, ServedEpisode
 from rollbook.utils.concurrency import in_thread
 
 HOST = "127.0.0.1"
+CALLS_PER_EPISODE = 4  # The queue has places for this many calls of every episode that may run at once.
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,9 @@ class Endpoint:
 class LoopbackServer:
     """The backend of launched agents. It starts listening at its first use, and stops with its event loop."""
 
-    def __init__(self, model_name: str) -> None:
-        self.model_name = model_name
+    def __init__(self, sampling: SamplingConfig) -> None:
+        self.model_name = sampling.model_name
+        self._max_calls = CALLS_PER_EPISODE * sampling.concurrency
         self.episodes: dict[bytes, ServedEpisode] = {}  # by the hash of their key, so a lookup's time reveals nothing
         self._port: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._serving = asyncio.ensure_future(self._serve())
@@ -60,7 +62,7 @@ class LoopbackServer:
             app = await in_thread(lambda: importlib.import_module("rollbook.serving.app"))  # The SDKs take seconds.
             from rollbook.serving.server import listening
 
-            async with listening(app.create_app(self), HOST) as port:
+            async with listening(app.create_app(self, max(self._max_calls, app.MAX_CALLS)), HOST) as port:
                 self._port.set_result(port)
                 await asyncio.Event().wait()
         except Exception as error:
@@ -79,7 +81,7 @@ async def open_endpoint(
     """Serve an episode on the engine's loop, under a new key that works until the block ends."""
 
     async def start() -> tuple[LoopbackServer, str]:
-        server = _servers[engine_loop] = _servers.get(engine_loop) or LoopbackServer(sampling.model_name)
+        server = _servers[engine_loop] = _servers.get(engine_loop) or LoopbackServer(sampling)
         return server, await server.url()
 
     server, url = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(start(), engine_loop))

@@ -45,6 +45,7 @@ class SamplingConfig:
     stop: Sequence[str]
     evaluating: bool
     shared_loop: bool
+    concurrency: int
     model_name: str
     server_key_variable: str | None  # A launched agent must not inherit it.
 
@@ -59,6 +60,7 @@ class SamplingConfig:
             stop=config.explorer.stop,
             evaluating=evaluating,
             shared_loop=config.explorer.shared_loop,
+            concurrency=config.explorer.concurrency,
             model_name=Path(config.model.path or "policy").name,
             server_key_variable=config.serve.api_key_env,
             **config.sampling(evaluating),

@@ -31,7 +31,7 @@ class _Text(TextPart):
 
 class _ImageSource(BaseModel):
     type: Literal["base64"]
-    data: str
+    data: dialect.Base64Image
 
 
 class _Image(ContentPart):
@@ -123,7 +123,8 @@ class MessagesBody(Body):
     def events(self, completion: Completion, model: str) -> Iterator[Event]:
         message = _message(completion, model)
         ending = {key: message[key] for key in ("stop_reason", "stop_sequence")}
-        started = message | dict.fromkeys(ending) | {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
+        unfinished: Json = {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
+        started = message | dict.fromkeys(ending) | unfinished
         events: list[Json] = [{"type": "message_start", "message": started}]
         for index, (block, empty_fields, deltas) in enumerate(_blocks(completion)):
             events.append({"type": "content_block_start", "index": index, "content_block": block | empty_fields})

@@ -30,7 +30,8 @@ _BODIES: dict[str, type[Body]] = {
 def create_app(backend: Backend, max_calls: int = MAX_CALLS) -> FastAPI:
     """Return the app. A route that is added to it can raise `Refusal`, and use `api_key` and `read_json`."""
     app = FastAPI(openapi_url=None)
-    for error_type in (Refusal, RollbookError, HTTPException, ClientDisconnect):
+    # Only an error that falls through to `Exception` is also logged.
+    for error_type in (Refusal, RollbookError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(error_type, _error_response)
     routes = _Routes(backend, max_calls)
     for path in _BODIES:
@@ -130,7 +131,9 @@ async def _complete_while_connected(request: Request, episode: ServedEpisode, ca
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = Refusal(f"{request.method} {request.url.path}: {error.detail}.", error.status_code)
-    refusal = error if isinstance(error, Refusal) else Refusal(str(error), 503)
+    elif isinstance(error, RollbookError):
+        error = Refusal(str(error), 503)
+    refusal = error if isinstance(error, Refusal) else Refusal(f"The server failed with {type(error).__name__}.", 500)
     dialect = anthropic if _speaks_anthropic(request) else openai
     response = _json_response(dialect.error_body(refusal), refusal.status)
     if refusal.status == 429:

@@ -18,6 +18,8 @@ TokenLimit = Annotated[int, Field(ge=1)]
 
 # Clients that were written for vLLM send these. As with `temperature`, the config decides how to sample.
 _SAMPLING_EXTENSIONS = {"top_k", "min_p", "repetition_penalty"}
+# These are the formats that both providers take. For some others, Pillow would run an outside program.
+_IMAGE_SIGNATURES = ("iVBORw0K", "/9j/", "R0lGOD", "UklGR")
 
 
 class Body(BaseModel, ABC):
@@ -62,12 +64,20 @@ def validate(model_type: type[Model], fields: Mapping[str, Any]) -> Model:
         raise Refusal(f"{param}: {problem['msg']:.300}.", code="invalid_value", param=param) from None
 
 
+def _require_image(data: str) -> str:
+    if not data.startswith(_IMAGE_SIGNATURES):
+        raise ValueError("an image must be a PNG, JPEG, GIF or WebP file in base64")
+    return data
+
+
 def _require_data_url(url: str) -> str:
     if not url.startswith("data:"):  # A path would let a client read the server's files.
         raise ValueError("Rollbook downloads nothing, so an image must be a data URL")
+    _require_image(url.partition(",")[2])
     return url
 
 
+Base64Image = Annotated[str, AfterValidator(_require_image)]
 DataUrl = Annotated[str, AfterValidator(_require_data_url)]
 
 

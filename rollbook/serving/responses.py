@@ -113,7 +113,7 @@ class ResponsesBody(Body):
 
     def events(self, completion: Completion, model: str) -> Iterator[Event]:
         response = self._response(completion, model)
-        started = response | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+        started: Json = {**response, "status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
         events: list[tuple[str, Json]] = [("created", {"response": started}), ("in_progress", {"response": started})]
         for index, item in enumerate(response["output"]):
             events += [(name, fields | {"output_index": index}) for name, fields in _item_events(item)]

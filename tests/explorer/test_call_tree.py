@@ -12,6 +12,7 @@ from rollbook.buffer.conversation import conversations, parent_turn
 from rollbook.explorer.call_tree import CallTree
 from rollbook.explorer.recorded_call import RecordedCall
 from rollbook.explorer.session import Truncated
+from rollbook.operators.pipeline import Pipeline
 from rollbook.policy import template_profile
 from rollbook.serving.backend import Call
 from tests.explorer import stage
@@ -69,6 +70,21 @@ def test_sub_agents_and_compacted_histories_are_branches_of_one_episode_and_are_
         assert len(children) == 2 and all(extends(record, episode[parent_turn(record)]) for record in children)
         assert [record.temperature for record in episode] == [1, 1, 1, 1, 0.5]
         assert conversations(episode)[-1].messages[0] == user("A summary.")
+
+
+def test_an_operator_can_drop_one_side_call():
+    async def scenario(chat):
+        message = await chat.complete(QUESTION, TOOLS)
+        await chat.complete([user("Write a title.")])
+        await chat.complete([*QUESTION, message, result_of(message)], TOOLS)
+
+    records = [record.replace(reward=1.0) for record in played(scenario, [TWO_CALLS + END, ANSWER + END])]
+    pipeline = Pipeline([f"{__name__}:drop_titles"], None, needs_reward=True, timeout=60)
+    assert asyncio.run(pipeline.apply(Group(id="g", experiences=records))).dropped_by == [None, "drop_titles", None]
+
+
+def drop_titles(experiences):
+    return [record for record in experiences if "title" not in record.prompt]
 
 
 async def with_options(task, chat):

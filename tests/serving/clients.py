@@ -22,7 +22,7 @@ FUNCTION = {"name": "add", "description": "Add.", "parameters": PARAMETERS}
 TOOLS = [{"type": "function", "function": FUNCTION}]
 QUESTION = [{"role": "user", "content": "Well?"}]
 TWO_CALLS = (
-    '<think>\nI should add.\n</think>\n\nAdding.\n'
+    "<think>\nI should add.\n</think>\n\nAdding.\n"
     '<tool_call>\n{"name":"add",  "arguments":{"b":2.0,"a":1}}\n</tool_call>'
     '\n<tool_call>\n{"name": "add", "arguments": {"a": 10, "b": 20}}\n</tool_call>'
 )

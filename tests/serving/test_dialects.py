@@ -13,6 +13,7 @@ from PIL import Image
 
 from rollbook.engines.torch.engine import TorchEngine
 from rollbook.errors import EngineLost
+from rollbook.explorer import endpoint
 from rollbook.serving import app
 from rollbook.serving.backend import Completion
 from tests.explorer import stage
@@ -118,7 +119,8 @@ def test_what_is_unsupported_or_malformed_is_refused_in_the_apis_own_form(tmp_pa
         (ask, {"messages": []}, "no messages"),
         (ask, {"messages": [{"role": "robot", "content": ""}]}, "messages.0.role"),
         (ask, with_image(str(path)), "must be a data URL"),
-        (ask, with_image("data:image/png;base64,AAAA"), "cannot identify image"),
+        (ask, with_image("data:image/png;base64,AAAA"), "must be a PNG"),
+        (ask, with_image("data:image/png;base64,iVBORw0K"), "cannot identify image"),
         (ask, with_image(f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}"), "text-only model"),
         (ask_responses, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (ask_responses, {"tools": [{"type": "web_search"}]}, "tools.0"),
@@ -144,7 +146,8 @@ def test_what_is_unsupported_or_malformed_is_refused_in_the_apis_own_form(tmp_pa
 
 def test_an_oversized_body_and_a_full_queue_are_refused(monkeypatch):
     monkeypatch.setattr(app, "MAX_BODY_BYTES", 1000)
-    monkeypatch.setattr(app.create_app, "__defaults__", (2,))
+    monkeypatch.setattr(app, "MAX_CALLS", 2)
+    monkeypatch.setattr(endpoint, "CALLS_PER_EPISODE", 0)
 
     async def scenario(clients, chat, engine):
         with pytest.raises(anthropic.APIStatusError) as error:
@@ -254,6 +257,16 @@ def test_a_call_that_outlives_its_endpoint_is_refused_and_not_recorded():
         assert engine.aborted and chat._records == []
 
     asyncio.run(run())
+
+
+def test_a_tool_call_that_utf8_cannot_hold_is_still_delivered():
+    async def scenario(clients, chat, engine):
+        [choice] = (await ask(clients, tools=TOOLS)).choices
+        assert json.loads(choice.message.tool_calls[0].function.arguments) == {"\ud800": 2, "a": 1}
+        message = await ask_anthropic(clients, tools=[{"name": "add", "input_schema": {}}])
+        assert message.content[-2].input == {"\ud800": 2, "a": 1}
+
+    served(scenario, TWO_CALLS.replace('"b":2.0', r'"\ud800":2') + END)
 
 
 def test_an_engine_error_is_not_blamed_on_the_agent():

@@ -82,6 +82,8 @@ class BurstDecoder:
     @torch.inference_mode()
     def prepare(self, count: int, sampling: SamplingParams) -> Callable[[], None]:
         """Return the decoding pass for `count` sequences. The first call for a batch size captures its graph."""
+        if sampling.temperature and sampling.top_p == 1 and not sampling.top_k:
+            sampling = SamplingParams()  # The temperature is then only an input, so calls that vary it share one graph.
         key = max(padded_size(count), self.min_rows), sampling
         if key not in self._passes:
             self._lengths.zero_()  # Every row is padding while the pass is tried out, so that no slot is touched.

@@ -30,6 +30,7 @@ from rollbook.utils.concurrency import in_thread
 
 MAX_OUTPUT_BYTES = 2**20  # Only the end of what an agent prints is kept.
 SHOWN_ERROR_CHARACTERS = 2000
+_NO_CALL = "got no response from the model at the base URL in its environment"
 # These variables are credentials, or would send an SDK to its provider.
 _WITHHELD = re.compile(
     r"^(OPENAI|AZURE_OPENAI|ANTHROPIC|CLAUDE_CODE_USE)_|(^|_)(API)?KEY(_|$)|TOKEN(_|$)|SECRET|PASSWORD|CREDENTIAL",
@@ -54,13 +55,13 @@ class Agent(Options):
         async with chat.endpoint() as api:
             env = self._inherited_env() | api.env
             finished = await _run(self._resolved_command(env["PATH"]), env, task_json)
-        if finished.exit_code:
+        responses = responses_of(chat)
+        if finished.exit_code or not responses:
+            problem = f"exited with code {finished.exit_code}" if finished.exit_code else _NO_CALL
             error_output = finished.stderr.replace(api.key, MASK).strip()[-SHOWN_ERROR_CHARACTERS:]
-            error = RuntimeError(f"the agent exited with code {finished.exit_code}: {_last_line(error_output)}")
+            error = RuntimeError(f"the agent {problem}: {_last_line(error_output) or 'it printed no error'}")
             error.add_note(error_output)
             raise error
-        if not (responses := responses_of(chat)):
-            raise RuntimeError("the agent never called the model. It must take its base URL from the environment.")
         if output := finished.stdout.replace(api.key, MASK).strip():
             chat.note(**{FINAL_RESPONSE: _printed_last(output, responses)})
 

@@ -16,7 +16,7 @@ from rollbook.errors import ConfigError
 from rollbook.explorer.workflows import agent
 from rollbook.utils import process_tree
 from tests.explorer import stage
-from tests.manual import ROOT
+from tests.manual import ROOT, blocks
 
 pytestmark = pytest.mark.slow
 
@@ -103,7 +103,7 @@ def test_an_agent_ends_when_its_explorer_is_killed():
 
 
 def test_an_agent_that_cannot_start_or_never_calls_the_model_is_reported():
-    assert "never called the model" in launch("print(42)").failures[0].error
+    assert "got no response from the model" in launch("print(42)").failures[0].error
     with pytest.raises(ConfigError, match="'no-such-agent' is not an executable"):
         stage.play({"name": "agent", "command": ["no-such-agent"]}, ["Unused."])
 
@@ -126,3 +126,9 @@ def test_the_example_runs_on_the_openai_agents_sdk():
     first, second = stage.records({"name": "agent", "command": command}, script, task, on=policy, reward="math")
     assert second.reward == 1 and np.array_equal(second.tokens[: len(first.tokens)], first.tokens)
     assert stage.gap(policy, [first, second]) < 1e-4
+
+
+@pytest.mark.parametrize(("workflow", "calls"), [("with_sdk", 1), ("with_second_opinion", 2)])
+def test_the_workflows_in_the_docs_run(workflow, calls, tmp_path):
+    (path := tmp_path / "workflows.py").write_text("\n".join(blocks("docs/agents.md", "python")))
+    assert [record.response for record in stage.records(f"{path}:{workflow}", ["Yes."])] == ["Yes."] * calls
