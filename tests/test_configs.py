@@ -40,6 +40,7 @@ ON_VLLM = "tests/engines/test_vllm_server.py::test_the_gpu_configs_run_when_scal
 TABLE = {
     "configs/alfworld.yaml": With(*FEW, *SHORT_GAMES, model="bytes", prepare=alfworld_games, slow=True),
     "configs/calculator.yaml": With(*FEW, *WARM_UP_AND_RL, "model.max_model_len=1024", model="bytes"),  # a token a byte
+    "configs/code.yaml": With(*FEW, "tasks.eval_path.count=1", model="bytes", slow=True),
     "configs/curriculum.yaml": With(*FEW, "tasks.eval_path.per_level=1", model="bytes"),
     "configs/gsm8k.yaml": RunBy(
         "tests/data/test_samples.py::test_the_gsm8k_config_runs_with_a_small_model_and_local_files"
@@ -58,6 +59,9 @@ TABLE = {
     ),
     "configs/textworld.yaml": With(*FEW, *ONE_GAME, *ONE_WALKTHROUGH, model="bytes", slow=True),
     "configs/vision.yaml": With(*FEW, "tasks.eval_path.count=1", model="vision"),
+    "examples/calculator_agent.yaml": RunBy(
+        "tests/explorer/workflows/test_agent.py::test_the_example_runs_on_the_openai_agents_sdk"
+    ),
     "examples/nim.yaml": RunBy(
         "tests/explorer/workflows/test_self_play.py::test_the_example_game_is_short_and_is_learned"
     ),

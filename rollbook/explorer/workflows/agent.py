@@ -106,8 +106,10 @@ async def _run(command: Sequence[str], env: Mapping[str, str], stdin: bytes) -> 
         finally:
             with contextlib.suppress(BrokenPipeError):
                 stop_signal.write(b"\0")
-            exit_code = await process.wait()
-    return _Finished(exit_code, stdout, stderr)
+            while process.returncode is None:  # An event loop that is closing cancels this a second time.
+                with contextlib.suppress(asyncio.CancelledError):
+                    await process.wait()
+    return _Finished(process.returncode, stdout, stderr)
 
 
 async def _read_end(stream: asyncio.StreamReader) -> str:

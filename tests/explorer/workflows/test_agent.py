@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import time
 
 import numpy as np
@@ -12,6 +11,7 @@ import psutil
 import pytest
 
 from rollbook import Task
+from rollbook.config import load_config
 from rollbook.errors import ConfigError
 from rollbook.explorer.workflows import agent
 from rollbook.utils import process_tree
@@ -115,15 +115,13 @@ def test_a_tasks_images_reach_the_agent_as_data_urls():
 
 
 def test_the_example_runs_on_the_openai_agents_sdk():
-    """`examples/calculator_agent.yaml` trains it."""
-
     def script(prompt):
         call = '<tool_call>{"name":"calculator","arguments":{"expression":"6 * 7"}}</tool_call>'
         return "It is 42." if "<tool_response>42" in prompt else call
 
-    policy, command = stage.policy(), [sys.executable, str(ROOT / "examples/calculator_agent.py")]
+    policy, config = stage.policy(), load_config(ROOT / "examples/calculator_agent.yaml")
     task = Task(id="t", prompt="What is 6 * 7?", answer=42)
-    first, second = stage.records({"name": "agent", "command": command}, script, task, on=policy, reward="math")
+    first, second = stage.records(config.explorer.workflow, script, task, on=policy, reward="math")
     assert second.reward == 1 and np.array_equal(second.tokens[: len(first.tokens)], first.tokens)
     assert stage.gap(policy, [first, second]) < 1e-4
 
