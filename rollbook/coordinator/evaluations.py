@@ -76,11 +76,6 @@ def begin(db: Database, version: int, task_ids: Sequence[str], tasks: Sequence[t
         task_history.put_tasks(db, tasks)
 
 
-def has_free_claims(db: Database, version: int) -> bool:
-    query = sa.select(_claims.task_id).where(_claims.policy_version == version, _IS_FREE)
-    return db.execute(query.limit(1)).first() is not None
-
-
 def claim(db: Database, explorer_id: str, version: int, total: int, running: int, max_running: int) -> list[str]:
     """Claim more tasks for an explorer that is `running` some, and return all of its claims that have no result.
 
@@ -136,8 +131,15 @@ def end(db: Database, version: int, metrics: Mapping[str, float]) -> bool:
     return True
 
 
+def give_up(db: Database, version: int) -> bool:
+    """End an evaluation without metrics or records. Return False if it had ended already."""
+    if is_first := end(db, version, {}):
+        _discard_groups(db, version)
+    return is_first
+
+
 def _discard_groups(db: Database, version: int) -> None:
-    """Prune what an unfinished evaluation stored under other settings, and free the ids of its groups."""
+    """Prune what an unfinished evaluation has stored, and free the ids of its groups."""
     of_version = sa.and_(groups.c.state == schema.EVAL, groups.c.policy_version == version)
     new_id = groups.c.id + "~" + sa.cast(groups.c.seq, sa.Text)
     discard = groups.update().where(of_version).values(state=schema.PRUNED, id=new_id)

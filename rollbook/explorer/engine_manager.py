@@ -3,7 +3,7 @@
 import asyncio
 import faulthandler
 import sys
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 
 from rollbook import engines
@@ -12,9 +12,11 @@ from rollbook.coordinator import doorbell
 from rollbook.coordinator.engine_metrics import Reporter
 from rollbook.coordinator.workers import Worker
 from rollbook.engines.base import Engine
+from rollbook.explorer.turns import Kind, Turns
 from rollbook.sync.colocation import ExplorerGpuLock
 from rollbook.sync.publisher import Announcement
-from rollbook.sync.subscriber import Subscriber
+from rollbook.sync.subscriber import RETRY_AFTER, Subscriber
+from rollbook.sync.weights import WeightsRef
 
 
 class EngineManager:
@@ -25,6 +27,16 @@ class EngineManager:
         self._gpu_lock = gpu_lock
         self._subscriber = Subscriber(config, worker)
         self._reporter = Reporter(worker, engine.take_metrics)
+        self.turns = Turns()
+        self.turns.versions["training"] = engine.version
+        self.turns.close("evaluation")
+        self._switching = asyncio.Lock()
+        self._published: Announcement | None = None
+
+    @property
+    def version(self) -> int:
+        """The version that training episodes sample from. During an evaluation, the engine may hold another."""
+        return self.turns.versions["training"]
 
     async def wake(self) -> None:
         """Wait until a colocated trainer has released the GPU, and wake the engine."""
@@ -46,13 +58,38 @@ class EngineManager:
 
     async def sync_weights(self, published: Announcement | None) -> bool:
         """Load the published weights if they are new. If that fails, wait until a retry is due and return False."""
+        self._published = published
         if not self._subscriber.is_behind(published):
             return True
-        await self.wake()
-        if await self._subscriber.sync_weights(published, self.engine):
-            return True
+        async with self._switching:
+            if await self._switch_to_training():
+                return True
         await self._subscriber.pause()
         return False
+
+    async def take_turns_during(
+        self, evaluate: Callable[[], Coroutine[object, object, None]], version: int, saved: Callable[[], WeightsRef]
+    ) -> None:
+        """Run an evaluation of `version`, and load its `saved` weights or the newest whenever calls wait for them."""
+        async with self._switching:
+            self.turns.versions["evaluation"] = version
+            self._admit_evaluation_if_loaded()
+        evaluating = asyncio.create_task(evaluate())
+        waiting = asyncio.create_task(self.turns.next_waiting())
+        try:
+            while True:
+                await asyncio.wait([evaluating, waiting], return_when=asyncio.FIRST_COMPLETED)
+                if evaluating.done():
+                    return evaluating.result()
+                await self._give_turn(waiting.result(), saved)
+                waiting = asyncio.create_task(self.turns.next_waiting())
+        finally:
+            evaluating.cancel()
+            waiting.cancel()
+            self.turns.close("evaluation")
+            del self.turns.versions["evaluation"]
+            if "training" not in self.turns.admitted:
+                self._subscriber.invalidate()
 
     async def wait_unless_new_weights(self, waiting: Coroutine[object, object, None]) -> None:
         """Await `waiting`, but return early if the trainer publishes weights."""
@@ -64,6 +101,39 @@ class EngineManager:
         await self.wake()
         async with self._reporter.leaving_out():
             yield
+
+    async def _give_turn(self, kind: Kind, saved: Callable[[], WeightsRef]) -> None:
+        async def load_saved() -> bool:
+            await self.engine.load(saved())
+            return True
+
+        async with self._switching:
+            if kind in self.turns.admitted:  # A weight sync has just admitted it.
+                return
+            if kind == "evaluation":
+                await self.turns.switch("evaluation", load_saved)
+                return
+            self._subscriber.invalidate()
+            if await self._switch_to_training():
+                return
+        await asyncio.sleep(RETRY_AFTER)
+
+    async def _switch_to_training(self) -> bool:
+        async def load_newest() -> bool:
+            if is_loaded := await self._subscriber.sync_weights(self._published, self.engine):
+                self.turns.versions["training"] = self.engine.version
+            return is_loaded
+
+        if not self._subscriber.is_behind(self._published):  # Another task has loaded them while this one waited.
+            return True
+        await self.wake()
+        if is_loaded := await self.turns.switch("training", load_newest):
+            self._admit_evaluation_if_loaded()
+        return is_loaded
+
+    def _admit_evaluation_if_loaded(self) -> None:
+        if "training" in self.turns.admitted and self.turns.versions.get("evaluation") == self.version:
+            self.turns.admit("evaluation")
 
 
 @asynccontextmanager

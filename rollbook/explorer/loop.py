@@ -9,8 +9,8 @@ from rollbook.coordinator import rollout_scheduler, run_state
 from rollbook.coordinator.workers import Worker
 from rollbook.data.task_sampler import RunDatasets
 from rollbook.errors import RollbookError
-from rollbook.explorer import evaluation
 from rollbook.explorer.engine_manager import manage_engine
+from rollbook.explorer.evaluator import Evaluator
 from rollbook.explorer.rollout import RolloutRunner
 from rollbook.explorer.rollout_manager import RolloutManager
 from rollbook.sync.publisher import Announcement
@@ -23,7 +23,6 @@ class _RunState(NamedTuple):
 
     published: Announcement | None  # The trainer's newest weights.
     finished: dict[str, Any] | None  # The mark that a trainer leaves when it ends the run.
-    evaluated: int | None  # The newest policy version that has been evaluated.
     halted: str | None  # The reason why a worker has aborted the run.
     plan: dict[str, Any] | None  # The current trainer's id and limits.
 
@@ -33,17 +32,11 @@ async def explore(config: Config, worker: Worker, tasks: RunDatasets, expect_tra
     # A finished run that is being extended still holds its old `finished` mark, which must not end this loop.
     earlier_finish = worker.storage.write(rollout_scheduler.start_exploring, worker.limits, len(tasks.train))
     async with manage_engine(config, worker) as engine_manager:
-        engine = engine_manager.engine
-        runner = RolloutRunner(config, engine, before_rollout=engine_manager.wake)
-
-        async def evaluate(version: int) -> None:
-            async with engine_manager.evaluating():
-                await evaluation.evaluate(config, worker, runner, tasks.eval, version)
-
-        if tasks.eval and worker.storage.read(run_state.get, run_state.EVALUATED) is None:
-            await evaluate(0)  # The base model is evaluated first, however far the trainer has got.
-
-        with RolloutManager(config, worker, runner, tasks.train, engine) as rollouts:
+        runner = RolloutRunner(config, engine_manager.engine, engine_manager.wake, engine_manager.turns)
+        with (
+            RolloutManager(config, worker, runner, tasks.train, engine_manager.engine) as rollouts,
+            Evaluator(config, worker, runner, tasks.eval, engine_manager) as evaluator,
+        ):
             while True:
                 state = _RunState(*await asyncio.to_thread(worker.storage.read, run_state.get_many, *_RunState._fields))
                 is_finished = state.finished not in (None, earlier_finish)
@@ -57,16 +50,15 @@ async def explore(config: Config, worker: Worker, tasks: RunDatasets, expect_tra
                 if is_idle:
                     await engine_manager.yield_gpu_if_requested()
 
-                if not await engine_manager.sync_weights(state.published):
-                    continue  # The load failed, and `sync_weights` has waited until a retry is due.
-                if tasks.eval and config.evaluation.is_due(engine.version, state.evaluated, is_finished):
-                    await evaluate(engine.version)
+                # In an asynchronous run, an evaluation that this starts goes on in the background.
+                if not await evaluator.sync_weights(state.published, is_finished):
+                    continue  # It has waited for an evaluation, or until a failed load may be retried.
                 if is_finished:
                     return
 
                 # Each rollout that this starts is generated, scored, filtered and stored in the background.
-                tasks_exhausted = await rollouts.refill(engine.version)
-                if tasks_exhausted and not expect_trainer:
+                tasks_exhausted = await rollouts.refill(engine_manager.version)
+                if tasks_exhausted and not expect_trainer and not evaluator.is_busy:
                     log.info("Every task's group is stored, and no trainer is running.")
                     return
                 if not rollouts.running:

@@ -227,8 +227,7 @@ class RolloutManager:
                 failure = rollout.failures[0]
                 raise self._worker.abort_run(
                     f"{self._failed_streak} tasks in a row failed (explorer.max_failed_tasks), the last in its "
-                    f"{failure.stage}: {failure.error}. The `failures` view has the tracebacks. Model and explorer "
-                    "settings cannot change on resume. To change one, use a new run_dir."
+                    f"{failure.stage}: {failure.error}. The `failures` view has the tracebacks."
                 )
 
     def _count_drop(self, dropped_by: str | None) -> None:
@@ -242,7 +241,7 @@ class RolloutManager:
         reasons = ", ".join(f"{count} by {reason}" for reason, count in counts)
         message = f"The last {streak} groups were all excluded from training: {reasons}."
         if "truncated" in counts[0][0]:
-            message += " Raise the model's token limits, in a new run_dir."
+            message += " Raise the model's token limits."
         if streak >= self._config.buffer.max_dropped_groups:
             raise self._worker.abort_run(f"{message} buffer.max_dropped_groups sets how many in a row end a run.")
         if streak >= 8 and streak.bit_count() == 1:  # The warning repeats at each power of two.
@@ -253,5 +252,5 @@ class RolloutManager:
             self._warned_of_truncation = True
             log.warning(
                 "Most of a group's responses were truncated. They are not distilled, and the short ones alone teach "
-                "little. In a new run_dir, raise model.max_response_tokens or set trainer.algorithm.train_truncated."
+                "little. Raise model.max_response_tokens or set trainer.algorithm.train_truncated."
             )
