@@ -1,6 +1,7 @@
 """Tell whether the processes in the `workers` table are still running."""
 
 import os
+import random
 import socket
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,25 @@ HEARTBEAT_TIMEOUT = 60.0  # seconds without a heartbeat after which a worker cou
 # The rows of the `workers` table, each with `silence`, the seconds since its last heartbeat.
 WORKERS = sa.select(workers, (NOW - workers.c.heartbeat).label("silence")).order_by(workers.c.role, workers.c.pid)
 
+# These workers have been silent for too long, or run on the host that the parameter `this_host` names.
+_IS_SILENT = workers.c.heartbeat < sa.select(NOW - HEARTBEAT_TIMEOUT).scalar_subquery()
+MAY_BE_DEAD = sa.or_(_IS_SILENT, workers.c.host == sa.bindparam("this_host", ""))
+SUSPECTS = sa.select(_IS_SILENT, workers.c.pid, workers.c.process_start).where(MAY_BE_DEAD)
+THOROUGH_CHECKS = 4
+
+_RANDOM = random.Random()  # Users' code may rely on the global generator.
+
+
+def finds_dead_worker(suspects: Sequence[tuple[Any, ...]]) -> bool:
+    """Return whether some row of `SUSPECTS` is silent or has no process. It is quick, however many rows there are.
+
+    A zombie or a reused pid takes longer to recognize, so each call looks for those among only a few of the rows.
+    """
+    if any(is_silent or not _pid_exists(pid) for is_silent, pid, _ in suspects):
+        return True
+    sample = _RANDOM.sample(suspects, min(len(suspects), THOROUGH_CHECKS))
+    return not all(_is_same_process(pid, start) for _, pid, start in sample)
+
 
 def live_workers(connection: sa.Connection) -> Sequence[sa.Row[Any]]:
     return [worker for worker in connection.execute(WORKERS) if is_alive(worker)]
@@ -24,8 +44,20 @@ def is_alive(worker: sa.Row[Any]) -> bool:
     """Return whether a worker's process still exists. On another host, only its heartbeat can show that."""
     if worker.host != this_host():
         return bool(worker.silence <= HEARTBEAT_TIMEOUT)
-    start = process_start(worker.pid)
-    return start is not None and abs(start - worker.process_start) <= 1.5
+    return _is_same_process(worker.pid, worker.process_start)
+
+
+def _is_same_process(pid: int, recorded_start: float) -> bool:
+    start = process_start(pid)
+    return start is not None and abs(start - recorded_start) <= 1.5
+
+
+def _pid_exists(pid: int) -> bool:
+    try:
+        os.getpgid(pid)
+    except ProcessLookupError:
+        return False
+    return True
 
 
 def this_host() -> str:

@@ -34,7 +34,7 @@ class Reporter:
 
     @contextlib.asynccontextmanager
     async def leaving_out(self) -> AsyncIterator[None]:
-        """Discard the metrics of what is generated in this block. An evaluation that runs alone is no part of a step."""
+        """Discard the metrics of what is generated in this block. A lone evaluation is no part of a step."""
         await self.report(now=True)
         yield
         self._take_metrics()

@@ -36,6 +36,14 @@ FILTER_PAGE = 64  # how many unfiltered groups the trainer gets at a time
 
 UNUSED = sa.and_(groups.c.state == READY, groups.c.use_count == 0)
 
+_IN_FLIGHT = sa.select(
+    sa.func.count(claims.c.policy_version), sa.func.count().filter(claims.c.policy_version >= sa.bindparam("oldest", 0))
+)
+# These count only up to a limit, so that a large backlog does not slow them.
+_COUNT = "SELECT count(*) FROM (SELECT 1 FROM groups WHERE {} LIMIT :limit) counted"
+_COUNT_REUSABLE = sa.text(_COUNT.format(f"state = {READY} AND use_count BETWEEN 1 AND :uses"))
+_COUNT_WAITING = sa.text(_COUNT.format(f"state IN ({UNFILTERED}, {READY}) AND use_count = 0"))
+
 
 @dataclass(frozen=True)
 class RunLimits:
@@ -85,39 +93,58 @@ class RunLimits:
 # How much explorers may generate
 
 
-def groups_needed(db: Database, limits: RunLimits, version: int) -> int | None:
+def groups_needed(db: Database, limits: RunLimits, version: int, last_step: int) -> int | None:
     """Return how many unused groups are needed by the steps that `version` can still serve. None means no limit."""
     if version < limits.first_version:
         return 0
     if limits.max_staleness is None:
         return limits.capacity
-    step_count = min(version + 1 + limits.max_staleness, limits.steps) - run_state.last_step(db)
+    step_count = min(version + 1 + limits.max_staleness, limits.steps) - last_step
     if step_count <= 0:
         return 0
-    can_be_reused = sa.and_(groups.c.state == READY, groups.c.use_count.between(1, limits.max_uses - 1))
-    reusable = write.count_groups(db, limits.groups_per_step, can_be_reused)
+    reusable = 0
+    if limits.max_uses > 1:
+        [(reusable,)] = db.fetch(_COUNT_REUSABLE, uses=limits.max_uses - 1, limit=limits.groups_per_step)
     for_next_step = max(limits.min_unused_per_batch, limits.groups_per_step - reusable)
     needed = for_next_step + limits.min_unused_per_batch * (step_count - 1)
     return min(needed, limits.capacity or needed)
 
 
+@dataclass(frozen=True)
+class Standing:
+    """What a reservation knows of the run once it has the lock."""
+
+    last_step: int
+    handed_out: int  # task numbers
+    not_in_flight: int  # a lower bound on how many of those no explorer holds
+    explorer_count: int
+
+
 def tasks_allowed(
-    db: Database, limits: RunLimits, version: int, free_slots: int, held_versions: Sequence[int], explorer_count: int
+    db: Database, limits: RunLimits, version: int, free_slots: int, held_versions: Sequence[int], run: Standing
 ) -> int:
     """Return how many more tasks an explorer may start with `version`, up to its `free_slots`.
 
     `held_versions` has the policy version of each task that it is running. Each explorer gets at most an equal share
     of the groups needed. A rollout that is already too stale to train counts toward neither the total nor the share.
     """
-    needed = groups_needed(db, limits, version)
+    needed = groups_needed(db, limits, version, run.last_step)
     if needed is None:
         return max(0, free_slots)
-    oldest = limits.oldest_version(run_state.last_step(db) + 1)
-    in_flight = db.execute(sa.select(sa.func.count()).where(claims.c.policy_version >= oldest)).scalar_one()
-    missing = needed - in_flight - write.count_waiting(db, needed)
-    share = math.ceil(needed / explorer_count)
+    oldest = limits.oldest_version(run.last_step + 1)
+    share = math.ceil(needed / run.explorer_count)
     share_used = sum(held_version >= oldest for held_version in held_versions)
-    return max(0, min(free_slots, missing, share - share_used))
+    wanted = min(free_slots, share - share_used)
+    if wanted <= 0:
+        return 0
+    [(waiting,)] = db.fetch(_COUNT_WAITING, limit=needed)
+    # Counting the claims takes as long as all the rest, so it is skipped if even an upper bound leaves enough.
+    if needed - waiting - (run.handed_out - run.not_in_flight) >= wanted:
+        return wanted
+    [(held, in_flight)] = db.fetch(_IN_FLIGHT, oldest=oldest)
+    if run.handed_out - held != run.not_in_flight:
+        run_state.put(db, run_state.NOT_IN_FLIGHT, run.handed_out - held)
+    return max(0, min(wanted, int(needed - waiting - in_flight)))
 
 
 def more_can_come(db: Database, limits: RunLimits) -> bool:
@@ -169,7 +196,7 @@ def _reason_to_wait(db: Database, limits: RunLimits, oldest: int, more_to_come: 
     # In lockstep, all the groups of a sync interval must be there, or the strategy's choice would depend on timing.
     if more_to_come and limits.lockstep and limits.max_staleness:
         published = run_state.get(db, run_state.PUBLISHED)
-        needed = groups_needed(db, limits, published["version"] if published else 0) or 0
+        needed = groups_needed(db, limits, published["version"] if published else 0, run_state.last_step(db)) or 0
         if missing := needed - write.count_waiting(db, needed):
             return f"{missing} more group(s)"
     # A slow task would go stale on every attempt. So the last step that can use its rerun waits for it.

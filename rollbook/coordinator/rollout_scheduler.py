@@ -1,18 +1,43 @@
 """The explorers' transactions: claim tasks, and store their groups. `flow_control` decides how many may be claimed."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 import sqlalchemy as sa
 
-from rollbook.buffer import effects, write
+from rollbook.buffer import effects, liveness, schema, write
 from rollbook.buffer.schema import CONSUMED, NOW, READY, UNFILTERED, claims, groups, task_failures
 from rollbook.buffer.storages.database import Database
 from rollbook.coordinator import batches, flow_control, run_state, task_history, workers
 from rollbook.coordinator.flow_control import RunLimits
 from rollbook.utils.text import sanitize_text
 
-_CLAIMS = sa.select(claims).order_by(claims.c.task_number)
+_EXPLORER_ID: sa.BindParameter[str] = sa.bindparam("explorer_id", "")
+_TASKS = sa.select(claims.c.task_number, claims.c.attempt)
+_HELD = _TASKS.add_columns(claims.c.policy_version).where(claims.c.worker == _EXPLORER_ID)
+_RERUNS = _TASKS.where(claims.c.worker.is_(None)).order_by(claims.c.worker, claims.c.task_number)
+_PUT_CLAIM = sa.text("""
+    INSERT INTO claims (task_number, attempt, worker, policy_version) VALUES (:number, :attempt, :worker, :version)
+    ON CONFLICT (task_number) DO UPDATE SET worker = excluded.worker, policy_version = excluded.policy_version
+""")
+_END_CLAIM = sa.text("DELETE FROM claims WHERE task_number = :task_number AND attempt = :attempt")
+
+_STATE_KEYS = run_state.PLAN, run_state.NEXT_TASK, run_state.TASK_COUNT, run_state.NOT_IN_FLIGHT
+_state, _workers = schema.run_state.c, schema.workers.c
+# Every explorer waits for the lock while a reservation runs, so this one statement reads most of what it needs.
+_OVERVIEW = sa.select(
+    sa.func.count().filter(liveness.MAY_BE_DEAD),
+    sa.func.count().filter(_workers.role == sa.literal_column("'explorer'")),
+    sa.func.max(_workers.id).filter(_workers.role == sa.literal_column("'trainer'")),
+    sa.exists().where(_workers.id == _EXPLORER_ID).correlate(None),
+    _RERUNS.with_only_columns(claims.c.task_number).limit(sa.literal_column("1")).scalar_subquery().is_not(None),
+    sa.select(sa.func.max(schema.acks.c.step)).scalar_subquery(),
+    *(
+        sa.select(_state.value).where(_state.key == sa.literal_column(f"'{key}'")).scalar_subquery()
+        for key in _STATE_KEYS
+    ),
+).select_from(schema.workers)
 
 
 @dataclass(frozen=True)
@@ -52,6 +77,16 @@ class FinishedTask:
     visit: task_history.Visit | None = None
 
 
+@dataclass(frozen=True)
+class _Overview:
+    standing: flow_control.Standing
+    task_count: int | None
+    trainer_limits: RunLimits | None
+    has_trainer: bool
+    has_this_explorer: bool  # It is false if the explorer was silent for so long that it was removed.
+    has_reruns: bool
+
+
 def start_exploring(db: Database, limits: RunLimits, task_count: int) -> object:
     """Record the number of tasks. Return the run's `FINISHED` value if it is out of date, and otherwise None.
 
@@ -59,6 +94,7 @@ def start_exploring(db: Database, limits: RunLimits, task_count: int) -> object:
     """
     db.lock_exclusively()
     run_state.put(db, run_state.TASK_COUNT, task_count)
+    run_state.put(db, run_state.NOT_IN_FLIGHT, 0)  # A replay may have copied it from a run with more tasks.
     finished = run_state.get(db, run_state.FINISHED)
     if not finished or finished["step"] >= limits.steps:
         return None
@@ -69,43 +105,62 @@ def start_exploring(db: Database, limits: RunLimits, task_count: int) -> object:
 def reserve_tasks(db: Database, explorer_id: str, limits: RunLimits, version: int, free_slots: int) -> Reservation:
     """Claim up to `free_slots` more tasks for an explorer that has loaded `version`. Tasks to rerun come first."""
     db.lock_exclusively()
-    roles = {row.id: row.role for row in workers.remove_dead(db)}
-    plan, handed_out, task_count = run_state.get_many(db, run_state.PLAN, run_state.NEXT_TASK, run_state.TASK_COUNT)
-    handed_out = handed_out or 0
-    if plan and plan["trainer"] in roles:  # A running trainer's limits override the explorer's.
-        limits = RunLimits(**plan["plan"])
-    tasks_left = limits.tasks_left(handed_out, task_count)
-    held = db.execute(_CLAIMS.where(claims.c.worker == explorer_id)).all()
+    run = _read_overview(db, explorer_id)
+    if run.trainer_limits:  # A running trainer's limits override the explorer's.
+        limits = run.trainer_limits
+    handed_out = run.standing.handed_out
+    tasks_left = limits.tasks_left(handed_out, run.task_count)
+    held = db.fetch(_HELD, explorer_id=explorer_id)
 
     allowed = 0
-    if explorer_id in roles:
-        held_versions = [row.policy_version for row in held]
-        explorer_count = list(roles.values()).count("explorer")
-        allowed = flow_control.tasks_allowed(db, limits, version, free_slots, held_versions, explorer_count)
-    reruns = db.execute(_CLAIMS.where(claims.c.worker.is_(None)).limit(allowed)).all() if allowed else []
-    new_count = allowed - len(reruns)
+    if run.has_this_explorer:
+        held_versions = [held_version for _, _, held_version in held]
+        allowed = flow_control.tasks_allowed(db, limits, version, free_slots, held_versions, run.standing)
+    claimed = []
+    if allowed and run.has_reruns:
+        claimed = [(number, attempt) for number, attempt in db.execute(_RERUNS.limit(allowed))]
+        not_in_flight = run_state.get(db, run_state.NOT_IN_FLIGHT) or 0
+        run_state.put(db, run_state.NOT_IN_FLIGHT, not_in_flight - len(claimed))
+    new_count = allowed - len(claimed)
     if tasks_left is not None:
         new_count = min(new_count, tasks_left)
-
-    claimed = [TaskClaim(row.task_number, row.attempt) for row in reruns]
-    claimed += [TaskClaim(number, 0) for number in range(handed_out, handed_out + new_count)]
-    db.upsert(claims, [{**asdict(claim), "worker": explorer_id, "policy_version": version} for claim in claimed])
     if new_count:
+        claimed += [(number, 0) for number in range(handed_out, handed_out + new_count)]
         run_state.put(db, run_state.NEXT_TASK, handed_out + new_count)
+    holder = {"worker": explorer_id, "version": version}
+    db.execute_many(_PUT_CLAIM, [{"number": number, "attempt": attempt, **holder} for number, attempt in claimed])
 
-    claimed += [TaskClaim(row.task_number, row.attempt) for row in held]
-    runs_alone = "trainer" not in roles.values() and limits.max_staleness is None
-    is_done = tasks_left == 0 and runs_alone and not db.execute(_CLAIMS.limit(1)).first()
-    return Reservation(sorted(claimed, key=lambda claim: claim.task_number), is_done)
+    claimed += [(number, attempt) for number, attempt, _ in held]
+    runs_alone = not run.has_trainer and limits.max_staleness is None
+    is_done = tasks_left == 0 and runs_alone and not db.execute(_TASKS.limit(1)).first()
+    return Reservation([TaskClaim(number, attempt) for number, attempt in sorted(claimed)], is_done)
+
+
+def _read_overview(db: Database, explorer_id: str) -> _Overview:
+    """Remove the workers that have died, and return the state of the run without them."""
+    parameters = {"explorer_id": explorer_id, "this_host": liveness.this_host()}
+    [(suspect_count, *values)] = db.fetch(_OVERVIEW, **parameters)
+    if suspect_count and liveness.finds_dead_worker(db.fetch(liveness.SUSPECTS, **parameters)):
+        workers.remove_dead(db)
+        [(_, *values)] = db.fetch(_OVERVIEW, **parameters)
+    explorer_count, trainer_id, has_this_explorer, has_reruns, last_step, *state = values
+    plan, handed_out, task_count, not_in_flight = (value and json.loads(value) for value in state)
+    return _Overview(
+        flow_control.Standing(last_step or 0, handed_out or 0, not_in_flight or 0, explorer_count),
+        task_count=task_count,
+        trainer_limits=RunLimits(**plan["plan"]) if plan and plan["trainer"] == trainer_id else None,
+        has_trainer=trainer_id is not None,
+        has_this_explorer=bool(has_this_explorer),
+        has_reruns=bool(has_reruns),
+    )
 
 
 def store_rollouts(db: Database, finished: Sequence[FinishedTask], limits: RunLimits) -> list[bool]:
     """Store tasks' groups and end their claims, atomically. Return for each whether `buffer.where` excludes it."""
     excluded = iter(batches.store_filtered(db, [task.entry for task in finished if task.entry], limits.where))
     db.lock_exclusively()
+    db.execute_many(_END_CLAIM, [vars(task.claim) for task in finished])
     for task in finished:
-        claim = task.claim
-        db.execute(claims.delete().where(claims.c.task_number == claim.task_number, claims.c.attempt == claim.attempt))
         put_failures(db, task.failures)
         if task.visit:
             task_history.put_visit(db, task.visit)
@@ -119,7 +174,7 @@ def store_evaluation(
     failures: Sequence[EpisodeFailure],
     metrics: dict[str, float],
 ) -> None:
-    """Store the results of evaluating `version`, unless another explorer has stored them first."""
+    """Store the held-out loss that the trainer has computed for `version`, unless it is stored already."""
     db.lock_exclusively()
     evaluated = run_state.get(db, run_state.EVALUATED)
     if write.put(db, entries) or evaluated is None or version > evaluated:

@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from rollbook.buffer.schema import acks, groups, measurements, run_state
+from rollbook.buffer.schema import acks, groups, in_list, measurements, run_state
 from rollbook.buffer.storages.database import Database
 from rollbook.utils.text import sanitize_text
 
@@ -16,6 +16,7 @@ EVALUATED = "evaluated"  # the newest policy version that has been evaluated
 FINISHED = "finished"  # {step, trainer}, once a trainer has ended the run
 HALTED = "halted"  # why the run cannot go on, until the next worker joins
 LOAD_SECONDS = "load_seconds"  # the duration of an explorer's latest weight load
+NOT_IN_FLIGHT = "not_in_flight"  # at least this many of the task numbers handed out are claimed by no explorer
 NEXT_EXAMPLE = "next_example"  # how many offline examples (SFT, DPO or expert data) the trainer has taken
 NEXT_TASK = "next_task"  # how many task numbers have been handed out
 PLAN = "plan"  # {trainer, plan}: the id and the `RunLimits` of the last trainer to join
@@ -23,7 +24,8 @@ PUBLISHED = "published"  # the `Announcement` of the newest weights
 RUN_DIR = "run_dir"  # the folder that the run was last started in
 TASK_COUNT = "task_count"  # the number of training tasks
 
-_SELECT_KEYS = sa.select(run_state).where(run_state.c.key.in_(sa.bindparam("keys", expanding=True)))
+_SELECT_KEYS = sa.select(run_state).where(in_list(run_state.c.key, "keys"))
+_PUT = sa.text("INSERT INTO run_state VALUES (:key, :value) ON CONFLICT (key) DO UPDATE SET value = excluded.value")
 _LAST_STEP = sa.select(sa.func.max(acks.c.step))
 
 
@@ -33,17 +35,17 @@ def get(db: Database, key: str) -> Any:
 
 
 def get_many(db: Database, *keys: str) -> list[Any]:
-    values = {key: json.loads(value) for key, value in db.execute(_SELECT_KEYS, {"keys": keys})}
+    values = {key: json.loads(value) for key, value in db.fetch(_SELECT_KEYS, keys=list(keys))}
     return [values.get(key) for key in keys]
 
 
 def put(db: Database, key: str, value: object) -> None:
-    db.upsert(run_state, [{"key": key, "value": json.dumps(value)}])
+    db.execute_many(_PUT, [{"key": key, "value": json.dumps(value)}])
 
 
 def last_step(db: Database) -> int:
     """Return the last committed training step, or 0 if there is none."""
-    return db.execute(_LAST_STEP).scalar() or 0
+    return db.fetch(_LAST_STEP)[0][0] or 0
 
 
 def has_groups(db: Database) -> bool:

@@ -5,7 +5,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Literal, Self
 
 import sqlalchemy as sa
@@ -21,7 +21,22 @@ MEDIA = "[media]"  # stands in for an image or a video that a row holds as bytes
 Rewards = list[float | None]  # the raw reward of each episode of a visit
 
 _DATA_URL = re.compile(r"data:(?:(?:image|video|audio)/[^,\s]*|[^,\s]*;base64),")
-_STORED_TASKS = sa.select(task_rows).where(in_list(task_rows.c.id, "ids"))
+_PUT_TASK = sa.text("""
+    INSERT INTO task_rows (id, source, split, prompt, answer, data)
+    VALUES (:id, :source, :split, :prompt, :answer, :data)
+    ON CONFLICT (id) DO UPDATE SET source = excluded.source, split = excluded.split, prompt = excluded.prompt,
+        answer = excluded.answer, data = excluded.data
+    WHERE NOT (task_rows.source = excluded.source AND task_rows.split = excluded.split
+        AND task_rows.data = excluded.data AND coalesce(task_rows.prompt, '') = coalesce(excluded.prompt, '')
+        AND coalesce(task_rows.answer, '') = coalesce(excluded.answer, ''))
+""")
+_PUT_VISIT = sa.text("""
+    INSERT INTO task_draws (number, task_id, cohort, policy_version, rewards, mean_reward)
+    VALUES (:number, :task_id, :cohort, :policy_version, :rewards, :mean_reward)
+    ON CONFLICT (number) DO UPDATE SET task_id = excluded.task_id, cohort = excluded.cohort,
+        policy_version = excluded.policy_version, rewards = excluded.rewards, mean_reward = excluded.mean_reward
+    WHERE task_draws.rewards IS NULL OR task_draws.policy_version < excluded.policy_version
+""")
 _DRAWS = sa.select(task_draws).where(in_list(task_draws.c.number, "numbers"))
 _EARLIER_VISITS = sa.select(task_draws.c.task_id, task_draws.c.rewards).where(
     task_draws.c.rewards.is_not(None), task_draws.c.policy_version < sa.bindparam("version")
@@ -68,8 +83,7 @@ class Visit:
 def put_tasks(db: Database, tasks: Sequence[TaskRow]) -> None:
     """Store the tasks that are new, or whose rows were corrected before the first step or for a replay."""
     db.lock_exclusively()
-    stored = {TaskRow(*row) for row in db.execute(_STORED_TASKS, {"ids": [task.id for task in tasks]})}
-    db.upsert(task_rows, list({task.id: asdict(task) for task in tasks if task not in stored}.values()))
+    db.execute_many(_PUT_TASK, [vars(task) for task in tasks])
 
 
 def forget_tasks(db: Database) -> None:
@@ -93,10 +107,7 @@ def put_draws(db: Database, draws: Sequence[Visit]) -> dict[int, str]:
 
 def put_visit(db: Database, visit: Visit) -> None:
     """Store a visit's rewards. They replace earlier ones only if newer weights ran it again, as after a stale group."""
-    db.lock_exclusively()
-    stored = db.execute(_DRAWS, {"numbers": [visit.number]}).first()
-    if stored is None or stored.rewards is None or stored.policy_version < visit.policy_version:
-        _put(db, [visit])
+    _put(db, [visit])
 
 
 def task_visits(db: Database, task_ids: Collection[str], version: int) -> Mapping[str, list[Rewards]]:
@@ -132,7 +143,7 @@ def _put(db: Database, visits: Sequence[Visit]) -> None:
         }
         for visit in visits
     ]
-    db.upsert(task_draws, rows)
+    db.execute_many(_PUT_VISIT, rows)
 
 
 def _column_text(value: object) -> str | None:

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import logging
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -16,6 +17,8 @@ from rollbook.errors import StorageError, first_line
 from rollbook.experience import Experience, Group
 from rollbook.utils.polling import Poller
 
+log = logging.getLogger(__name__)
+
 RETRY_SECONDS = 120.0
 
 
@@ -25,7 +28,7 @@ class Database(Storage):
     connection: sa.Connection
     driver: Any  # The sqlite3 or psycopg connection underneath `connection`.
     retrying = False  # Whether an earlier attempt at this transaction may have committed before its connection broke.
-    _overlay = ""  # The script that each connection runs first, if a buffer of an earlier format is open for reading.
+    _overlay = ""  # The script that makes a buffer of an earlier format, open for reading, look like a current one.
 
     def __init__(self, engine: sa.Engine, name: str, read_only: bool) -> None:
         self.name, self.dialect = name, engine.dialect.name
@@ -40,9 +43,7 @@ class Database(Storage):
             if stored_format is None and read_only:
                 raise StorageError(f"{name} holds no Rollbook buffer.")
             if stored_format != FORMAT and read_only:
-                self._overlay = migrations.overlay(engine.dialect)
-                self.read(lambda db: db._apply_overlay(db.driver))
-                sa.event.listen(engine, "connect", lambda driver, _: self._apply_overlay(driver))
+                self._use_overlay(migrations.overlay(engine.dialect))
             elif stored_format != FORMAT:
                 self.write(_upgrade)
         except BaseException:
@@ -66,18 +67,9 @@ class Database(Storage):
     def fetch(self, statement: sa.ClauseElement, **parameters: object) -> list[tuple[Any, ...]]:
         """Run a module-level statement directly on the driver, and return its rows as tuples.
 
-        Put, lease and ack use this, because SQLAlchemy's overhead would be a tenth of their time.
+        Put, lease, ack and task claims use this, because SQLAlchemy's overhead would be much of their time.
         """
-        if statement not in self._compiled:
-            compiled: Any = statement.compile(self._engine)
-            self._compiled[statement] = compiled.string, compiled.params, compiled.positiontup
-        sql, defaults, positional_names = self._compiled[statement]
-        values: Any = defaults | parameters
-        if positional_names is not None:  # SQLite takes its parameters by position, and a list as JSON.
-            values = [
-                json.dumps(value) if isinstance(value, list) else value for value in map(values.get, positional_names)
-            ]
-        cursor = self.driver.execute(sql, values)
+        cursor = self.driver.execute(*self._bind(statement, parameters))
         return cursor.fetchall() if cursor.description else []
 
     def upsert(self, table: sa.Table, rows: Sequence[Row]) -> None:
@@ -103,6 +95,10 @@ class Database(Storage):
         """Take the buffer's exclusive lock until the transaction ends. It blocks only others that take it too."""
 
     @abstractmethod
+    def execute_many(self, statement: sa.ClauseElement, rows: Sequence[Row]) -> None:
+        """Run a module-level statement once for each row of parameters. It may fail as late as at the commit."""
+
+    @abstractmethod
     def insert_rows(self, table: sa.Table, rows: Sequence[tuple[object, ...]]) -> None:
         """Insert tuples whose values are in the order of the table's columns, as fast as the database allows."""
 
@@ -113,9 +109,9 @@ class Database(Storage):
         An id that another writer has just inserted is skipped.
         """
 
-    @abstractmethod
-    def _apply_overlay(self, driver: Any) -> None:
-        """Run `_overlay` on a connection, and commit it."""
+    def _use_overlay(self, script: str) -> None:
+        """Make every later transaction and query see the temporary tables and views that `script` creates."""
+        self._overlay = script
 
     @abstractmethod
     def _begin(self, writes: bool, durable: bool) -> None: ...
@@ -123,6 +119,19 @@ class Database(Storage):
     @abstractmethod
     def _is_transient(self, error: sa.exc.DBAPIError) -> bool:
         """Return whether the failed transaction may succeed if it is retried."""
+
+    def _bind(self, statement: sa.ClauseElement, parameters: Row) -> tuple[str, object]:
+        """Return a statement's SQL and its parameters, as the driver takes them."""
+        if statement not in self._compiled:
+            compiled: Any = statement.compile(self._engine)
+            self._compiled[statement] = compiled.string, compiled.params, compiled.positiontup
+        sql, defaults, positional_names = self._compiled[statement]
+        values = defaults | parameters
+        if positional_names is None:
+            return sql, values
+        # SQLite takes its parameters by position, and a list as JSON.
+        in_order = map(values.get, positional_names)
+        return sql, [json.dumps(value) if isinstance(value, list) else value for value in in_order]
 
     def _run(self, transaction: Callable[..., T], arguments: tuple[object, ...], writes: bool, durable: bool) -> T:
         with self._lock:
@@ -132,20 +141,33 @@ class Database(Storage):
             self.retrying = False
             while True:
                 try:
-                    with self.connection.begin():
-                        self.driver = self.connection.connection.driver_connection
-                        try:
-                            self._begin(writes, durable)
-                            return transaction(self, *arguments)
-                        except self._engine.dialect.loaded_dbapi.Error as error:  # `driver` bypasses SQLAlchemy.
-                            if is_closed := getattr(self.driver, "closed", False):
-                                self.connection.invalidate()
-                            raise sa.exc.DBAPIError(None, None, error, connection_invalidated=is_closed) from error
+                    result = self._attempt(transaction, arguments, writes, durable)
                 except sa.exc.DBAPIError as error:
                     if poller.expired or not self._is_transient(error):
                         raise self._storage_error(error) from error
-                    self.retrying |= error.connection_invalidated
+                    if error.connection_invalidated and not self.retrying:
+                        self.retrying = True
+                        message = "The database %s is unreachable: %s. Retrying for up to %.0f s."
+                        log.warning(message, self.name, first_line(error.orig), RETRY_SECONDS)
                     poller.sleep(f"{self.name}: {first_line(error.orig)}")
+                else:
+                    if self.retrying:
+                        log.info("The database %s is reachable again.", self.name)
+                    return result
+
+    def _attempt(self, transaction: Callable[..., T], arguments: tuple[object, ...], writes: bool, durable: bool) -> T:
+        with self.connection.begin():
+            self.driver = self.connection.connection.driver_connection
+            try:
+                self._begin(writes, durable)
+                result = transaction(self, *arguments)
+            except self._engine.dialect.loaded_dbapi.Error as error:  # `driver` bypasses SQLAlchemy.
+                if is_closed := getattr(self.driver, "closed", False):
+                    self.connection.invalidate()
+                raise sa.exc.DBAPIError(None, None, error, connection_invalidated=is_closed) from error
+            if self._overlay:  # The buffer is only being read, and an overlay made in this transaction must not stay.
+                self.connection.rollback()
+            return result
 
     def _storage_error(self, error: sa.exc.DBAPIError) -> StorageError:
         return StorageError(f"Cannot use the buffer {self.name}: {first_line(error.orig)}")

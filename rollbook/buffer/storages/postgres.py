@@ -1,4 +1,7 @@
-"""The PostgreSQL storage, which several machines can share."""
+"""The PostgreSQL storage, which several machines can share.
+
+No lock or temporary table outlives its transaction, so the storage also works behind a connection pooler.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -13,9 +16,10 @@ from psycopg.types.string import TextLoader
 from rollbook.buffer.schema import Row, groups
 from rollbook.buffer.storages.base import Cursor
 from rollbook.buffer.storages.database import Database
+from rollbook.buffer.storages.postgres_connection import BatchingConnection
 from rollbook.errors import ConfigError, StorageError, first_line, hide_passwords
 
-_LOCK = sa.text("SELECT pg_advisory_xact_lock(hashtext('rollbook'), hashtext(current_schema()))")
+_LOCK = "SELECT pg_advisory_xact_lock(hashtext('rollbook'), hashtext(current_schema()))"
 _TYPE_NAMES: dict[type, str] = {
     sa.SmallInteger: "int2",
     sa.Integer: "int4",
@@ -36,13 +40,8 @@ _CONNECTION_OPTIONS = {
     "keepalives_interval": "10",
     "keepalives_count": "3",
 }
-# A client that vanishes during a transaction must not keep its locks for the hours that TCP would take to notice.
-_SESSION_SETTINGS = """
-    SET idle_in_transaction_session_timeout = '60s'; SET tcp_user_timeout = '60s';
-    SET tcp_keepalives_idle = 20; SET tcp_keepalives_interval = 10; SET tcp_keepalives_count = 3; SET jit = off
-"""
-# Every transaction is written to use an index. Plans made while the tables are new and small would scan them instead.
-_SESSION_SETTINGS += "; SET enable_seqscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off"
+# These are connection errors, deadlocks and shutdowns, and the server's `lock_timeout` and `statement_timeout`.
+_TRANSIENT_CODES = ("08", "40", "57P", "55P03", "57014")
 
 
 class PostgresStorage(Database):
@@ -50,16 +49,17 @@ class PostgresStorage(Database):
         parsed = _parse_url(url)
         address = parsed.set(drivername="postgresql+psycopg", query={**_CONNECTION_OPTIONS, **parsed.query})
         engine = sa.create_engine(address, poolclass=sa.NullPool, client_encoding="utf8")
-        sa.event.listen(engine, "connect", _set_up_session)
+        sa.event.listen(engine, "do_connect", _connect)
+        self._holds_lock = False
         super().__init__(engine, hide_passwords(unquote(parsed.set(query={}).render_as_string())), read_only)
 
     @contextmanager
     def query(self, sql: str) -> Iterator[Cursor]:
         arguments = self._engine.dialect.create_connect_args(self._engine.url)[1]
         try:
-            with closing(psycopg.connect(**arguments)) as connection:
-                self._apply_overlay(connection)
-                connection.read_only = True
+            # The transaction never ends, so a pooler discards the session and whatever the query has done to it.
+            with closing(psycopg.connect(**arguments, prepare_threshold=None)) as connection:
+                connection.execute(f"{self._overlay};SET TRANSACTION READ ONLY".encode())
                 connection.adapters.register_loader("jsonb", TextLoader)  # `info` is text on every storage.
                 with connection.cursor("rollbook") as cursor:  # A named cursor streams, and accepts only one SELECT.
                     cursor.execute(sql.encode())
@@ -68,7 +68,13 @@ class PostgresStorage(Database):
             raise StorageError(f"SQL: {first_line(error)}. Queries are read-only: one SELECT.") from error
 
     def lock_exclusively(self) -> None:
-        self.execute(_LOCK)
+        if not self._holds_lock:
+            self.driver.defer(_LOCK)
+            self._holds_lock = True
+
+    def execute_many(self, statement: sa.ClauseElement, rows: Sequence[Row]) -> None:
+        for row in rows:
+            self.driver.defer(*self._bind(statement, row))
 
     def insert_rows(self, table: sa.Table, rows: Sequence[tuple[object, ...]]) -> None:
         with self.driver.cursor() as cursor, cursor.copy(f"COPY {table.name} FROM STDIN (FORMAT binary)") as copy:
@@ -79,27 +85,26 @@ class PostgresStorage(Database):
     def insert_groups(self, rows: Sequence[Row]) -> dict[str, int]:
         return dict(self.fetch(_INSERT_GROUPS, rows=json.dumps(rows)))
 
-    def _apply_overlay(self, driver: psycopg.Connection[Any]) -> None:
-        if self._overlay:
-            driver.cursor().execute(self._overlay.encode(), binary=False)
-            driver.commit()
-
     def _begin(self, writes: bool, durable: bool) -> None:
+        self._holds_lock = False
+        self.driver.begin()
+        if self._overlay:
+            self.driver.defer(self._overlay)
         if not durable:
-            self.driver.execute("SET LOCAL synchronous_commit = off")
+            self.driver.defer("SET LOCAL synchronous_commit = off")
 
     def _is_transient(self, error: sa.exc.DBAPIError) -> bool:
         code = getattr(error.orig, "sqlstate", None) or ""
         unreachable = isinstance(error.orig, psycopg.OperationalError) and not code
-        return error.connection_invalidated or unreachable or code.startswith(("08", "40", "57P"))
+        return error.connection_invalidated or unreachable or code.startswith(_TRANSIENT_CODES)
 
 
-class _BinaryCursor(psycopg.Cursor[Any]):
-    """A cursor that receives results in binary. In text format, payloads would be sent in hexadecimal."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.format = psycopg.pq.Format.BINARY
+def _connect(
+    _dialect: object, _record: object, arguments: Sequence[str], options: dict[str, Any]
+) -> BatchingConnection:
+    connection = BatchingConnection.connect(*arguments, **options)
+    connection.set_up()
+    return connection
 
 
 def _parse_url(url: str) -> sa.URL:
@@ -117,9 +122,3 @@ def _parse_url(url: str) -> sa.URL:
             "Write the buffer's URL as postgresql://user:password@host:port/database, and any other @ in it as %40."
         )
     return parsed
-
-
-def _set_up_session(connection: psycopg.Connection[Any], _: object) -> None:
-    connection.execute(_SESSION_SETTINGS)
-    connection.commit()
-    connection.cursor_factory = _BinaryCursor

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from rollbook.buffer.schema import LAST_GROUP_PK, Row, groups
 from rollbook.buffer.storages.base import Cursor
 from rollbook.buffer.storages.database import RETRY_SECONDS, Database
+from rollbook.buffer.storages.file_systems import require_local
 from rollbook.errors import StorageError
 from rollbook.utils.polling import Poller
 
@@ -34,6 +35,10 @@ class SqliteStorage(Database):
     def lock_exclusively(self) -> None:
         """Do nothing, because SQLite allows only one writer at a time."""
 
+    def execute_many(self, statement: sa.ClauseElement, rows: Sequence[Row]) -> None:
+        for row in rows:
+            self.driver.execute(*self._bind(statement, row))
+
     def insert_rows(self, table: sa.Table, rows: Sequence[tuple[object, ...]]) -> None:
         self.driver.executemany(f"INSERT INTO {table.name} VALUES ({', '.join('?' * len(table.c))})", rows)
 
@@ -43,8 +48,9 @@ class SqliteStorage(Database):
         self.insert_rows(groups, [(group_pk, *map(row.get, names)) for group_pk, row in enumerate(rows, first_pk)])
         return {row["id"]: group_pk for group_pk, row in enumerate(rows, first_pk)}
 
-    def _apply_overlay(self, driver: sqlite3.Connection) -> None:
-        driver.executescript(self._overlay)
+    def _use_overlay(self, script: str) -> None:
+        super()._use_overlay(script)
+        self.read(lambda db: db.driver.executescript(script))
 
     def _begin(self, writes: bool, durable: bool) -> None:
         if writes and durable != self._durable:
@@ -58,10 +64,11 @@ class SqliteStorage(Database):
     def _connect_read_only(self) -> sqlite3.Connection:
         uri = f"{self._path.as_uri()}?mode=ro"
         connection = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
-        self._apply_overlay(connection)
+        connection.executescript(self._overlay)
         return connection
 
     def _connect(self) -> sqlite3.Connection:
+        require_local(self._path)
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
