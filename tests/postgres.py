@@ -6,7 +6,8 @@ import shutil
 import socket
 import subprocess
 import tempfile
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psycopg
@@ -21,15 +22,19 @@ def programs():
     return Path(initdb).parent
 
 
+def _free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 class Server:
     def __init__(self, folder, host):
         self._folder, self._host, self._numbers = folder, host, itertools.count()
         self._user = "postgres" if os.geteuid() == 0 else None  # the server refuses to run as root
         if self._user:
             shutil.chown(folder, self._user)
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
+        self.port = _free_port()
         self._run("initdb", "--auth=trust", "--username=rollbook", "--encoding=UTF8", "--no-locale", "--no-sync")
         Path(folder, "data/pg_hba.conf").write_text("host all all samenet trust\n")
 
@@ -66,3 +71,30 @@ def server(host="127.0.0.1"):
             yield running
         finally:
             running.crash()
+
+
+@contextmanager
+def pgbouncer(postgres, pool_size):
+    """Put PgBouncer in transaction mode before a server. Yield a function that turns a URL into one through it."""
+    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+    if not program:
+        raise RuntimeError("PgBouncer was not found. Install it: apt-get install pgbouncer")
+    port = _free_port()
+    with tempfile.TemporaryDirectory(prefix="rollbook-pgbouncer-") as folder:
+        os.chmod(folder, 0o755)
+        Path(folder, "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={postgres.port} user=rollbook\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n"
+            f"pool_mode = transaction\ndefault_pool_size = {pool_size}\nserver_round_robin = 1\n"
+        )
+        user = "postgres" if os.geteuid() == 0 else None  # It refuses to run as root too.
+        with subprocess.Popen([program, "--quiet", "pgbouncer.ini"], cwd=folder, user=user) as process:
+            try:
+                while True:
+                    assert process.poll() is None, "PgBouncer did not start."
+                    with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
+                        break
+                    time.sleep(0.01)
+                yield lambda url: url.replace(f":{postgres.port}/", f":{port}/")
+            finally:
+                process.kill()

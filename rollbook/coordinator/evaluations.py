@@ -16,8 +16,7 @@ from rollbook.buffer.storages.database import Database
 from rollbook.coordinator import rollout_scheduler, run_state, task_history, workers
 from rollbook.coordinator.rollout_scheduler import EpisodeFailure
 
-# The checksum of the saved weights of each version that waits to be evaluated, or null if that version is skipped.
-SCHEDULED = "scheduled_evaluations"
+SCHEDULED = run_state.SCHEDULED
 
 _claims = evaluation_claims.c
 _IS_DONE = sa.and_(_claims.result.is_not(None), _claims.worker.is_(None))
@@ -42,7 +41,7 @@ class Progress:
 
 
 def schedule(db: Database) -> Schedule:
-    evaluated, stored = run_state.get_many(db, run_state.EVALUATED, SCHEDULED)
+    evaluated, stored = run_state.get_many(db, run_state.EVALUATED, run_state.SCHEDULED)
     oldest = 0 if evaluated is None else evaluated + 1
     due = {int(version): checksum for version, checksum in (stored or {}).items() if int(version) >= oldest}
     checksums = {version: checksum for version, checksum in due.items() if checksum}
@@ -52,7 +51,7 @@ def schedule(db: Database) -> Schedule:
 def add_to_schedule(db: Database, version: int, checksum: str | None) -> None:
     """Record that the weights of `version` are saved for its evaluation. Without a checksum, the version is skipped."""
     db.lock_exclusively()
-    run_state.put(db, SCHEDULED, {**schedule(db).checksums, version: checksum})
+    run_state.put(db, run_state.SCHEDULED, {**schedule(db).checksums, version: checksum})
 
 
 def progress(db: Database, version: int | None = None) -> Progress | None:

@@ -30,7 +30,7 @@ def forget_unfinished_evaluation(db: Database) -> None:
 
 
 def forget_scheduled_weights(db: Database) -> None:
-    run_state.put(db, "scheduled_evaluations", None)
+    run_state.put(db, run_state.SCHEDULED, None)
 
 
 def is_training(db: Database) -> bool:

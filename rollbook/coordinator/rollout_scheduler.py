@@ -158,12 +158,12 @@ def _read_overview(db: Database, explorer_id: str) -> _Overview:
 def store_rollouts(db: Database, finished: Sequence[FinishedTask], limits: RunLimits) -> list[bool]:
     """Store tasks' groups and end their claims, atomically. Return for each whether `buffer.where` excludes it."""
     excluded = iter(batches.store_filtered(db, [task.entry for task in finished if task.entry], limits.where))
-    db.lock_exclusively()
+    db.lock_for_later_statements()
     db.execute_many(_END_CLAIM, [vars(task.claim) for task in finished])
     for task in finished:
         put_failures(db, task.failures)
         if task.visit:
-            task_history.put_visit(db, task.visit)
+            task_history.put_visit(db, task.visit, is_rerun=task.claim.attempt > 0)
     return [next(excluded) if task.entry else False for task in finished]
 
 

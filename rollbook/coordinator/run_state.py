@@ -22,6 +22,7 @@ NEXT_TASK = "next_task"  # how many task numbers have been handed out
 PLAN = "plan"  # {trainer, plan}: the id and the `RunLimits` of the last trainer to join
 PUBLISHED = "published"  # the `Announcement` of the newest weights
 RUN_DIR = "run_dir"  # the folder that the run was last started in
+SCHEDULED = "scheduled_evaluations"  # the checksum of each version that is saved for evaluation, or null if skipped
 TASK_COUNT = "task_count"  # the number of training tasks
 
 _SELECT_KEYS = sa.select(run_state).where(in_list(run_state.c.key, "keys"))

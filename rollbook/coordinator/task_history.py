@@ -35,7 +35,7 @@ _PUT_VISIT = sa.text("""
     VALUES (:number, :task_id, :cohort, :policy_version, :rewards, :mean_reward)
     ON CONFLICT (number) DO UPDATE SET task_id = excluded.task_id, cohort = excluded.cohort,
         policy_version = excluded.policy_version, rewards = excluded.rewards, mean_reward = excluded.mean_reward
-    WHERE task_draws.rewards IS NULL OR task_draws.policy_version < excluded.policy_version
+    WHERE task_draws.rewards IS NULL OR task_draws.policy_version <= :newest_replaced
 """)
 _DRAWS = sa.select(task_draws).where(in_list(task_draws.c.number, "numbers"))
 _EARLIER_VISITS = sa.select(task_draws.c.task_id, task_draws.c.rewards).where(
@@ -105,9 +105,9 @@ def put_draws(db: Database, draws: Sequence[Visit]) -> dict[int, str]:
     return {draw.number: draw.task.id for draw in draws} | earlier
 
 
-def put_visit(db: Database, visit: Visit) -> None:
-    """Store a visit's rewards. They replace earlier ones only if newer weights ran it again, as after a stale group."""
-    _put(db, [visit])
+def put_visit(db: Database, visit: Visit, is_rerun: bool = False) -> None:
+    """Store a visit's rewards. They replace those of older weights, and a rerun's replace those of the same too."""
+    _put(db, [visit], replaces_same_version=is_rerun)
 
 
 def task_visits(db: Database, task_ids: Collection[str], version: int) -> Mapping[str, list[Rewards]]:
@@ -130,7 +130,7 @@ def cohort_visits(db: Database, cohorts: Collection[str], version: int) -> dict[
     return visits
 
 
-def _put(db: Database, visits: Sequence[Visit]) -> None:
+def _put(db: Database, visits: Sequence[Visit], replaces_same_version: bool = False) -> None:
     put_tasks(db, [visit.task for visit in visits])
     rows = [
         {
@@ -140,6 +140,7 @@ def _put(db: Database, visits: Sequence[Visit]) -> None:
             "policy_version": visit.policy_version,
             "rewards": None if visit.rewards is None else json.dumps(visit.rewards),
             "mean_reward": visit.mean_reward,
+            "newest_replaced": visit.policy_version if replaces_same_version else visit.policy_version - 1,
         }
         for visit in visits
     ]

@@ -20,7 +20,7 @@ from rollbook.buffer.schema import measurements
 from rollbook.buffer.storages.database import Database
 from rollbook.buffer.write import GroupInsert
 from rollbook.config import Config
-from rollbook.coordinator import evaluations, rollout_scheduler, task_history
+from rollbook.coordinator import evaluations, rollout_scheduler, setting_changes, task_history
 from rollbook.coordinator.rollout_scheduler import EpisodeFailure
 from rollbook.coordinator.workers import Worker
 from rollbook.data.dataset import TaskDataset
@@ -120,7 +120,8 @@ class _Evaluation:
             min_delay = 20 * (time.monotonic() - start_time)  # All explorers poll, so a slow database is asked less.
             if progress is None or progress.done == progress.total:
                 return progress is not None
-            worker.status = f"evaluating version {version}: {progress.with_result}/{progress.total} done"
+            finished_tasks = len(rows) * progress.with_result // progress.total
+            worker.status = f"evaluating version {version}: {finished_tasks}/{len(rows)} tasks"
             if self._held_back and progress.with_result == progress.total:
                 await self._store_held_back()
                 continue
@@ -275,5 +276,6 @@ class _Evaluation:
 def lowest_rewards_before(db: Database, version: int) -> dict[str, float]:
     """Return the minimum of each `lowest_reward` metric over the evaluations of earlier weight versions."""
     name, step, value = measurements.c.name, measurements.c.step, measurements.c.value
-    query = sa.select(name, sa.func.min(value)).where(name.like("eval%/lowest_reward"), step < version).group_by(name)
+    is_comparable = step.between(setting_changes.comparable_since(db), version - 1)
+    query = sa.select(name, sa.func.min(value)).where(name.like("eval%/lowest_reward"), is_comparable).group_by(name)
     return {row[0]: row[1] for row in db.execute(query)}

@@ -5,7 +5,7 @@ import logging
 from typing import Any, NamedTuple
 
 from rollbook.config import Config
-from rollbook.coordinator import rollout_scheduler, run_state
+from rollbook.coordinator import best_evaluation, rollout_scheduler, run_state
 from rollbook.coordinator.workers import Worker
 from rollbook.data.task_sampler import RunDatasets
 from rollbook.errors import RollbookError
@@ -31,6 +31,8 @@ async def explore(config: Config, worker: Worker, tasks: RunDatasets, expect_tra
     """Generate rollouts until the trainer has finished and its last weights are evaluated. Cancel it to stop early."""
     # A finished run that is being extended still holds its old `finished` mark, which must not end this loop.
     earlier_finish = worker.storage.write(rollout_scheduler.start_exploring, worker.limits, len(tasks.train))
+    if worker.storage.read(best_evaluation.is_out_of_patience, config.evaluation):
+        earlier_finish = None  # The run has stopped early, and no trainer will take it further.
     async with manage_engine(config, worker) as engine_manager:
         runner = RolloutRunner(config, engine_manager.engine, engine_manager.wake, engine_manager.turns)
         with (

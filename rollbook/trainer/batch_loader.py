@@ -12,8 +12,7 @@ from rollbook.coordinator import batches, workers
 from rollbook.coordinator.doorbell import Doorbell
 from rollbook.coordinator.workers import Worker
 from rollbook.data.task_sampler import TaskSampler
-from rollbook.errors import StorageError
-from rollbook.experience import Group, WrittenGroup, require_finite
+from rollbook.experience import WrittenGroup, require_finite
 from rollbook.policy.base import Policy, rejection_reason
 from rollbook.trainer.filtering import TrainerFilter
 from rollbook.trainer.learner import StepResult
@@ -116,14 +115,6 @@ class BatchLoader:
         limit = MAX_NON_FINITE_BATCHES if reason == "non_finite" else self._config.buffer.max_dropped_groups
         if self._rejected_batches[reason] >= limit:
             raise self._worker.abort_run(f"{limit} batches in a row were dropped as {reason}. In the last, {detail}.")
-
-    def groups_of_step(self, step: int) -> list[Group]:
-        """Return a committed step's groups as logged, whatever the strategy, staleness and operators are now."""
-        batch = self._storage.read(read.load_groups, self._storage.read(batches.groups_of_step, step))
-        if batch.corrupt or not batch.groups:
-            cause = "; ".join(batch.corrupt.values()) or "its records are no longer in the buffer"
-            raise StorageError(f"Step {step} cannot be redone: {cause}.")
-        return batch.groups
 
     def prune(self) -> None:
         """Delete the groups that `buffer.keep_steps` no longer retains."""

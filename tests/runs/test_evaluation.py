@@ -12,7 +12,7 @@ from rollbook.buffer.storages import SqliteStorage
 from rollbook.config import Config
 from rollbook.config.resume import resume_invariants
 from rollbook.coordinator import run_state
-from rollbook.explorer.evaluation import SetResults, pooled_metrics
+from rollbook.explorer.evaluation_metrics import SetResults, TaskResult, pooled_metrics
 from rollbook.launcher.evaluation import _lowest_rewards
 from tests.project import PLUGINS
 from tests.records import column, group, record
@@ -20,13 +20,14 @@ from tests.records import column, group, record
 
 def test_pass_at_k_is_the_share_of_all_draws_of_k_and_the_error_is_over_tasks():
     rewards = [[1, 0, 0, 0, 1], [0, 0, 0, 0, 0], [1, 1, 0.5, 1, 1]]
-    metrics = pooled_metrics([SetResults([group(n, samples) for n, samples in enumerate(rewards)])], "eval", 1)
+    tasks = [TaskResult.of(group(n, samples)) for n, samples in enumerate(rewards)]
+    metrics = pooled_metrics([SetResults(tasks)], "eval", 1)
     for k in (1, 2, 4, 5):
         draws = [max(draw) >= 1 for samples in rewards for draw in itertools.combinations(samples, k)]
         assert metrics[f"eval/pass@{k}"] == pytest.approx(statistics.mean(draws))
     assert metrics["eval/reward_se"] == pytest.approx(statistics.stdev(map(statistics.mean, rewards)) / 3**0.5)
     truncated = Group(id="g", experiences=[record(finish_reason="length", reward=1), record(reward=1)])
-    assert pooled_metrics([SetResults([truncated])], "eval", 1)["eval/pass@1"] == 0.5
+    assert pooled_metrics([SetResults([TaskResult.of(truncated)])], "eval", 1)["eval/pass@1"] == 0.5
 
 
 def test_each_source_and_each_held_out_set_has_its_own_workflow_reward_and_metrics(project):

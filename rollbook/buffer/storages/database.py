@@ -94,6 +94,10 @@ class Database(Storage):
     def lock_exclusively(self) -> None:
         """Take the buffer's exclusive lock until the transaction ends. It blocks only others that take it too."""
 
+    def lock_for_later_statements(self) -> None:
+        """Take that lock before any later statement runs. The storage may send the request together with those."""
+        self.lock_exclusively()
+
     @abstractmethod
     def execute_many(self, statement: sa.ClauseElement, rows: Sequence[Row]) -> None:
         """Run a module-level statement once for each row of parameters. It may fail as late as at the commit."""

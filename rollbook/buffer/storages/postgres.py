@@ -69,6 +69,11 @@ class PostgresStorage(Database):
 
     def lock_exclusively(self) -> None:
         if not self._holds_lock:
+            self.lock_for_later_statements()
+            self.driver.send_deferred()
+
+    def lock_for_later_statements(self) -> None:
+        if not self._holds_lock:
             self.driver.defer(_LOCK)
             self._holds_lock = True
 

@@ -40,7 +40,7 @@ class BatchingConnection(psycopg.Connection[Any]):
         # A pooler makes up the process id that it announces, since its client has no server process to itself.
         if self.execute("SELECT pg_backend_pid()").fetchone() == (self.info.backend_pid,):
             self._deferred += [f"SET {setting}" for setting in _SETTINGS]
-            self._send_deferred()
+            self.send_deferred()
         else:
             self.prepare_threshold = None
             self._opening += [f"SET LOCAL {setting}" for setting in _SETTINGS]
@@ -53,13 +53,13 @@ class BatchingConnection(psycopg.Connection[Any]):
         self._deferred.append(psycopg.ClientCursor(self).mogrify(sql, parameters) if parameters else sql)
 
     def cursor(self, *arguments: Any, **options: Any) -> Any:
-        self._send_deferred()
+        self.send_deferred()
         return super().cursor(*arguments, **options)
 
     def commit(self) -> None:
         self._deferred.append("COMMIT")
         try:
-            self._send_deferred()
+            self.send_deferred()
         except psycopg.Error:
             if not self.closed:
                 self.rollback()
@@ -69,7 +69,7 @@ class BatchingConnection(psycopg.Connection[Any]):
         self._deferred = []
         super().rollback()
 
-    def _send_deferred(self) -> None:
+    def send_deferred(self) -> None:
         if self._deferred:
             script, self._deferred = ";".join(self._deferred), []
             psycopg.Cursor(self).execute(script.encode(), prepare=False)
