@@ -3,11 +3,15 @@
 The real transactions run one at a time over loopback. The other explorers are registered as alive on other hosts, and
 hold 32 tasks each. A stored group has 8 records of 256 + 768 tokens. `reserve` holds the run's single lock throughout,
 `store` takes it only for its last statements and its commit, and `poll` does not take it.
+
+The rate counts one whole `store` and two of `reserve` for each group. `refused` is a reservation when flow control has
+no room, which counts all the tasks in flight.
 """
 
 import time
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from statistics import median
 
 from benchmarks import workload
@@ -21,6 +25,7 @@ from rollbook.coordinator import rollout_scheduler, run_state, workers
 from rollbook.coordinator.flow_control import RunLimits
 
 SIZES, TASKS = (8, 64, 256), 32
+TARGET_RATE = 200  # groups a second, with the most explorers
 
 
 def milliseconds(call: Callable[..., object], *arguments: object) -> float:
@@ -31,7 +36,7 @@ def milliseconds(call: Callable[..., object], *arguments: object) -> float:
 
 def measure(url: str, explorers: int) -> dict[str, float]:
     limits, batches = RunLimits(10**6, 10**5, max_staleness=1), workload.batches(0)
-    times: dict[str, list[float]] = {"poll": [], "reserve": [], "store": []}
+    times: dict[str, list[float]] = {"poll": [], "reserve": [], "store": [], "refused": []}
     with closing(connect(url)) as storage:
         for number in range(explorers):
             storage.write(workers.register, workers.Identity(str(number), "explorer", f"host {number}", 1, 0), {})
@@ -46,6 +51,11 @@ def measure(url: str, explorers: int) -> dict[str, float]:
             times["poll"].append(
                 milliseconds(storage.read, run_state.get_many, run_state.PUBLISHED, run_state.FINISHED)
             )
+        # This explorer holds no task, so it is within its share, and the others' tasks fill the buffer.
+        storage.write(workers.register, workers.Identity("late", "explorer", "late host", 1, 0), {})
+        full = replace(limits, capacity=explorers * TASKS)
+        for _ in held:
+            times["refused"].append(milliseconds(storage.write, rollout_scheduler.reserve_tasks, "late", full, 0, 1))
     return {name: median(durations) for name, durations in times.items()}
 
 
@@ -55,10 +65,15 @@ def main() -> None:
         for size in SIZES:
             with locations.new("postgresql") as location:
                 results[size] = measure(location.address, size)
-    rows = [(str(size), *(f"{value:.1f}" for value in times.values())) for size, times in results.items()]
-    print_table(("explorers", *(f"{name}, ms" for name in results[SIZES[0]])), rows)
+    rates = {size: 1000 / (times["store"] + 2 * times["reserve"]) for size, times in results.items()}
+    rows = [
+        (str(size), *(f"{value:.1f}" for value in times.values()), f"{rates[size]:.0f}")
+        for size, times in results.items()
+    ]
+    print_table(("explorers", *(f"{name}, ms" for name in results[SIZES[0]]), "groups a second"), rows)
     first, last = results[SIZES[0]], results[SIZES[-1]]
-    print_ratios(Ratio(f"{name} at {SIZES[-1]} over {SIZES[0]}", last[name] / first[name]) for name in first)
+    ratios = [Ratio(f"{name} at {SIZES[-1]} over {SIZES[0]}", last[name] / first[name]) for name in first]
+    print_ratios([*ratios, Ratio(f"rate at {SIZES[-1]} over {TARGET_RATE}", rates[SIZES[-1]] / TARGET_RATE, 1)])
 
 
 if __name__ == "__main__":

@@ -4,12 +4,15 @@ import os
 import random
 import socket
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import sqlalchemy as sa
 
 from rollbook.buffer.schema import NOW, workers
+
+if TYPE_CHECKING:
+    from rollbook.buffer.storages.database import Database
 
 HEARTBEAT_TIMEOUT = 60.0  # seconds without a heartbeat after which a worker counts as dead
 
@@ -19,17 +22,18 @@ WORKERS = sa.select(workers, (NOW - workers.c.heartbeat).label("silence")).order
 # These workers have been silent for too long, or run on the host that the parameter `this_host` names.
 _IS_SILENT = workers.c.heartbeat < sa.select(NOW - HEARTBEAT_TIMEOUT).scalar_subquery()
 MAY_BE_DEAD = sa.or_(_IS_SILENT, workers.c.host == sa.bindparam("this_host", ""))
-SUSPECTS = sa.select(_IS_SILENT, workers.c.pid, workers.c.process_start).where(MAY_BE_DEAD)
+_SUSPECTS = sa.select(_IS_SILENT, workers.c.pid, workers.c.process_start).where(MAY_BE_DEAD)
 THOROUGH_CHECKS = 4
 
 _RANDOM = random.Random()  # Users' code may rely on the global generator.
 
 
-def finds_dead_worker(suspects: Sequence[tuple[Any, ...]]) -> bool:
-    """Return whether some row of `SUSPECTS` is silent or has no process. It is quick, however many rows there are.
+def finds_dead_worker(db: "Database") -> bool:
+    """Return whether some worker is silent or has no process. It is quick, however many workers there are.
 
-    A zombie or a reused pid takes longer to recognize, so each call looks for those among only a few of the rows.
+    A zombie or a reused pid takes longer to recognize, so each call looks for those among only a few workers.
     """
+    suspects = db.fetch(_SUSPECTS, this_host=this_host())
     if any(is_silent or not _pid_exists(pid) for is_silent, pid, _ in suspects):
         return True
     sample = _RANDOM.sample(suspects, min(len(suspects), THOROUGH_CHECKS))

@@ -1,17 +1,25 @@
 """Carry the engines' metrics to the trainer, which logs them with its next step.
 
-Explorers add to one key of the run's state, and the trainer empties it. Neither write needs to be durable.
+Each explorer adds to its own key of the run's state, and the trainer takes them all. Both delete what they read, so
+neither needs the run's lock. Neither write needs to be durable.
 """
 
 import contextlib
+import json
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 
+import sqlalchemy as sa
+
+from rollbook.buffer import schema
 from rollbook.buffer.storages.database import Database
 from rollbook.coordinator import run_state
 from rollbook.coordinator.workers import Worker
 
-_KEY = "engine_metrics"  # by explorer id: the sums of `Engine.take_metrics` since the trainer last took them
+_PREFIX = "engine_metrics/"  # An explorer's key holds the sums of `Engine.take_metrics` since the trainer took them.
+_DELETE = schema.run_state.delete().returning(schema.run_state.c.value)
+_TAKE_ONE = _DELETE.where(schema.run_state.c.key == sa.bindparam("explorer_key", ""))
+_TAKE_ALL = _DELETE.where(schema.run_state.c.key.startswith(_PREFIX))
 _REPORT_EVERY = 1.0  # seconds, while an explorer is busy
 
 
@@ -41,13 +49,12 @@ class Reporter:
 
 
 def add(db: Database, explorer_id: str, metrics: Mapping[str, float]) -> None:
-    db.lock_exclusively()
-    by_explorer = run_state.get(db, _KEY) or {}
-    totals = by_explorer.setdefault(explorer_id, {})
+    stored = db.fetch(_TAKE_ONE, explorer_key=_PREFIX + explorer_id)
+    totals = json.loads(stored[0][0]) if stored else {}
     for name, value in metrics.items():
         previous = totals.get(name, 0)
         totals[name] = max(previous, value) if name == "peak_memory_bytes" else previous + value
-    run_state.put(db, _KEY, by_explorer)
+    run_state.put(db, _PREFIX + explorer_id, totals)
 
 
 def take(db: Database) -> dict[str, float]:
@@ -55,11 +62,9 @@ def take(db: Database) -> dict[str, float]:
 
     Explorers work in parallel, so their rates are summed, while time and memory are the maximum over explorers.
     """
-    db.lock_exclusively()
-    explorers = [totals for totals in (run_state.get(db, _KEY) or {}).values() if totals.get("seconds")]
+    explorers = [totals for totals in map(json.loads, db.execute(_TAKE_ALL).scalars()) if totals.get("seconds")]
     if not explorers:
         return {}
-    run_state.put(db, _KEY, None)
     metrics = {
         "time/generate": max(totals["seconds"] for totals in explorers),
         "rollout/tokens_per_second": sum(totals.get("tokens", 0) / totals["seconds"] for totals in explorers),

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from rollbook.buffer import media_store, schema, write
+from rollbook.buffer import liveness, media_store, schema, write
 from rollbook.buffer.schema import evaluation_claims, groups, in_list
 from rollbook.buffer.storages.database import Database
 from rollbook.coordinator import rollout_scheduler, run_state, task_history, workers
@@ -80,14 +80,21 @@ def claim(db: Database, explorer_id: str, version: int, total: int, running: int
 
     It gets to run at most `max_running` at a time, and at most an equal share of the `total`.
     """
-    db.lock_exclusively()
-    explorers = [row.id for row in workers.remove_dead(db) if row.role == "explorer"]
+    if liveness.finds_dead_worker(db):
+        db.lock_exclusively()
+        workers.remove_dead(db)
+    explorers = list(db.execute(sa.select(schema.workers.c.id).where(schema.workers.c.role == "explorer")).scalars())
     of_version = sa.select(_claims.task_id).where(_claims.policy_version == version).order_by(_claims.task_id)
-    if explorer_id in explorers and (count := min(max_running, math.ceil(total / len(explorers))) - running) > 0:
-        free = list(db.execute(of_version.where(_IS_FREE).limit(count)).scalars())
-        listed = evaluation_claims.update().where(_claims.policy_version == version, in_list(_claims.task_id, "ids"))
-        db.execute(listed.values(worker=explorer_id, result=None), {"ids": free})
-    return list(db.execute(of_version.where(_claims.worker == explorer_id, _claims.result.is_(None))).scalars())
+    held = list(db.execute(of_version.where(_claims.worker == explorer_id, _claims.result.is_(None))).scalars())
+    count = min(max_running, math.ceil(total / len(explorers))) - running if explorer_id in explorers else 0
+    free = of_version.where(_IS_FREE).limit(count)
+    if count <= 0 or not db.execute(free).first():  # Every explorer asks once a second, mostly in vain.
+        return held
+    db.lock_exclusively()
+    claimed = list(db.execute(free).scalars())
+    listed = evaluation_claims.update().where(_claims.policy_version == version, in_list(_claims.task_id, "ids"))
+    db.execute(listed.values(worker=explorer_id, result=None), {"ids": claimed})
+    return held + claimed
 
 
 def report_failure(db: Database, explorer_id: str, version: int, task_id: str, result: str) -> None:

@@ -140,7 +140,7 @@ def _read_overview(db: Database, explorer_id: str) -> _Overview:
     """Remove the workers that have died, and return the state of the run without them."""
     parameters = {"explorer_id": explorer_id, "this_host": liveness.this_host()}
     [(suspect_count, *values)] = db.fetch(_OVERVIEW, **parameters)
-    if suspect_count and liveness.finds_dead_worker(db.fetch(liveness.SUSPECTS, **parameters)):
+    if suspect_count and liveness.finds_dead_worker(db):
         workers.remove_dead(db)
         [(_, *values)] = db.fetch(_OVERVIEW, **parameters)
     explorer_count, trainer_id, has_this_explorer, has_reruns, last_step, *state = values

@@ -63,6 +63,6 @@ async def explore(config: Config, worker: Worker, tasks: RunDatasets, expect_tra
                 if tasks_exhausted and not expect_trainer and not evaluator.is_busy:
                     log.info("Every task's group is stored, and no trainer is running.")
                     return
-                if not rollouts.running:
+                if not rollouts.running and not evaluator.is_busy:
                     await engine_manager.release_gpu()
                 await engine_manager.wait_unless_new_weights(rollouts.wait())
