@@ -18,7 +18,7 @@ from rollbook.buffer import read, write
 from rollbook.buffer.read import StoredGroup
 from rollbook.buffer.schema import ADDED, DROPPED, OLDEST_CHECKPOINT, READY, UNFILTERED, Row
 from rollbook.buffer.storages.base import Storage
-from rollbook.coordinator import evaluations, run_state, setting_changes, step_log
+from rollbook.coordinator import run_state, setting_changes, step_log
 from rollbook.coordinator.flow_control import STALE
 from rollbook.coordinator.outdated_groups import OUTDATED
 from rollbook.coordinator.step_log import LoggedSteps, LogSummary
@@ -37,7 +37,7 @@ _STATE_NOT_COPIED = (
     run_state.HALTED,
     run_state.PLAN,
     run_state.RUN_DIR,
-    evaluations.SCHEDULED,
+    run_state.SCHEDULED,
 )
 
 

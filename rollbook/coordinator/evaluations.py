@@ -16,8 +16,6 @@ from rollbook.buffer.storages.database import Database
 from rollbook.coordinator import rollout_scheduler, run_state, task_history, workers
 from rollbook.coordinator.rollout_scheduler import EpisodeFailure
 
-SCHEDULED = run_state.SCHEDULED
-
 _claims = evaluation_claims.c
 _IS_DONE = sa.and_(_claims.result.is_not(None), _claims.worker.is_(None))
 _IS_FREE = sa.and_(~_IS_DONE, ~sa.exists().where(schema.workers.c.id == _claims.worker))

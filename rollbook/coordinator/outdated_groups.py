@@ -58,7 +58,7 @@ def retire_generated(db: Database, with_served: bool) -> int:
     db.execute(drop.values(state=DROPPED, dropped_by=OUTDATED, last_used=0))
     _free_ids(db, is_retired, task_number=None, attempt=None)
     db.execute(claims.delete())
-    for key in (run_state.NEXT_TASK, run_state.NEXT_EXAMPLE, run_state.TASK_COUNT):
+    for key in (run_state.NEXT_TASK, run_state.NOT_IN_FLIGHT, run_state.NEXT_EXAMPLE, run_state.TASK_COUNT):
         run_state.put(db, key, None)
     return waiting_count
 

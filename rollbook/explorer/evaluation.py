@@ -26,8 +26,7 @@ from rollbook.coordinator.workers import Worker
 from rollbook.data.dataset import TaskDataset
 from rollbook.errors import RollbookError
 from rollbook.experience import Task
-from rollbook.explorer.evaluation_metrics import SetResults, TaskResult, all_metrics
-from rollbook.explorer.evaluation_metrics import describe_metrics as describe_metrics
+from rollbook.explorer.evaluation_metrics import SetResults, TaskResult, all_metrics, describe_metrics
 from rollbook.explorer.rewards.runner import RewardRunner, is_relative
 from rollbook.explorer.rollout import PendingGroup, RolloutRunner
 from rollbook.utils.polling import Poller

@@ -10,7 +10,7 @@ from pathlib import Path
 from rollbook.buffer.storages.base import Storage
 from rollbook.config import Config
 from rollbook.coordinator import batches, best_evaluation, run_state
-from rollbook.explorer.evaluation import describe_metrics
+from rollbook.explorer.evaluation_metrics import describe_metrics
 from rollbook.trainer.early_stopping import keeps_best
 from rollbook.trainer.model_card import write_model_card
 

@@ -13,7 +13,7 @@ import pytest
 from rollbook import RollbookError, open_buffer
 from rollbook.buffer import read
 from rollbook.config import Config
-from rollbook.coordinator import evaluations, outdated_groups, run_state, workers
+from rollbook.coordinator import evaluations, outdated_groups, run_state
 from rollbook.coordinator.flow_control import RunLimits
 from rollbook.coordinator.workers import Worker
 from rollbook.data.task_sampler import read_eval_datasets
@@ -103,15 +103,14 @@ def test_each_task_is_played_once_and_the_result_is_that_of_one_explorer(new_url
 def test_a_late_explorer_finishes_what_a_dead_one_had_not_stored(tmp_path):
     async def run():
         stuck_prompts.add("1")
-        first = explorers.join()
-        evaluating = asyncio.create_task(explorers.evaluate(first))
-        await explorers.until_stored(9)
-        taking_over = asyncio.create_task(explorers.evaluate(explorers.join()))
-        evaluating.cancel()
-        await asyncio.wait([evaluating])
-        assert explorers.storage.read(run_state.get, run_state.EVALUATED) is None
-        stuck_prompts.clear()
-        explorers.storage.write(workers.unregister, first.id)
+        with Worker(explorers.storage, "explorer", RunLimits(1, 1), {}) as first:
+            evaluating = asyncio.create_task(explorers.evaluate(first))
+            await explorers.until_stored(9)
+            taking_over = asyncio.create_task(explorers.evaluate(explorers.join()))
+            evaluating.cancel()
+            await asyncio.wait([evaluating])
+            assert explorers.storage.read(run_state.get, run_state.EVALUATED) is None
+            stuck_prompts.clear()
         await taking_over
 
     with Explorers(f"sqlite:///{tmp_path}/book.db", tmp_path, PROMPTS) as explorers:
