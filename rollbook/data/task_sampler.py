@@ -104,7 +104,9 @@ class RunDatasets:
             raise ConfigError("'tasks.path' is required: it names the tasks, or the examples to learn from.")
         datasets = [_read_dataset(task_set, config, config.explorer, loader) for task_set in config.train_sets()]
         _check_cohort_column(config, datasets)
-        return cls(TaskSampler(datasets, config.tasks.shuffle, config.seed), read_eval_datasets(config, loader))
+        held_out = read_eval_datasets(config, loader)
+        _check_workflow_columns([*datasets, *held_out])
+        return cls(TaskSampler(datasets, config.tasks.shuffle, config.seed), held_out)
 
     def __iter__(self) -> Iterator[TaskDataset]:
         return itertools.chain(self.train.datasets, self.eval)
@@ -134,6 +136,15 @@ def read_datasets_for(role: str, config: Config, loader: DatasetLoader) -> RunDa
 
 def read_eval_datasets(config: Config, loader: DatasetLoader | None = None) -> list[TaskDataset]:
     return [_read_dataset(task_set, config, config.evaluator(), loader) for task_set in config.eval_sets()]
+
+
+def _check_workflow_columns(datasets: Sequence[TaskDataset]) -> None:
+    """Reject a `workflow_key` that names no column. Every row would otherwise run the default workflow."""
+    for key in dict.fromkeys(dataset.settings.workflow_key for dataset in datasets):
+        with_key = [dataset for dataset in datasets if dataset.settings.workflow_key == key]
+        if key and not any(dataset.has_column(key) for dataset in with_key):
+            hint = suggest(key, [name for dataset in with_key for name in dataset[0].row])
+            raise ConfigError(f"No task has the column '{key}' (workflow_key). {hint}")
 
 
 def _check_cohort_column(config: Config, datasets: Sequence[TaskDataset]) -> None:

@@ -7,6 +7,7 @@ import pytest
 from rollbook.engines.base import Request
 from rollbook.engines.torch.engine import TorchEngine
 from rollbook.explorer.turns import EpisodeEngine, Turns, within_time_limit
+from rollbook.policy.state_dict import write_tensors
 from rollbook.sync.weights import WeightsRef
 from tests.explorer import stage
 
@@ -15,18 +16,19 @@ def request(seed, max_tokens=20):
     return Request(tokens=[5, 6, 7], max_tokens=max_tokens, seed=seed)
 
 
-def test_no_call_runs_under_the_weights_of_the_other_kind(monkeypatch):
+def test_no_call_runs_under_the_weights_of_the_other_kind(monkeypatch, tmp_path):
     monkeypatch.setattr("rollbook.explorer.turns.MIN_TURN_SECONDS", 0.0)
     versions = {"training": 7, "evaluation": 3}
-    switches = []
+    switches, policy = [], stage.policy()
+    files = {str(tmp_path / "weights"): write_tensors(policy.module.state_dict(), tmp_path / "weights")}
 
     async def run():
-        engine, turns = TorchEngine(stage.policy()), Turns()
+        engine, turns = TorchEngine(policy), Turns()
         turns.admitted.clear()
 
         async def take_turns():
             async def load():
-                await engine.load(WeightsRef(versions[switches[-1]]))
+                await engine.load(WeightsRef(versions[switches[-1]], files))
                 return True
 
             while True:
@@ -39,9 +41,10 @@ def test_no_call_runs_under_the_weights_of_the_other_kind(monkeypatch):
                 sampled.update((await view.generate(request(turn, 1 + number))).versions)
             return sampled
 
-        switching = asyncio.create_task(take_turns())
-        assert await asyncio.gather(*map(episode, range(8))) == [{7}, {3}] * 4
-        switching.cancel()
+        async with asyncio.TaskGroup() as task_group:
+            switching = task_group.create_task(take_turns())
+            assert await asyncio.gather(*map(episode, range(8))) == [{7}, {3}] * 4
+            switching.cancel()
 
     asyncio.run(run())
     assert len(switches) >= 2
