@@ -48,7 +48,7 @@ class NcclGroup:
     def broadcast(self, data: torch.Tensor, peers: Sequence[Connection]) -> None:
         """Send or receive `data`, and return once that has ended on the device."""
         deadline = time.monotonic() + TIMEOUT_SECONDS
-        work = self._backend.broadcast(data, 0)
+        work = self._backend.broadcast(data, 0)  # type: ignore[attr-defined]
         while not work.is_completed():
             if any(peer.is_broken() for peer in peers):
                 raise ConnectionError("a member of the broadcast has left")

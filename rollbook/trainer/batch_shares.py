@@ -4,16 +4,18 @@ Rank 0 alone holds the batch, so it computes the advantages and the loss weights
 ranks get an outline of the batch, with a few numbers for each record, and then the records of their own micro-batches.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 
 from rollbook.experience import Experience, Group, construct_unchecked, token_count
 from rollbook.policy.base import Policy
+from rollbook.trainer.algorithms.base import Algorithm
 from rollbook.trainer.dist_context import DistContext, MicroBatches
 from rollbook.utils.token_arrays import after_zeros
+
+T = TypeVar("T")
 
 _BLANK = Experience(tokens=np.zeros(1, np.int32), action_mask=np.zeros(1, np.bool_), finish_reason="stop")
 
@@ -46,26 +48,34 @@ class _RecordOutline(NamedTuple):
         return construct_unchecked(Experience, vars(_BLANK) | fields)
 
 
-@dataclass(frozen=True)
-class BatchOutline:
-    """What a rank must know of the records that it does not compute: their lengths, episodes and rewards."""
+def distribute(groups: Sequence[Group], algorithm: Algorithm, dist: DistContext) -> Sequence[Group]:
+    """Return rank 0's groups there, and on the other ranks the same groups with placeholders for their records."""
+    if not dist.is_sharded or _is_stateful(algorithm):
+        return dist.broadcast_object(groups)
+    outlines = []
+    for group in groups if dist.rank == 0 else ():
+        # Every rank computes a coupled loss over the whole batch, and so needs all of the sampler's logprobs.
+        records = [_RecordOutline.of(record, algorithm.coupled) for record in group.experiences]
+        outlines.append((type(group), group.id, records))
+    outlines = dist.broadcast_object(outlines)
+    if dist.rank == 0:
+        return groups
+    return [
+        group_class(id=group_id, experiences=[record.placeholder() for record in records])
+        for group_class, group_id, records in outlines
+    ]
 
-    groups: list[tuple[type[Group], str, list[_RecordOutline]]]
 
-    @classmethod
-    def of(cls, groups: Sequence[Group], with_logprobs: bool) -> Self:
-        """`with_logprobs` adds the sampler's logprobs, for a loss that every rank computes over the whole batch."""
-        outlines = []
-        for group in groups:
-            records = [_RecordOutline.of(record, with_logprobs) for record in group.experiences]
-            outlines.append((type(group), group.id, records))
-        return cls(outlines)
+def from_whole_batch(compute: Callable[[], T], algorithm: Algorithm, dist: DistContext) -> T:
+    """Return, on every rank, the result of a call to the algorithm that reads whole records."""
+    if _is_stateful(algorithm):
+        return compute()
+    return cast(T, dist.broadcast_object(compute() if dist.rank == 0 else None))
 
-    def placeholders(self) -> list[Group]:
-        return [
-            group_class(id=group_id, experiences=[record.placeholder() for record in records])
-            for group_class, group_id, records in self.groups
-        ]
+
+def _is_stateful(algorithm: Algorithm) -> bool:
+    """Such an algorithm's loss may read what its `credit` has noted, so every rank runs that on the whole batch."""
+    return bool(algorithm.__private_attributes__)
 
 
 def deal(records: list[Experience], policy: Policy, max_tokens: int, dist: DistContext) -> MicroBatches:

@@ -9,7 +9,7 @@ import contextlib
 import json
 import logging
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Self
@@ -59,11 +59,14 @@ class Checkpoints:
 
     def save(self, step: int) -> None:
         """Write a checkpoint of `step`, and return once it is on disk."""
-        self.start_saving(step)
+        self._start(step, then=lambda: None, may_copy=False)
         self.wait()
 
     def start_saving(self, step: int, then: Callable[[], None] = lambda: None) -> None:
         """Take a checkpoint of `step` once any earlier one is complete. A thread writes it, and then calls `then`."""
+        self._start(step, then, may_copy=True)
+
+    def _start(self, step: int, then: Callable[[], None], may_copy: bool) -> None:
         if step == self._saved_step:
             return
         self._worker.status = f"saving step {step}"
@@ -75,7 +78,7 @@ class Checkpoints:
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(atomic_io.atomic_path(run_folder.checkpoint_path(run_dir, step)))
             folder.mkdir()
-            shards = self._learner.call_all(_start_writing_shards, folder)
+            shards = self._learner.call_all(_start_writing_shards, folder, may_copy)
             self._saving = in_background(self._complete, folder, shards, stack.pop_all(), then)
         self._saved_step = step
 
@@ -151,10 +154,10 @@ def _shard_path(folder: Path, kind: str, rank: int) -> Path:
     return folder / f"{kind}-{rank}.safetensors"
 
 
-def _start_writing_shards(learner: Learner, folder: Path) -> Future[list[RankChecksums]]:
+def _start_writing_shards(learner: Learner, folder: Path, may_copy: bool) -> Future[list[RankChecksums]]:
     """Start to write this rank's two files. The result is all ranks' checksums, once all of them have finished."""
     dist, files = learner.dist, _local_files(learner)
-    if _host_can_hold(files, dist):
+    if may_copy and _host_can_hold(files, dist):
         copies = {
             kind: {name: tensor.detach().to(CPU, copy=True) for name, tensor in tensors.items()}
             for kind, tensors in files.items()
@@ -190,7 +193,7 @@ def _host_can_hold(files: dict[str, Tensors], dist: DistContext) -> bool:
     return sum(rank_size for rank_host, rank_size in sizes if rank_host == host) <= available / 2
 
 
-def _write_files(files: dict[str, Tensors], folder: Path, rank: int) -> RankChecksums:
+def _write_files(files: Mapping[str, Tensors], folder: Path, rank: int) -> RankChecksums:
     return {kind: write_tensors(tensors, _shard_path(folder, kind, rank)) for kind, tensors in files.items()}
 
 

@@ -110,11 +110,6 @@ class DistContext:
         padded = micro_batches + [[]] * (-len(micro_batches) % self.world_size)
         return [padded[rank :: self.world_size] for rank in range(self.world_size)]
 
-    def shard(self, micro_batches: MicroBatches) -> MicroBatches:
-        """Return this rank's micro-batches. Every rank gets the same number, so the last one may be empty."""
-        padded = micro_batches + [[]] * (-len(micro_batches) % self.world_size)
-        return padded[self.rank :: self.world_size]
-
 
 SINGLE_PROCESS = DistContext()
 

@@ -40,6 +40,13 @@ class Rank0Lost(RollbookError):
     exit_code = 1
 
 
+class _KeptOnRank0(list[Group]):
+    """A batch that reaches the other ranks as an empty list. The learner then sends each of them its share."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return list, ()
+
+
 class DistributedLearner:
     """Rank 0's handle on the learners of all ranks. The other ranks run `worker_loop`."""
 
@@ -73,10 +80,10 @@ class DistributedLearner:
     def step(self, groups: Sequence[Group], step: int) -> StepResult:
         if self._gpu_lock.is_colocated and not self._dist.is_sharded:
             self._engine_bytes = memory.engine_bytes(self._config, self.policy, self._parameter_count, groups)
-        return self.call_on_gpu(Learner.step, groups, step)
+        return self.call_on_gpu(Learner.step, _KeptOnRank0(groups), step)
 
     def evaluate(self, groups: Sequence[Group]) -> dict[str, float]:
-        return self.call_on_gpu(Learner.evaluate, groups)
+        return self.call_on_gpu(Learner.evaluate, _KeptOnRank0(groups))
 
     def reconfigure(self, trainer: TrainerConfig) -> None:
         """Train later steps with these settings, on every rank."""

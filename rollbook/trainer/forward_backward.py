@@ -11,14 +11,14 @@ import torch
 from rollbook.errors import RollbookError
 from rollbook.experience import Experience, Group
 from rollbook.policy.base import Policy
-from rollbook.trainer import loss_accumulator
+from rollbook.trainer import batch_shares, loss_accumulator
 from rollbook.trainer.dist_context import DistContext, MicroBatches
 from rollbook.trainer.loss_accumulator import LossAccumulator, LossOutput, LossTerm, ModelOutputs, TokenArrays
 from rollbook.trainer.router_loss import RouterLoss
 
 log = logging.getLogger(__name__)
 
-NEW_RUN_MEMORY_HINT = "In a new run_dir you can also lower model.max_model_len, or train with model.lora."
+MEMORY_HINT = "You can also lower model.max_model_len, or train with model.lora in a new run_dir."
 
 
 class OutOfMemory(RollbookError):
@@ -26,7 +26,7 @@ class OutOfMemory(RollbookError):
 
 
 class ForwardBackward:
-    """Runs the models over micro-batches. Every rank gets the same groups and results, but computes only its shard."""
+    """Runs the models over micro-batches. Every rank gets the same results, but computes only its share."""
 
     def __init__(
         self,
@@ -202,16 +202,9 @@ class ForwardBackward:
         raise OutOfMemory(
             f"The trainer ran out of memory on a single sequence of {longest:,} tokens, so smaller micro-batches "
             "cannot help. Set trainer.gradient_checkpointing or trainer.offload_optimizer, or use a GPU with more "
-            f"memory. {NEW_RUN_MEMORY_HINT} ({cause})"
+            f"memory. {MEMORY_HINT} ({cause})"
         )
 
-    def _micro_batches(self, records: Sequence[Experience]) -> MicroBatches:
-        """Return this rank's micro-batches. Records without a trained token are left out."""
-        positions = [position for position, record in enumerate(records) if record.action_mask.any()]
-        trained = [records[position] for position in positions]
-        micro_batches = self._dist.balance_tokens(
-            lambda size: self._policy.micro_batches(trained, size), self.micro_batch_tokens
-        )
-        if self._dist.is_sharded:  # Sequences longer than a micro-batch should run on different ranks at the same time.
-            micro_batches.sort(key=lambda indices: -max(len(trained[index].tokens) for index in indices))
-        return self._dist.shard([[positions[index] for index in indices] for indices in micro_batches])
+    def _micro_batches(self, records: list[Experience]) -> MicroBatches:
+        """Return this rank's micro-batches, and put their records into `records`. Only rank 0 has all of them."""
+        return batch_shares.deal(records, self._policy, self.micro_batch_tokens, self._dist)

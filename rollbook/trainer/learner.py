@@ -18,10 +18,11 @@ from rollbook.experience import Group, WrittenGroup
 from rollbook.policy import devices
 from rollbook.policy.base import Policy, is_language_model
 from rollbook.policy.state_dict import trainable_state_dict
+from rollbook.trainer import batch_shares
 from rollbook.trainer.algorithms.base import Algorithm
 from rollbook.trainer.algorithms.sft_dpo import SFT
 from rollbook.trainer.dist_context import SINGLE_PROCESS, DistContext, full_tensor
-from rollbook.trainer.forward_backward import NEW_RUN_MEMORY_HINT, ForwardBackward, OutOfMemory
+from rollbook.trainer.forward_backward import MEMORY_HINT, ForwardBackward, OutOfMemory
 from rollbook.trainer.loss_accumulator import LossTerm, TokenArrays, trained_lengths
 from rollbook.trainer.memory import Budget
 from rollbook.trainer.optimizer import AdamW
@@ -84,7 +85,10 @@ class Learner:
             param_group["weight_decay"] = config.weight_decay
 
     def step(self, groups: Sequence[Group], step: int) -> StepResult:
-        """Train on a batch, with one optimizer update for each mini-batch of each epoch."""
+        """Train on a batch, with one optimizer update for each mini-batch of each epoch.
+
+        Only rank 0 needs to pass the groups, and only its result compares the logprobs with the sampler's.
+        """
         # The random state and the learning rate follow from the step's number, so a checkpoint need not hold them.
         torch.manual_seed(self._seed * 2**31 + step)
         start_time = time.monotonic()
@@ -92,6 +96,7 @@ class Learner:
         learning_rates = policy_rate, getattr(self._algorithm, "value_learning_rate", policy_rate)
         for param_group, learning_rate in zip(self.optimizer.param_groups, learning_rates, strict=False):
             param_group["lr"] = learning_rate * _learning_rate_factor(self._config, step)
+        groups = batch_shares.distribute(groups, self._algorithm, self.dist)
         terms, old_logprobs = self._loss_terms(groups)
         mini_batches = list(self._mini_batches(terms))
         old_logprobs |= self._score_later_mini_batches(mini_batches, old_logprobs)
@@ -123,7 +128,7 @@ class Learner:
     @torch.no_grad()
     def evaluate(self, groups: Sequence[Group]) -> dict[str, float]:
         """Return the loss and the algorithm's metrics on these groups, without training on them."""
-        terms, _ = self._loss_terms(groups)
+        terms, _ = self._loss_terms(batch_shares.distribute(groups, self._algorithm, self.dist))
         return self._retry_on_oom(self._forward_backward.run, terms).metrics
 
     @property
@@ -156,10 +161,10 @@ class Learner:
         if rollouts:
             if self._algorithm.needs_values:
                 scores = self._retry_on_oom(self._forward_backward.score, rollouts)
-            terms.append(LossTerm.of(self._algorithm, rollouts, scores.get("values", {})))
+            terms.append(LossTerm.of(self._algorithm, rollouts, scores.get("values", {}), self.dist))
         if examples:
             scale, metric_prefix = (expert.weight if expert else 1.0, "expert_") if rollouts else (1.0, "")
-            terms.append(LossTerm.of(SFT(), examples, {}, scale, metric_prefix))
+            terms.append(LossTerm.of(SFT(), examples, {}, self.dist, scale, metric_prefix))
         return terms, scores.get("logprobs", {})
 
     def _mini_batches(self, terms: list[LossTerm]) -> Iterator[list[LossTerm]]:
@@ -169,8 +174,8 @@ class Learner:
             splits = []
             for term in terms:
                 positions = torch.tensor(list(term.groups))
-                if epoch:
-                    positions = positions[torch.randperm(len(positions))]
+                if epoch:  # The ranks' generators differ if the algorithm has drawn from rank 0's.
+                    positions = self.dist.broadcast_object(positions[torch.randperm(len(positions))])
                 splits.append([term.subset(chunk.tolist()) for chunk in positions.tensor_split(count)])
             for mini_batch in zip(*splits, strict=True):
                 yield [term for term in mini_batch if term.groups]
@@ -204,7 +209,7 @@ class Learner:
         except torch.OutOfMemoryError as error:
             raise OutOfMemory(
                 "The trainer ran out of memory in the optimizer's step, which smaller micro-batches cannot help. Set "
-                f"trainer.offload_optimizer, or use more ranks. {NEW_RUN_MEMORY_HINT} ({error})"
+                f"trainer.offload_optimizer, or use more ranks. {MEMORY_HINT} ({error})"
             ) from error
         return grad_norm
 

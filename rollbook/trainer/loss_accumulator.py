@@ -16,6 +16,8 @@ import torch
 from rollbook.experience import Experience, Group, episode_positions, episode_reward
 from rollbook.policy.devices import to_device
 from rollbook.trainer.algorithms.base import Advantages, Algorithm, Metrics, Tokens
+from rollbook.trainer.batch_shares import from_whole_batch
+from rollbook.trainer.dist_context import DistContext
 from rollbook.utils.rounding import merge_ties
 
 T = TypeVar("T")
@@ -32,13 +34,22 @@ class LossTerm:
     credit: dict[int, dict[str, Advantages]]  # the result of `Algorithm.credit`
     scale: float
     metric_prefix: str
+    dist: DistContext
 
     @classmethod
     def of(
-        cls, algorithm: Algorithm, groups: dict[int, Group], values: TokenArrays, scale: float = 1.0, prefix: str = ""
+        cls,
+        algorithm: Algorithm,
+        groups: dict[int, Group],
+        values: TokenArrays,
+        dist: DistContext,
+        scale: float = 1.0,
+        prefix: str = "",
     ) -> Self:
-        credit = algorithm.credit(list(groups.values()), list(values.values()))
-        return cls(algorithm, groups, dict(zip(groups, credit, strict=True)), scale, prefix)
+        credit = from_whole_batch(
+            lambda: algorithm.credit(list(groups.values()), list(values.values())), algorithm, dist
+        )
+        return cls(algorithm, groups, dict(zip(groups, credit, strict=True)), scale, prefix, dist)
 
     def subset(self, positions: list[int]) -> Self:
         return replace(self, groups={position: self.groups[position] for position in positions})
@@ -82,13 +93,10 @@ class LossAccumulator:
         self.old_logprobs: list[np.ndarray] = []
         if old_logprobs is not None and term.algorithm.needs_old_logprobs:
             self.old_logprobs = [array for position in term.groups for array in old_logprobs[position]]
-        self._weights = term.algorithm.weights(groups)
+        self._weights = from_whole_batch(lambda: term.algorithm.weights(groups), term.algorithm, term.dist)
         self._lengths = trained_lengths(self.records)
         credits = [term.credit[position] for position in term.groups]
         self._credit = {name: [values for credit in credits for values in credit[name]] for name in credits[0]}
-        self._sampler_logprobs = [
-            np.nan if record.logprobs is None else record.logprobs[record.action_mask] for record in self.records
-        ]
         self._episodes, self._rewards, self._group_sizes = _number_episodes(groups)
         self._positions: list[int] = []  # the records seen so far, in the order of the next two lists
         self._logprobs: list[torch.Tensor] = []
@@ -100,13 +108,13 @@ class LossAccumulator:
         """Return the weighted loss of the records at `positions`, and the algorithm's metrics for each token."""
         logprobs = outputs["logprobs"]
 
-        def per_token(values: Advantages, dtype: type = np.float32) -> torch.Tensor:
+        def per_token(values: Advantages | Mapping[int, float | np.ndarray], dtype: type = np.float32) -> torch.Tensor:
             arrays = [np.broadcast_to(values[position], self._lengths[position]) for position in positions]
             return to_device(np.concatenate(arrays).astype(dtype), logprobs.device)
 
         extras = {name: per_token(values) for name, values in self._credit.items()}
         old_logprobs = per_token(self.old_logprobs) if self.old_logprobs else logprobs.detach()
-        sampled = per_token(self._sampler_logprobs)
+        sampled = per_token({position: _sampler_logprobs(self.records[position]) for position in positions})
         tokens = Tokens(
             sampled=sampled.where(~sampled.isnan(), old_logprobs),
             old_logprobs=old_logprobs,
@@ -189,6 +197,10 @@ def by_group(per_record: Sequence[T], groups: Mapping[int, Group]) -> dict[int, 
     """Split a flat list, which has one item for each record of `groups`, into one list per group."""
     items = iter(per_record)
     return {position: list(itertools.islice(items, len(group.experiences))) for position, group in groups.items()}
+
+
+def _sampler_logprobs(record: Experience) -> float | np.ndarray:
+    return np.nan if record.logprobs is None else record.logprobs[record.action_mask]
 
 
 def _number_episodes(groups: Sequence[Group]) -> tuple[list[int], list[float], list[int]]:

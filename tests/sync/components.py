@@ -49,13 +49,15 @@ class ChecksumEngine(TorchEngineConfig):
 
 
 class PausingGRPO(GRPO):
-    """Once the path `after` exists, the next step waits until the path `until` does too."""
+    """Once the checkpoint `after` has been started, the next step waits until the path `until` exists."""
 
     after: str
     until: str
 
     def weights(self, groups):
-        while os.path.exists(self.after) and not os.path.exists(self.until):
+        checkpoint = Path(self.after)
+        being_written = checkpoint.with_name(f".{checkpoint.name}.partial")
+        while (being_written.exists() or checkpoint.exists()) and not os.path.exists(self.until):
             time.sleep(0.01)
         return super().weights(groups)
 

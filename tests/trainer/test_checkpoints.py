@@ -91,7 +91,8 @@ def _die_during_the_second_save(config, module, name):
         owner = {"checkpoints": checkpoints, "atomic_io": checkpoints.atomic_io}[module]
         function = getattr(owner, name)
         setattr(owner, name, lambda *args: (function(*args), os._exit(9)))
-        saver.save(2)
+        saver.start_saving(2)
+        saver.wait()
 
 
 @pytest.mark.parametrize(
@@ -100,10 +101,10 @@ def _die_during_the_second_save(config, module, name):
 )
 def test_a_kill_during_a_save_leaves_a_whole_checkpoint(config, module, dies_after, survivor):
     process = forks.Process(target=_die_during_the_second_save, args=(config, module, dies_after))
-    process.start()
-    process.join(60)
-    assert process.exitcode == 9
     with run_dir.open_for_run(config) as storage:
+        process.start()
+        process.join(60)
+        assert process.exitcode == 9
         assert trainer(config, storage)[1].restore() == survivor
     assert not list(run_folder.checkpoints_folder(config.run_dir).glob(".*"))
 

@@ -2,6 +2,8 @@
 
 import functools
 import os
+import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from rollbook.launcher.local import free_port, torchrun_variables
 from rollbook.policy import GamePolicyConfig, LanguagePolicyConfig, prefix_tree
 from rollbook.policy.pretrained import load_language_policy
 from rollbook.policy.sharded_loading import is_placeholder
+from rollbook.trainer.algorithms.grpo import GRPO
 from rollbook.trainer.dist_context import DistContext, full_tensor
 from rollbook.trainer.learner import Learner, NonFiniteError
 from tests import tiny
@@ -44,12 +47,34 @@ def single(_):
     return [Group(id="a", experiences=[record(logprobs=None)])]
 
 
+class ByTokens(GRPO):
+    def advantages(self, group):
+        return [float(record.tokens.sum() % 3 + torch.rand(())) for record in group.experiences]
+
+
+class Stateful(GRPO):
+    _scale: float = 0.0
+
+    def credit(self, groups, values):
+        self._scale += float(groups[0].experiences[0].tokens.mean()) / 20
+        return super().credit(groups, values)
+
+    def loss(self, tokens):
+        loss, metrics = super().loss(tokens)
+        return self._scale * loss, metrics
+
+
 CASES = {
     "grpo with a reference": {"algorithm": {"name": "grpo", "kl_coef": 0.1, "entropy_coef": 0.01}},
     "small micro-batches, checkpointed": {"trainer": {"micro_batch_tokens": 25, "gradient_checkpointing": True}},
     "several updates": {"trainer": {"mini_batches": 2, "epochs": 2}},
     "ppo": {"algorithm": "ppo"},
     "gspo": {"algorithm": "gspo", "trainer": {"micro_batch_tokens": 30}},
+    "advantages from tokens and chance": {
+        "algorithm": f"{__name__}:ByTokens",
+        "trainer": {"mini_batches": 2, "epochs": 2},
+    },
+    "an algorithm with state": {"algorithm": f"{__name__}:Stateful"},
     "dpo": {"algorithm": "dpo"},
     "fewer records than ranks": {"algorithm": "sft", "batch": single},
     "the same, coupled": {"algorithm": "gspo", "batch": single},
@@ -94,6 +119,7 @@ def two_steps(case, folders, dist):
     learner = Learner(policy, algorithm, config, teacher=reference, dist=dist)
     learner.optimizer = torch.optim.SGD([{"params": group["params"]} for group in learner.optimizer.param_groups])
     batch = case["batch"](policy) if "batch" in case else groups()
+    batch = batch if dist.rank == 0 else []
     before = all_weights(learner)
     try:
         learner.evaluate(batch)
@@ -109,13 +135,27 @@ def all_weights(learner):
     return {name: full_tensor(tensor).detach().numpy().copy() for name, tensor in learner.parameters.items()}
 
 
+def bytes_received_in_a_step(folders, dist):
+    """Return the size of the objects that this rank receives, as a share of the pickled batch."""
+    rng = np.random.default_rng(0)
+    records = [record(rng.integers(6, 20, 200), [7, 8], reward=n % 2, prompt=str(n) * 5000) for n in range(12)]
+    batch = [Group(id=str(number), experiences=records[number::3]) for number in range(3)]
+    policy = LanguagePolicyConfig().load(ModelConfig(path=str(folders["text"])), CPU)
+    learner = Learner(policy, plugins.build("algorithm", "grpo"), TrainerConfig(), dist=dist)
+    c10d = torch.distributed.distributed_c10d
+    with mock.patch.object(c10d, "_tensor_to_object", wraps=c10d._tensor_to_object) as unpickle:
+        learner.step(batch if dist.rank == 0 else [], 1)
+    return sum(int(call.args[1]) for call in unpickle.call_args_list) / len(pickle.dumps(batch))
+
+
 def as_rank(variables, folders, results):
     os.environ.update(variables)
     torch.set_num_threads(1)
     dist = DistContext.from_environment("cpu")
     by_case = {name: two_steps(case, folders, dist) for name, case in CASES.items()}
+    received = bytes_received_in_a_step(folders, dist)
     dist.close()
-    results.put(by_case)
+    results.put((dist.rank, by_case, received))
 
 
 @pytest.fixture(scope="module")
@@ -139,7 +179,7 @@ def on_ranks(request, folders):
     processes = [forks.Process(target=as_rank, args=args, daemon=True) for args in arguments]
     for process in processes:
         process.start()
-    yield [results.get(timeout=150) for _ in processes]
+    yield sorted(results.get(timeout=150) for _ in processes)
     for process in processes:
         process.kill()
 
@@ -148,16 +188,23 @@ def on_ranks(request, folders):
 def test_several_ranks_make_the_update_of_one(name, on_ranks, folders):
     expected = two_steps(CASES[name], folders, DistContext())
     tolerance = {"atol": 3e-2, "rtol": 3e-2} if "bfloat16" in name else {"atol": 2e-6, "rtol": 1e-4}
-    for by_case in on_ranks:
+    for rank, by_case, _ in on_ranks:
         if expected == "not finite":
             assert by_case[name] == expected
             continue
+        if rank:  # Only rank 0 has all of the sampler's logprobs.
+            by_case[name][0].update({key: value for key, value in expected[0].items() if "logprob_gap" in key})
         torch.testing.assert_close(by_case[name], expected, **tolerance)
         # In bfloat16 the tolerance above exceeds most weight changes. So each tensor's error is also compared with the
         # norm of its own change. Rounding gives up to 0.02. The floor is for key biases, whose true gradient is 0.
         for parameter, change in expected[-1].items():
             error = np.linalg.norm(by_case[name][-1][parameter] - change)
             assert error <= 0.05 * np.linalg.norm(change) + 1e-9, parameter
+
+
+def test_a_rank_receives_little_more_than_its_share_of_a_batch(on_ranks):
+    for _, _, received in on_ranks[1:]:
+        assert 0.5 / len(on_ranks) < received < 1.25 / len(on_ranks)
 
 
 @pytest.mark.parametrize(("size", "max_tokens"), [(2, 4096), (3, 4096), (4, 700), (8, 1000)])
