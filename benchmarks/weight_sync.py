@@ -1,7 +1,7 @@
 """Measure the seconds that each sync method takes to send SmolLM2-135M in float32 (538 MB), on one machine.
 
 A sync is the trainer's `time/publish` followed by the explorer's `time/load_weights`. The results are medians, after
-two syncs to warm up. Without GPUs, `nccl` is gloo over loopback, and `cuda_ipc` is shared host memory.
+two syncs to warm up. Without GPUs, `nccl` is TCP over loopback, and `cuda_ipc` is shared host memory.
 For `--engine vllm`, run this script with .venv-vllm's Python.
 """
 

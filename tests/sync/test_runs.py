@@ -1,4 +1,4 @@
-"""Weight sync by broadcast on gloo and by shared memory, and a trainer and an explorer colocated on one device."""
+"""Weight sync by broadcast and by shared memory, and a trainer and an explorer colocated on one device."""
 
 import json
 from pathlib import Path
