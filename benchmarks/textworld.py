@@ -11,10 +11,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from rollbook import open_buffer, plugins
+from rollbook import open_run, plugins
 from rollbook.config import Config, load_config
 
 CONFIG = Path(__file__).parent.parent / "configs/textworld.yaml"
+HELD_OUT_REWARDS = "SELECT policy_version, task_id, reward FROM experiences WHERE split = 'eval'"
 
 
 def train(config: Config, overrides: list[str]) -> None:
@@ -35,11 +36,10 @@ def solutions(config: Config, seeds: dict[str, int]) -> list[list[str]]:
 
 def report(config: Config) -> None:
     wins: dict[int, set[int]] = {}  # by policy version, the rows of the games that were won
-    with open_buffer(config.run_dir) as buffer:
-        for row in buffer.query("SELECT policy_version, task_id, reward FROM experiences WHERE split = 'eval'"):
-            won = wins.setdefault(row["policy_version"], set())
-            if row["reward"] == 1:
-                won.add(int(row["task_id"].rpartition(":")[2]))
+    for row in open_run(config.run_dir).sql(HELD_OUT_REWARDS).to_pylist():
+        won = wins.setdefault(row["policy_version"], set())
+        if row["reward"] == 1:
+            won.add(int(row["task_id"].rpartition(":")[2]))
     trained = solutions(config, config.tasks.path) + solutions(config, config.trainer.expert.path)
     held_out = solutions(config, config.tasks.eval_path)
     novel = {row for row, commands in enumerate(held_out) if commands not in trained}
