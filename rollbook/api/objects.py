@@ -4,6 +4,7 @@ The objects are pickled together, so that what they share stays shared. The pick
 importing the plugin file, which only a command that runs the components does.
 """
 
+import dis
 import functools
 import hashlib
 import io
@@ -20,6 +21,7 @@ from rollbook.api.process import user_import_path
 from rollbook.errors import ConfigError
 
 PLUGIN_FILE = "objects.py"
+_MAX_DEPTH = 4  # of the data that counts toward the digest
 
 # The digest is part of the file, so that a resume reports edited objects as it does an edited plugin.
 _PLUGIN_SOURCE = '''"""Written by rollbook.train. It loads the call's objects, whose code has digest {digest}."""
@@ -103,7 +105,7 @@ def _variables(value: object) -> Iterator[tuple[str, object]]:
     """Yield the names and the values of what an object carries: globals, closure, defaults, keywords or attributes."""
     if isinstance(value, types.FunctionType):
         code = value.__code__
-        yield from ((name, value.__globals__[name]) for name in _names_in(code) if name in value.__globals__)
+        yield from ((name, value.__globals__[name]) for name in _global_names(code) if name in value.__globals__)
         for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
             if cell != types.CellType():  # A cell is empty until its variable is assigned.
                 yield name, cell.cell_contents
@@ -114,13 +116,18 @@ def _variables(value: object) -> Iterator[tuple[str, object]]:
         yield from getattr(value, "__dict__", {}).items()
 
 
-def _names_in(code: types.CodeType) -> list[str]:
+def _global_names(code: types.CodeType) -> list[str]:
     nested = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return [*code.co_names, *(name for inner in nested for name in _names_in(inner))]
+    names = [instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == "LOAD_GLOBAL"]
+    return names + [name for inner in nested for name in _global_names(inner)]
 
 
-def _is_constant(value: object) -> bool:
-    return isinstance(value, str | int | float) or (isinstance(value, tuple) and all(map(_is_constant, value)))
+def _is_constant(value: object, depth: int = 0) -> bool:
+    """Return whether a value is plain data, whose `repr` is the same in every session."""
+    if isinstance(value, dict | list | tuple) and depth < _MAX_DEPTH:
+        items = value.items() if isinstance(value, dict) else value
+        return all(_is_constant(item, depth + 1) for item in items)
+    return value is None or isinstance(value, str | int | float)
 
 
 def _can_pickle(value: object) -> bool:

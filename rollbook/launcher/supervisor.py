@@ -7,7 +7,7 @@ import threading
 import time
 import uuid
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 
 from rollbook import plugins
 from rollbook.config import Config
@@ -15,6 +15,7 @@ from rollbook.coordinator.workers import unregister
 from rollbook.data.task_sampler import DatasetLoader, read_datasets_for
 from rollbook.errors import USER_ERROR, ConfigError, StorageError, require_extra
 from rollbook.launcher import resuming, run_dir, run_length, starting_model, summary, watching
+from rollbook.launcher.fork_server import ForkServer
 from rollbook.launcher.local import LaunchBackend, LocalBackend, ProcessHandle
 from rollbook.launcher.process_setup import start_logging, stop_on_signals
 from rollbook.trainer import early_stopping
@@ -94,7 +95,8 @@ def launch(config: Config, roles: Sequence[str] = ("explorer", "trainer")) -> in
     run_dir.make_folder(config)
     start_logging(config, "launcher")
     with (
-        _open_backend(config, counts) as backend,
+        closing(ForkServer(config, counts)) as fork_server,
+        _open_backend(config, counts, fork_server) as backend,
         run_dir.host_queue(config),
         loader.hand_over(config.run_dir / CHECKED_TASKS),
     ):
@@ -105,7 +107,9 @@ def launch(config: Config, roles: Sequence[str] = ("explorer", "trainer")) -> in
         stopping = threading.Event()
         signals = stop_on_signals(stopping)
         with watching.watch(config.run_dir, config.model.path, stopping, has_children=True):
-            exit_code = _run_workers(config, backend, counts, stopping)
+            workers = [ManagedWorker(config, backend, role, index) for role in counts for index in range(counts[role])]
+            fork_server.close()
+            exit_code = _run_workers(config, workers, stopping)
         if signals:
             log.info("The run was stopped by %s. The same command resumes it.", signal.Signals(signals[0]).name)
             log.info("%s", summary.how_to_save(config))
@@ -116,9 +120,11 @@ def launch(config: Config, roles: Sequence[str] = ("explorer", "trainer")) -> in
     return exit_code
 
 
-def _open_backend(config: Config, counts: dict[str, int]) -> AbstractContextManager[LaunchBackend]:
+def _open_backend(
+    config: Config, counts: dict[str, int], fork_server: ForkServer
+) -> AbstractContextManager[LaunchBackend]:
     if config.launcher.name == "local":
-        return nullcontext(LocalBackend(config))
+        return nullcontext(LocalBackend(config, fork_server.start_process))
     require_extra("ray")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if config.launcher.address is None:  # This keeps a local Ray on loopback. Ray reads the variable on import.
@@ -128,8 +134,7 @@ def _open_backend(config: Config, counts: dict[str, int]) -> AbstractContextMana
     return ray_backend(config, counts)
 
 
-def _run_workers(config: Config, backend: LaunchBackend, counts: dict[str, int], stopping: threading.Event) -> int:
-    workers = [ManagedWorker(config, backend, role, index) for role in counts for index in range(counts[role])]
+def _run_workers(config: Config, workers: list[ManagedWorker], stopping: threading.Event) -> int:
     try:
         return _supervise(config, workers, stopping)
     finally:

@@ -87,7 +87,9 @@ class Progress:
         activities = [(worker.role, escape_control_characters(worker.status)) for worker in listed]
         if unlisted := len(self.workers) - len(listed):
             activities.append(("and", f"{unlisted} more explorer(s)"))
-        return [*activities, ("evaluation", self.evaluation)] if self.evaluation else activities
+        if self.evaluation and sum(worker.role == "explorer" for worker in self.workers) > 1:
+            activities.append(("evaluation", self.evaluation))  # An explorer's status counts only its own share.
+        return activities
 
 
 def read_progress(db: Database) -> Progress:
@@ -99,14 +101,14 @@ def read_progress(db: Database) -> Progress:
     rows = db.execute(sa.select(measurements).where(is_recent, measurements.c.name.in_([*_FORMATS, "time/step"]))).all()
     # The lower median ignores a step that also waited for the model to load, or for an evaluation.
     durations = [row.value for row in rows if row.name == "time/step"]
-    evaluation = evaluations.progress(db)
+    tasks = evaluations.progress(db)
     return Progress(
         step=step,
         total_steps=total_steps and max(step, total_steps),
         seconds_per_step=statistics.median_low(durations) if durations else None,
         metrics={row.name: row.value for row in rows if row.step == step and row.value is not None},
         workers=live_workers(db),
-        evaluation=evaluation and f"version {evaluation.version}: {evaluation.with_result}/{evaluation.total} tasks",
+        evaluation=f"version {tasks.version}: {tasks.with_result}/{tasks.total} tasks" if tasks else None,
         sample=_newest_sample(db),
     )
 

@@ -37,7 +37,7 @@ class TerminalDisplay:
             self._live.update(_render(progress, now - self._started), refresh=True)
 
     def write(self, line: str) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # The pipe must be drained even then, or the workers would block.
             self._live.console.print(Text.from_ansi(line))
 
     @contextlib.contextmanager
