@@ -18,7 +18,7 @@ from rollbook.coordinator.workers import Worker
 from rollbook.data.dataset import TaskDataset
 from rollbook.data.task_sampler import read_eval_datasets
 from rollbook.errors import ConfigError, RollbookError
-from rollbook.launcher import run_dir, starting_model
+from rollbook.launcher import run_dir, starting_model, watching
 from rollbook.launcher.process_setup import start_logging
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ def _evaluate(config: Config, checkpoint: Path | None, datasets: Sequence[TaskDa
         _on_local_disk(buffer_file) as local_file,
         closing(SqliteStorage(local_file)) as storage,
         Worker(storage, "explorer", RunLimits(1, 1), {}) as worker,
+        watching.watch(local_file, config.model.path, worker.stopping),
     ):
         if config.purpose == "rollouts":
             run = checkpoint.resolve().parent.parent if checkpoint else config.run_dir
