@@ -26,9 +26,10 @@ MAX_OUTPUT_BYTES = 2**24
 TIME_LIMIT, MEMORY_LIMIT, OUTPUT_LIMIT = "time", "memory", "output"
 
 _GUEST_IMPORT = re.compile(rb"(?m)^from rollbook\.sandbox\.guest\.(\w+) import .*")
+# Programs expect `exit` and `quit`. Importing `site` for them would take several milliseconds.
 _BOOTSTRAP = """\
-import site, sys
-site.setquit()
+import builtins, sys
+builtins.exit = builtins.quit = sys.exit
 print("ready", flush=True)
 exec(sys.stdin.buffer.read(int(sys.stdin.buffer.readline())), {"__name__": "guest"})
 """

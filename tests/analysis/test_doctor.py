@@ -11,6 +11,7 @@ from rollbook.analysis.doctor import CHECKS
 from rollbook.buffer import leases
 from rollbook.coordinator import rollout_scheduler, run_state
 from tests.analysis import stories
+from tests.explorer import stage
 from tests.project import PLUGINS
 from tests.records import group, record
 
@@ -142,6 +143,13 @@ def test_a_healthy_run_has_no_finding(url, rollbook):
     assert passed.startswith("Passed: cut_offs, repeated_replies,")
     assert skipped == "Not checked: malformed_tool_calls (no tool calls), failing_tool_calls (no tool calls)."
     assert total == "12 checks: 0 serious, 0 warning(s)."
+
+
+@pytest.mark.parametrize("storage", ["sqlite"])
+def test_an_agent_whose_every_call_is_malformed_is_found(url, rollbook):
+    script = ['<tool_call>{"name": </tool_call>', "Done."]
+    stories.store(url, [stage.play({"name": "tool_agent", "tools": ["python"]}, script, size=3).group])
+    assert findings(rollbook, url)["malformed_tool_calls"]["count"] == 3
 
 
 @pytest.mark.parametrize("storage", ["sqlite"])

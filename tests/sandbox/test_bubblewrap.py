@@ -16,6 +16,7 @@ from rollbook.errors import ConfigError
 from rollbook.sandbox import Sandbox, SandboxError, run
 from rollbook.sandbox.bubblewrap import Bubblewrap
 from rollbook.sandbox.interpreter import Interpreter
+from tests.manual import blocks
 
 SPIN = "import time\nwhile time.process_time() < {}: pass"
 
@@ -201,3 +202,15 @@ def test_a_config_can_name_the_users_sandbox(tmp_path):
     assert run("import time; time.sleep(5)", timeout=0.1, sandbox=spec).limit == "time"
     with pytest.raises(ConfigError, match="must be a subclass"):
         run("", sandbox="collections:UserDict")
+
+
+def test_the_container_in_the_docs_is_started_and_removed(tmp_path, monkeypatch):
+    """The `docker` here only logs its calls and starts Python, since the tests have no container engine."""
+    (tmp_path / "mine.py").write_text(blocks("docs/code.md", "python")[0])
+    script = f'cd {tmp_path}; echo "$1 $3" >> log; [ "$1" = rm ] || exec {sys.executable} -S "${{@: -2}}"'
+    (tmp_path / "docker").write_text(f"#!/bin/bash\n{script}")
+    (tmp_path / "docker").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert run("print(6 * 7)", sandbox=f"{tmp_path}/mine.py:Container").stdout == "42\n"
+    *_, started, removed = (tmp_path / "log").read_text().splitlines()
+    assert removed == started.replace("run", "rm")

@@ -1,6 +1,6 @@
 """Read some setup code, a script and its input, and run the script as `python main.py < input.txt` would."""
 
-import os
+import posix  # Importing `os` would slow down every start.
 import sys
 
 
@@ -10,8 +10,8 @@ def main() -> None:
         with open(name, "wb") as file:
             file.write(data)
     with open("input.txt", "rb") as file:  # Contest programs ask for the size of their input, which a pipe lacks.
-        os.dup2(file.fileno(), 0)
-    os.unlink("input.txt")  # They also take this file as a sign to write their output to another.
+        posix.dup2(file.fileno(), 0)
+    posix.unlink("input.txt")  # They also take this file as a sign to write their output to another.
     sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
     sys.argv = ["main.py"]
     module = sys.modules["__main__"] = type(sys)("__main__")
