@@ -1,7 +1,7 @@
 """Check that SmolLM2-135M learns from free-running traffic, through `rollbook serve` and the openai package.
 
 Each user asks one sum, once, and names no group. A response earns 1 if it ends by itself and its last number is the
-sum. Rewards are sent in random order, a quarter of them a round late. Halfway, the server is stopped and started
+sum. Rewards are sent in random order, some of them rounds late. Halfway, the server is stopped and started
 again, with rewards outstanding. The held-out sums are asked through the same endpoint, and never rewarded.
 """
 
@@ -24,6 +24,8 @@ from rollbook.launcher import run_dir
 from rollbook.launcher.local import free_port
 
 USERS_PER_ROUND = 32  # one step's worth
+LATE_REWARDS = 8
+HAS_FULL_BATCH = "SELECT count(*) FROM experiences WHERE status = 'ready' HAVING count(DISTINCT group_id) >= 4"
 
 
 @dataclass(frozen=True)
@@ -61,15 +63,11 @@ class Server:
         self._process.terminate()
         self._process.wait()
 
-    def wait_for(self, sql: str) -> None:
-        """Wait until a query returns a row."""
-        while True:
-            with run_dir.open_readonly(str(self._run)) as storage, storage.query(sql) as (_, rows):
-                if list(rows):
-                    return
-            if self._process.poll() is not None:
-                raise SystemExit("The server has ended.")
-            time.sleep(0.5)
+    def has_row(self, sql: str) -> bool:
+        if self._process.poll() is not None:
+            raise SystemExit("The server has ended.")
+        with run_dir.open_readonly(str(self._run)) as storage, storage.query(sql) as (_, rows):
+            return bool(list(rows))
 
     def ask(self, sums: list[tuple[int, int]]) -> list[Answer]:
         def ask_one(terms: tuple[int, int]) -> Answer:
@@ -108,22 +106,27 @@ def main() -> None:
     server = Server(arguments.folder.resolve(), steps)
     owed: list[Answer] = []
 
-    def play(rounds: range) -> None:
-        for number in rounds:
-            if number > 2:  # Users would otherwise outrun a trainer on a CPU by many steps.
-                server.wait_for(f"SELECT 1 FROM metrics WHERE step >= {number - 2} LIMIT 1")
-            answers = server.ask(rng.sample(training, USERS_PER_ROUND + (USERS_PER_ROUND // 4 if number == 1 else 0)))
-            print(f"round {number}: reward {mean(answer.reward for answer in answers):.2f}", flush=True)
+    def play_until(step: int) -> None:
+        while not server.has_row(f"SELECT 1 FROM metrics WHERE step >= {step} LIMIT 1"):
+            if server.has_row(HAS_FULL_BATCH):  # Users would otherwise outrun a trainer on a CPU by many steps.
+                time.sleep(0.5)
+                continue
+            answers = server.ask(rng.sample(training, USERS_PER_ROUND + LATE_REWARDS - len(owed)))
+            print(
+                f"a round of {len(answers)} users: reward {mean(answer.reward for answer in answers):.2f}", flush=True
+            )
             owed.extend(answers)
             rng.shuffle(owed)
             server.reward([owed.pop() for _ in range(USERS_PER_ROUND)])
+            time.sleep(1)  # The server groups the episodes meanwhile.
 
     with server:
         report("held-out sums before training", server.ask(held_out))
-        play(range(1, steps // 2 + 1))
+        play_until(steps // 2)
     with server:
-        play(range(steps // 2 + 1, steps + 1))
-        server.wait_for(f"SELECT 1 FROM workers WHERE doing LIKE 'serving version {steps} %'")
+        play_until(steps)
+        while not server.has_row(f"SELECT 1 FROM workers WHERE doing LIKE 'serving version {steps} %'"):
+            time.sleep(0.5)
         report(f"held-out sums after step {steps}", server.ask(held_out))
 
 
