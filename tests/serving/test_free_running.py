@@ -176,6 +176,22 @@ def test_unnamed_episodes_are_shuffled_once_a_steps_worth_is_rewarded(project):
         assert column(server, "SELECT id FROM pending_calls") == ids[8:]
 
 
+def test_an_operator_drops_a_side_call_and_a_truncated_episode_that_could_train_awaits_its_reward(project):
+    operator = project.folder / "titles.py"
+    operator.write_text("def drop(experiences):\n    return [call for call in experiences if call.prompt != 'go']")
+    with Server(project, f"operators=[{operator}:drop]", "explorer.truncated_reward=-1") as server:
+        for name in "abc":
+            server.post("/episodes", id=name, group="g")
+        server.ask("c", max_tokens=1)
+        for name in "ab":
+            server.ask(name, [{"role": "user", "content": "go"}])
+            server.ask(name)
+            server.post("/rewards", id=name, reward=1)
+        server.wait_until_grouped(2)
+        assert column(server, "SELECT dropped_by FROM experiences ORDER BY id") == ["drop", None] * 2
+        assert column(server, "SELECT episode_id FROM pending_calls") == ["c"]
+
+
 def test_expiry_and_truncation(project):
     with Server(project, "serve.episode_timeout=2", "explorer.group_size=3") as server:
         for name in ("rewarded", "truncated", "forgotten", "unused"):
