@@ -11,13 +11,13 @@ from rollbook.coordinator import run_state, workers
 from rollbook.coordinator.workers import Worker
 from rollbook.data.dataset import TaskDataset
 from rollbook.data.sft import tokenize_messages
-from rollbook.engines.base import LanguageEngine
 from rollbook.errors import ConfigError, RollbookError
-from rollbook.explorer import evaluation
 from rollbook.explorer.engine_manager import EngineManager, manage_engine
+from rollbook.explorer.evaluator import Evaluator
 from rollbook.explorer.rollout import RolloutRunner
 from rollbook.explorer.served_calls import EngineGate, EpisodeBackend
 from rollbook.explorer.served_groups import Grouper
+from rollbook.explorer.turns import EpisodeEngine
 from rollbook.serving.access import ServerKey
 from rollbook.serving.app import create_app
 from rollbook.serving.episode_routes import episode_router
@@ -36,8 +36,9 @@ async def serve(config: Config, worker: Worker, eval_sets: Sequence[TaskDataset]
     server_key = ServerKey(config.serve)
     _refuse_other_explorers(worker)
     async with manage_engine(config, worker) as engine_manager, AsyncExitStack() as stack:
-        engine = engine_manager.engine
-        assert isinstance(engine, LanguageEngine)
+        engine = EpisodeEngine(engine_manager.engine, engine_manager.turns, evaluating=False)
+        runner = RolloutRunner(config, engine_manager.engine, engine_manager.wake, engine_manager.turns)
+        evaluator = stack.enter_context(Evaluator(config, worker, runner, eval_sets, engine_manager))
         gate = EngineGate(config.explorer.concurrency)
         tokenize = functools.partial(tokenize_messages, engine.tokenizer, max_tokens=engine.max_model_len)
         grouper = Grouper(config, worker, tokenize)
@@ -58,31 +59,17 @@ async def serve(config: Config, worker: Worker, eval_sets: Sequence[TaskDataset]
         try:
             async with asyncio.TaskGroup() as task_group:
                 task_group.create_task(grouper.run(notify_trainer))
-                task_group.create_task(_follow_trainer(config, worker, engine_manager, gate, eval_sets, url))
+                task_group.create_task(_follow_trainer(config, worker, engine_manager, evaluator, gate, url))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from failures.exceptions[0].__cause__
 
 
 async def _follow_trainer(
-    config: Config,
-    worker: Worker,
-    engine_manager: EngineManager,
-    gate: EngineGate,
-    eval_sets: Sequence[TaskDataset],
-    url: str,
+    config: Config, worker: Worker, engine_manager: EngineManager, evaluator: Evaluator, gate: EngineGate, url: str
 ) -> None:
     """Load new weights, evaluate them when due, and lend the GPU to a colocated trainer. Calls wait at the gate."""
-    engine, gpu_lock = engine_manager.engine, ExplorerGpuLock(config)
-    runner = RolloutRunner(config, engine) if eval_sets else None
-
-    async def evaluate(version: int) -> None:
-        assert runner
-        async with engine_manager.evaluating():
-            await evaluation.evaluate(config, worker, runner, eval_sets, version)
-
-    if eval_sets and worker.storage.read(run_state.get, run_state.EVALUATED) is None:
-        await evaluate(0)
-    keys = run_state.PUBLISHED, run_state.FINISHED, run_state.EVALUATED, run_state.HALTED
+    gpu_lock = ExplorerGpuLock(config)
+    keys = run_state.PUBLISHED, run_state.FINISHED, run_state.HALTED
     while not gate.failure:
         if is_requested := gpu_lock.is_requested():
             gate.close()
@@ -91,17 +78,15 @@ async def _follow_trainer(
                 worker.status = "waiting for the trainer to give up the GPU"
                 await engine_manager.wake()
                 is_requested = False
-        published, finished, evaluated, halted = await asyncio.to_thread(worker.storage.read, run_state.get_many, *keys)
+        published, finished, halted = await asyncio.to_thread(worker.storage.read, run_state.get_many, *keys)
         if halted:
             raise RollbookError(halted)
-        if not await engine_manager.sync_weights(published):
-            gate.close()
+        if not await evaluator.sync_weights(published, is_finished=bool(finished)):
+            gate.close()  # The engine may lack the trainer's weights until the next try.
             continue
         if not is_requested:
             gate.open()
-        if eval_sets and config.evaluation.is_due(engine.version, evaluated, final=bool(finished)):
-            await evaluate(engine.version)
-        worker.status = f"serving version {engine.version} at {url}"
+        worker.status = f"serving version {engine_manager.version} at {url}"
         await engine_manager.wait_unless_new_weights(asyncio.sleep(POLL_SECONDS))
     raise gate.failure
 

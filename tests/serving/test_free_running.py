@@ -16,6 +16,7 @@ from benchmarks.serve_kills import kill_under_traffic
 from rollbook.buffer import read, schema
 from rollbook.config import load_config
 from rollbook.coordinator.workers import Worker
+from rollbook.data.task_sampler import read_eval_datasets
 from rollbook.explorer.server import serve
 from rollbook.launcher import run_dir, run_length
 from rollbook.launcher.local import free_port
@@ -25,7 +26,7 @@ from tests.records import column
 KEY = "the-servers-key"
 QUESTION = [{"role": "user", "content": "1+1"}]
 SETTINGS = (
-    *("serve.enabled=true", "serve.api_key_env=TEST_SERVER_KEY", "tasks.eval_path=null", "explorer.group_size=2"),
+    *("serve.enabled=true", "serve.api_key_env=TEST_SERVER_KEY", "explorer.group_size=2"),
     *("model.max_response_tokens=200", "model.max_model_len=1000", "explorer.truncated_reward=null"),
 )
 
@@ -33,9 +34,9 @@ pytestmark = pytest.mark.slow
 
 
 class Server:
-    def __init__(self, project, *overrides):
+    def __init__(self, project, *overrides, evaluates=False):
         port = free_port("127.0.0.1")
-        self.overrides = [*SETTINGS, f"serve.port={port}", *overrides]
+        self.overrides = [*SETTINGS, f"serve.port={port}", *overrides, *([] if evaluates else ["tasks.eval_path=null"])]
         self.config, self.url = load_config(project.config, self.overrides), f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=f"{self.url}/v1", timeout=30)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, timeout=30)
@@ -61,7 +62,7 @@ class Server:
         self._stack.close()
 
     async def _start(self, worker):
-        return asyncio.create_task(serve(self.config, worker, []))
+        return asyncio.create_task(serve(self.config, worker, read_eval_datasets(self.config)))
 
     def post(self, route, key=KEY, expect=200, **body):
         response = self.http.post(route, json=body, headers={"authorization": f"Bearer {key}"} if key else {})
@@ -241,8 +242,9 @@ def test_a_client_that_leaves_during_the_commit_or_retries_leaves_no_orphan(proj
         assert column(server, "SELECT id FROM pending_calls") == [first.id]
 
 
-def test_a_colocated_trainer_learns_from_the_traffic_and_the_server_outlasts_it(project):
-    server = Server(project, "sync.take_turns=true", "trainer.steps=3")
+@pytest.mark.parametrize("is_colocated", [True, False])
+def test_the_trainer_learns_from_the_traffic_and_the_server_evaluates_and_outlasts_it(project, is_colocated):
+    server = Server(project, f"sync.take_turns={is_colocated}", "trainer.steps=3", "evaluation.every=2", evaluates=True)
 
     def converse(number):
         first = server.ask(f"user-{number}")
@@ -255,6 +257,7 @@ def test_a_colocated_trainer_learns_from_the_traffic_and_the_server_outlasts_it(
         project.finish(trainer)
         newest = "SELECT max(policy_version) FROM pending_calls"
         until(lambda: server.ask() and column(server, newest) == [3])
+        until(lambda: list(project.metric("eval/reward")) == [0, 2, 3])
     assert project.metric("train/logprob_gap")[1] < 1e-4
     assert column(project, "SELECT count(*) FROM training_log GROUP BY step") == [8, 8, 8]
 
