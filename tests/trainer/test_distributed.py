@@ -204,7 +204,7 @@ def test_several_ranks_make_the_update_of_one(name, on_ranks, folders):
 
 def test_a_rank_receives_little_more_than_its_share_of_a_batch(on_ranks):
     for _, _, received in on_ranks[1:]:
-        assert 0.5 / len(on_ranks) < received < 1.25 / len(on_ranks)
+        assert 0.5 / len(on_ranks) < received < 1.4 / len(on_ranks)  # Twelve records may split as 3, 5 and 4.
 
 
 @pytest.mark.parametrize(("size", "max_tokens"), [(2, 4096), (3, 4096), (4, 700), (8, 1000)])
