@@ -82,6 +82,9 @@ class PostgresStorage(Database):
             self.driver.defer(*self._bind(statement, row))
 
     def insert_rows(self, table: sa.Table, rows: Sequence[tuple[object, ...]]) -> None:
+        if len(rows) == 1:  # COPY takes a second round trip.
+            self.driver.execute(f"INSERT INTO {table.name} VALUES ({', '.join(['%s'] * len(table.c))})", rows[0])
+            return
         with self.driver.cursor() as cursor, cursor.copy(f"COPY {table.name} FROM STDIN (FORMAT binary)") as copy:
             copy.set_types([_TYPE_NAMES[type(column.type)] for column in table.c])
             for row in rows:
