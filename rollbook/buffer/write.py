@@ -21,8 +21,10 @@ MAX_GROUP_BYTES = 256 * 2**20
 MAX_GROUP_TOKENS = 2**31 - 1  # A payload stores positions in 32 bits, and they count every record's context.
 _MAX_BYTES_PER_TOKEN = 24  # An id, an edge of the mask, a logprob, a version, and a step reward with its position.
 
-_EXISTING_IDS = sa.select(groups.c.id).where(in_list(groups.c.id, "ids"))
-_NOW_AND_LAST_ACK = sa.select(NOW, LAST_ACK_ID)
+# This has one row even if no id exists, so that one round trip reads both.
+_CLOCK_AND_EXISTING_IDS = sa.select(NOW, LAST_ACK_ID, groups.c.id).select_from(
+    sa.select(sa.literal_column("1")).subquery().outerjoin(groups, in_list(groups.c.id, "ids"))
+)
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,10 @@ def put(db: Database, inserts: Sequence[GroupInsert], capacity: int | None = Non
         new.setdefault(insert.group.id, insert)
     if capacity is not None or any(media_store.holds_media(insert.group) for insert in inserts):
         db.lock_exclusively()
-    for (existing_id,) in db.fetch(_EXISTING_IDS, ids=list(new)):
-        del new[existing_id]
+    rows = db.fetch(_CLOCK_AND_EXISTING_IDS, ids=list(new))
+    now, last_ack_id, _ = rows[0]
+    for _, _, existing_id in rows:
+        new.pop(existing_id, None)
     if not new:
         return []
     if capacity is not None:
@@ -61,7 +65,6 @@ def put(db: Database, inserts: Sequence[GroupInsert], capacity: int | None = Non
         if count_waiting(db, capacity) + len(new) > capacity:
             return None
 
-    [(now, last_ack_id)] = db.fetch(_NOW_AND_LAST_ACK)
     pk_by_id = db.insert_groups([_group_row(insert, now, last_ack_id) for insert in new.values()])
     inserted = sorted((group_pk, new[group_id]) for group_id, group_pk in pk_by_id.items())
     packed = db.pack([(group_pk, media_store.put(db, group_pk, insert.group)) for group_pk, insert in inserted])
