@@ -33,20 +33,43 @@ RANK_TESTS = "tests/runs/test_ranks.py::"
 COMPONENTS = RunBy(THIS_FILE + "test_the_workflow_tool_and_reward_examples_run")
 OPERATORS = RunBy(THIS_FILE + "test_the_operator_example_runs")
 OPERATOR_ARGUMENTS = RunBy("tests/operators/test_calls.py::test_the_docs_examples")
+AGENT_TESTS = "tests/explorer/workflows/test_agent.py::"
+CONFIG_TEST = "tests/test_configs.py::test_a_config_runs"
+PYTHON_EXAMPLE = RunBy(THIS_FILE + "test_the_python_example_runs")
 NIM = RunBy(GAME_TESTS + "test_the_example_game_is_short_and_is_learned")
 
 # A key is a page and some text. It matches every block or command of that page that contains the text.
 COVERAGE = {
     ("README.md", "make "): Needs("a fresh installation"),
     ("README.md", ". .venv/bin/activate"): Needs("a fresh installation"),
+    ("README.md", "rollbook.train("): PYTHON_EXAMPLE,
+    ("docs/agents.md", "calculator_agent.py"): Needs(
+        "the example's script", AGENT_TESTS + "test_the_example_runs_on_the_openai_agents_sdk"
+    ),
+    ("docs/agents.md", "def with_sdk"): RunBy(AGENT_TESTS + "test_the_workflows_in_the_docs_run"),
     ("docs/algorithms.md", "class BestOfGroup"): RunBy(
         "tests/trainer/algorithms/test_runs.py::test_the_algorithm_in_the_docs_runs"
     ),
     ("docs/buffer.md", "with open_buffer"): RunBy(THIS_FILE + "test_the_buffer_example_runs"),
+    ("docs/code.md", "reward: code"): Needs(
+        "a coding dataset",
+        "tests/explorer/rewards/test_code_reward.py::test_a_rollout_is_scored_unless_the_sandbox_fails",
+    ),
+    ("docs/code.md", "tools: [python]"): Needs(
+        "a chat template with tools",
+        "tests/sandbox/test_python_tool.py::test_each_episode_has_its_own_interpreter_which_ends_with_it",
+    ),
+    ("docs/code.md", "class Container"): Needs(
+        "Docker", "tests/sandbox/test_bubblewrap.py::test_the_container_in_the_docs_is_started_and_removed"
+    ),
     ("docs/curriculum.md", "def by_spread"): RunBy(THIS_FILE + "test_the_sampler_example_runs"),
     ("docs/data.md", "records_from_messages"): RunBy(THIS_FILE + "test_the_records_example_runs"),
     ("docs/data.md", "prompt_template:"): Needs("a dataset with these columns"),
     ("docs/data.md", "sources:"): With("model.max_model_len=1024"),
+    ("docs/environments.md", "name: reasoning_gym"): Needs("a longer context", CONFIG_TEST),
+    ("docs/environments.md", "name: openenv"): Needs("a server", "tests/envs/test_openenv.py::test_the_config_runs"),
+    ("docs/environments.md", "name: reward_model"): Needs("a reward model", CONFIG_TEST),
+    ("docs/environments.md", "benchmarks.textworld"): Needs("ten minutes"),
     ("docs/games.md", "load_player"): RunBy(
         GAME_TESTS + "test_a_killed_mahjong_run_resumes_exactly_and_its_policy_plays_in_five_lines"
     ),
@@ -61,6 +84,9 @@ COVERAGE = {
     ("docs/operators.md", "def teach_unsolved_tasks"): OPERATOR_ARGUMENTS,
     ("docs/operators.md", "from rollbook.testing"): OPERATOR_ARGUMENTS,
     ("docs/operators.md", "async def moderate"): OPERATOR_ARGUMENTS,
+    ("docs/postgres.md", "db.example.com"): Needs("that server"),
+    ("docs/python.md", "rollbook.train("): PYTHON_EXAMPLE,
+    ("docs/python.md", "rollbook.open_run("): PYTHON_EXAMPLE,
     ("docs/queries.md", "SELECT"): RunBy(
         "tests/analysis/test_queries.py::test_each_query_has_rows_and_their_totals_are_the_runs"
     ),
@@ -69,6 +95,9 @@ COVERAGE = {
         "the launcher", RANK_TESTS + "test_when_one_rank_is_killed_the_launcher_restarts_them_all"
     ),
     ("docs/scaling.md", "torchrun"): Needs("eight devices", RANK_TESTS + "test_under_torchrun"),
+    ("docs/serving.md", "api_key_env"): Needs("an agent's traffic"),
+    ("docs/serving.md", "import openai"): Needs("a running server"),
+    ("docs/serving.md", "FROM served_episodes"): RunBy(THIS_FILE + "test_the_serving_query_runs"),
     ("docs/vllm.md", "vllm"): Needs(
         "vLLM", "tests/engines/test_vllm_server.py::test_the_docs_command_is_the_one_tested"
     ),
@@ -77,6 +106,13 @@ COVERAGE = {
     ("docs/workflows.md", "def think_again"): COMPONENTS,
     ("docs/workflows.md", "class Guess"): COMPONENTS,
     ("docs/workflows.md", "Notebook"): COMPONENTS,
+    ("docs/workflows.md", "name: mcp"): Needs(
+        "an MCP server", "tests/envs/test_mcp.py::test_a_url_offers_its_tools_and_the_models_mistakes_go_back_to_it"
+    ),
+    ("docs/workflows.md", "name: mirror"): Needs(
+        "a chat template with tools",
+        "tests/explorer/workflows/test_tools.py::test_a_tool_may_be_a_json_schema_and_a_function",
+    ),
 }
 
 # The pages name these files, and leave it to the reader to write them.
@@ -221,6 +257,8 @@ def check_result(command, arguments, printed):
                 rows = [json.loads(line) for line in file.read_text().splitlines()]
                 assert rows and all(row["messages"][-1]["role"] == "assistant" for row in rows)
             assert f"Wrote {len(rows)} row(s)" in printed
+        case "save":
+            assert all(Path(arguments["folder"], name).is_file() for name in ("model.safetensors", "README.md"))
         case "import":
             assert query(run, records) == query("runs/quickstart", records)
         case _:
@@ -354,6 +392,21 @@ def test_the_buffer_example_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(code, {})
     assert "'status': 'trained'" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_python_example_runs(tiny_model, tmp_path, monkeypatch):
+    [opening], (training, reading) = blocks("README.md", "python"), blocks("docs/python.md", "python")
+    assert opening == training
+    monkeypatch.chdir(tmp_path)
+    code = training.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model)).replace('"steps": 30', '"steps": 2')
+    exec(code + reading, names := {})
+    assert len(names["rewards"]) == 2 and (names["run"].model_dir / "model.safetensors").is_file()
+
+
+def test_the_serving_query_runs(tmp_path):
+    with open_buffer(f"sqlite:///{tmp_path}/book.db") as buffer:
+        assert buffer.query(blocks("docs/serving.md", "sql")[0]) == []
 
 
 def test_the_math_example_runs():

@@ -25,6 +25,7 @@ from rollbook.plugins import Options
 log = logging.getLogger(__name__)
 
 DEFAULT_STEPS = 100
+AGENT_CONCURRENCY = 16  # Each episode of the `agent` workflow is a process, often of several hundred megabytes.
 
 # The keys that name components, and the kind of component that each one names.
 COMPONENTS = {
@@ -191,7 +192,9 @@ class ExplorerConfig(Options):
     shared_loop: bool = Field(
         False, description="Run all episodes of a custom workflow on one event loop, instead of one loop per episode."
     )
-    concurrency: PositiveInt = Field(256, description="Maximum number of episodes that one explorer runs at once.")
+    concurrency: PositiveInt = Field(
+        256, description="Maximum number of episodes that one explorer runs at once. With `agent`, it defaults to 16."
+    )
     timeout: Seconds = Field(3600.0, description="Time limit in seconds for one workflow attempt or operator call.")
     reward_timeout: Seconds = Field(
         60.0, description="Time limit in seconds for one reward attempt. `llm_judge` uses its own `timeout` instead."
@@ -546,6 +549,14 @@ class Config(Options):
     def _drop_unused_default_reward(self) -> Self:
         if "reward" not in self.explorer.model_fields_set and not self._algorithm_class().needs_reward:
             vars(self)["explorer"] = self.explorer.model_copy(update={"reward": []})
+        return self
+
+    @model_validator(mode="after")
+    def _limit_agent_processes(self) -> Self:
+        specs = [self.explorer.workflow, *(task_set.workflow for task_set in self.train_sets() + self.eval_sets())]
+        launches_agents = any(plugins.split("workflow", spec)[0] == "agent" for spec in specs if spec is not None)
+        if launches_agents and "concurrency" not in self.explorer.model_fields_set and not self.serve.enabled:
+            vars(self)["explorer"] = self.explorer.model_copy(update={"concurrency": AGENT_CONCURRENCY})
         return self
 
     @model_validator(mode="after")

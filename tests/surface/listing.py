@@ -31,15 +31,18 @@ MODULES = [
     ".trainer.algorithms",
     ".envs.mahjong",
     ".policy",
+    ".sandbox",
     ".testing",
     ".data.sft",
 ]
 NAMES = {"rollbook.data.sft": ["records_from_messages"]}  # These modules are otherwise private.
 VIEWS = ["experiences", "training_log", "metrics", "failures", "tasks", "task_history", "tool_calls"]
+VIEWS += ["served_episodes", "pending_calls"]
 
 # Rollbook creates these classes and passes them to user code. These attributes are public, but not the constructors.
 PASSED_TO_USERS = {
     "Buffer": [],
+    "Run": ["dir"],
     "Lease": ["groups"],
     "Chat": ["episode_id", "evaluating", "info", "member", "messages", "stop_reason", "tools"],
     "Table": ["episode_id", "evaluating", "info", "member"],
