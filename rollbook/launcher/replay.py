@@ -20,7 +20,7 @@ from rollbook.buffer.storages import SqliteStorage
 from rollbook.buffer.storages.base import Storage
 from rollbook.config import Config, load_config, run_folder
 from rollbook.config.loader import make_config
-from rollbook.config.resume import SECTIONS_BY_ROLE, resume_invariants, with_step_settings
+from rollbook.config.resume import SECTIONS_BY_ROLE, Settings, resume_invariants, with_step_settings
 from rollbook.config.schema import DataKind, ModelConfig, TaskColumns
 from rollbook.coordinator import base_weights, setting_changes
 from rollbook.coordinator.flow_control import NO_LIMIT
@@ -124,14 +124,14 @@ def _write_new_run(
     run_dir.write_config(config.model_copy(update={"trainer": trainer}))
 
 
-def _with_stored_paths(invariants: dict[str, Any], stored: dict[str, Any], source_dir: Path) -> dict[str, Any]:
+def _with_stored_paths(invariants: dict[str, Any], stored: Settings, source_dir: Path) -> dict[str, Any]:
     """Spell each path that only moved with the source run as its buffer does, so that it is not seen as a change."""
     if not (move := run_folder.detect_move(source_dir)):
         return invariants
     return invariants | {key: value for key, value in stored.items() if move.apply(value) == invariants.get(key, ())}
 
 
-def _check_base_weights(invariants: dict[str, Any], stored: dict[str, Any], overrides: Sequence[str]) -> None:
+def _check_base_weights(invariants: dict[str, Any], stored: Settings, overrides: Sequence[str]) -> None:
     """Reject base or teacher weights that were replaced since the run, unless the command names that model."""
     model_keys = {MODEL_WEIGHTS: "model.path", TEACHER_WEIGHTS: "trainer.algorithm.teacher"}
     unchanged = {key: value for key, value in invariants.items() if not _overridden(overrides, model_keys.get(key, ""))}

@@ -90,8 +90,9 @@ def _new_run_advice(config: Config, saved: dict[str, Any]) -> str:
 
 def _differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that differ from the saved ones, by dotted key."""
-    defaults = Config.model_construct().model_dump(mode="json", warnings=False)  # An older run has saved fewer keys.
-    differences = {}
+    blank = Config.model_construct()  # type: ignore[call-arg]  # The required keys have no default.
+    defaults = blank.model_dump(mode="json", warnings=False)  # An older run has saved fewer keys.
+    differences: dict[str, Any] = {}
     for name, value in current.items():
         if isinstance(value, dict):
             section = defaults.get(name, {}) | saved.get(name, {})

@@ -1,5 +1,7 @@
 """`rollbook init --from`, on configs that are written as each system's users write them."""
 
+import re
+
 import pytest
 
 from rollbook import Task, plugins
@@ -146,6 +148,32 @@ def test_a_trinity_config_keeps_its_task_sets_and_derived_limits(converted):
     assert "auxiliary_models" in report and "hunter2" not in report
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "aggregate"),
+    [
+        ("algorithm_type: gspo", "token_mean"),
+        ("algorithm_type: gspo, policy_loss_fn_args: {clip_range: 0.1}", "episode_mean"),
+        ("policy_loss_fn_args: {loss_agg_mode: seq-mean-token-sum}", "token_mean"),
+        ("loss_agg_mode: seq-mean-token-sum", "episode_sum"),
+    ],
+)
+def test_the_aggregation_is_the_one_that_trinity_would_use(converted, algorithm, aggregate):
+    text = re.sub("algorithm: .*", f"algorithm: {{{algorithm}}}", TRINITY)
+    assert converted("trinity.yaml", text)[0]["trainer.algorithm.aggregate"] == aggregate
+
+
+def test_an_environment_variable_may_give_a_number(converted):
+    text = TRINITY.replace("repeat_times: 4", 'repeat_times: "${oc.env:NO_SUCH_VARIABLE,16}"')
+    assert converted("trinity.yaml", text)[0]["trainer.groups_per_step"] == 4
+
+
+def test_a_verl_script_with_tools_does_not_become_a_single_turn_run(converted, tmp_path):
+    options = "--config-name='agent' actor_rollout_ref.rollout.multi_turn.tool_config_path=tools.yaml"
+    with pytest.raises(ConfigError, match="no workflow named 'TODO'"):
+        converted("run.sh", VERL_SCRIPT.replace("$@", options))
+    assert '["agent"]  They were not read' in (tmp_path / "new/config.yaml").read_text()
+
+
 def test_trl_steps_are_updates_and_its_batches_count_responses(converted):
     settings, report = converted("grpo.yaml", TRL_YAML)
     expected = {
@@ -191,6 +219,8 @@ def test_a_python_script_is_read_without_running_it_and_a_missing_reward_is_not_
     [
         ("name: something else", "not a config of Trinity-RFT, verl or TRL"),
         ("run_dir: a\nseed: 1", "not a config of Trinity-RFT, verl or TRL"),
+        ("model_name_or_path: a/b\npacking: true", "seems to be for SFT"),
+        ("data: {train_batch_size: 8}\nmodel: {partial_pretrain: a/b}", "seems to be for SFT"),
         ("actor_rollout_ref: {actor: {ppo_mini_batch_size: many}}", "ppo_mini_batch_size has a value"),
     ],
 )

@@ -23,6 +23,8 @@ def convert(path: Path) -> Conversion:
         raise ConfigError(f"{path} is not a config of Trinity-RFT, verl or TRL: it has none of their keys.")
     converter = _CONVERTERS[system]
     conversion = Conversion(system, settings, converter.DEFAULTS)
+    if not converter.is_for_rl(conversion):
+        raise ConfigError(f"{path} seems to be for SFT, DPO or generation. Only configs for online RL are converted.")
     try:
         converter.convert(conversion)
     except (TypeError, ValueError, ArithmeticError, AttributeError) as error:

@@ -6,8 +6,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import yaml
+
 from rollbook.config.foreign_keys import SAME_MEANING, flatten
 from rollbook.errors import hide_passwords
+from rollbook.utils import yaml12
 
 TODO = "TODO"  # This stands in for a value that the user must supply. A run refuses it, because it names nothing.
 UNKNOWN = "<computed when the script runs>"
@@ -21,7 +24,13 @@ KL_ESTIMATORS = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": 
 
 _INTERPOLATION = re.compile(r"\$\{(oc\.env:)?([\w.]+)(?:,([^${}]*))?\}")
 _SECRET_KEY = re.compile(r"(?i)(api_?key|_token|secret|password)\b|env_vars")
-_SCHEDULES = {"constant": "constant", "constant_with_warmup": "constant", "linear": "linear", "cosine": "cosine"}
+_SCHEDULES = {
+    "constant": "constant",
+    "constant_with_warmup": "constant",
+    "linear": "linear",
+    "cosine": "cosine",
+    "cosine_with_min_lr": "cosine",  # Its minimum is another key, which is reported.
+}
 
 
 class Conversion:
@@ -55,7 +64,8 @@ class Conversion:
         """Split a list of sections into numbered keys, which `take` can read. Return the prefix of each section."""
         prefixes = []
         self.last_read = key
-        for index, item in enumerate(self._unread.pop(key, None) or []):
+        items: Any = self._unread.pop(key, None) or []
+        for index, item in enumerate(items):
             prefixes.append(f"{key}.{index}")
             self._unread |= {name: value for name, value in flatten(item, prefixes[-1]).items() if value is not None}
         return prefixes
@@ -163,7 +173,8 @@ class Conversion:
         if depth > 8 or len(value) > 10_000:  # A key may refer to itself.
             return UNKNOWN
         if whole := _INTERPOLATION.fullmatch(value):
-            return resolve(whole)
+            resolved = resolve(whole)
+            return typed(resolved) if whole[1] and isinstance(resolved, str) else resolved
         text = _INTERPOLATION.sub(lambda match: str(resolve(match)), value, count=3)
         return self._interpolate(text, depth + 1) if text != value else UNKNOWN
 
@@ -177,3 +188,12 @@ def local_path(path: str) -> str:
 def positive(number: float | None) -> float | None:
     """Return None for the 0 or -1 with which the other systems turn a setting off."""
     return number if number and number > 0 else None
+
+
+def typed(text: str) -> object:
+    """Read the text of an option or an environment variable as the number, boolean or list that it spells."""
+    try:
+        value = yaml.load(text, yaml12.Loader) if "*" not in text else text  # An alias could expand without bound.
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return text
+    return text if isinstance(value, dict) and not text.startswith("{") else value

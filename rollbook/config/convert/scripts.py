@@ -9,11 +9,8 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from rollbook.config.convert.conversion import UNKNOWN
+from rollbook.config.convert.conversion import UNKNOWN, typed
 from rollbook.errors import ConfigError
-from rollbook.utils import yaml12
 
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.FloorDiv: operator.floordiv}
 _ASSIGNMENT = re.compile(r"(?:export\s+|local\s+)?(\w+)=(.*)", re.DOTALL)
@@ -21,6 +18,7 @@ _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)(?::?[-=]([^{}]*))?\}")
 _ARITHMETIC = re.compile(r"\$\(\(((?:[^()]|\([^()]*\))*)\)\)")
 _SUBSTITUTION = re.compile(r"\$\([^()]*\)|`[^`]*`|\$\{[^{}]*\}")
 _HYDRA_OVERRIDE = re.compile(r"\+{0,2}([a-z_]+(?:\.\w+)+)=(.*)", re.DOTALL)
+_HYDRA_CONFIG = re.compile(r"--config-name[= ](\S+)")
 _TRL_COMMAND = re.compile(r"\btrl grpo\b|grpo\w*\.py")
 _MAX_VALUE_CHARACTERS = 100_000
 _PYTHON_NAMES = {  # By call, TRL's option for each argument. The first ones may also be passed by position.
@@ -51,11 +49,13 @@ def shell_settings(source: bytes, path: Path) -> dict[str, Any]:
             words = [word.strip("()") for word in [assignment[2], *words[1:]]]  # It may be an array of overrides.
         if _TRL_COMMAND.search(command):
             settings |= _options(words)
+        elif base_config := _HYDRA_CONFIG.search(" ".join(words)):
+            settings["defaults"] = [base_config[1]]
         for word in words:
             if override := _HYDRA_OVERRIDE.fullmatch(word):
                 *sections, name = override[1].split(".")
                 parent = functools.reduce(_subsection, sections, settings)
-                value = _typed(override[2])
+                value = typed(override[2])
                 parent[name] = UNKNOWN if depth > 0 and parent.get(name, value) != value else value
     return settings
 
@@ -94,7 +94,7 @@ def python_settings(source: bytes, path: Path) -> dict[str, Any]:
 def _reward_names(node: ast.expr) -> list[str]:
     """Return each reward's name. In TRL's Python API, a string names a reward model."""
     items = node.elts if isinstance(node, ast.List | ast.Tuple) else [node]
-    names = (f"model:{item.value}" if isinstance(item, ast.Constant) else ast.unparse(item) for item in items)
+    names = (f"model:{item.value!s}" if isinstance(item, ast.Constant) else ast.unparse(item) for item in items)
     return [name if name.startswith("model:") else name.partition("(")[0].rpartition(".")[2] for name in names]
 
 
@@ -166,13 +166,5 @@ def _options(words: list[str]) -> dict[str, object]:
             values = []
         else:
             values.append(word)
-    typed = {name: [_typed(value) for value in values] or [True] for name, values in options.items()}
-    return {name: values[0] if len(values) == 1 else values for name, values in typed.items()}
-
-
-def _typed(text: str) -> object:
-    try:
-        value = yaml.load(text, yaml12.Loader) if "*" not in text else text  # An alias could expand without bound.
-    except (yaml.YAMLError, ValueError, RecursionError):
-        return text
-    return text if isinstance(value, dict) and not text.startswith("{") else value
+    parsed = {name: [typed(value) for value in values] or [True] for name, values in options.items()}
+    return {name: values[0] if len(values) == 1 else values for name, values in parsed.items()}

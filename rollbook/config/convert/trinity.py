@@ -58,6 +58,10 @@ _OPERATORS = {
 }
 
 
+def is_for_rl(config: Conversion) -> bool:
+    return config.has(INPUT) or config.has("algorithm")
+
+
 def convert(config: Conversion) -> None:
     config.copy_keys_with_same_meaning()
     _convert_lengths(config)
@@ -107,9 +111,8 @@ def _convert_algorithm(config: Conversion) -> None:
     if config.has("algorithm.policy_loss_fn"):
         name = config.choose("algorithm.policy_loss_fn", losses)
     config.choose("algorithm.advantage_fn", dict.fromkeys(["grpo", "step_wise_grpo", name]))
-    aggregate = config.take("algorithm.loss_agg_mode", "seq-mean-token-mean" if name == "gspo" else "token-mean")
     options = {
-        "aggregate": config.choose(f"{LOSS_ARGUMENTS}.loss_agg_mode", AGGREGATES, aggregate),
+        "aggregate": _aggregate(config, name),
         "entropy_coef": config.take("algorithm.entropy_loss_fn_args.entropy_coef") or None,
     }
     if name == "cispo":
@@ -128,6 +131,16 @@ def _convert_algorithm(config: Conversion) -> None:
     if kl_coef and kl_estimator:
         options |= {"kl_coef": kl_coef, "kl_estimator": kl_estimator}
     config.set_algorithm(name, options)
+
+
+def _aggregate(config: Conversion, algorithm: str | None) -> str | None:
+    """Trinity-RFT overwrites the loss's `loss_agg_mode` with the algorithm's, unless the loss's arguments omit it."""
+    if config.has(LOSS_ARGUMENTS) and not config.has(f"{LOSS_ARGUMENTS}.loss_agg_mode"):
+        return "episode_mean" if algorithm == "gspo" else "token_mean"
+    aggregate: str | None = config.choose("algorithm.loss_agg_mode", AGGREGATES, "token-mean")
+    if (written := config.take(f"{LOSS_ARGUMENTS}.loss_agg_mode")) and AGGREGATES.get(written) != aggregate:
+        config.drop(f"{LOSS_ARGUMENTS}.loss_agg_mode", written, "Trinity-RFT 0.6 uses algorithm.loss_agg_mode instead.")
+    return aggregate
 
 
 def _convert_tasks(config: Conversion) -> None:

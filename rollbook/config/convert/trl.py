@@ -48,6 +48,12 @@ _AGGREGATES = {
 _TRL_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
 
 
+def is_for_rl(config: Conversion) -> bool:
+    """The configs of TRL's other trainers share most of their keys with GRPO's."""
+    is_offline = any(map(config.has, ("max_length", "max_seq_length", "packing", "dataset_text_field")))
+    return not is_offline or any(map(config.has, ("reward_funcs", "num_generations")))
+
+
 def convert(config: Conversion) -> None:
     config.copy_keys_with_same_meaning()
     config.set("explorer.top_k", positive(config.take("top_k")))

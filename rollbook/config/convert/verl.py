@@ -46,7 +46,7 @@ DEFAULTS: dict[str, object] = {
     f"{ROLLOUT}.val_kwargs.top_p": 1.0,
 }
 NO_EFFECT_ON_RESULTS = re.compile(
-    r"^(hydra|defaults|ray_\w+|global_profiler|transfer_queue|actor_rollout_ref\.ref)\b|_target_|profiler|fsdp|megatron"
+    r"^(hydra|ray_\w+|global_profiler|transfer_queue|actor_rollout_ref\.ref)\b|_target_|profiler|fsdp|megatron"
     r"|micro_batch|max_token_len|dynamic_bsz|parallel_size|offload|remove_padding|checkpoint|torch_compile|fused_kernel"
     r"|liger|use_shm|hybrid_engine|nccl_timeout|num_workers|_with_chunking|\.strategy$|model_engine"
     r"|rollout\.(name|mode|dtype|gpu_memory|enforce_eager|free_cache|max_num_|enable_|load_format|layered|engine_kw)"
@@ -54,6 +54,8 @@ NO_EFFECT_ON_RESULTS = re.compile(
     r"|^data\.(return_|filter_overlong|val_batch_size|trust_remote_code)"
     r"|^trainer\.(n_gpus|nnodes|project|experiment|default_|resume|log_|val_before|device|balance|\w+_dir|use_legacy)"
 )
+
+_BUILT_IN_CONFIG = re.compile(r"_self_|ppo(_megatron)?_trainer(\.ya?ml)?")
 
 _REWARD_ADAPTER = '''"""Call a verl reward function with Rollbook's response and task."""
 
@@ -77,7 +79,13 @@ def reward(response: str, task: Task) -> float:
 '''
 
 
+def is_for_rl(config: Conversion) -> bool:
+    return config.has("actor_rollout_ref") or config.has("algorithm")
+
+
 def convert(config: Conversion) -> None:
+    if others := [name for name in config.take("defaults", []) if not _BUILT_IN_CONFIG.fullmatch(str(name))]:
+        config.drop("the Hydra configs that this one builds on", others, "They were not read. Convert them too.")
     config.copy_keys_with_same_meaning()
     config.set_datasets(_datasets(config.take("data.train_files")), _datasets(config.take("data.val_files")))
     _convert_sampling(config)
@@ -108,7 +116,8 @@ def _convert_sampling(config: Conversion) -> None:
     config.set("evaluation.top_k", positive(config.take(f"{ROLLOUT}.val_kwargs.top_k")) or 0)
     config.take(f"{ROLLOUT}.val_kwargs.do_sample")  # verl's agent loop samples by `val_kwargs.temperature` alone.
     agent_loop = config.take(f"{ROLLOUT}.agent.default_agent_loop", "single_turn_agent")
-    if config.take(f"{ROLLOUT}.multi_turn.enable") or agent_loop != "single_turn_agent":
+    has_tools = any(config.has(f"{ROLLOUT}.multi_turn.{kind}_config_path") for kind in ("tool", "interaction"))
+    if config.take(f"{ROLLOUT}.multi_turn.enable", has_tools) or agent_loop != "single_turn_agent":
         config.set("explorer.workflow", TODO)
         config.drop(f"{ROLLOUT}.multi_turn", True, "List your tools under the workflow `tool_agent`.")
 
