@@ -39,10 +39,10 @@ def is_training(db: Database) -> bool:
     return db.execute(query.limit(1)).first() is not None
 
 
-def retire_generated(db: Database, with_served: bool) -> int:
+def retire_generated(db: Database) -> int:
     """Drop the groups of a run that has no step, and start its tasks again. Return how many groups were waiting.
 
-    Imported groups stay, and so do those of served episodes unless `with_served` is set.
+    Imported groups stay, and so do those of served episodes.
     """
     is_from_task = groups.c.task_number.is_not(None)
     if run_state.get(db, run_state.NEXT_EXAMPLE):
@@ -51,10 +51,9 @@ def retire_generated(db: Database, with_served: bool) -> int:
     parent_ids = sa.select(groups.c.id).where(is_from_task).correlate(None)
     operator_state.forget(db, parent_ids)
     is_retired = is_from_task | groups.c.parent_id.in_(parent_ids)
-    is_dropped = is_retired | (groups.c.attempt >= 0) if with_served else is_retired
-    waiting_count = db.execute(sa.select(sa.func.count()).where(is_dropped, _WAITING)).scalar_one()
+    waiting_count = db.execute(sa.select(sa.func.count()).where(is_retired, _WAITING)).scalar_one()
     # With `last_used` at 0, the first step's metrics leave these groups out, and retention keeps them.
-    drop = groups.update().where(is_dropped, groups.c.state != schema.PRUNED)
+    drop = groups.update().where(is_retired, groups.c.state != schema.PRUNED)
     db.execute(drop.values(state=DROPPED, dropped_by=OUTDATED, last_used=0))
     _free_ids(db, is_retired, task_number=None, attempt=None)
     db.execute(claims.delete())

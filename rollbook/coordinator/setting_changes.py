@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from rollbook.buffer import served
 from rollbook.buffer.schema import NOW, setting_changes
 from rollbook.buffer.storages.database import Database
 from rollbook.config.resume import SECTIONS_BY_ROLE, Settings, can_change
@@ -208,6 +209,11 @@ def _start_with(db: Database, changes: Mapping[str, Change], new: Settings, read
         outdated_groups.forget_scheduled_weights(db)
     if not keys:
         return 0
+    if (model_keys := sorted({"model.path", MODEL_WEIGHTS} & keys)) and served.has_episodes(db):
+        raise ConfigError(
+            f"This run has recorded episodes with another model: {_describe(changes[key] for key in model_keys)}. "
+            "They cannot be generated again, and their tokens are that model's. Change it back, or use a new run_dir."
+        )
     if outdated_groups.is_training(db):
         raise ConfigError(
             f"This run's trainer is training its first step with other settings: {_describe(changes.values())}. "
@@ -216,7 +222,7 @@ def _start_with(db: Database, changes: Mapping[str, Change], new: Settings, read
     outdated_groups.retire_evaluation(db)
     if all(key in held_out or key.startswith("evaluation.") for key in keys):
         return 0
-    outdated_count = outdated_groups.retire_generated(db, with_served=bool({"model.path", MODEL_WEIGHTS} & keys))
+    outdated_count = outdated_groups.retire_generated(db)
     task_history.forget_tasks(db)
     return outdated_count
 
