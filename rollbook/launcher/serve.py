@@ -3,9 +3,12 @@
 import logging
 import socket
 
+from rollbook.buffer import liveness, served
+from rollbook.buffer.storages.database import Database
 from rollbook.config import Config
 from rollbook.errors import ConfigError
 from rollbook.launcher.supervisor import launch
+from rollbook.launcher.watching import try_read
 from rollbook.serving.servable import check_servable
 
 log = logging.getLogger("rollbook")
@@ -21,6 +24,22 @@ def serve(config: Config, record_only: bool) -> int:
     # The port is fixed here, so that a restarted explorer listens where its clients expect it.
     config = config.model_copy(update={"serve": config.serve.model_copy(update={"port": _free_port(config)})})
     return launch(config, ["explorer"] if record_only else ["explorer", "trainer"])
+
+
+def implied_for_trainer(config: Config) -> list[str]:
+    """Return the overrides that `rollbook train` needs on a served run, since `rollbook serve` adds them to the file's.
+
+    Without them, the default of lockstep would drop every recorded group as stale after the first step.
+    """
+    if config.serve.enabled or config.train_sets() or not try_read(config.run_dir, served.has_episodes):
+        return []
+    if try_read(config.run_dir, _has_live_explorer):
+        return ["serve.enabled=true"]
+    return [] if "max_staleness" in config.sync.model_fields_set else ["sync.max_staleness=null"]
+
+
+def _has_live_explorer(db: Database) -> bool:
+    return any(worker.role == "explorer" for worker in liveness.live_workers(db.connection))
 
 
 def _free_port(config: Config) -> int:

@@ -27,6 +27,7 @@ from rollbook.launcher import (
     watching,
 )
 from rollbook.launcher.process_setup import start_logging, stop_on_signals
+from rollbook.launcher.serve import implied_for_trainer
 from rollbook.monitors.loading import report_weight_loading
 from rollbook.monitors.runner import run_monitors
 from rollbook.utils.subprocess_worker import exit_with_parent
@@ -45,7 +46,10 @@ def run_worker(role: str, config_path: Path, overrides: Sequence[str], launched:
         exit_with_parent()
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # The launcher may relay it by a pipe.
     else:
-        worker_id, config = uuid.uuid4().hex, starting_model.pinned(load_config(config_path, overrides))
+        config = load_config(config_path, overrides)
+        if role == "trainer" and (implied := implied_for_trainer(config)):
+            config = load_config(config_path, [*implied, *overrides])
+        worker_id, config = uuid.uuid4().hex, starting_model.pinned(config)
     if role == "explorer" and config.purpose != "rollouts":
         raise ConfigError("This algorithm trains on the dataset in tasks.path, with no explorer. Use `rollbook train`.")
     if role == "trainer" and config.launcher.ranks > 1 and "RANK" not in os.environ:
