@@ -5,7 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from rollbook.buffer import schema
+from rollbook.buffer import schema, served
 from rollbook.buffer.schema import claims, groups, in_list, measurements, records
 from rollbook.buffer.storages.database import Database
 from rollbook.coordinator import run_state, setting_changes, workers
@@ -38,6 +38,7 @@ def status(db: Database) -> dict[str, Any]:
             "evaluated": evaluated,
         },
         "workers": worker_states,
+        "episodes_waiting_for": served.count_waiting(db),
         "groups": _count_by_state(db),
         "drops": _count_drops(db),
         "tokens_per_second": {"generated": _generation_rate(db), "trained": _training_rate(db, step)},

@@ -84,6 +84,8 @@ def status_lines(status: Mapping[str, Any]) -> Iterator[str]:
         yield f"{worker['role']:9} process {worker['pid']} on {worker['host']}: {activity}"
     if not status["workers"]:
         yield "workers   none"
+    if any(status["episodes_waiting_for"].values()):
+        yield f"episodes  {_join_items(status['episodes_waiting_for'], '{value:,} waiting for a {name}')}"
     group_counts = {state: count for state, count in status["groups"].items() if count}
     yield f"groups    {_join_items(group_counts, '{value:,} {name}')}"
     yield f"drops     {_join_items(status['drops'], '{value:,} by {name}')}"
