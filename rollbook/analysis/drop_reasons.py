@@ -11,7 +11,7 @@ _EXPLANATIONS = {
     "response_truncated": "The response hit a token limit before it ended.",
     "prompt_truncated": "The prompt is longer than the model's limit.",
     "stale": "The weights that sampled it became older than sync.max_staleness before a step could use it.",
-    "outdated": "It was made under settings that changed before a step could use it.",
+    "outdated": "It was made under settings that have since changed, so no later step may use it.",
     "non_finite": "Its batch gave a NaN or infinite loss or gradient.",
     "max_model_len": f"{_CANNOT_SCORE}, which is longer than model.max_model_len.",
     "token_outside_vocabulary": f"{_CANNOT_SCORE}, which holds a token that the model lacks.",

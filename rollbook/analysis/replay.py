@@ -248,7 +248,7 @@ class ReplayPlanner:
         if stored.evaluation:
             self._last_evaluated_version = max(self._last_evaluated_version or 0, row["policy_version"] or 0)
         elif row["task_number"] is not None:
-            is_rerun = row["dropped_by"] in (STALE, OUTDATED)
+            is_rerun = row["dropped_by"] in (STALE, OUTDATED) and not row["use_count"]
             self._next_attempts[row["task_number"]] = row["attempt"] + 1 if is_rerun else None
 
     def _rewrite_steps(self, steps: LoggedSteps) -> LoggedSteps:

@@ -289,6 +289,11 @@ class BufferConfig(Options):
     max_dropped_groups: PositiveInt = Field(
         200, description="The run stops when this many groups in a row cannot be trained on."
     )
+    max_outdated_groups: NonNegativeInt | None = Field(
+        None,
+        description="A change of settings is refused if it would drop more waiting groups than this. Defaults to "
+        "`trainer.groups_per_step * (sync.max_staleness + buffer.max_uses)`, with a null staleness counted as 0.",
+    )
 
     @model_validator(mode="before")
     @classmethod

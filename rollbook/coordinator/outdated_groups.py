@@ -12,11 +12,26 @@ OUTDATED = "outdated"  # the `dropped_by` of such a group
 _WAITING = sa.and_(
     groups.c.state.in_((schema.UNFILTERED, schema.READY, schema.EXCLUDED_BY_WHERE)), groups.c.use_count == 0
 )
+_GENERATED = groups.c.task_number.is_not(None)
+_READABLE = groups.c.state.in_((schema.UNFILTERED, schema.READY))
+
+
+def count_usable(db: Database) -> int:
+    """Return how many of the explorers' groups could still be trained on, for the first time or again."""
+    return db.execute(sa.select(sa.func.count()).where(_GENERATED, _READABLE)).scalar_one()
+
+
+def end_reuse(db: Database) -> int:
+    """Drop the explorers' groups that `buffer.max_uses` would let train again. Return their number."""
+    query = sa.select(groups.c.seq).where(_GENERATED, _READABLE, groups.c.use_count > 0)
+    group_pks = list(db.execute(query.where(UNLEASED)).scalars())
+    leases.drop(db, group_pks, OUTDATED)
+    return len(group_pks)
 
 
 def rerun_waiting(db: Database) -> int:
     """Drop the explorers' groups that wait for their first use, and queue their tasks again. Return their number."""
-    is_outdated = sa.and_(_WAITING, UNLEASED, groups.c.task_number.is_not(None))
+    is_outdated = sa.and_(_WAITING, UNLEASED, _GENERATED)
     rows = db.execute(sa.select(groups.c.seq, groups.c.task_number, groups.c.attempt).where(is_outdated)).all()
     effects.undo(db, sa.select(groups.c.id).where(is_outdated))
     leases.reopen(db, is_outdated, groups.c.state == schema.EXCLUDED_BY_WHERE)
@@ -44,7 +59,7 @@ def retire_generated(db: Database) -> int:
 
     Imported groups stay, and so do those of served episodes.
     """
-    is_from_task = groups.c.task_number.is_not(None)
+    is_from_task: sa.ColumnElement[bool] = _GENERATED
     if run_state.get(db, run_state.NEXT_EXAMPLE):
         examples = sa.select(records.c.group_seq).where(records.c.task_id.in_(sa.select(task_rows.c.id)))
         is_from_task |= groups.c.seq.in_(examples) & (groups.c.state != EVAL)

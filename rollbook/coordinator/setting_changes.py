@@ -26,6 +26,7 @@ _COMPARABLE_STARTS = "comparable_starts"  # the `run_state` key of what `compara
 
 # A run that began before these keys existed has not stored them, and has behaved as if they had these values.
 _IMPLIED_SETTINGS: Settings = {
+    "evaluation.reward": None,
     "model.chat_template_kwargs": {},
     "tasks.prompt_template": None,
     "tasks.sampler": None,
@@ -105,11 +106,16 @@ def comparable_since(db: Database) -> int:
 
 
 def apply(
-    db: Database, settings_by_role: Mapping[str, Settings], joining: Collection[str], running: Collection[str]
+    db: Database,
+    settings_by_role: Mapping[str, Settings],
+    joining: Collection[str],
+    running: Collection[str],
+    max_outdated: int,
 ) -> list[str]:
     """Make these the run's settings, or raise ConfigError. Return sentences that say what has changed.
 
     `joining` and `running` are the roles of the workers that bring the settings, and of those that are at work.
+    A change may drop up to `max_outdated` groups. More than that were collected on purpose.
     """
     new = {key: value for settings in settings_by_role.values() for key, value in settings.items()}
     stored = {role: _with_implied(stored_settings(db, role)) for role in SECTIONS_BY_ROLE}
@@ -134,6 +140,7 @@ def apply(
 
     reads_examples = "tasks.shuffle" in settings_by_role.get("trainer", {})  # An SFT or DPO trainer has no explorer.
     report = [f"From step {last_step + 1}, a setting changes: {change}." for change in changes.values()]
+    usable_count = outdated_groups.count_usable(db) if changes else 0
     if last_step:
         record(db, list(changes.values()))
         outdated_count = _continue_with(db, changes, new)
@@ -145,8 +152,14 @@ def apply(
             f"{_describe(changes.values())}. To train on them, give the trainer the explorer's values. To generate "
             "them again, use `rollbook run`, or start an explorer with the new values first."
         )
+    if outdated_count and usable_count > max_outdated:
+        raise ConfigError(
+            f"The {usable_count:,} group(s) that wait were generated with other settings: "
+            f"{_describe(changes.values())}. Nothing has been changed. To train on them, repeat the earlier values. To "
+            f"drop them and generate them again, add buffer.max_outdated_groups={usable_count}."
+        )
     if outdated_count:
-        report.append(f"{outdated_count:,} waiting group(s) were made with the old settings, so they are made again.")
+        report.append(f"{outdated_count:,} waiting group(s) were made with the old settings, so they are dropped.")
     for role, settings in stored.items():
         if not last_step:
             settings = _still_valid(settings, changes, is_replaced=role in joining and role not in running)
@@ -196,7 +209,9 @@ def _continue_with(db: Database, changes: Mapping[str, Change], new: Settings) -
         run_state.put(db, _COMPARABLE_STARTS, sorted({*comparable_starts(db), first_version}))
     if any(_changes_evaluation(key, new) or key == "evaluation.samples" for key in changes):
         outdated_groups.forget_unfinished_evaluation(db)
-    return outdated_groups.rerun_waiting(db) if _SCORING_KEYS & changes.keys() else 0
+    if _SCORING_KEYS.isdisjoint(changes):
+        return 0
+    return outdated_groups.end_reuse(db) + outdated_groups.rerun_waiting(db)
 
 
 def _start_with(db: Database, changes: Mapping[str, Change], new: Settings, reads_examples: bool) -> int:
@@ -246,7 +261,8 @@ def _still_valid(stored: Settings, changes: Collection[str], is_replaced: bool) 
 
 
 def _with_implied(stored: Settings) -> Settings:
-    sections = {key.partition(".")[0] for key in stored}
+    # An SFT trainer stores `evaluation.sets` without the rest of that section.
+    sections = {key.partition(".")[0] for key in stored if key != "evaluation.sets"}
     return {**{key: value for key, value in _IMPLIED_SETTINGS.items() if key.partition(".")[0] in sections}, **stored}
 
 

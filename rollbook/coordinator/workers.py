@@ -51,7 +51,13 @@ class Worker:
     """
 
     def __init__(
-        self, storage: Storage, role: str, limits: RunLimits, settings: Mapping[str, Settings], id: str | None = None
+        self,
+        storage: Storage,
+        role: str,
+        limits: RunLimits,
+        settings: Mapping[str, Settings],
+        id: str | None = None,
+        max_outdated: int = 0,
     ) -> None:
         self.storage = storage
         self.limits = limits
@@ -61,13 +67,14 @@ class Worker:
         self.stopping = threading.Event()  # The launcher sets this to ask for a clean stop.
         self._identity = Identity.of_this_process(self.id, role)
         self._settings = settings
+        self._max_outdated = max_outdated
         self._exited = threading.Event()
         self._heartbeat_thread = threading.Thread(target=self._send_heartbeats, daemon=True)
 
     def __enter__(self) -> Self:
         if self.limits.where:
             self.storage.check_condition(self.limits.where)
-        for sentence in self.storage.write(register, self._identity, self._settings):
+        for sentence in self.storage.write(register, self._identity, self._settings, self._max_outdated):
             log.info("%s", sentence)
         self._heartbeat_thread.start()
         return self
@@ -105,7 +112,9 @@ class Worker:
                 log.warning("This worker could not send its heartbeat: %s", error)
 
 
-def register(db: Database, worker: Identity, settings_by_role: Mapping[str, Settings]) -> list[str]:
+def register(
+    db: Database, worker: Identity, settings_by_role: Mapping[str, Settings], max_outdated: int = 0
+) -> list[str]:
     """Add a worker to the run, and return a sentence on each change to the run's settings. Refuse a second trainer.
 
     `settings_by_role` has the worker's own settings, and also the other role's if its config describes both.
@@ -118,16 +127,18 @@ def register(db: Database, worker: Identity, settings_by_role: Mapping[str, Sett
                 f"This run already has a trainer: process {other.pid} on {other.host.split()[0]}. Stop it first. "
                 f"If its machine is gone, try again in {HEARTBEAT_TIMEOUT:.0f} s."
             )
-    report = setting_changes.apply(db, settings_by_role, [worker.role], _joined_roles(others))
+    report = setting_changes.apply(db, settings_by_role, [worker.role], _joined_roles(others), max_outdated)
     run_state.put(db, run_state.HALTED, None)
     _insert_worker(db, worker, "starting")
     return report
 
 
-def change_settings(db: Database, settings_by_role: Mapping[str, Settings], roles: Sequence[str]) -> list[str]:
+def change_settings(
+    db: Database, settings_by_role: Mapping[str, Settings], roles: Sequence[str], max_outdated: int
+) -> list[str]:
     """Change the run's settings as `register` would, for the workers that a launcher is about to start."""
     db.lock_exclusively()
-    return setting_changes.apply(db, settings_by_role, roles, _joined_roles(remove_dead(db)))
+    return setting_changes.apply(db, settings_by_role, roles, _joined_roles(remove_dead(db)), max_outdated)
 
 
 def _joined_roles(rows: Sequence[sa.Row[Any]]) -> set[str]:

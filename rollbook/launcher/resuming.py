@@ -42,8 +42,19 @@ def apply_settings(config: Config, storage: Storage, datasets_by_role: Mapping[s
         for described_role, values in describe(config, role, datasets).items():
             settings[described_role] = settings.get(described_role, {}) | values
     with suggesting_new_run(config):
-        for sentence in storage.write(workers.change_settings, settings, list(datasets_by_role)):
-            log.info("%s", sentence)
+        report = storage.write(workers.change_settings, settings, list(datasets_by_role), max_outdated_groups(config))
+    for sentence in report:
+        log.info("%s", sentence)
+
+
+def max_outdated_groups(config: Config) -> int:
+    """Return how many waiting groups a change of settings may drop: by default, those of the steps just ahead."""
+    if config.buffer.max_outdated_groups is not None:
+        return config.buffer.max_outdated_groups
+    saved = run_folder.read_run_settings(config.run_dir)
+    earlier_batch_size: int = saved["trainer"]["groups_per_step"] if saved else 0
+    steps_ahead = (config.sync.max_staleness or 0) + config.buffer.max_uses
+    return max(config.trainer.groups_per_step, earlier_batch_size) * steps_ahead
 
 
 @contextmanager

@@ -105,7 +105,8 @@ def _join_run(role: str, config: Config, datasets: RunDatasets | None, worker_id
             run_dir.follow_move(config, storage)
             capacity, _ = storage.limits(config.buffer.capacity, None)
             limits = run_length.run_limits(config, capacity, datasets)
-            with resuming.suggesting_new_run(config), Worker(storage, role, limits, settings, worker_id) as worker:
+            worker = Worker(storage, role, limits, settings, worker_id, resuming.max_outdated_groups(config))
+            with resuming.suggesting_new_run(config), worker:
                 storage.write(run_state.put, run_state.RUN_DIR, str(config.run_dir))
                 run_dir.write_config(config)
                 user_code.record_edits(config, role, datasets, storage)

@@ -9,6 +9,7 @@ from rollbook.config.resume import resume_invariants, with_step_settings
 from rollbook.coordinator import run_state, setting_changes
 from rollbook.coordinator.setting_changes import Change, FixedSettingError
 from rollbook.errors import ConfigError
+from rollbook.launcher.resuming import max_outdated_groups
 from tests.project import PLUGINS
 from tests.records import column, group
 
@@ -23,9 +24,8 @@ class Run:
 
     def join(self, *overrides, roles=BOTH, running=()):
         config = make_config({"run_dir": "/run", "model": {"path": "base"}}, overrides)
-        return self.write(
-            setting_changes.apply, {role: resume_invariants(config, role) for role in BOTH}, roles, running
-        )
+        settings = {role: resume_invariants(config, role) for role in BOTH}
+        return self.write(setting_changes.apply, settings, roles, running, max_outdated_groups(config))
 
     def generate(self, number, **fields):
         generated = group(f"train:{number}:0", episode_id=f"train:{number}:0/0", policy_version=0)
@@ -138,6 +138,30 @@ def test_waiting_groups_train_after_a_new_temperature_and_are_run_again_after_a_
     assert run.buffer.query("SELECT task_number, attempt FROM claims") == [{"task_number": 7, "attempt": 1}]
 
 
+@only_on_sqlite
+@pytest.mark.parametrize(("override", "has_trained"), [("explorer.temperature=0.5", False), (OTHER_REWARD, True)])
+def test_a_forgotten_override_does_not_drop_a_collection(run, override, has_trained):
+    run.join(override, roles=["explorer"])
+    if has_trained:
+        run.train()
+    for number in range(5):  # This is one more than a batch.
+        run.generate(number)
+    with pytest.raises(ConfigError, match=r"add buffer\.max_outdated_groups=5"):
+        run.join()
+    assert run.join(override) == [] and run.groups() == {f"train:{number}:0": "ready" for number in range(5)}
+    run.join("buffer.max_outdated_groups=5")
+    assert set(run.groups().values()) == {"outdated"}
+
+
+def test_a_group_with_the_old_reward_is_not_used_again(run):
+    run.join()
+    group_pks = run.generate(0)
+    run.write(leases.hold, group_pks, "trainer", 60)
+    run.write(leases.ack, leases.Ack("trainer", group_pks, [], max_uses=3, step=1))
+    run.join(OTHER_REWARD)
+    assert run.groups() == {"train:0:0": "outdated"} and not run.buffer.query("SELECT * FROM claims")
+
+
 def test_a_run_without_a_step_starts_again_and_keeps_its_old_records(run):
     run.join()
     run.generate(0)
@@ -169,3 +193,4 @@ def test_a_key_that_an_older_run_did_not_store_has_had_its_default():
     stored = {"model.path": "base", "tasks.shuffle": False}
     new = {"model.chat_template_kwargs": {}, "trainer.router_loss_coef": 0.1, "tasks.sampler": "curriculum"}
     assert setting_changes.differing_keys(stored, stored | new) == ["tasks.sampler"]
+    assert setting_changes.differing_keys({"evaluation.samples": 1}, {"evaluation.reward": "math"})

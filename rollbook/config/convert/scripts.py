@@ -39,7 +39,7 @@ def shell_settings(source: bytes, path: Path) -> dict[str, Any]:
     variables = {"HOME": "~"}
     settings: dict[str, Any] = {}
     depth = 0  # of `if` and `case` blocks, which may or may not run
-    for line in re.sub(r"\\[ \t]*\r?\n", " ", text).splitlines():
+    for line in re.sub(r"\\[ \t]*(\r\n?|\n)", " ", text).splitlines():
         command = line.strip()
         depth += bool(re.match(r"(if|case)\b", command)) - bool(re.search(r"(^|; *)(fi|esac)\b", command))
         words = _words(command, variables)
