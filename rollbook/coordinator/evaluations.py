@@ -7,6 +7,7 @@ it belongs to its worker, and is free for any explorer to claim if that worker h
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import sqlalchemy as sa
 
@@ -135,11 +136,23 @@ def end(db: Database, version: int, metrics: Mapping[str, float]) -> bool:
     return True
 
 
-def give_up(db: Database, version: int) -> bool:
-    """End an evaluation without metrics or records. Return False if it had ended already."""
-    if is_first := end(db, version, {}):
-        _discard_groups(db, version)
-    return is_first
+def withdraw(db: Database, explorer_id: str, version: int) -> Literal["ended", "left to others", "given up"]:
+    """Free the claims of an explorer that cannot load a version, and return what has become of its evaluation.
+
+    Once every live explorer has withdrawn, the evaluation ends without metrics or records.
+    """
+    db.lock_exclusively()
+    if _has_ended(db, version):
+        return "ended"
+    held = evaluation_claims.update().where(_claims.policy_version == version, _claims.worker == explorer_id)
+    db.execute(held.values(worker=None, result=None))
+    withdrawn = {explorer_id, *(run_state.get(db, run_state.WITHDRAWN) or {}).get(str(version), ())}
+    run_state.put(db, run_state.WITHDRAWN, {version: sorted(withdrawn)})
+    if any(row.role == "explorer" and row.id not in withdrawn for row in workers.remove_dead(db)):
+        return "left to others"
+    end(db, version, {})
+    _discard_groups(db, version)
+    return "given up"
 
 
 def _discard_groups(db: Database, version: int) -> None:

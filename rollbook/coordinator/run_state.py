@@ -24,6 +24,7 @@ PUBLISHED = "published"  # the `Announcement` of the newest weights
 RUN_DIR = "run_dir"  # the folder that the run was last started in
 SCHEDULED = "scheduled_evaluations"  # the checksum of each version that is saved for evaluation, or null if skipped
 TASK_COUNT = "task_count"  # the number of training tasks
+WITHDRAWN = "withdrawn_from_evaluation"  # {version: the ids of the explorers that cannot load its saved weights}
 
 _SELECT_KEYS = sa.select(run_state).where(in_list(run_state.c.key, "keys"))
 _PUT = sa.text("INSERT INTO run_state VALUES (:key, :value) ON CONFLICT (key) DO UPDATE SET value = excluded.value")

@@ -69,8 +69,7 @@ class Evaluator:
 
         if not self._job and schedule.evaluated is None:
             self._start(0)  # The base model is evaluated first, however far the trainer has got.
-        has_the_only_copy = self._job and self._version not in self._checksums
-        if not has_the_only_copy and not await self._engine_manager.sync_weights(published):
+        if not await self._must_keep_weights() and not await self._engine_manager.sync_weights(published):
             return False
         if not self._job and (version := self._next_version(schedule, is_finished)) is not None:
             self._start(version)
@@ -79,6 +78,14 @@ class Evaluator:
             return False
         self._idle_state = None if self._job else (published, is_finished)
         return True
+
+    async def _must_keep_weights(self) -> bool:
+        """Return whether the engine holds the version that it is evaluating, and could not load it again."""
+        if not self._job or self._version != self._engine_manager.version:
+            return False
+        if self._version not in self._checksums:
+            return True
+        return not await asyncio.to_thread(evaluation_weights.is_saved, self._config, self._version)
 
     def _next_version(self, schedule: evaluations.Schedule, is_finished: bool) -> int | None:
         loaded = self._engine_manager.version
@@ -111,10 +118,17 @@ class Evaluator:
         try:
             await self._engine_manager.take_turns_during(run_tasks, version, self._saved_weights)
         except WeightLoadError as error:
-            if await worker.write(evaluations.give_up, version):
-                log.warning("Version %d is not evaluated, because its weights could not be loaded: %s", version, error)
+            await self._withdraw(error)
         schedule = await asyncio.to_thread(worker.storage.read, evaluations.schedule)
         await asyncio.to_thread(evaluation_weights.remove_evaluated, config, schedule.evaluated)
+
+    async def _withdraw(self, error: WeightLoadError) -> None:
+        """Leave the evaluation to the other explorers, and wait until it has ended. They may yet die or withdraw."""
+        worker, version = self._worker, self._version
+        while (outcome := await worker.write(evaluations.withdraw, worker.id, version)) == "left to others":
+            await asyncio.sleep(evaluation.RECLAIM_SECONDS)
+        if outcome == "given up":
+            log.warning("Version %d is not evaluated, because no explorer could load its weights: %s", version, error)
 
     def _saved_weights(self) -> WeightsRef:
         return evaluation_weights.saved_weights(self._config, self._version, self._checksums[self._version])

@@ -60,6 +60,11 @@ def saved_weights(config: Config, version: int, checksum: str) -> WeightsRef:
     return WeightsRef(version, {str(_path(config, version)): checksum})
 
 
+def is_saved(config: Config, version: int) -> bool:
+    """Return whether this machine sees a version's file. With `sync.method: nccl`, it may not share `run_dir`."""
+    return _path(config, version).exists()
+
+
 def remove_evaluated(config: Config, evaluated: int | None) -> None:
     """Delete the weights of the versions up to `evaluated`."""
     for path in _path(config, 0).parent.glob("[0-9]*.safetensors"):

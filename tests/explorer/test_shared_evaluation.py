@@ -23,6 +23,7 @@ from rollbook.launcher import run_dir
 from rollbook.sync import evaluation_weights
 from tests.explorer import stage
 from tests.explorer.test_evaluation import ENDLESS
+from tests.project import until
 from tests.records import column
 
 REWARDS = "tests.explorer.test_evaluation"
@@ -118,6 +119,19 @@ def test_a_late_explorer_finishes_what_a_dead_one_had_not_stored(tmp_path):
         metrics, _, episodes, failures = explorers.outcome()
     assert {episode for episode, count in played.items() if count > 1} == {"eval:2@0/0", "eval:5@0/0", "eval:9@0/0"}
     assert (metrics["eval/episodes"], len(episodes), failures) == (12, 11, ["eval:2@0/0"])
+
+
+def test_an_evaluation_is_given_up_only_when_no_explorer_can_load_its_weights(url, tmp_path):
+    with Explorers(url, tmp_path, ["1"]) as explorers:
+        write, first, second = explorers.storage.write, explorers.join().id, explorers.join().id
+        write(evaluations.begin, 2, ["a", "b"], [])
+        assert write(evaluations.claim, first, 2, 2, 0, 1) == ["a"]
+        write(evaluations.report_failure, first, 2, "a", "{}")
+        assert write(evaluations.withdraw, first, 2) == "left to others"
+        assert write(evaluations.claim, second, 2, 2, 0, 1) == ["a"]
+        assert write(evaluations.withdraw, second, 2) == "given up"
+        assert write(evaluations.withdraw, first, 2) == "ended"
+        assert write(evaluations.withdraw, second, 4) == "left to others"
 
 
 def test_an_unfinished_evaluation_under_other_settings_leaves_no_records(url, tmp_path):
@@ -230,3 +244,25 @@ def test_a_restarted_explorer_evaluates_the_saved_versions_and_skips_a_damaged_o
     project.finish(project.start("explore", *settings))
     assert list(project.metric("eval/episodes")) == [0, 4, 6]
     assert "Version 2 is not evaluated" in project.output()
+
+
+async def slow_when_held_out(task, chat):
+    await chat.send(task.prompt)
+    if chat.evaluating:
+        await asyncio.sleep(0.5)
+        await chat.send("Again.")
+
+
+@pytest.mark.slow
+def test_an_explorer_that_cannot_see_the_saved_weights_keeps_the_version_that_it_evaluates(project):
+    settings = (
+        *("sync.method=nccl", "sync.interval=2", "sync.max_staleness=2", "evaluation.every=2"),
+        *(f"explorer.workflow={__name__}:slow_when_held_out", f"buffer.url=sqlite:///{project.folder}/book.db"),
+    )
+    secret = {"ROLLBOOK_SYNC_SECRET": "the same text for both workers"}
+    trainer = project.start("train", *settings, variables=secret)
+    explorer = project.start("explore", *settings, f"run_dir={project.folder}/elsewhere", variables=secret)
+    until(project.step)
+    (project.folder / "elsewhere/weights").symlink_to(project.run_dir / "weights")  # The final version is a file.
+    project.finish(trainer, explorer)
+    assert project.metric("eval/episodes") == {0: 4, 2: 4, 4: 4}
