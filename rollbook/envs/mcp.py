@@ -24,6 +24,7 @@ from rollbook.utils.concurrency import background_loop, on_loop, with_timeout
 if TYPE_CHECKING:
     from mcp import Client, types
 
+_HTTP_FAILURE = "Server returned an error response"  # The client makes this internal error of a status such as 503.
 _shared_connections: dict[str, "_Connection"] = {}  # by the server's options
 _start_slots = asyncio.Semaphore(min(os.cpu_count() or 1, 16))  # Hundreds that start at once would all time out.
 
@@ -137,7 +138,7 @@ class _Connection:
 
     async def call(self, name: str, arguments: Mapping[str, object]) -> object:
         from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
-        from mcp.types import INVALID_PARAMS
+        from mcp.types import INTERNAL_ERROR, INVALID_PARAMS
 
         if self.lost:
             raise self._unavailable(self._failure or ConnectionError("the connection was lost"))
@@ -147,7 +148,8 @@ class _Connection:
             self._closing.set()
             raise self._unavailable(error) from error
         except MCPError as error:
-            if error.code == INVALID_PARAMS:
+            # A low-level server reports an exception in a tool as an internal error, or in Python as code 0.
+            if error.code in (INVALID_PARAMS, INTERNAL_ERROR, 0) and error.message != _HTTP_FAILURE:
                 raise ToolError(error.message) from error
             raise self._unavailable(error) from error
         return _content_of(result)

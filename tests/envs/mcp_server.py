@@ -6,6 +6,7 @@ import os
 
 import PIL.Image
 from mcp.server.mcpserver import Image, MCPServer
+from mcp.shared.exceptions import MCPError
 
 server = MCPServer("tests", log_level="CRITICAL")
 
@@ -31,6 +32,11 @@ async def wait(seconds: float) -> str:
 def draw() -> Image:
     PIL.Image.new("RGB", (4, 3), "red").save(file := io.BytesIO(), "png")
     return Image(data=file.getvalue(), format="png")
+
+
+@server.tool()
+def fail(code: int) -> str:
+    raise MCPError(code, "no such file")
 
 
 @server.tool()

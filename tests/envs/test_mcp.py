@@ -31,6 +31,9 @@ def url():
         if scope["type"] == "http" and (b"authorization", f"Bearer {KEY}".encode()) not in scope["headers"]:
             await send({"type": "http.response.start", "status": 401})
             await send({"type": "http.response.body"})
+        elif (b"mcp-name", b"variable") in scope.get("headers", ()):
+            await send({"type": "http.response.start", "status": 503})
+            await send({"type": "http.response.body"})
         else:
             await app(scope, receive, send)
 
@@ -81,6 +84,13 @@ def test_a_url_offers_its_tools_and_the_models_mistakes_go_back_to_it(remote):
     assert all(tool_call["error"] for tool_call in mistakes.info["tool_calls"])
     assert (results(working), last.reward) == (["waited", "2"], 1)
     assert "Return the id of the server's process." in on.tokenizer.decode(mistakes.tokens)
+
+
+def test_an_exception_in_a_tool_is_scored_and_an_outage_is_not(remote):
+    asking, last = records(agent(remote), [call("fail", code=-32603) + call("fail", code=0), "so"])
+    assert (results(asking), last.reward) == (["Error: no such file"] * 2, 1)
+    [outage] = play(agent(remote), [call("variable", name="HOME"), "so"]).failures
+    assert remote["url"] in outage.error
 
 
 def test_an_image_becomes_a_part_of_the_tools_message(remote):
