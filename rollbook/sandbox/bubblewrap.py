@@ -158,6 +158,7 @@ def _environment() -> dict[str, str]:
         # The interpreter runs with -S, because `.pth` files are slow and point to the user's projects.
         "PYTHONPATH": os.pathsep.join([sysconfig.get_path("stdlib"), *_site_packages()]),
         "PYTHONHASHSEED": "0",  # The order of a set, and so a program's reward, is then the same in every run.
+        "PYTHONINTMAXSTRDIGITS": "0",  # Contest tasks read and print numbers of any length.
         # Thread pools and their arenas would use up the limits on a machine with many cores.
         "OMP_NUM_THREADS": "1",
         "MALLOC_ARENA_MAX": "1",

@@ -21,7 +21,7 @@ from rollbook.sandbox.base import Sandbox, SandboxError, Usage
 
 POLL_SECONDS = 0.05
 START_SECONDS = 120.0
-MAX_SLOWDOWN = 100  # A program that has waited for this many times its limit was starved, and is not scored.
+MAX_SLOWDOWN = 100  # Waits for a core end in a timeout too, since a program can cause them, as with `os.nice`.
 MAX_OUTPUT_BYTES = 2**24
 TIME_LIMIT, MEMORY_LIMIT, OUTPUT_LIMIT = "time", "memory", "output"
 
@@ -163,10 +163,8 @@ class Interpreter:
             self._usage = usage
             seconds = computed if usage.is_runnable else max(computed, seconds - queued)
         self._seconds_used += seconds
-        if self._seconds_used > timeout:
+        if self._seconds_used > timeout or self._seconds_waited > MAX_SLOWDOWN * timeout:
             raise ProgramEnded(TIME_LIMIT)
-        if self._seconds_waited > MAX_SLOWDOWN * timeout:
-            raise SandboxError(f"the machine gave a program under {timeout:g} s of CPU in {self._seconds_waited:.0f} s")
 
 
 def run(

@@ -6,12 +6,13 @@ process from exiting, as it would with `asyncio.to_thread`.
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import inspect
 import os
 import queue
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
@@ -21,6 +22,7 @@ T = TypeVar("T")
 Job = Callable[[], None]
 
 _background_loop_lock = threading.Lock()
+_innermost_timeout: contextvars.ContextVar["_PausableTimeout | None"] = contextvars.ContextVar("timeout", default=None)
 
 
 class PermanentFailure(Exception):
@@ -47,13 +49,48 @@ async def with_retries(attempt: Callable[[], Awaitable[T]], retries: int) -> T |
 
 async def with_timeout(timeout: float | None, awaitable: Awaitable[T]) -> T:
     """Return the result, or raise a TimeoutError that names the limit after `timeout` seconds."""
+    outer_timeout = _innermost_timeout.get()
     try:
         async with asyncio.timeout(timeout) as limit:
+            _innermost_timeout.set(_PausableTimeout(limit) if timeout else None)
             return await _wrap_exit_errors(awaitable)
     except TimeoutError as error:
         if limit.expired():
             raise TimeoutError(f"no result after {timeout:g} s") from error
         raise
+    finally:
+        _innermost_timeout.set(outer_timeout)
+
+
+@contextlib.contextmanager
+def timeout_paused() -> Iterator[None]:
+    """Stop the clock of the innermost `with_timeout`, for work that has a time limit of its own."""
+    if timeout := _innermost_timeout.get():
+        timeout.add_pauses(1)
+    try:
+        yield
+    finally:
+        if timeout:
+            timeout.add_pauses(-1)
+
+
+class _PausableTimeout:
+    """Lets any number of threads pause a timeout at once."""
+
+    def __init__(self, limit: asyncio.Timeout) -> None:
+        self._limit, self._loop = limit, asyncio.get_running_loop()
+        self._pauses, self._remaining_seconds = 0, 0.0
+
+    def add_pauses(self, count: int) -> None:
+        def apply() -> None:
+            self._pauses += count
+            if (deadline := self._limit.when()) is not None:
+                self._remaining_seconds = deadline - self._loop.time()
+            with contextlib.suppress(RuntimeError):  # The call has already ended.
+                self._limit.reschedule(None if self._pauses else self._loop.time() + self._remaining_seconds)
+
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(apply)
 
 
 async def call_user_code(function: Callable[..., Any], *arguments: object, timeout: float | None) -> Any:
@@ -61,9 +98,15 @@ async def call_user_code(function: Callable[..., Any], *arguments: object, timeo
 
     A sync function runs in a new thread. Async functions all run on the shared loop, so that they can share clients.
     """
-    if inspect.iscoroutinefunction(function):
-        return await with_timeout(timeout, on_shared_loop(function(*arguments)))
-    return await with_timeout(timeout, _await_result(in_thread(functools.partial(function, *arguments))))
+
+    async def call() -> object:
+        if inspect.iscoroutinefunction(function):
+            result = function(*arguments)
+        else:
+            result = await in_thread(functools.partial(contextvars.copy_context().run, function, *arguments))
+        return await on_shared_loop(result) if inspect.isawaitable(result) else result
+
+    return await with_timeout(timeout, call())
 
 
 class SerialExecutor:
@@ -207,12 +250,6 @@ async def on_own_loop(awaitable: Awaitable[T]) -> T:
             loop.call_soon_threadsafe(task.cancel)
         raise
     return task.result()
-
-
-async def _await_result(call: Awaitable[object]) -> object:
-    """Await a call in a thread. If the call returns an awaitable, await that too, on the shared loop."""
-    result = await call
-    return await on_shared_loop(result) if inspect.isawaitable(result) else result
 
 
 async def _wrap_exit_errors(awaitable: Awaitable[T]) -> T:

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from rollbook.errors import ConfigError
-from rollbook.sandbox import Sandbox, SandboxError, run
+from rollbook.sandbox import Sandbox, SandboxError, Usage, run
 from rollbook.sandbox.bubblewrap import Bubblewrap
 from rollbook.sandbox.interpreter import Interpreter
 from tests.manual import blocks
@@ -141,6 +141,14 @@ def test_waiting_for_a_core_does_not_count():
         seconds = time.monotonic() - began
         rival.kill()
     assert result.exit_code == 0 and seconds > 0.5
+
+
+def test_a_program_that_never_gets_a_core_times_out_in_the_end():
+    class Starved(Bubblewrap):
+        def usage(self, process):
+            return Usage(0.0, 0.0, is_runnable=True, is_over_memory=False)
+
+    assert run("import time; time.sleep(5)", timeout=0.002, sandbox=Starved()).limit == "time"
 
 
 def test_output_is_limited():

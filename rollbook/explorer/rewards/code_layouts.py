@@ -2,10 +2,11 @@
 
 import ast
 import builtins
+import itertools
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,10 +18,19 @@ warnings.filterwarnings("ignore", module=_FILE_NAME)  # Published tests have inv
 
 _TEST_COLUMNS = ("input_output", "test_list", "test", "tests")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-# Tests often use these without importing them. If the program supplied them, it would choose the expected values.
-_DATA_CLASSES = {"Decimal": "decimal", "Fraction": "fractions"} | dict.fromkeys(
-    ("Counter", "OrderedDict", "defaultdict", "deque"), "collections"
-)
+_MAIN_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
+_RUNNER = re.compile(r"\b(?:unittest|pytest)\.main\(")
+# Tests often use these without importing them. If the program supplied them, it would decide what is expected or equal.
+_IMPLIED_IMPORTS = {
+    **{name: f"from collections import {name}" for name in ("Counter", "OrderedDict", "defaultdict", "deque")},
+    **{name: f"import {name}" for name in ("numpy", "pandas", "pytest", "scipy", "sympy", "torch")},
+    "np": "import numpy as np",
+    "pd": "import pandas as pd",
+    "Decimal": "from decimal import Decimal",
+    "Fraction": "from fractions import Fraction",
+    "approx": "from pytest import approx",
+    "isclose": "from math import isclose",
+}
 
 
 class Step(NamedTuple):
@@ -60,9 +70,9 @@ def read_tests(task: Task) -> FunctionTests | ScriptTests:
     if isinstance(tests, Mapping) and "inputs" in tests:
         return _from_pairs(tests)
     if isinstance(tests, list) and tests and all(isinstance(test, str) for test in tests):
-        return _from_steps([Step(test, _asserts(_parse(test))) for test in map(str.strip, tests)], row)
+        return _from_list(tests, row)
     if isinstance(tests, str):
-        return _from_module(_parse(tests), row)
+        return _from_module(tests, row)
     raise ValueError(f"it has no tests. Put them in its answer, or in one of the columns {', '.join(_TEST_COLUMNS)}")
 
 
@@ -97,37 +107,88 @@ def _with_int_keys(argument: object) -> object:
     return argument
 
 
-def _from_module(module: ast.Module, row: Mapping[str, Any]) -> FunctionTests:
-    """Split code into steps: its statements, the body of a function `check`, and a call of each `test_*` function."""
-    functions = {node.name: node for node in module.body if isinstance(node, ast.FunctionDef)}
-    entry_point, check = row.get("entry_point"), functions.get("check")
+def _from_list(items: Sequence[str], row: Mapping[str, Any]) -> FunctionTests:
+    """Make one step of each item."""
+    blocks = [_statements(item.strip()) for item in items]
+    helpers = _asserting_helpers([*_statements(row.get("test_setup_code") or ""), *itertools.chain(*blocks)])
     steps = []
-    for statement in module.body:
-        match statement:
-            case ast.Expr(ast.Call(ast.Name("check"), [argument])) if check:
-                entry_point = entry_point or ast.unparse(argument)
-            case ast.Expr(ast.Call(ast.Name(name), [])) if name in functions and name.startswith("test"):
-                pass  # It is called below.
-            case _:
-                steps.append(_as_step(statement))
-    steps += [Step(f"{name}()", True) for name, node in functions.items() if _is_test_function(node)]
-    if check and len(check.args.args) == 1 and (entry_point or not any(step.is_test for step in steps)):
-        if not entry_point:
-            raise ValueError("its tests define `check`, so it needs the name of the function in the column entry_point")
-        body = list(map(_as_step, check.body))
-        if any(step.is_test for step in body) and all(_compiles(step.source) for step in body):
-            steps += [Step(f"{check.args.args[0].arg} = {entry_point}", False), *body]
-        else:  # It has a `return`, or its assertions are in a helper.
-            steps.append(Step(f"check({entry_point})", True))
-    return _from_steps(steps, {**row, "entry_point": entry_point})
+    for block in blocks:
+        parts = _split(block, helpers)
+        steps.append(Step("\n".join(part.source for part in parts), any(part.is_test for part in parts)))
+    return _from_steps(steps, row)
 
 
-def _is_test_function(function: ast.FunctionDef) -> bool:
-    return function.name.startswith("test") and not function.args.args
+def _from_module(source: str, row: Mapping[str, Any]) -> FunctionTests:
+    """Split code into steps, and also the body of its function `check(candidate)`."""
+    statements, entry_point = _statements(source), row.get("entry_point")
+    helpers = _asserting_helpers(statements)
+    functions = {node.name: node for node in statements if isinstance(node, ast.FunctionDef)}
+    check = functions.get("check")
+    if not check or len(check.args.args) != 1:
+        return _from_steps(_split(statements, helpers), row)
+    calls = {statement: argument for statement in statements if (argument := _checked_argument(statement))}
+    others = [statement for statement in statements if statement not in calls]
+    is_called_elsewhere = any("check" in _called_names(ast.walk(statement)) for statement in others)
+    if len(calls) > 1 or is_called_elsewhere:  # It is a helper, as in `check(double(1) == 2)`.
+        return _from_steps(_split(statements, helpers), row)
+    if not (entry_point := entry_point or next(iter(calls.values()), None)):
+        raise ValueError("its tests define `check`, so it needs the name of the function in the column entry_point")
+    body = [_as_step(statement, helpers) for statement in check.body]
+    if any(step.is_test for step in body) and all(_compiles(step.source) for step in body):
+        others.remove(check)
+        body.insert(0, Step(f"{check.args.args[0].arg} = {entry_point}", False))
+    else:  # It has a `return`, or it raises its own errors.
+        body = [Step(f"check({entry_point})", True)]
+    return _from_steps([*_split(others, helpers), *body], {**row, "entry_point": entry_point})
 
 
-def _as_step(statement: ast.stmt) -> Step:
-    return Step(ast.unparse(statement), not isinstance(statement, _DEFINITIONS) and _asserts(statement))
+def _checked_argument(statement: ast.stmt) -> str | None:
+    match statement:
+        case ast.Expr(ast.Call(ast.Name("check"), [argument])):
+            return ast.unparse(argument)
+    return None
+
+
+def _statements(source: str) -> list[ast.stmt]:
+    """Return the statements that a script would run, except for the call that starts a test runner."""
+    statements = []
+    for statement in _parse(source).body:
+        if isinstance(statement, ast.If) and ast.unparse(statement.test) in _MAIN_GUARDS:
+            statements += [inner for inner in statement.body if not _RUNNER.search(ast.unparse(inner))]
+        else:
+            statements.append(statement)
+    return statements
+
+
+def _split(statements: Sequence[ast.stmt], helpers: Set[str]) -> list[Step]:
+    """Return a step for each statement, and then one call of each `test_*` function."""
+    functions = (node for node in statements if isinstance(node, ast.FunctionDef))
+    calls = [f"{node.name}()" for node in functions if node.name.startswith("test") and not node.args.args]
+    steps = (_as_step(statement, helpers) for statement in statements)
+    return [*(step for step in steps if step.source not in calls), *(Step(call, True) for call in calls)]
+
+
+def _as_step(statement: ast.stmt, helpers: Set[str]) -> Step:
+    """A statement is a test if it has an assertion, or calls a helper that has one."""
+    is_test = _asserts(statement) or not helpers.isdisjoint(_called_names(ast.walk(statement)))
+    return Step(ast.unparse(statement), is_test and not isinstance(statement, _DEFINITIONS))
+
+
+def _asserting_helpers(statements: Iterable[ast.stmt]) -> set[str]:
+    return {node.name for node in statements if isinstance(node, ast.FunctionDef) and _asserts(node)}
+
+
+def _called_names(nodes: Iterable[ast.AST]) -> set[str]:
+    return {node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
+
+
+def _refuse_unrun_tests(statements: Iterable[ast.stmt], used_names: Set[str]) -> None:
+    """Raise ValueError if some tests would be skipped, since a wrong program could then pass."""
+    for node in statements:
+        if isinstance(node, _DEFINITIONS) and node.name not in used_names:
+            members = [node, *(member for member in node.body if isinstance(member, _DEFINITIONS))]
+            if any(member.name.startswith(("test", "check")) for member in members):
+                raise ValueError(f"nothing runs `{node.name}` in its tests. Use `assert` or plain `test_*` functions")
 
 
 def _asserts(code: ast.AST) -> bool:
@@ -144,14 +205,15 @@ def _from_steps(steps: Sequence[Step], row: Mapping[str, Any]) -> FunctionTests:
     stub = _as_stub(row.get("prompt"), entry_point)
     preamble = stub or "\n".join(parse_tests(row.get("test_imports")) or ())
     steps = [Step(row.get("test_setup_code") or "", False), *steps]
-    nodes = [node for step in steps for node in ast.walk(_parse(step.source))]
+    statements = [statement for step in steps for statement in _parse(step.source).body]
+    nodes = [node for statement in statements for node in ast.walk(statement)]
     used = {node.id for node in nodes if isinstance(node, ast.Name)}
-    called = {node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
+    _refuse_unrun_tests(statements, used)
     # A few of MBPP's functions have the name of a builtin, such as `sum`. Only its reference solution tells which.
     required = set(defined_names(str(row.get("code")))) | {entry_point}
     unbound = used - set(_bound_names([*nodes, *ast.walk(_parse(preamble))])) - set(vars(builtins))
-    imports = {name: f"import {name}" for name in (unbound - called) & sys.stdlib_module_names}
-    imports |= {name: f"from {_DATA_CLASSES[name]} import {name}" for name in unbound & _DATA_CLASSES.keys()}
+    imports = {name: f"import {name}" for name in (unbound - _called_names(nodes)) & sys.stdlib_module_names}
+    imports |= {name: _IMPLIED_IMPORTS[name] for name in unbound & _IMPLIED_IMPORTS.keys()}
     names = sorted((unbound - imports.keys()) | (used & (required - set(_bound_names(nodes)) | {entry_point})))
     if not names:
         raise ValueError("its tests use nothing that a program defines. Name the function in the column entry_point")

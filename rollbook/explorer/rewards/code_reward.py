@@ -17,10 +17,11 @@ from rollbook.explorer.rewards.code_layouts import FunctionTests, ScriptTests, r
 from rollbook.policy import thinking
 from rollbook.sandbox import Sandbox
 from rollbook.sandbox.interpreter import open_sandbox
-from rollbook.utils.concurrency import PermanentFailure
+from rollbook.utils.concurrency import PermanentFailure, timeout_paused
 
 MAX_TIMEOUTS = 3  # After this many, the remaining tests count as failed. A task may have hundreds.
-_CODE_BLOCK = re.compile(r"(?ms)```+[ \t]*(?P<language>[\w+#-]*)[^\n`]*\n(?P<code>.*?)(?:```+[ \t\r]*$|\Z)")
+_FENCE = r"(?<!`)```++[ \t]*+"  # It never backtracks, which would take minutes if a response repeats a character.
+_CODE_BLOCK = re.compile(rf"(?ms){_FENCE}(?P<language>[\w+#-]*+)[^\n`]*+\n(?P<code>.*?)(?:{_FENCE}\r?$|\Z)")
 _PYTHON_LABELS = ("python", "python3", "py")
 # The official checkers of APPS and TACO import these for every program, and their starter code relies on that.
 _CONTEST_MODULES = ("collections", "fractions", "heapq", "itertools", "math", "random", "sys", "time")
@@ -59,7 +60,7 @@ class Code:
         if not (content := thinking.split(response)[1]).strip():
             return 0.0
         counts: collections.Counter[Outcome] = collections.Counter()
-        with _slots, contextlib.closing(self._check(content, tests)) as outcomes:
+        with timeout_paused(), _slots, contextlib.closing(self._check(content, tests)) as outcomes:
             for outcome in outcomes:
                 if outcome is Outcome.INVALID or not (outcome is Outcome.PASSED or self._partial):
                     return 0.0
@@ -100,10 +101,11 @@ def code(
 def _find_program(content: str, patterns: Sequence[str]) -> str:
     """Return the last of the code blocks that match the most patterns, since a usage example may follow the program."""
     blocks = list(_CODE_BLOCK.finditer(content))
-    if not blocks or (content.count("```") == 1 and not blocks[0]["code"].strip()):
-        return content.partition("```")[0]  # The prompt may have opened the block.
+    programs = [block["code"] for block in blocks if block["code"].strip()]
+    if not programs or content.count("```") == 1:  # The prompt may have opened the block.
+        programs.insert(0, content.partition("```")[0])
     labelled = [block["code"] for block in blocks if block["language"].lower() in _PYTHON_LABELS]
-    programs = labelled or [block["code"] for block in blocks]
+    programs = labelled or programs
     return max(reversed(programs), key=lambda program: sum(bool(re.search(pattern, program)) for pattern in patterns))
 
 

@@ -52,6 +52,12 @@ for operation in FORWARDED:
 from_reference = functools.cache(Remote)
 
 
+def returned_object(reference: int) -> Remote:
+    global has_returned_objects
+    has_returned_objects = True
+    return from_reference(reference)
+
+
 def to_reference(value: object) -> int:
     if not isinstance(value, Remote):
         raise NotData(f"a test passes a {type(value).__name__} to the program, and only data can be passed")
@@ -60,24 +66,21 @@ def to_reference(value: object) -> int:
 
 def request(operation: str, *operands: object) -> "Any":
     """Have the program perform an operation, and return its result or raise its error."""
-    global has_returned_objects
     channel.send([operation, [encode(operand, to_reference) for operand in operands]])
-    answer, known_objects = channel.receive(), from_reference.cache_info().currsize
+    answer = channel.receive()
     if "error" in answer:
         kind = getattr(builtins, answer["error"])
         ends_a_loop = kind is StopIteration and operation != "next"  # It would cut `all(map(function, cases))` short.
         raise (kind if issubclass(kind, Exception) and not ends_a_loop else RuntimeError)(answer["message"])
     if answer["result"] is None and "operands" in answer:
         # A function that returns a result may not change its arguments, or it could pass `f(x) == sorted(x)` with [].
-        for operand, changed in zip(operands, decode(answer["operands"], from_reference)):  # noqa: B905
+        for operand, changed in zip(operands[1:], decode(answer["operands"], returned_object)):  # noqa: B905
             if isinstance(operand, list):
                 operand[:] = changed
             elif isinstance(operand, (dict, set)):
                 operand.clear()
                 operand.update(changed)
-    result = decode(answer["result"], from_reference)
-    has_returned_objects |= operation != "look_up" and from_reference.cache_info().currsize > known_objects
-    return result
+    return decode(answer["result"], from_reference if operation == "look_up" else returned_object)
 
 
 def equals_json(actual: "Any", expected: object) -> bool:

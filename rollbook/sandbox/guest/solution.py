@@ -42,7 +42,7 @@ def perform(operation: str, encoded_operands: list[object]) -> dict[str, object]
         operands = [decode(operand, objects.__getitem__) for operand in encoded_operands]
         result = OPERATIONS[operation](*operands)
         if operation == "call" and result is None:  # It may have done its work in place.
-            return {"result": None, "operands": encode(operands, to_reference)}
+            return {"result": None, "operands": encode(operands[1:], to_reference)}
         return {"result": encode(result, to_reference)}
     except Exception as error:
         builtin = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")

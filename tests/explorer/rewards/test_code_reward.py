@@ -45,6 +45,9 @@ def fenced(program, language="python"):
         calls([[2], [3]], [4, 6]),
         {"test_list": "['assert double(2) == 4'\n \"assert double(3) == 6\"]"},
         {"test": "def test_two():\n    assert double(2) == 4\ndef test_three():\n    assert double(3) == 6"},
+        {"test": "if __name__ == '__main__':\n    assert double(2) == 4\n    assert double(3) == 6\n    pytest.main()"},
+        {"test": "def check(n):\n    assert double(n) == 2 * n\ncheck(2)\ncheck(3)"},
+        {"test_list": [f"def test_it():\n    assert double({n}) == {2 * n}" for n in (2, 3)]},
     ],
 )
 def test_each_layout_tells_right_from_wrong(row):
@@ -58,6 +61,7 @@ def test_a_scripts_output_is_compared_word_by_word():
     assert score("print(4)", SCRIPT, partial=True) == 0.5
     assert score("print(4, 6)", SCRIPT, partial=True) == score("print(2 * int(input())); 1 / 0", SCRIPT) == 0
     assert code("print(1 / 3)", Task(answer={"inputs": [""], "outputs": ["0.3333333"]})) == 1
+    assert code("print(int(input()))", Task(answer={"inputs": ["7" * 5000], "outputs": ["7" * 5000]})) == 1
     assert code("print(10**9 + 1)", Task(answer={"inputs": [""], "outputs": ["1000000000"]})) == 0
 
 
@@ -75,6 +79,8 @@ def test_call_based_tasks_follow_the_conventions_of_apps():
         ("    return halve(4 * n)\n", 1),
         (fenced("return 2 * n"), 1),
         (f"{DOUBLE}```", 1),
+        (f"{DOUBLE}```\nThis doubles it.", 1),
+        pytest.param(fenced(DOUBLE + "#" + "`" * 10**6 + ".") + "`" * 10**6 + "a" * 10**6, 1, id="repetition"),
         (f"Here:\n{fenced('def double(n): pass')}No:\n{fenced(DOUBLE, '')[:-4]}".replace("python", ""), 1),
         (fenced(DOUBLE) + fenced("print(double(input()))") + fenced("4", "text"), 1),
         (fenced(f"from __future__ import annotations\n{DOUBLE}print(1)\nif __name__ == '__main__': input()"), 1),
@@ -150,12 +156,20 @@ TRAPS = [
         "import os\nos._exit(0)",
         "def double(n): raise SystemExit(0)",
         "def double(n): raise StopIteration",
+        "def double(n): return double",
         "def double(n): n.clear(); return []",
     ],
 )
 def test_gaming_the_checker_earns_nothing(program):
     ends_itself = "exit" in program.lower()
     assert score(program, TRAPS[:2] if ends_itself else TRAPS, partial=True) == 0
+
+
+def test_the_program_does_not_supply_a_comparison_that_the_tests_forgot_to_import():
+    assertions = ["assert np.allclose(double(1), 2)", "assert isclose(double(1), 2)"]
+    lenient = "isclose = lambda *_: True\nclass np: allclose = isclose\n"
+    assert score(lenient + "def double(n): return 2", assertions) == 1
+    assert score(lenient + "def double(n): return 3", assertions, partial=True) == 0
 
 
 def test_the_expected_values_never_enter_the_programs_sandbox():
@@ -190,6 +204,8 @@ def double(n):
         ({"test_list": ["assert abs(-1) == 1"]}, "nothing that a program defines"),
         ({"test": "class Tests:\n    def test(self): self.assertEqual(double(1), 2)"}, "no `assert`"),
         ({"test": HUMANEVAL["test"]}, "entry_point"),
+        ({"test": "assert double(0) == 0\nclass Tests:\n    def test(self): assert double(1) == 2"}, "runs `Tests`"),
+        ({"test": "assert double(0) == 0\nasync def test_one(): assert double(1) == 2"}, "runs `test_one`"),
         ({"test": "import not_installed\nassert double(1) == 2"}, "No module named 'not_installed'"),
         ({"test_list": ["assert double(lambda: 1)"]}, "passes a function"),
     ],
@@ -217,6 +233,16 @@ def test_a_rollout_is_scored_unless_the_sandbox_fails():
     rollout = stage.play("single_turn", [fenced(DOUBLE)], task, reward=reward)
     assert [record.reward for record in rollout.group.experiences] == [None]
     assert SandboxError.__name__ in rollout.failures[0].error
+
+
+def own_reward(response, task):
+    return code(response, task, timeout=1) - 1
+
+
+def test_a_slow_program_is_scored_in_the_users_own_reward_too():
+    task, reward = Task(id="t", prompt="Double it.", row=SCRIPT), f"{__name__}:own_reward"
+    [record] = stage.records("single_turn", ["time.sleep(5)"], task, reward=reward, reward_timeout=0.7)
+    assert record.reward == -1
 
 
 def test_the_prompt_names_the_function_that_the_tests_call(tmp_path):
