@@ -33,6 +33,7 @@ from rollbook.coordinator import run_state
 NO_LIMIT = 2**31  # the value of `steps` for a run that ends when its tasks and its buffer are used up
 STALE = "stale"  # the `dropped_by` of an expired group
 FILTER_PAGE = 64  # how many unfiltered groups the trainer gets at a time
+SMALL_BACKLOG = 256  # A reservation counts up to this many waiting groups before it knows how many are needed.
 
 UNUSED = sa.and_(groups.c.state == READY, groups.c.use_count == 0)
 
@@ -40,9 +41,11 @@ _IN_FLIGHT = sa.select(
     sa.func.count(claims.c.policy_version), sa.func.count().filter(claims.c.policy_version >= sa.bindparam("oldest", 0))
 )
 # These count only up to a limit, so that a large backlog does not slow them.
-_COUNT = "SELECT count(*) FROM (SELECT 1 FROM groups WHERE {} LIMIT :limit) counted"
-_COUNT_REUSABLE = sa.text(_COUNT.format(f"state = {READY} AND use_count BETWEEN 1 AND :uses"))
-_COUNT_WAITING = sa.text(_COUNT.format(f"state IN ({UNFILTERED}, {READY}) AND use_count = 0"))
+_COUNT = "SELECT count(*) FROM (SELECT 1 FROM groups WHERE {} LIMIT {}) counted"
+_IS_WAITING = f"state IN ({UNFILTERED}, {READY}) AND use_count = 0"
+_COUNT_REUSABLE = sa.text(_COUNT.format(f"state = {READY} AND use_count BETWEEN 1 AND :uses", ":limit"))
+_COUNT_WAITING = sa.text(_COUNT.format(_IS_WAITING, ":limit"))
+WAITING_COUNT = sa.literal_column(f"({_COUNT.format(_IS_WAITING, SMALL_BACKLOG)})", sa.Integer)
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,7 @@ class Standing:
     handed_out: int  # task numbers
     not_in_flight: int  # a lower bound on how many of those no explorer holds
     explorer_count: int
+    waiting: int  # groups, counted up to `SMALL_BACKLOG`
 
 
 def tasks_allowed(
@@ -137,7 +141,9 @@ def tasks_allowed(
     wanted = min(free_slots, share - share_used)
     if wanted <= 0:
         return 0
-    [(waiting,)] = db.fetch(_COUNT_WAITING, limit=needed)
+    waiting = run.waiting
+    if SMALL_BACKLOG == waiting < needed:
+        [(waiting,)] = db.fetch(_COUNT_WAITING, limit=needed)
     # Counting the claims takes as long as all the rest, so it is skipped if even an upper bound leaves enough.
     if needed - waiting - (run.handed_out - run.not_in_flight) >= wanted:
         return wanted

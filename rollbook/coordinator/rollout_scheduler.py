@@ -15,7 +15,8 @@ from rollbook.utils.text import sanitize_text
 
 _EXPLORER_ID: sa.BindParameter[str] = sa.bindparam("explorer_id", "")
 _TASKS = sa.select(claims.c.task_number, claims.c.attempt)
-_HELD = _TASKS.add_columns(claims.c.policy_version).where(claims.c.worker == _EXPLORER_ID)
+_CLAIM_AS_JSON = sa.literal_column("'[' || task_number || ',' || attempt || ',' || policy_version || ']'")
+_HELD = sa.select(sa.func.aggregate_strings(_CLAIM_AS_JSON, sa.literal_column("','")))
 _RERUNS = _TASKS.where(claims.c.worker.is_(None)).order_by(claims.c.worker, claims.c.task_number)
 _PUT_CLAIM = sa.text("""
     INSERT INTO claims (task_number, attempt, worker, policy_version) VALUES (:number, :attempt, :worker, :version)
@@ -25,7 +26,7 @@ _END_CLAIM = sa.text("DELETE FROM claims WHERE task_number = :task_number AND at
 
 _STATE_KEYS = run_state.PLAN, run_state.NEXT_TASK, run_state.TASK_COUNT, run_state.NOT_IN_FLIGHT
 _state, _workers = schema.run_state.c, schema.workers.c
-# Every explorer waits for the lock while a reservation runs, so this one statement reads most of what it needs.
+# Every explorer waits for the lock while a reservation runs, so this one statement usually reads all that it needs.
 _OVERVIEW = sa.select(
     sa.func.count().filter(liveness.MAY_BE_DEAD),
     sa.func.count().filter(_workers.role == sa.literal_column("'explorer'")),
@@ -33,6 +34,8 @@ _OVERVIEW = sa.select(
     sa.exists().where(_workers.id == _EXPLORER_ID).correlate(None),
     _RERUNS.with_only_columns(claims.c.task_number).limit(sa.literal_column("1")).scalar_subquery().is_not(None),
     sa.select(sa.func.max(schema.acks.c.step)).scalar_subquery(),
+    flow_control.WAITING_COUNT,
+    _HELD.where(claims.c.worker == _EXPLORER_ID).scalar_subquery(),
     *(
         sa.select(_state.value).where(_state.key == sa.literal_column(f"'{key}'")).scalar_subquery()
         for key in _STATE_KEYS
@@ -80,6 +83,7 @@ class FinishedTask:
 @dataclass(frozen=True)
 class _Overview:
     standing: flow_control.Standing
+    held: list[tuple[int, int, int]]  # the task number, attempt and policy version of the explorer's claims
     task_count: int | None
     trainer_limits: RunLimits | None
     has_trainer: bool
@@ -110,11 +114,10 @@ def reserve_tasks(db: Database, explorer_id: str, limits: RunLimits, version: in
         limits = run.trainer_limits
     handed_out = run.standing.handed_out
     tasks_left = limits.tasks_left(handed_out, run.task_count)
-    held = db.fetch(_HELD, explorer_id=explorer_id)
 
     allowed = 0
     if run.has_this_explorer:
-        held_versions = [held_version for _, _, held_version in held]
+        held_versions = [held_version for _, _, held_version in run.held]
         allowed = flow_control.tasks_allowed(db, limits, version, free_slots, held_versions, run.standing)
     claimed = []
     if allowed and run.has_reruns:
@@ -130,7 +133,7 @@ def reserve_tasks(db: Database, explorer_id: str, limits: RunLimits, version: in
     holder = {"worker": explorer_id, "version": version}
     db.execute_many(_PUT_CLAIM, [{"number": number, "attempt": attempt, **holder} for number, attempt in claimed])
 
-    claimed += [(number, attempt) for number, attempt, _ in held]
+    claimed += [(number, attempt) for number, attempt, _ in run.held]
     runs_alone = not run.has_trainer and limits.max_staleness is None
     is_done = tasks_left == 0 and runs_alone and not db.execute(_TASKS.limit(1)).first()
     return Reservation([TaskClaim(number, attempt) for number, attempt in sorted(claimed)], is_done)
@@ -143,10 +146,11 @@ def _read_overview(db: Database, explorer_id: str) -> _Overview:
     if suspect_count and liveness.finds_dead_worker(db):
         workers.remove_dead(db)
         [(_, *values)] = db.fetch(_OVERVIEW, **parameters)
-    explorer_count, trainer_id, has_this_explorer, has_reruns, last_step, *state = values
+    explorer_count, trainer_id, has_this_explorer, has_reruns, last_step, waiting, held, *state = values
     plan, handed_out, task_count, not_in_flight = (value and json.loads(value) for value in state)
     return _Overview(
-        flow_control.Standing(last_step or 0, handed_out or 0, not_in_flight or 0, explorer_count),
+        flow_control.Standing(last_step or 0, handed_out or 0, not_in_flight or 0, explorer_count, waiting),
+        held=json.loads(f"[{held or ''}]"),
         task_count=task_count,
         trainer_limits=RunLimits(**plan["plan"]) if plan and plan["trainer"] == trainer_id else None,
         has_trainer=trainer_id is not None,

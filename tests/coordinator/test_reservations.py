@@ -12,7 +12,7 @@ from rollbook.buffer import liveness, write
 from rollbook.buffer.effects import Entry
 from rollbook.buffer.schema import CONSUMED, acks, claims, groups
 from rollbook.buffer.storages import connect
-from rollbook.coordinator import rollout_scheduler, run_state, workers
+from rollbook.coordinator import flow_control, rollout_scheduler, run_state, workers
 from rollbook.coordinator.flow_control import RunLimits
 from rollbook.coordinator.rollout_scheduler import FinishedTask, reserve_tasks
 from tests.project import until
@@ -63,6 +63,15 @@ def test_an_explorer_gets_exactly_what_flow_control_allows(url):
                 storage.write(workers.unregister, name, durable=False)
                 join(storage, name)
                 held[name] = []
+
+
+def test_a_large_backlog_is_counted_in_full(url):
+    backlog = flow_control.SMALL_BACKLOG + 2
+    with closing(connect(url)) as storage:
+        join(storage, "a")
+        storage.write(write.put, [write.GroupInsert(group(number)) for number in range(backlog)])
+        limits = RunLimits(10**6, 6, capacity=backlog + 3)
+        assert len(storage.write(reserve_tasks, "a", limits, 0, 10).held) == 3
 
 
 def test_the_tasks_of_silent_killed_and_zombie_explorers_are_taken_over(url):
