@@ -133,7 +133,8 @@ class CallTree:
         response = client_messages.essence(self._completion(call_id, record, beginning, call.tools).message)
         digest = client_messages.extend_digest(match.digests[len(model_call.messages)], response)
         conversation, reusable_count = conversation_of(record, earlier), len(reusable_tokens(record, generation))
-        self.add(RecordedCall(call_id, parent, digest, request_digest, record, conversation, beginning, reusable_count))
+        details = beginning, reusable_count, len(call.instructions)
+        self.add(RecordedCall(call_id, parent, digest, request_digest, record, conversation, *details))
         self.messages = [*model_call.messages, response_message(record, beginning)]
         return self.calls[call_id]
 
@@ -171,6 +172,11 @@ class CallTree:
 
     async def _match(self, call: Call) -> _Match:
         """Find a call's parent and build its prompt. Images are read in a thread."""
+        instructions = [{"role": "system", "content": call.instructions}] if call.instructions else []
+        history = self._history(call.previous_id) if call.previous_id else []
+        call = dataclasses.replace(call, messages=[*instructions, *history, *call.messages])
+        if not call.messages:
+            raise Refusal("The request has no messages.", param="messages")
         try:
             if call.tools and call.tools != self._checked_tools:
                 self._engine.tokenizer.check_tools(call.tools)
@@ -182,8 +188,25 @@ class CallTree:
         except Exception as error:  # Chat templates and image decoders raise errors of every kind.
             raise Refusal(f"The messages cannot be made into a prompt: {error}", param="messages") from error
 
+    def _history(self, call_id: str) -> list[Message]:
+        """Return a call's conversation as a client would send it again, without the call's instructions."""
+        if not (call := self.calls.get(call_id)):
+            problem = f"previous_response_id: this episode has no response with the id {call_id:.80}."
+            raise Refusal(problem, code="previous_response_not_found", param="previous_response_id")
+        messages = call.messages_with_media()
+        ancestor: RecordedCall | None = call
+        while ancestor:
+            completion = self._completion(ancestor.id, ancestor.record, ancestor.beginning, ancestor.conversation.tools)
+            messages[len(ancestor.conversation.messages) - 1] = completion.message
+            ancestor = ancestor.parent
+        if call.instructions_length:
+            system_prompt = messages[0]["content"][call.instructions_length :].removeprefix("\n\n")
+            messages[:1] = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        return messages
+
     def _build_prompt(self, call: Call) -> _Match:
-        messages = [media_io.load_media(message) for message in client_messages.link_results(call.messages)]
+        messages = list(map(media_io.load_media, client_messages.link_results(call.messages)))
+        messages = client_messages.with_template_roles(messages, self._engine.tokenizer.template)
         digests = client_messages.history_digests(messages, call.tools)
         parent, position = None, -1
         for index, message in enumerate(messages[: len(messages) - is_prefill(messages)]):

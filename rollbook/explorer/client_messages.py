@@ -14,7 +14,7 @@ from rollbook.experience import Experience
 from rollbook.explorer.model_call import stop_string
 from rollbook.policy import thinking
 from rollbook.policy.chat_template import ChatTemplate
-from rollbook.policy.messages import Message, Tools, parts_of, text_of
+from rollbook.policy.messages import Message, Tools, is_only_text, parts_of, text_of
 from rollbook.serving.backend import Completion, FunctionCall
 
 
@@ -65,6 +65,22 @@ def essence(message: Message) -> object:
     return message["role"], message.get("name"), contents
 
 
+def with_template_roles(messages: Sequence[Message], template: ChatTemplate) -> list[Message]:
+    """Call a developer's message a system message, and join those at the start, since most templates take only one.
+
+    A later one becomes a user's message if the template would refuse it or leave it out.
+    """
+    adapted: list[Message] = []
+    for message in messages:
+        if message["role"] not in ("system", "developer"):
+            adapted.append(message)
+        elif len(adapted) == 1 and adapted[0]["role"] == "system" and all(map(is_only_text, (adapted[0], message))):
+            adapted[0] = {"role": "system", "content": f"{text_of(adapted[0], {})}\n\n{text_of(message, {})}"}
+        else:
+            adapted.append({**message, "role": "user" if adapted and not template.shows_later_system else "system"})
+    return adapted
+
+
 def link_results(messages: Sequence[Message]) -> list[Message]:
     """Put tool results in the order of their calls, and give each its tool's name in place of the call's id.
 
@@ -81,8 +97,9 @@ def link_results(messages: Sequence[Message]) -> list[Message]:
         for call in messages[start].get("tool_calls") or ():
             ids = [result.get("tool_call_id") for result in results]
             if call.get("id") in ids:
-                content = results.pop(ids.index(call.get("id")))["content"]
-                linked.append({"role": "tool", "name": call.get("function", call)["name"], "content": content})
+                result = results.pop(ids.index(call.get("id")))
+                kept = {key: result[key] for key in ("content", "is_error") if key in result}
+                linked.append({"role": "tool", "name": call.get("function", call)["name"], **kept})
         linked += results
         start = end
     return linked

@@ -5,9 +5,11 @@ from typing import Self
 
 import numpy as np
 
+from rollbook import media
 from rollbook.buffer import serialization
 from rollbook.buffer.conversation import Conversation, conversation_of
 from rollbook.experience import TOKEN_ARRAYS, Experience
+from rollbook.policy.messages import Message, Part, is_only_text
 from rollbook.utils.token_arrays import shared_prefix
 
 
@@ -21,6 +23,19 @@ class RecordedCall:
     conversation: Conversation
     beginning: str  # the part of the response's turn that was in the prompt
     reusable_count: int  # how many of the sampled tokens a later prompt may repeat
+    instructions_length: int  # how many characters of its system prompt came from `Call.instructions`
+
+    def messages_with_media(self) -> list[Message]:
+        """Return the conversation's messages, with the images and videos that only the record's inputs hold."""
+        items = iter(media.from_inputs(self.record.inputs))
+
+        def restore(part: Part) -> Part:
+            return part if part["type"] == "text" else {**part, part["type"]: next(items)}
+
+        return [
+            message if is_only_text(message) else {**message, "content": list(map(restore, message["content"]))}
+            for message in self.conversation.messages
+        ]
 
     def pack(self) -> bytes:
         """Return the value of `calls.data`, which has only the tokens and media beyond the parent's."""
@@ -32,7 +47,8 @@ class RecordedCall:
         arrays = {name: array[shared:] for name in TOKEN_ARRAYS if (array := getattr(record, name)) is not None}
         inputs = {name: array for name, array in record.inputs.items() if name not in inherited}
         suffix = record.replace(**arrays, inputs=inputs, episode_id=None)
-        header = [record.episode_id, shared, inherited, self.request_digest, self.beginning, self.reusable_count]
+        details = [self.beginning, self.reusable_count, self.instructions_length]
+        header = [record.episode_id, shared, inherited, self.request_digest, *details]
         return serialization.encode_frame(header, [serialization.pack([suffix])])
 
     @classmethod
@@ -41,7 +57,7 @@ class RecordedCall:
     ) -> Self:
         """Rebuild a call from its row. Raise CorruptPayload if `data` is not what `pack` returned."""
         header, offset = serialization.decode_frame(data)
-        episode_id, shared, inherited, request_digest, beginning, reusable_count = header
+        episode_id, shared, inherited, request_digest, *details = header
         [suffix] = serialization.unpack(data[offset:], [(prompt, response)])
         stored = {name: array for name in TOKEN_ARRAYS if (array := getattr(suffix, name)) is not None}
         arrays = {name: np.pad(array, (shared, 0)) for name, array in stored.items()}
@@ -51,4 +67,4 @@ class RecordedCall:
             inputs = {name: parent.record.inputs[name] for name in inherited} | inputs
         record = suffix.replace(**arrays, inputs=inputs, episode_id=episode_id)
         conversation = conversation_of(record, parent.conversation if parent else None)
-        return cls(call_id, parent, digest, request_digest, record, conversation, beginning, reusable_count)
+        return cls(call_id, parent, digest, request_digest, record, conversation, *details)

@@ -134,6 +134,13 @@ class TemplateProfile(ABC):
         return r"\"ProbeResult\"" in self._render([QUESTION, _call_message(self.call_form), result], _TOOLS)
 
     @cached_property
+    def shows_later_system(self) -> bool:
+        """Whether a system message may follow other messages. Many templates refuse one, and some leave it out."""
+        first, later = ({"role": "system", "content": text} for text in ("ProbeSystem", "ProbeReminder"))
+        answer = {"role": "assistant", "content": _ANSWER}
+        return later["content"] in self._render([first, QUESTION, answer, later, QUESTION])
+
+    @cached_property
     def _with_reasoning(self) -> str:
         """Two rendered turns with reasoning. Some templates show it only in a turn that calls a tool."""
         turns = [{"role": "assistant", "content": _ANSWER}, _call_message(CallForm())]

@@ -16,6 +16,8 @@ from rollbook.serving.dialect import Body, ContentPart, Event, StopStrings, Text
 Json = dict[str, Any]
 
 _STREAM_EVENT: TypeAdapter[BaseModel] = TypeAdapter(types.RawMessageStreamEvent)
+# Claude Code sends this as a system block. It is no instruction, and it varies, so that no prefix would be shared.
+_BILLING_HEADER = "x-anthropic-billing-header:"
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -54,10 +56,25 @@ class _ToolUse(BaseModel):
     input: Json
 
 
+class _ToolReference(ContentPart):
+    """What a client's tool search returns. The tool's schema is then among the request's tools."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    def to_part(self) -> Part:
+        return {"type": "text", "text": self.tool_name}
+
+
 class _ToolResult(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[Annotated[_Text | _Image, Field(discriminator="type")]] | None = None
+    content: str | list[Annotated[_Text | _Image | _ToolReference, Field(discriminator="type")]] | None = None
+    is_error: bool | None = None
+
+    def to_message(self) -> Message:
+        message = {"role": "tool", "tool_call_id": self.tool_use_id, "content": dialect.content_of(self.content)}
+        return {**message, "is_error": True} if self.is_error else message
 
 
 class _Message(BaseModel):
@@ -69,7 +86,7 @@ class _Message(BaseModel):
         blocks = [_Text(type="text", text=self.content)] if isinstance(self.content, str) else self.content
         results = [block for block in blocks if isinstance(block, _ToolResult)]
         for result in results:
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": dialect.content_of(result.content)}
+            yield result.to_message()
         parts = [block for block in blocks if isinstance(block, ContentPart)]
         message: Json = {"role": self.role, "content": dialect.content_of(parts)}
         if reasoning := "\n\n".join(block.thinking for block in blocks if isinstance(block, _Thinking)).strip():
@@ -109,13 +126,16 @@ class MessagesBody(Body):
     output_config: _OutputConfig | None = None
 
     def to_call(self) -> Call:
-        system_prompt = dialect.content_of(self.system)
+        system = self.system
+        if isinstance(system, list):
+            system = [block for block in system if not block.text.startswith(_BILLING_HEADER)]
+        system_prompt = dialect.content_of(system)
         messages: list[Message] = [{"role": "system", "content": system_prompt}] if system_prompt else []
         for message in self.messages:
             messages += message.to_messages()
         tools = [dialect.tool_schema(tool.name, tool.description, tool.input_schema) for tool in self.tools or ()]
         offered = [] if self.tool_choice and self.tool_choice.type == "none" else tools
-        return Call(dialect.with_one_system_prompt(messages), offered, self.max_tokens, self.stop_sequences or [])
+        return Call(messages, offered, self.max_tokens, self.stop_sequences or [])
 
     def response(self, completion: Completion, model: str) -> BaseModel:
         return types.Message.model_validate(_message(completion, model))

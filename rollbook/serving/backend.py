@@ -26,6 +26,8 @@ class Call:
     tools: Tools = ()
     max_tokens: int | None = None  # It can only lower the configured limit.
     stop: Sequence[str] = ()
+    instructions: str = ""  # They begin the system prompt, and a call that names this one does not inherit them.
+    previous_id: str | None = None  # the completion whose conversation comes before `messages`
     is_retry: bool = False  # The client's SDK says that it has sent this request before.
 
 

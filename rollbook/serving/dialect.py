@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
-from rollbook.policy.messages import Message, Part
+from rollbook.policy.messages import Part
 from rollbook.serving.backend import Call, Completion, Refusal
 
 AllowedValues = Mapping[str, Sequence[object]]
@@ -108,19 +108,3 @@ def tool_schema(name: str, description: str | None, parameters: Mapping[str, Any
 
 def tool_call(call_id: str, name: str, arguments: object) -> dict[str, Any]:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def with_one_system_prompt(messages: Sequence[Message]) -> list[Message]:
-    """Call a developer's message a system message, and join those at the start, since most templates take only one."""
-    merged: list[Message] = []
-    for message in messages:
-        if message["role"] == "developer":
-            message = {**message, "role": "system"}
-        follows_system = len(merged) == 1 and merged[0]["role"] == message["role"] == "system"
-        if follows_system and isinstance(merged[0]["content"], str) and isinstance(message["content"], str):
-            merged[0] = {"role": "system", "content": f"{merged[0]['content']}\n\n{message['content']}"}
-        else:
-            merged.append(message)
-    if not merged:
-        raise Refusal("The request has no messages.", param="messages")
-    return merged

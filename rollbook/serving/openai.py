@@ -95,7 +95,7 @@ class ChatCompletionsBody(Body):
     def to_call(self) -> Call:
         tools = [dialect.tool_schema(**tool.function.model_dump()) for tool in self.tools or ()]
         return Call(
-            messages=dialect.with_one_system_prompt([message.to_message() for message in self.messages]),
+            messages=[message.to_message() for message in self.messages],
             tools=[] if self.tool_choice == "none" else tools,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             stop=[self.stop] if isinstance(self.stop, str) else self.stop or [],

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, for clients that send their whole history with each request."""
+"""OpenAI's Responses API."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -48,6 +48,7 @@ class _FunctionCall(BaseModel):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str
 
 
@@ -72,6 +73,13 @@ class _Tool(BaseModel):
     strict: bool | None = None
 
 
+class _Namespace(BaseModel):
+    type: Literal["namespace"]
+    name: str
+    description: str = ""
+    tools: list[_Tool]
+
+
 class _Format(BaseModel):
     type: Literal["text"]
 
@@ -81,9 +89,9 @@ class _TextOptions(BaseModel):
 
 
 class ResponsesBody(Body):
-    api_fields = ResponseCreateParamsStreaming.__annotations__
+    api_fields = (*ResponseCreateParamsStreaming.__annotations__, "client_metadata")  # Codex sends that.
     only_values: ClassVar[dialect.AllowedValues] = {
-        **dict.fromkeys(("conversation", "image", "moderation", "previous_response_id", "prompt"), ()),
+        **dict.fromkeys(("conversation", "image", "moderation", "prompt"), ()),
         "background": [False],
         "context_management": [[]],
         "tool_choice": ["auto", "none"],
@@ -92,21 +100,30 @@ class ResponsesBody(Body):
 
     input: str | list[_Item]
     instructions: str | None = None
-    tools: list[_Tool] | None = None
+    previous_response_id: str | None = None
+    tools: list[Annotated[_Tool | _Namespace, Field(discriminator="type")]] | None = None
     tool_choice: str | None = None
     max_output_tokens: TokenLimit | None = None
     text: _TextOptions | None = None
 
     def to_call(self) -> Call:
-        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        messages: list[Json] = []
         if isinstance(self.input, str):
             messages.append({"role": "user", "content": self.input})
         else:
             for item in self.input:
                 _add_item(messages, item)
-        tools = [dialect.tool_schema(tool.name, tool.description, tool.parameters) for tool in self.tools or ()]
-        offered = [] if self.tool_choice == "none" else tools
-        return Call(dialect.with_one_system_prompt(messages), offered, self.max_output_tokens)
+        tools = [
+            dialect.tool_schema(_full_name(namespace, tool.name), tool.description, tool.parameters)
+            for namespace, tool in self._functions()
+        ]
+        return Call(
+            messages=messages,
+            tools=[] if self.tool_choice == "none" else tools,
+            max_tokens=self.max_output_tokens,
+            instructions=self.instructions or "",
+            previous_id=self.previous_response_id,
+        )
 
     def response(self, completion: Completion, model: str) -> BaseModel:
         return responses.Response.model_validate(self._response(completion, model))
@@ -121,7 +138,20 @@ class ResponsesBody(Body):
         for number, (name, fields) in enumerate(events):
             yield _STREAM_EVENT.validate_python({"type": f"response.{name}", "sequence_number": number} | fields)
 
+    def _functions(self) -> Iterator[tuple[str | None, _Tool]]:
+        """Yield each function after the name of its namespace, which may be None."""
+        for tool in self.tools or ():
+            if isinstance(tool, _Namespace):
+                yield from ((tool.name, function) for function in tool.tools)
+            else:
+                yield None, tool
+
     def _response(self, completion: Completion, model: str) -> Json:
+        namespaced = {
+            _full_name(namespace, tool.name): {"namespace": namespace, "name": tool.name}
+            for namespace, tool in self._functions()
+            if namespace
+        }
         status = "incomplete" if completion.is_truncated else "completed"
         return {
             "id": completion.id,
@@ -131,8 +161,9 @@ class ResponsesBody(Body):
             "status": status,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if completion.is_truncated else None,
-            "output": [item | {"status": status} for item in _output_items(completion)],
+            "output": [item | {"status": status} for item in _output_items(completion, namespaced)],
             "parallel_tool_calls": True,
+            "previous_response_id": self.previous_response_id,
             "tool_choice": self.tool_choice or "auto",
             "tools": [tool.model_dump() for tool in self.tools or ()],
             "usage": {
@@ -143,6 +174,11 @@ class ResponsesBody(Body):
                 "total_tokens": completion.prompt_tokens + completion.response_tokens,
             },
         }
+
+
+def _full_name(namespace: str | None, name: str) -> str:
+    """Return a function's name as the model sees it. Chat templates have no namespaces."""
+    return f"{namespace}__{name}" if namespace else name
 
 
 def _add_item(messages: list[Json], item: _Message | _Reasoning | _FunctionCall | _FunctionOutput) -> None:
@@ -157,12 +193,13 @@ def _add_item(messages: list[Json], item: _Message | _Reasoning | _FunctionCall 
     if not is_open or (messages[-1]["content"] and not isinstance(item, _FunctionCall)):
         messages.append({"role": "assistant", "content": ""})
     if isinstance(item, _FunctionCall):
-        messages[-1].setdefault("tool_calls", []).append(dialect.tool_call(item.call_id, item.name, item.arguments))
+        call = dialect.tool_call(item.call_id, _full_name(item.namespace, item.name), item.arguments)
+        messages[-1].setdefault("tool_calls", []).append(call)
     elif content := dialect.content_of(item.content):
         messages[-1]["reasoning_content" if isinstance(item, _Reasoning) else "content"] = content
 
 
-def _output_items(completion: Completion) -> Iterator[Json]:
+def _output_items(completion: Completion, namespaced: Mapping[str, Json]) -> Iterator[Json]:
     if completion.reasoning:
         content: list[Json] = [{"type": "reasoning_text", "text": completion.reasoning}]
         yield {"type": "reasoning", "id": f"rs_{completion.id}", "summary": [], "content": content}
@@ -171,7 +208,8 @@ def _output_items(completion: Completion) -> Iterator[Json]:
         yield {"type": "message", "id": f"msg_{completion.id}", "role": "assistant", "content": content}
     for call in completion.tool_calls:
         ids = {"id": f"fc_{call.id}", "call_id": call.id}
-        yield {"type": "function_call", **ids, "name": call.name, "arguments": call.arguments_json}
+        name = namespaced.get(call.name, {"name": call.name})
+        yield {"type": "function_call", **ids, **name, "arguments": call.arguments_json}
 
 
 def _item_events(item: Mapping[str, Any]) -> Iterator[tuple[str, Json]]:

@@ -126,6 +126,17 @@ def test_a_client_that_keeps_the_history_gives_the_tokens_of_send(name):
     assert played(by_complete, responses, tokenizer) == played(by_send, responses, tokenizer)
 
 
+@pytest.mark.parametrize(
+    ("name", "role"), [("qwen3", "system"), ("qwen3_5_think", "user"), ("qwen3_vl", "user"), ("gptoss", "user")]
+)
+def test_the_model_sees_developer_messages_and_later_system_messages(name, role):
+    tokenizer = families.chat_tokenizer(name)
+    messages = [{"role": "developer", "content": "Be brief."}, *QUESTION, {"role": "system", "content": "Hurry."}]
+    [record] = played(lambda chat: chat.complete(messages), ["Yes." + families.stop_tokens(name)[0]], tokenizer)
+    assert all(message["content"] in tokenizer.decode(record.tokens) for message in messages)
+    assert [message["role"] for message in conversations([record])[0].messages] == ["system", "user", role, "assistant"]
+
+
 def test_other_tools_or_an_edited_response_start_a_new_branch():
     async def scenario(chat):
         message = await chat.complete(QUESTION, TOOLS)
@@ -184,7 +195,7 @@ def test_an_episode_that_is_restored_from_its_rows_goes_on_as_it_would_have(tmp_
                 restored.add(RecordedCall.unpack(call.id, parent, call.digest, call.record.prompt, "A cat.", data))
                 assert await restored.complete(Call(history, stop=["."], is_retry=True)) == completion
                 history.append(completion.message)
-        await restored.complete(Call(history, stop=["."]))
+        await restored.complete(Call(history[-1:], stop=["."], previous_id=call.parent.id))
         assert not tree.discard(call.parent.id) and tree.discard(call.id) and len(tree.records) == 2
         return call.record, restored.records[-1]
 

@@ -65,6 +65,67 @@ def test_every_client_gives_the_tokens_that_a_workflow_would():
     asyncio.run(run())
 
 
+@pytest.mark.parametrize("later_instructions", ["Be brief.", "Be bold.", None])
+def test_a_previous_response_id_stands_for_its_history_without_its_instructions(later_instructions):
+    tools = [{"type": "function", **loops.FUNCTION}]
+
+    def converse(by_id):
+        async def scenario(clients, chat, engine):
+            history, new_items, previous_id = [], [{"role": "developer", "content": "Add."}, *QUESTION], None
+            for instructions in ("Be brief.", later_instructions, later_instructions):
+                history += new_items
+                options = {"input": new_items, "previous_response_id": previous_id} if by_id else {"input": history}
+                response = await ask_responses(clients, tools=tools, instructions=instructions, **options)
+                history, previous_id = [*history, *response.output], response.id
+                new_items = [
+                    {"type": "function_call_output", "call_id": call.call_id, "output": call.arguments}
+                    for call in reversed(response.output[2:])
+                ]
+
+        return served(scenario, TWO_CALLS + END)._records
+
+    by_id, by_history = converse(True), converse(False)
+    assert [record.tokens.tolist() for record in by_id] == [record.tokens.tolist() for record in by_history]
+    assert np.array_equal(by_id[2].tokens[: len(by_id[1].tokens)], by_id[1].tokens)
+
+
+def test_what_claude_code_sends_makes_one_branch():
+    async def scenario(clients, chat, engine):
+        history = [*QUESTION, {"role": "system", "content": "It is Monday."}]
+        for turn in range(2):
+            texts = [f"x-anthropic-billing-header: cch={turn};", "Be brief."]
+            message = await clients.anthropic.beta.messages.create(
+                model="claude",
+                max_tokens=999,
+                messages=history,
+                system=[{"type": "text", "text": text, "cache_control": {"type": "ephemeral"}} for text in texts],
+                tools=[{"name": "add", "input_schema": loops.PARAMETERS}],
+                thinking={"type": "adaptive"},
+            )
+            content = [{"type": "tool_reference", "tool_name": "subtract"}]
+            results = [
+                {"type": "tool_result", "tool_use_id": use.id, "content": content} for use in message.content[2:]
+            ]
+            history += [{"role": "assistant", "content": message.content}, {"role": "user", "content": results}]
+
+    first, second = served(scenario, TWO_CALLS + END)._records
+    assert (first.prompt, second.prompt) == ("Be brief.\n\nWell?\n\nIt is Monday.", "subtract\n\nsubtract")
+
+
+def test_a_function_in_a_namespace_is_called_as_codex_expects():
+    tools = [{"type": "namespace", "name": "math", "description": "", "tools": [{"type": "function", "name": "add"}]}]
+
+    async def scenario(clients, chat, engine):
+        response = await ask_responses(clients, tools=tools, extra_body={"client_metadata": {"turn_id": "1"}})
+        assert [(call.namespace, call.name) for call in response.output[2:]] == [("math", "add")] * 2
+        results = [
+            {"type": "function_call_output", "call_id": call.call_id, "output": "3"} for call in response.output[2:]
+        ]
+        await ask_responses(clients, tools=tools, input=[*QUESTION, *response.output, *results])
+
+    assert served(scenario, TWO_CALLS.replace('"add"', '"math__add"') + END)._records[1].prompt == "3\n\n3"
+
+
 def test_the_config_sets_the_temperature_and_a_client_may_only_lower_the_token_limit():
     async def scenario(clients, chat, engine):
         await ask(clients, temperature=0, top_p=0.1, seed=1, max_tokens=10**6, stop="Stop")
