@@ -17,6 +17,7 @@ from rollbook.buffer.conversation import conversation_of
 from rollbook.engines.base import Generation, LanguageEngine
 from rollbook.experience import Experience
 from rollbook.explorer import client_messages, token_history
+from rollbook.explorer.agent_tool_calls import with_tool_calls
 from rollbook.explorer.model_call import ModelCall, response_message, reusable_tokens
 from rollbook.explorer.recorded_call import RecordedCall
 from rollbook.explorer.session import SamplingConfig, engine_failure
@@ -130,6 +131,8 @@ class CallTree:
             self.overflow = record
             raise self._context_full(prompt)
         call_id, beginning = secrets.token_hex(12), model_call.beginning
+        _, tool_calls = client_messages.extract_calls(record, beginning, self._engine.tokenizer.template, call.tools)
+        record = with_tool_calls(record, tool_calls, call.tools)
         response = client_messages.essence(self._completion(call_id, record, beginning, call.tools).message)
         digest = client_messages.extend_digest(match.digests[len(model_call.messages)], response)
         conversation, reusable_count = conversation_of(record, earlier), len(reusable_tokens(record, generation))

@@ -12,6 +12,7 @@ from rollbook.engines.base import Generation, LanguageEngine
 from rollbook.errors import ConfigError, EngineLost
 from rollbook.experience import Experience, require_finite
 from rollbook.explorer import token_history
+from rollbook.explorer.agent_tool_calls import with_tool_results
 from rollbook.explorer.call_tree import CallTree
 from rollbook.explorer.endpoint import Endpoint, open_endpoint
 from rollbook.explorer.episode import Episode, to_components
@@ -105,7 +106,7 @@ class Chat(EpisodeSession):
         self._records[-1] = record.replace(info=record.info | facts)
 
     def _episodes(self) -> list[Episode]:
-        return [Episode(self.episode_id, self._records.copy(), self.messages)]
+        return [Episode(self.episode_id, with_tool_results(self._records, self._calls.calls.values()), self.messages)]
 
     def _apply_result(self, episodes: list[Episode], result: object) -> None:
         [episode] = episodes
@@ -260,6 +261,11 @@ def responses_of(chat: Chat) -> list[str]:
     """Return the content of each of the chat's responses, without its reasoning and its stop string."""
     responses = (record.response.removesuffix(stop_string(record)) for record in chat._records)
     return [thinking.split_reasoning(response)[1] for response in responses]
+
+
+def prompts_of(chat: Chat) -> list[str]:
+    """Return the text of the messages that each of the chat's calls added."""
+    return [record.prompt for record in chat._records]
 
 
 def last_stop_string(chat: Chat) -> str:

@@ -11,23 +11,22 @@ from collections.abc import Sequence
 
 from rollbook import media
 from rollbook.experience import Experience
+from rollbook.explorer.agent_tool_calls import function_call_id
 from rollbook.explorer.model_call import stop_string
 from rollbook.policy import thinking
 from rollbook.policy.chat_template import ChatTemplate
 from rollbook.policy.messages import Message, Tools, is_only_text, parts_of, text_of
+from rollbook.policy.tool_calls import ToolCall
 from rollbook.serving.backend import Completion, FunctionCall
 
 
 def to_completion(call_id: str, record: Experience, beginning: str, template: ChatTemplate, tools: Tools) -> Completion:
     """Take a response apart. One that is truncated, or that has a malformed call, keeps its calls in its text."""
-    text = (beginning + record.response).removesuffix(stop_string(record)).removesuffix(template.closing)
+    text, parsed = extract_calls(record, beginning, template, tools)
     calls = []
-    if tools and not record.truncate_status:
-        remainder, parsed = template.check_tool_syntax().extract(text, tools)
-        if parsed and not any(call.error for call in parsed):
-            text = remainder.rstrip()
-            for number, call in enumerate(parsed):
-                calls.append(FunctionCall(f"call_{call_id}_{number}", call.name or "", call.arguments))
+    if not any(call.error for call in parsed):
+        for position, call in enumerate(parsed):
+            calls.append(FunctionCall(function_call_id(call_id, position), call.name or "", call.arguments))
     reasoning, content = thinking.split(text)
     response_tokens = int(record.action_mask.sum())
     return Completion(
@@ -40,6 +39,17 @@ def to_completion(call_id: str, record: Experience, beginning: str, template: Ch
         prompt_tokens=len(record.tokens) - response_tokens,
         response_tokens=response_tokens,
     )
+
+
+def extract_calls(
+    record: Experience, beginning: str, template: ChatTemplate, tools: Tools
+) -> tuple[str, list[ToolCall]]:
+    """Return a response's text and its calls. They are taken out of the text only if all are well formed."""
+    text = (beginning + record.response).removesuffix(stop_string(record)).removesuffix(template.closing)
+    if not tools or record.truncate_status:
+        return text, []
+    remainder, calls = template.check_tool_syntax().extract(text, tools)
+    return remainder.rstrip() if calls and not any(call.error for call in calls) else text, calls
 
 
 def history_digests(messages: Sequence[Message], tools: Tools) -> list[str]:

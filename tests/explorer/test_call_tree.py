@@ -1,7 +1,9 @@
 """`chat.complete`: how a call finds the one that it continues, and what is recorded."""
 
 import asyncio
+import contextlib
 import json
+import sqlite3
 
 import numpy as np
 import pytest
@@ -17,7 +19,7 @@ from rollbook.policy import template_profile
 from rollbook.serving.backend import Call
 from tests.explorer import stage
 from tests.policy import tiny_vlm
-from tests.serving.clients import ANSWER, END, QUESTION, TOOLS, TWO_CALLS, GatedEngine, new_chat
+from tests.serving.clients import ANSWER, END, QUESTION, TOOLS, TWO_CALLS, GatedEngine, new_chat, without_info
 from tests.templates import families
 
 CALL = '<think>Hm.</think><tool_call>{"name":"add","arguments":{"b":2,  "a":1}}</tool_call>'
@@ -42,7 +44,7 @@ def extends(record, earlier):
 def played(scenario, responses, tokenizer=None):
     async def run():
         await scenario(chat := new_chat(GatedEngine(responses, tokenizer)))
-        return chat._records
+        return chat._episodes()[0].records
 
     return asyncio.run(run())
 
@@ -123,7 +125,7 @@ def test_a_client_that_keeps_the_history_gives_the_tokens_of_send(name):
         assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == {"text": "7", "count": 7}
         await chat.complete([*QUESTION, message, result_of(message)], tools)
 
-    assert played(by_complete, responses, tokenizer) == played(by_send, responses, tokenizer)
+    assert without_info(played(by_complete, responses, tokenizer)) == played(by_send, responses, tokenizer)
 
 
 @pytest.mark.parametrize(
@@ -147,6 +149,29 @@ def test_other_tools_or_an_edited_response_start_a_new_branch():
     records = played(scenario, [TWO_CALLS + END, ANSWER + END])
     assert list(map(parent_turn, records)) == [None, None, None, 0]
     assert "probe_tool" in families.chat_tokenizer("qwen3").decode(records[1].tokens)
+
+
+def test_the_tool_calls_view_has_an_agents_calls_with_their_results(tmp_path):
+    async def scenario(chat):
+        history = [*QUESTION, message := await chat.complete(QUESTION, TOOLS)]
+        for call, result in zip(reversed(message["tool_calls"]), ("3" * 300, "3"), strict=True):
+            history.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+        history += [message := await chat.complete(history, TOOLS), result_of(message, "No such tool.")]
+        await chat.complete([{"role": "system", "content": "You are another agent."}, *history], TOOLS)
+
+    records = played(scenario, [TWO_CALLS + END, CALL.replace("add", "sub") + END, "<tool_call>{oops" + END])
+    with open_buffer(f"sqlite:///{tmp_path}/book.db") as buffer:
+        buffer.put([Group(id="g", experiences=records)])
+    with contextlib.closing(sqlite3.connect(tmp_path / "book.db")) as db:
+        rows = db.execute(
+            "SELECT turn, name, result, error IS NOT NULL FROM tool_calls ORDER BY 1, position"
+        ).fetchall()
+    assert rows == [
+        (0, "add", "3", 0),
+        (0, "add", "3" * 200 + "…", 0),
+        (1, "sub", "No such tool.", 1),
+        (2, None, None, 1),
+    ]
 
 
 def test_responses_that_differ_only_in_their_reasoning_are_told_apart():

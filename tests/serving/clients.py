@@ -57,6 +57,14 @@ async def until(condition):
             await asyncio.sleep(0.005)
 
 
+def without_info(records):
+    """Return records as `send` makes them, which lists no tool calls."""
+    return [
+        record.replace(info={key: value for key, value in record.info.items() if key != "tool_calls"})
+        for record in records
+    ]
+
+
 def new_chat(engine, member=0, **config):
     config = Config(run_dir="unused", model={"path": "org/tiny", "max_response_tokens": 400}, **config)
     return Chat(engine, SamplingConfig.of(config, False), "t", "g", member)

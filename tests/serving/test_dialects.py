@@ -19,7 +19,18 @@ from rollbook.serving.backend import Completion
 from tests.explorer import stage
 from tests.policy import tiny_vlm
 from tests.serving import clients as loops
-from tests.serving.clients import ANSWER, END, QUESTION, TOOLS, TWO_CALLS, GatedEngine, connected, new_chat, until
+from tests.serving.clients import (
+    ANSWER,
+    END,
+    QUESTION,
+    TOOLS,
+    TWO_CALLS,
+    GatedEngine,
+    connected,
+    new_chat,
+    until,
+    without_info,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -59,7 +70,7 @@ def test_every_client_gives_the_tokens_that_a_workflow_would():
                 chat = new_chat(GatedEngine([TWO_CALLS + END, ANSWER + END]))
                 async with connected(chat) as clients:
                     assert await loop(clients, stream, strips) == "They are 3 and 30."
-                assert chat._records == reference._records, (loop.__name__, stream, strips)
+                assert without_info(chat._records) == reference._records, (loop.__name__, stream, strips)
                 assert chat.messages == reference.messages
 
     asyncio.run(run())
@@ -104,11 +115,13 @@ def test_what_claude_code_sends_makes_one_branch():
             )
             content = [{"type": "tool_reference", "tool_name": "subtract"}]
             results = [
-                {"type": "tool_result", "tool_use_id": use.id, "content": content} for use in message.content[2:]
+                {"type": "tool_result", "tool_use_id": use.id, "content": content, "is_error": True}
+                for use in message.content[2:]
             ]
             history += [{"role": "assistant", "content": message.content}, {"role": "user", "content": results}]
 
-    first, second = served(scenario, TWO_CALLS + END)._records
+    first, second = served(scenario, TWO_CALLS + END)._episodes()[0].records
+    assert [call["error"] for call in first.info["tool_calls"]] == ["subtract"] * 2
     assert (first.prompt, second.prompt) == ("Be brief.\n\nWell?\n\nIt is Monday.", "subtract\n\nsubtract")
 
 
