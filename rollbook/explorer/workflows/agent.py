@@ -18,7 +18,7 @@ from pydantic import Field
 from rollbook import plugins
 from rollbook.errors import MASK, ConfigError
 from rollbook.experience import Task
-from rollbook.explorer.chat import Chat, responses_of
+from rollbook.explorer.chat import Chat, prompts_of, responses_of
 from rollbook.explorer.episode import FINAL_RESPONSE
 from rollbook.explorer.workflows.one_turn import initial_messages
 from rollbook.media import MediaItem
@@ -31,6 +31,10 @@ from rollbook.utils.concurrency import in_thread
 MAX_OUTPUT_BYTES = 2**20  # Only the end of what an agent prints is kept.
 SHOWN_ERROR_CHARACTERS = 2000
 _NO_CALL = "got no response from the model at the base URL in its environment"
+_SHOWS_ANSWER = (
+    "the agent showed the model its whole standard input, which holds the task's answer. "
+    "Start it from a script that passes on only the prompt"
+)
 # These variables are credentials, or would send an SDK to its provider.
 _WITHHELD = re.compile(
     r"^(OPENAI|AZURE_OPENAI|ANTHROPIC|CLAUDE_CODE_USE)_|(^|_)(API)?KEY(_|$)|TOKEN(_|$)|SECRET|PASSWORD|CREDENTIAL",
@@ -55,6 +59,8 @@ class Agent(Options):
         async with chat.endpoint() as api:
             env = self._inherited_env() | api.env
             finished = await _run(self._resolved_command(env["PATH"]), env, task_json)
+        if task.answer is not None and any(task_json.decode().strip() in prompt for prompt in prompts_of(chat)):
+            raise RuntimeError(_SHOWS_ANSWER)
         responses = responses_of(chat)
         if finished.exit_code or not responses:
             problem = f"exited with code {finished.exit_code}" if finished.exit_code else _NO_CALL
@@ -121,9 +127,9 @@ async def _read_end(stream: asyncio.StreamReader) -> str:
 
 
 def _printed_last(output: str, responses: Sequence[str]) -> str:
-    """Return the model's response if the output ends with one, and otherwise the last line. That may be JSON text."""
-    if printed := [response for response in responses if f"\n{output}".endswith(f"\n{response}")]:
-        return max(printed, key=len)
+    """Return the last line, which may be JSON text. If the output ends with a response, return all of its lines."""
+    if printed := max(filter(output.endswith, responses), key=len, default=""):
+        return _last_line(output.removesuffix(printed)) + printed
     line = _last_line(output)
     with contextlib.suppress(ValueError):
         return str(json.loads(line)) if line.startswith('"') else line

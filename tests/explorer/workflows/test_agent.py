@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from rollbook import Task
-from rollbook.config import load_config
+from rollbook.config import Config, load_config
 from rollbook.errors import ConfigError
 from rollbook.explorer.workflows import agent
 from rollbook.utils import process_tree
@@ -60,7 +60,13 @@ def test_each_launch_is_one_episode_and_rewards_see_what_it_printed_last():
 
 @pytest.mark.parametrize(
     ("output", "response"),
-    [("log\nTwo\nlines.", "Two\nlines."), ("log\nNot Two\nlines.", "lines."), ('log\n"a\\nb"', "a\nb"), ('"a', '"a')],
+    [
+        ("log\nTwo\nlines.", "Two\nlines."),
+        ("log\nAnswer: Two\nlines.", "Answer: Two\nlines."),
+        ("Three\nlines.", "lines."),
+        ('log\n"a\\nb"', "a\nb"),
+        ('"a', '"a'),
+    ],
 )
 def test_the_last_output_may_have_several_lines(output, response):
     assert agent._printed_last(output, ["", "Two\nlines."]) == response
@@ -106,6 +112,24 @@ def test_an_agent_that_cannot_start_or_never_calls_the_model_is_reported():
     assert "got no response from the model" in launch("print(42)").failures[0].error
     with pytest.raises(ConfigError, match="'no-such-agent' is not an executable"):
         stage.play({"name": "agent", "command": ["no-such-agent"]}, ["Unused."])
+
+
+def test_an_agent_that_shows_the_model_the_answer_fails():
+    code = "task['messages'] = [{'role': 'user', 'content': json.dumps(task)}]; ask()"
+    [failure] = launch(code, task=Task(id="t", prompt="Well?", answer="42")).failures
+    assert "holds the task's answer" in failure.error
+
+
+def test_few_agents_run_at_once_unless_the_config_says_otherwise():
+    def concurrency(**explorer):
+        return Config(run_dir="unused", model={"path": "none"}, explorer=explorer).explorer.concurrency
+
+    workflow = {"name": "agent", "command": ["python"]}
+    assert (concurrency(), concurrency(workflow=workflow), concurrency(workflow=workflow, concurrency=256)) == (
+        256,
+        16,
+        256,
+    )
 
 
 def test_a_tasks_images_reach_the_agent_as_data_urls():
