@@ -2,7 +2,9 @@
 
 import asyncio
 import dataclasses
+import functools
 import json
+import logging
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,9 +19,12 @@ from rollbook.serving import anthropic, openai, responses
 from rollbook.serving.backend import Backend, Call, Completion, Refusal, ServedEpisode
 from rollbook.serving.dialect import Body, Event, parse
 
+log = logging.getLogger(__name__)
+
 MAX_BODY_BYTES = 32 * 2**20
 MAX_CALLS = 1024  # the calls that may be waiting or generating at once
 _MIN_SECRET_LENGTH = 20  # A shorter key may be a placeholder that is also an ordinary word.
+_UNSUPPORTED_CODES = ("unknown_parameter", "unsupported_parameter", "invalid_value")
 _BODIES: dict[str, type[Body]] = {
     "/v1/chat/completions": openai.ChatCompletionsBody,
     "/v1/responses": responses.ResponsesBody,
@@ -134,6 +139,8 @@ async def _error_response(request: Request, error: Exception) -> Response:
     elif isinstance(error, RollbookError):
         error = Refusal(str(error), 503)
     refusal = error if isinstance(error, Refusal) else Refusal(f"The server failed with {type(error).__name__}.", 500)
+    if refusal.code in _UNSUPPORTED_CODES:
+        _warn_once(str(refusal))
     dialect = anthropic if _speaks_anthropic(request) else openai
     response = _json_response(dialect.error_body(refusal), refusal.status)
     if refusal.status == 429:
@@ -141,6 +148,12 @@ async def _error_response(request: Request, error: Exception) -> Response:
     elif refusal.status < 500:  # The SDKs would otherwise retry a 409.
         response.headers["x-should-retry"] = "false"
     return response
+
+
+@functools.lru_cache(64)
+def _warn_once(problem: str) -> None:
+    """An agent may catch the error and carry on, and its low rewards would then have no visible cause."""
+    log.warning("An agent's request was refused: %r", problem)
 
 
 def _speaks_anthropic(request: Request) -> bool:

@@ -177,7 +177,8 @@ def test_a_truncated_response_says_so_and_ends_the_episode():
     asyncio.run(run())
 
 
-def test_what_is_unsupported_or_malformed_is_refused_in_the_apis_own_form(tmp_path):
+def test_what_is_unsupported_or_malformed_is_refused_in_the_apis_own_form(tmp_path, caplog):
+    app._warn_once.cache_clear()
     Image.new("RGB", (4, 4)).save(path := tmp_path / "private.png")
 
     def with_image(url):
@@ -213,7 +214,7 @@ def test_what_is_unsupported_or_malformed_is_refused_in_the_apis_own_form(tmp_pa
             await clients.openai.post("/chat/completions", cast_to=object, content=b"{")
         with pytest.raises(openai.NotFoundError, match="/v1/rewards"):
             await clients.openai.post("/rewards", cast_to=object, body={"id": chat.episode_id, "reward": 1})
-        assert engine.requests == []
+        assert engine.requests == [] and caplog.text.count("does not support n=2") == 1
 
     assert served(scenario)._records == []
 
