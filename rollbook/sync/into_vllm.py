@@ -21,7 +21,7 @@ from vllm.model_executor.model_loader import reload
 
 from rollbook.policy.pretrained import auto_model_class
 from rollbook.policy.state_dict import WeightLoadError, trainable_state_dict
-from rollbook.sync import VLLM_BACKEND, vllm_sampling
+from rollbook.sync import VLLM_BACKEND, rendezvous, vllm_sampling
 from rollbook.sync.lora_merge import AdapterMerger
 from rollbook.sync.weights import NamedTensors, WeightsRef
 
@@ -193,3 +193,4 @@ def _discard_expert_kernels(model: torch.nn.Module) -> None:
 
 WeightTransferEngineFactory.register_engine(VLLM_BACKEND, WeightTransferBackend)
 vllm_sampling.install()  # A worker imports this module before it measures how much memory sampling takes.
+rendezvous.survive_nccl_failures()  # It does so before it creates its process groups, too, also in a server.

@@ -16,9 +16,13 @@ from rollbook.sync import rendezvous
 from rollbook.sync.connections import Connection
 from rollbook.utils.background import in_background
 
-TIMEOUT_SECONDS = 60.0  # for the members to connect, and for one bucket
+TIMEOUT_SECONDS = float(rendezvous.NCCL_TIMEOUT_SECONDS)
 MAX_SIZE = 128  # torch starts a larger communicator from several ids, which the members would have to exchange.
 _ID_KEY = "0"  # where torch looks for the id of a process group's first communicator
+_GROUP_SETTINGS = {  # torch reads these when it constructs a process group, so they need not apply to any other.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # torch calls this mode CleanUpOnly.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",  # Freeing a failed group would otherwise wait 60 s for a debug dump.
+}
 
 
 def gpu_id(device: torch.device) -> str | None:
@@ -70,14 +74,14 @@ class NcclGroup:
 def _new_backend(store: distributed.Store, rank: int, size: int, peer_host: str) -> "distributed.ProcessGroupNCCL":
     """Create a process group that is only cleaned up when it fails. By default, torch would end the whole process."""
     rendezvous.prepare_nccl(peer_host)
-    os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", f"{TIMEOUT_SECONDS:.0f}")
     options = distributed.ProcessGroupNCCL.Options()
     options.config.blocking = 0  # A blocking communicator would wait forever for a member that dies as it connects.
     options._timeout = timedelta(seconds=2 * TIMEOUT_SECONDS)  # The deadline in `broadcast` comes first.
-    variable = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-    previous = os.environ.get(variable, "3")
-    os.environ[variable] = "2"  # torch calls this mode CleanUpOnly, and reads it in the constructor.
+    previous = {name: os.environ[name] for name in _GROUP_SETTINGS if name in os.environ}
+    os.environ.update(_GROUP_SETTINGS)
     try:
         return distributed.ProcessGroupNCCL(store, rank, size, options)
     finally:
-        os.environ[variable] = previous
+        for name in _GROUP_SETTINGS:
+            del os.environ[name]
+        os.environ.update(previous)

@@ -8,13 +8,19 @@ from torch.distributed import TCPStore
 
 from rollbook.errors import ConfigError
 
-# Without these, a failure in any NCCL group, such as an explorer's death, makes torch end the process minutes later.
-NCCL_SURVIVES_A_PEER = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+NCCL_TIMEOUT_SECONDS = 60  # for the members of a weight broadcast to connect, and for one bucket
+_NCCL_SURVIVES_A_PEER = {
+    # Without these two, a failure in any NCCL group, such as an explorer's death, ends the process minutes later.
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    # This limits only non-blocking communicators, but torch reads it once, in a process's first collective of any kind.
+    "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(NCCL_TIMEOUT_SECONDS),
+}
 
 
 def survive_nccl_failures() -> None:
     """Call this before creating the first process group, which is the one that watches all the others for failures."""
-    for name, value in NCCL_SURVIVES_A_PEER.items():
+    for name, value in _NCCL_SURVIVES_A_PEER.items():
         os.environ.setdefault(name, value)
 
 

@@ -6,6 +6,7 @@ import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest import mock
 
 import psutil
 import pytest
@@ -14,7 +15,7 @@ import torch
 from rollbook.errors import ConfigError
 from rollbook.policy.checksum import checksum
 from rollbook.policy.state_dict import WeightLoadError
-from rollbook.sync import buckets, connections, nccl_group, nccl_transport
+from rollbook.sync import buckets, connections, nccl_group, nccl_transport, rendezvous
 from rollbook.sync.connections import Connection
 from tests.project import forks, until
 from tests.sync.broadcasting import pretend_to_have_a_gpu, reference, sending
@@ -163,6 +164,17 @@ def test_each_trainer_makes_a_private_secret_unless_the_environment_has_one(tmp_
     monkeypatch.setenv(connections.SECRET_VARIABLE, "short")
     with pytest.raises(ConfigError, match="at least 16"):
         connections.create_secret(tmp_path)
+
+
+def test_the_deadline_for_connecting_is_set_before_any_group_and_other_settings_stay_with_their_group(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"})
+    rendezvous.survive_nccl_failures()
+    assert os.environ["TORCH_NCCL_NONBLOCKING_TIMEOUT"] == "60"
+    before = os.environ | {"NCCL_SOCKET_IFNAME": "lo"}
+    constructor = mock.Mock(side_effect=lambda *_: os.environ.copy())
+    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", constructor, raising=False)
+    assert nccl_group._new_backend(None, 0, 2, "127.0.0.1")["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "2"
+    assert os.environ == before
 
 
 def _worker_on_a_gpu(name, folder, pipe):

@@ -19,7 +19,6 @@ from rollbook.engines.vllm.engine import HF_FORMAT_ARGUMENTS, Outcomes, RequestR
 from rollbook.errors import ConfigError, EngineLost, suggest
 from rollbook.policy.loader import choose_device, compute_dtype
 from rollbook.sync import VLLM_BACKEND, VLLM_EXTENSION, colocation
-from rollbook.sync.rendezvous import NCCL_SURVIVES_A_PEER
 from rollbook.utils.concurrency import in_thread
 
 if TYPE_CHECKING:
@@ -31,7 +30,6 @@ _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",  # vLLM's workers listen for each other at this address.
     "GLOO_SOCKET_IFNAME": "lo",
-    **NCCL_SURVIVES_A_PEER,
     "VLLM_LOGGING_LEVEL": "WARNING",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # Forking is unsafe, because this process has threads.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # The CPU build then runs a single worker in the scheduler's process.
