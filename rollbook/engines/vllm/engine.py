@@ -23,6 +23,7 @@ from rollbook.errors import ConfigError, EngineLost
 from rollbook.policy.pretrained import load_text_config, load_tokenizer
 from rollbook.policy.state_dict import WeightLoadError
 from rollbook.sync import colocation
+from rollbook.sync.file_transport import WeightFiles
 from rollbook.sync.weights import WeightsRef
 from rollbook.utils.concurrency import in_thread, with_timeout
 
@@ -104,7 +105,7 @@ class VllmEngine(LanguageEngine):
         self._last_token_time = time.monotonic()
         self._colocated = colocation.is_colocated(config)
         self._every_step_publishes = config.sync.lockstep and config.sync.interval == 1
-        self._weights = WeightsRef(0)
+        self._weights, self._weight_files = WeightsRef(0), WeightFiles(config.run_dir)
         self._weights_are_discarded = False
         self._loading = asyncio.Lock()
         self._seeds_requests = True
@@ -175,12 +176,13 @@ class VllmEngine(LanguageEngine):
 
     async def sleep(self) -> None:
         """Discard the weights if the trainer is about to replace them, and they can be read again if it does not."""
-        is_on_disk = not (self._weights.address or self._weights.shared_in)
-        discards = self._every_step_publishes and is_on_disk
-        if discards and self._serving.is_set():
-            self._weights_are_discarded = True
-            self._serving.clear()
-        await self._control("going to sleep", (backend.sleep(2 if discards else 1) for backend in self._backends))
+        async with self._loading:  # The weights may still be loading for a request that has since been cancelled.
+            is_on_disk = not (self._weights.address or self._weights.shared_in)
+            discards = self._every_step_publishes and is_on_disk
+            if discards and self._serving.is_set():
+                self._weights_are_discarded = True
+                self._serving.clear()
+            await self._control("going to sleep", (backend.sleep(2 if discards else 1) for backend in self._backends))
 
     async def wake(self) -> None:
         await self._control("waking up", (backend.wake() for backend in self._backends))
@@ -221,7 +223,8 @@ class VllmEngine(LanguageEngine):
         async with self._loading:
             if self._weights_are_discarded:
                 try:
-                    await self._load(self._weights)
+                    with self._weight_files.reading(self.version):
+                        await self._load(self._weights)
                 except (WeightLoadError, EngineLost) as error:
                     self._report_lost(EngineLost(f"vLLM could not read version {self.version} again: {error}"))
 
