@@ -71,7 +71,8 @@ class Publisher:
         if method == "nccl":
             host = config.sync.host or os.environ.get("MASTER_ADDR", "127.0.0.1")
             secret = connections.create_secret(config.run_dir)
-            self._sender = nccl_transport.Sender(host, source.device, secret, colocation.share_a_gpu(config))
+            shares_gpu = colocation.share_a_gpu(config) or colocation.is_colocated(config)
+            self._sender = nccl_transport.Sender(host, source.device, secret, shares_gpu)
         elif method == "cuda_ipc":
             staging_device = source.device if methods.needs_staging_copy(config) else None
             self._exporter = ipc_transport.Exporter(self._files.folder, staging_device)

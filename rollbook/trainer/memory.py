@@ -147,7 +147,8 @@ def budget_within(config: Config, dtype: torch.dtype, total: int) -> Budget:
         longest_response=longest_response,
         longest_sequence=config.model.max_model_len or longest_response + (config.model.max_prompt_tokens or 0),
         host=psutil.virtual_memory().total,
-        starts_beside_explorer=starting_bytes < (total - reserved) / 5,
+        # A starting vLLM engine would count the trainer's allocations as its own.
+        starts_beside_explorer=methods.runs_torch_engine(config) and starting_bytes < (total - reserved) / 5,
         reference_size=reference_size,
     )
     plan_memory(footprint, budget, config.trainer)  # This raises if even the weights do not fit.

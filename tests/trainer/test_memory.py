@@ -42,6 +42,13 @@ def plan(tmp_path, monkeypatch):
     return make
 
 
+@pytest.mark.parametrize("engine", ["torch", "vllm"])
+def test_the_trainer_does_not_load_while_vllm_measures_the_gpus_memory(tmp_path, engine):
+    transformers.AutoConfig.for_model(**SHAPES["qwen2.5-1.5b"]).save_pretrained(tmp_path)
+    config = Config(run_dir="unused", model={"path": str(tmp_path)}, explorer={"engine": engine})
+    assert memory.budget_within(config, torch.bfloat16, H100).starts_beside_explorer == (engine == "torch")
+
+
 def test_a_small_model_on_a_large_gpu_gives_up_nothing(plan):
     memory_plan = plan("qwen2.5-1.5b", H100)
     assert (memory_plan.micro_batch_tokens, memory_plan.offload_optimizer) == (8192, False)
