@@ -90,9 +90,14 @@ class LocalBackend:
         else:
             master = "127.0.0.1", free_port("127.0.0.1")
             environments = [torchrun_variables(rank, launcher.ranks, rank, master) for rank in range(launcher.ranks)]
+        common = {}
         if threads := (launcher.explorer if role == "explorer" else launcher.trainer).threads:
-            environments = [variables | {"OMP_NUM_THREADS": str(threads)} for variables in environments]
-        processes = [self._start_process(role, worker_id, self._config, variables) for variables in environments]
+            common["OMP_NUM_THREADS"] = str(threads)
+        if not self._config.sync.host:  # No other machine takes part, and NCCL would listen on an outside interface.
+            common["NCCL_SOCKET_IFNAME"] = os.environ.get("NCCL_SOCKET_IFNAME", "lo")
+        processes = [
+            self._start_process(role, worker_id, self._config, variables | common) for variables in environments
+        ]
         log.info("Started the %s as process %s", role, ", ".join(str(process.pid) for process in processes))
         return processes
 

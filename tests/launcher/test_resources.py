@@ -50,6 +50,13 @@ def test_explorers_keep_off_the_gpus_that_the_trainer_reserves():
         local.LocalBackend(config(launcher={"explorer": {"gpus": 1}}, explorer=TWO_WAY))
 
 
+@pytest.mark.parametrize("role", ["explorer", "trainer"])
+def test_nccl_stays_on_loopback_unless_weights_go_to_other_machines(role, monkeypatch):
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
+    assert variables(config(), role)["NCCL_SOCKET_IFNAME"] == "lo"
+    assert "NCCL_SOCKET_IFNAME" not in variables(config(sync={"host": "head"}), role)
+
+
 def test_an_engine_is_colocated_if_any_of_its_gpus_is_the_trainers():
     assert colocation.is_colocated(config(explorer=TWO_WAY, trainer={"device": "cuda:1"}))
     assert not colocation.is_colocated(config(explorer=TWO_WAY, trainer={"device": "cuda:2"}))
