@@ -8,6 +8,7 @@ which gets its name once all of it is on disk. torch.distributed.checkpoint is n
 import contextlib
 import json
 import logging
+import os
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -194,7 +195,13 @@ def _host_can_hold(files: dict[str, Tensors], dist: DistContext) -> bool:
 
 
 def _write_files(files: Mapping[str, Tensors], folder: Path, rank: int) -> RankChecksums:
-    return {kind: write_tensors(tensors, _shard_path(folder, kind, rank)) for kind, tensors in files.items()}
+    checksums = {}
+    for kind, tensors in files.items():
+        path = _shard_path(folder, kind, rank)
+        checksums[kind] = write_tensors(tensors, path)
+        with path.open("rb") as file:  # On a shared file system, rank 0 cannot flush what another machine has written.
+            os.fsync(file.fileno())
+    return checksums
 
 
 def _collect_checksums(outcome: Future[RankChecksums], dist: DistContext) -> list[RankChecksums]:
