@@ -23,6 +23,7 @@ explorer_nodes=$(IFS=,; echo "${nodes[*]:4}")
 MASTER_ADDR=$(hostname -I | cut -d' ' -f1)  # This script runs on the first node, which hosts rank 0.
 
 # Each explorer takes two of its node's GPUs. One that crashes starts again, unless its config was rejected (code 2).
+# If all of them give up, the job ends, because the trainer would wait for them until the time limit.
 srun --nodes=4 --nodelist="$explorer_nodes" --ntasks-per-node=4 --cpus-per-task=$((SLURM_CPUS_ON_NODE / 4)) \
   --kill-on-bad-exit=0 --wait=0 bash -c '
     export CUDA_VISIBLE_DEVICES=$((2 * SLURM_LOCALID)),$((2 * SLURM_LOCALID + 1))
@@ -30,7 +31,7 @@ srun --nodes=4 --nodelist="$explorer_nodes" --ntasks-per-node=4 --cpus-per-task=
       rollbook explore "$@" && exit
       [ $? = 2 ] && exit 2
     done
-    exit 1' explorer "${settings[@]}" &
+    exit 1' explorer "${settings[@]}" || scancel "$SLURM_JOB_ID" &
 
 # If a rank fails, the job ends. The buffer and the checkpoints hold everything that the next job needs.
 srun --nodes=4 --nodelist="$trainer_nodes" --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" \
