@@ -3,11 +3,14 @@
 import contextlib
 import hashlib
 import itertools
+import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+from rollbook.data import readers
 from rollbook.data.columns import normalize_name
-from rollbook.data.dataset import TaskDataset, column_value
+from rollbook.data.dataset import DETECTION_ROWS, TaskDataset, column_value
+from rollbook.data.delimited import DecimalCommas
 from rollbook.errors import ConfigError
 from rollbook.experience import MAX_GROUP_RECORDS, Group, Task, require_finite
 
@@ -26,17 +29,27 @@ class EpisodeRow:
 
 
 def group_rows(dataset: TaskDataset) -> list[list[EpisodeRow]]:
-    """Return the rows of each group. Preference pairs, and rows of a dataset without `reward`, are a group each."""
+    """Return the rows of each group. Preference pairs, and rows that cannot be given a reward, are a group each."""
     first = dataset[0]
-    columns = set(map(normalize_name, [*first.row, *first.with_nulls]))
-    if first.answer or not columns & {"reward", "episode_id"}:
+    columns = {re.sub(r"[ -]", "_", normalize_name(column)): column for column in (*first.row, *first.with_nulls)}
+    if first.answer or not columns.keys() & {"reward", "episode_id"}:
         return [[EpisodeRow(index)] for index in range(len(dataset))]
+
+    def cell(task: Task, name: str) -> object:
+        return column_value(task.row, columns.get(name, name))
+
+    first_rewards = (cell(task, "reward") for task in itertools.islice(dataset, DETECTION_ROWS))
+    decimal_commas = DecimalCommas.detect(readers.delimiter_of(dataset.settings.path, ["reward"]), first_rewards)
     groups: dict[object, list[EpisodeRow]] = defaultdict(list)
     episode_ids: set[str] = set()
     for index, task in enumerate(dataset):
-        members = groups[_group_key(task) if "reward" in columns else index]
+        if (group_id := cell(task, "group_id")) is not None:
+            members = groups[str(group_id)]
+        else:
+            members = groups[_prompt_hash(task) if "reward" in columns else index]
         try:
-            members.append(EpisodeRow(index, _reward(task), _new_episode_id(task, episode_ids)))
+            reward = _reward(cell(task, "reward"), decimal_commas)
+            members.append(EpisodeRow(index, reward, _new_episode_id(cell(task, "episode_id"), episode_ids)))
             if len(members) > MAX_GROUP_RECORDS:
                 raise ValueError(f"its group has over {MAX_GROUP_RECORDS:,} rows. Split it with a group_id column")
         except ValueError as error:
@@ -44,16 +57,15 @@ def group_rows(dataset: TaskDataset) -> list[list[EpisodeRow]]:
     return list(groups.values())
 
 
-def _reward(task: Task) -> float | None:
-    cell = column_value(task.row, "reward")
+def _reward(cell: object, decimal_commas: DecimalCommas | None) -> float | None:
     if isinstance(cell, str):  # CSV has only text.
         with contextlib.suppress(ValueError):
-            cell = float(cell)
+            cell = float(str(decimal_commas.convert(cell)) if decimal_commas else cell)
     return None if cell is None else require_finite("reward", cell)
 
 
-def _new_episode_id(task: Task, taken: set[str]) -> str | None:
-    if (cell := column_value(task.row, "episode_id")) is None:
+def _new_episode_id(cell: object, taken: set[str]) -> str | None:
+    if cell is None:
         return None
     if (episode_id := str(cell)) in taken:
         raise ValueError(f"an earlier row has the episode_id {episode_id!r:.80} too. A row is one whole episode")
@@ -61,10 +73,8 @@ def _new_episode_id(task: Task, taken: set[str]) -> str | None:
     return episode_id
 
 
-def _group_key(task: Task) -> str | bytes:
-    """Return the row's `group_id`, or else a hash of what comes before its first trained response."""
-    if (group_id := column_value(task.row, "group_id")) is not None:
-        return str(group_id)
+def _prompt_hash(task: Task) -> bytes:
+    """Return a hash of what comes before the row's first trained response."""
     prompt = itertools.takewhile(
         lambda message: message["role"] != "assistant" or message.get("weight") == 0, task.prompt
     )
