@@ -181,7 +181,6 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
-    project.forks.set_forkserver_preload([*project.PRELOADED, "rollbook.explorer.server"])
     with scratch() as folder, project.Project(folder, tiny.save(folder / "model")) as serving:
         counts = kill_under_traffic(serving, parser.parse_args().kills)
     print_table(("", "count"), [(name, f"{count:,}") for name, count in counts.items()])

@@ -23,6 +23,7 @@ PLUGINS = Path(__file__).with_name("plugins.py")
 PRELOADED = [
     "rollbook.launcher.worker_main",
     "rollbook.explorer.loop",
+    "rollbook.explorer.server",
     "rollbook.engines.torch.engine",
     "rollbook.trainer.loop",
     "rollbook.buffer.storages.file",

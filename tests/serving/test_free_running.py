@@ -163,7 +163,7 @@ def test_without_a_server_key_neither_an_episodes_key_nor_a_web_page_gives_rewar
         server.post("/rewards", "anything", id=episode["id"], reward=0)
 
 
-def test_unnamed_episodes_are_shuffled_once_a_steps_worth_is_rewarded(project):
+def test_unnamed_episodes_are_shuffled_once_a_steps_worth_is_rewarded_and_train_later(project):
     with Server(project, "explorer.group_size=4") as server:
         ids = [server.ask().id for _ in range(9)]
         for reward, completion_id in enumerate(ids[:7]):
@@ -175,6 +175,10 @@ def test_unnamed_episodes_are_shuffled_once_a_steps_worth_is_rewarded(project):
         assert sorted(rewards) == list(range(8)) and sorted(rewards[:4]) not in ([0, 1, 2, 3], [4, 5, 6, 7])
         assert column(server, "SELECT count(*) FROM experiences GROUP BY group_id") == [4, 4]
         assert column(server, "SELECT id FROM pending_calls") == ids[8:]
+    # A trainer whose config does not say that the run was served still trains on all of it.
+    settings = [setting for setting in server.overrides if not setting.startswith("serve.")]
+    project.finish(project.start("train", *settings, "tasks.path=null", "trainer.groups_per_step=1"))
+    assert column(project, "SELECT count(*) FROM training_log GROUP BY step") == [4, 4]
 
 
 def test_an_operator_drops_a_side_call_and_a_truncated_episode_that_could_train_awaits_its_reward(project):
