@@ -11,7 +11,7 @@ from rollbook import plugins
 from rollbook.config import Config
 from rollbook.data import sft
 from rollbook.data.dataset import WORKFLOWS_WITH_PROMPT, TaskDataset
-from rollbook.data.task_sampler import RunDatasets
+from rollbook.data.task_sampler import DatasetLoader, read_datasets_for
 from rollbook.errors import ConfigError
 from rollbook.experience import Experience, Task
 from rollbook.explorer import token_history
@@ -39,7 +39,8 @@ def check(config: Config) -> Iterator[str]:
 
 
 def _report_lines(config: Config) -> Iterator[str]:
-    datasets = [(dataset, config.purpose == "rollouts") for dataset in RunDatasets.read(config)]
+    run_datasets = read_datasets_for("explorer", config, DatasetLoader()) or ()
+    datasets = [(dataset, config.purpose == "rollouts") for dataset in run_datasets]
     if config.trainer.expert:
         datasets.append((TaskDataset(config.trainer.expert.as_set(), "sft"), False))
     tokenizer, max_tokens = pretrained.load_tokenizer(config.model)
