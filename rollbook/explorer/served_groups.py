@@ -15,6 +15,7 @@ from rollbook.config import Config
 from rollbook.coordinator.workers import Worker
 from rollbook.errors import StorageError
 from rollbook.experience import MAX_GROUP_RECORDS, Experience, Group
+from rollbook.explorer.agent_tool_calls import with_tool_results
 from rollbook.explorer.served_calls import unpack_calls
 from rollbook.operators.operator import Job, OperatorError, Tokenize
 from rollbook.operators.pipeline import Filtered, Pipeline
@@ -92,11 +93,10 @@ class Grouper:
         reward = episode.reward
         if is_rewarded and any(call.record.truncate_status for call in calls):
             reward = self._config.explorer.truncated_reward
+        records = with_tool_results([call.record for call in calls], calls)
         return [
-            call.record.replace(
-                reward=reward, task_id=episode.task_id, info=call.record.info | {"completion_id": call.id}
-            )
-            for call in calls
+            record.replace(reward=reward, task_id=episode.task_id, info=record.info | {"completion_id": call.id})
+            for call, record in zip(calls, records, strict=True)
         ]
 
     async def _filter_and_store(self, deal: _Deal) -> None:
