@@ -18,6 +18,7 @@ from rollbook.config import Config
 from rollbook.utils import file_locks
 from rollbook.utils.polling import Poller
 
+VLLM_SHARE = 0.5  # By default, vLLM takes this fraction of a GPU that it shares with the trainer.
 _GPU_LOCK = ".turn.lock"
 _REQUEST_LOCK = ".asking.lock"
 _POLL_SPEEDUP = 5  # Locks are polled this much more often than the buffer, since a try takes only microseconds.
@@ -50,6 +51,16 @@ def share_a_gpu(config: Config) -> bool:
     explorer_gpu, rank0_gpu = (int(device.partition(":")[2] or 0) for device in devices)
     overlaps = explorer_gpu < rank0_gpu + launcher.ranks and rank0_gpu < explorer_gpu + config.explorer.engine_gpus()
     return overlaps and torch.cuda.device_count() > 0
+
+
+def vllm_share_beside_trainer(config: Config) -> float:
+    """Return the fraction of the trainer's GPU that the explorers' vLLM engines take together while they are awake."""
+    name, options = plugins.split("engine", config.explorer.engine)
+    if name != "vllm" or config.purpose != "rollouts" or not share_a_gpu(config):
+        return 0.0
+    launcher = config.launcher
+    share = options.get("gpu_memory_utilization") or 0.9 * launcher.explorer.gpus
+    return float(share) * launcher.explorers if share else VLLM_SHARE
 
 
 def changing_gpu_memory(config: Config) -> AbstractContextManager[object]:

@@ -81,6 +81,7 @@ class Budget:
     longest_response: int
     longest_sequence: int = 0  # including the prompt, if the config limits its length
     host: float = math.inf  # the host's memory
+    between_steps: float = math.inf  # what a colocated vLLM engine, which takes a fixed share, leaves when it is awake
     starts_beside_explorer: bool = False  # whether the trainer is small enough to load while the explorer works
     reference_size: int = 0  # the number of parameters that a reference model or a teacher adds
 
@@ -133,9 +134,13 @@ def budget_within(config: Config, dtype: torch.dtype, total: int) -> Budget:
     reference_size = reference_parameters(config, model)
     reserved = PROCESS_BYTES
     if config.purpose == "rollouts" and colocation.share_a_gpu(config):
-        engine_weights = count_parameters(model) * dtype.itemsize if methods.runs_torch_engine(config) else 0
-        engine_cache = 0 if colocation.is_colocated(config) else int(devices.CONCURRENT_ENGINE_SHARE * total)
-        reserved += config.launcher.explorers * (PROCESS_BYTES + engine_weights + engine_cache)
+        reserved += config.launcher.explorers * PROCESS_BYTES
+        if methods.runs_torch_engine(config):
+            engine_cache = 0 if colocation.is_colocated(config) else int(devices.CONCURRENT_ENGINE_SHARE * total)
+            reserved += config.launcher.explorers * (count_parameters(model) * dtype.itemsize + engine_cache)
+    vllm_bytes = int(total * colocation.vllm_share_beside_trainer(config))
+    if not colocation.is_colocated(config):
+        reserved += vllm_bytes
     staging = trained * dtype.itemsize if methods.needs_staging_copy(config) else 0
     longest_response = min(config.model.max_response_tokens, config.model.max_model_len or 2**31)
     footprint = Footprint.of(model, dtype, reference_size)
@@ -147,6 +152,7 @@ def budget_within(config: Config, dtype: torch.dtype, total: int) -> Budget:
         longest_response=longest_response,
         longest_sequence=config.model.max_model_len or longest_response + (config.model.max_prompt_tokens or 0),
         host=psutil.virtual_memory().total,
+        between_steps=total - reserved - staging - vllm_bytes if colocation.is_colocated(config) else math.inf,
         # A starting vLLM engine would count the trainer's allocations as its own.
         starts_beside_explorer=methods.runs_torch_engine(config) and starting_bytes < (total - reserved) / 5,
         reference_size=reference_size,
@@ -162,10 +168,12 @@ def plan_memory(footprint: Footprint, budget: Budget, config: TrainerConfig) -> 
     spare: float = budget.available - footprint.weight_bytes - TRANSIENT_BYTES - 4 * footprint.largest
     min_fixed_bytes = footprint.checkpointed_fixed_activations if may_checkpoint else footprint.fixed_activations
     spare -= min_fixed_bytes
+    resident_spare = budget.between_steps - (footprint.weight_bytes - 4 * footprint.trained)  # Gradients are freed.
     offload = config.offload_optimizer
     if offload is None:
         comfortable_tokens = max(DEFAULT_MICRO_BATCH, 2 * budget.longest_response, budget.longest_sequence)
         is_tight = spare - footprint.moment_bytes < comfortable_tokens * min_token_bytes
+        is_tight = is_tight or footprint.moment_bytes > resident_spare
         offload = is_tight and footprint.is_full_finetune  # The moments of LoRA adapters are too small to matter.
     if offload and footprint.moment_bytes > budget.host:
         raise ConfigError(
@@ -175,6 +183,11 @@ def plan_memory(footprint: Footprint, budget: Budget, config: TrainerConfig) -> 
     spare -= 8 * footprint.largest if offload else footprint.moment_bytes
     if (response_bytes := budget.longest_response * min_token_bytes) > spare:
         raise _does_not_fit(footprint, budget, config, budget.available - spare + response_bytes, offload)
+    if (excess := (0 if offload else footprint.moment_bytes) - resident_spare) > 0:
+        raise ConfigError(
+            f"Between steps, the trainer keeps {gigabytes(excess)} more on the GPU than vLLM leaves it. Lower "
+            "explorer.engine.gpu_memory_utilization, or train adapters with `model.lora: {}`."
+        )
 
     plain_spare = max(0, spare + min_fixed_bytes - footprint.fixed_activations)
     plain_tokens = int(plain_spare / max(1, footprint.activations))

@@ -67,7 +67,9 @@ def options(model, prefix):
         inner = next((kind for kind in kinds if inspect.isclass(kind) and issubclass(kind, BaseModel)), None)
         if inner is not field.annotation:
             yield f"{prefix}{name} " + (
-                "is required" if field.is_required() else f"= {json.dumps(field.default, default=str)}"
+                "is required"
+                if field.is_required()
+                else f"= {json.dumps(field.get_default(call_default_factory=True), default=str)}"
             )
         yield from (f"{prefix}{name} may be {kind}" for kind in kinds if isinstance(kind, str))
         if inner:

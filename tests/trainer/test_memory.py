@@ -49,6 +49,17 @@ def test_the_trainer_does_not_load_while_vllm_measures_the_gpus_memory(tmp_path,
     assert memory.budget_within(config, torch.bfloat16, H100).starts_beside_explorer == (engine == "torch")
 
 
+def test_the_trainer_leaves_vllm_its_share_of_the_gpu(plan):
+    def beside_vllm(share, **sections):
+        engine = {"name": "vllm", "gpu_memory_utilization": share}
+        return plan("qwen2.5-1.5b", H100, explorer={"engine": engine}, **sections)
+
+    assert [beside_vllm(share).offload_optimizer for share in (None, 0.8)] == [False, True]
+    assert beside_vllm(None, sync={"max_staleness": 1}).checkpoint_above < beside_vllm(None).checkpoint_above
+    with pytest.raises(ConfigError, match="more on the GPU than vLLM leaves it"):
+        beside_vllm(0.9)
+
+
 def test_a_small_model_on_a_large_gpu_gives_up_nothing(plan):
     memory_plan = plan("qwen2.5-1.5b", H100)
     assert (memory_plan.micro_batch_tokens, memory_plan.offload_optimizer) == (8192, False)

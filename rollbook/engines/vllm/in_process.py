@@ -147,5 +147,5 @@ def _memory_share(config: Config) -> float | None:
         return 0.9 * launcher.explorer.gpus
     engines = 1 if launcher.explorer.gpus else launcher.explorers
     if colocation.share_a_gpu(config) or colocation.is_colocated(config):
-        return 0.5 / engines
+        return colocation.VLLM_SHARE / engines
     return 0.9 / engines if engines > 1 else None
