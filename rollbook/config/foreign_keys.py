@@ -125,6 +125,12 @@ _BY_WHOLE_KEY = {theirs: ours for keys in SAME_MEANING.values() for theirs, ours
 _BY_LAST_PART = {theirs.rpartition(".")[2]: ours for theirs, ours in _BY_WHOLE_KEY.items() if ".val_" not in theirs}
 _BY_LAST_PART |= {name: ours for ours, names in _OTHER_NAMES.items() for name in names.split()}
 del _BY_LAST_PART["path"], _BY_LAST_PART["shuffle"]  # Other sections have these names too, with other meanings.
+_FOR_EVALUATION = {
+    "explorer.group_size": "evaluation.samples",
+    "explorer.reward": "evaluation.reward",
+    "model.max_response_tokens": "evaluation.max_response_tokens",
+    "tasks.path": "tasks.eval_path",
+}
 
 _SECTIONS_OF = {  # Rollbook has none of these top-level keys.
     "verl": {"actor_rollout_ref", "reward_model", "custom_reward_function"},
@@ -140,7 +146,7 @@ def our_key(key: str, value: object) -> str | None:
             return ours
         for part in reversed(dotted_key.split(".")[key.count(".") :]):
             if (ours := _BY_LAST_PART.get(part)) and ours != key:
-                return ours
+                return _FOR_EVALUATION.get(ours, ours) if key.startswith("evaluation.") else ours
     return None
 
 

@@ -105,6 +105,15 @@ def comparable_since(db: Database) -> int:
     return comparable_starts(db)[-1]
 
 
+def comparison_warnings(db: Database, evaluated_steps: Sequence[int]) -> list[str]:
+    """Return a sentence if the first and the last of these evaluations measure different things."""
+    if not evaluated_steps or not any(
+        min(evaluated_steps) < start <= max(evaluated_steps) for start in comparable_starts(db)
+    ):
+        return []
+    return ["These evaluations cannot be compared, because a setting that they depend on changed between them."]
+
+
 def apply(
     db: Database,
     settings_by_role: Mapping[str, Settings],

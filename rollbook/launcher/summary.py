@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rollbook.buffer.storages.base import Storage
 from rollbook.config import Config
-from rollbook.coordinator import batches, best_evaluation, run_state
+from rollbook.coordinator import batches, best_evaluation, run_state, setting_changes
 from rollbook.explorer.evaluation_metrics import describe_metrics
 from rollbook.trainer.early_stopping import keeps_best
 from rollbook.trainer.model_card import write_model_card
@@ -79,3 +79,4 @@ def _evaluation_lines(config: Config, storage: Storage) -> Iterator[str]:
                 if f"{prefix}/judged" in metrics:
                     yield f"  {prefix}/reward: {describe_metrics(metrics, prefix)}"
         yield from (f"  {name}: {value:.3f}" for name, value in metrics.items() if not _STANDARD_METRIC.search(name))
+    yield from storage.read(setting_changes.comparison_warnings, list(by_step))

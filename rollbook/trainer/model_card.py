@@ -88,6 +88,7 @@ def _results(storage: Storage, step: int) -> Iterator[str]:
     for name in names:
         yield _table_row(name, *("" if metrics.get(name) is None else f"{metrics[name]:.4g}" for metrics in columns))
     yield "\n`eval/` metrics are of the held-out tasks, and the others are of that step's training batch.\n"
+    yield from (f"{warning}\n" for warning in storage.read(setting_changes.comparison_warnings, evaluated_steps))
 
 
 def _evaluated_steps(db: Database, last_step: int) -> list[int]:

@@ -37,6 +37,7 @@ def file(tmp_path):
         ("buffer.batch_size", "trainer.groups_per_step"),
         ("model.model_path", "model.path"),
         ("explorer.rollout_model.tensor_parallel_size", "explorer.engine.tensor_parallel_size"),
+        ("evaluation.max_tokens", "evaluation.max_response_tokens"),
         ("trainer.stpes", "trainer.steps"),
     ],
 )

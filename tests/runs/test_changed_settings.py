@@ -61,6 +61,7 @@ def test_the_new_values_take_effect_and_are_shown(changed, rollbook):
     assert "| 3 | trainer.learning_rate | 0.001 | 0.003 |" in card
     assert f"| eval/reward | {changed.metric('eval/reward')[0]:.4g} | {changed.metric('eval/reward')[4]:.4g} |" in card
     assert str(changed.folder) not in card
+    assert "cannot be compared" in card and "cannot be compared" in changed.output()  # The temperature changed.
 
 
 def test_save_redoes_any_step_and_leaves_the_run_alone(changed, rollbook, tmp_path):
