@@ -58,6 +58,7 @@ def from_schema(schema: object, function: Callable[..., object], hidden: set[str
     if not isinstance(definition, Mapping) or not isinstance(name := definition.get("name"), str) or not name:
         raise ConfigError(f"A tool's schema needs a name, a description and parameters, but it is {schema!r:.80}.")
     parameter_keys = [key for key in ("parameters", "input_schema", "inputSchema") if key in definition]
+    parameters: dict[str, Any]
     parameters = definition[parameter_keys[0]] if parameter_keys else {"type": "object", "properties": {}}
     try:
         jsonschema.Draft202012Validator.check_schema(parameters)
