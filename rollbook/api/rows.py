@@ -16,12 +16,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from rollbook.data.readers import ArrowRow
+from rollbook.data.readers import WITH_NULLS_KEY, arrow_rows
 from rollbook.errors import ConfigError
 
 # A file's path under one of these keys is made absolute, since the reader would resolve it from the file's folder.
 _MEDIA_KEYS = ("image", "images", "video", "videos")
 _PART_KEYS = ("path", "url", "image_url")
+_DATA_SUFFIXES = (".jsonl", ".json", ".parquet", ".csv", ".tsv", ".gz")
 
 
 def write_rows(key: str, tasks: object, path: Path) -> None:
@@ -31,6 +32,8 @@ def write_rows(key: str, tasks: object, path: Path) -> None:
         for number, row in enumerate(_rows_of(key, tasks), 1):
             if not isinstance(row, Mapping | str):
                 raise ConfigError(f"Row {number} of {key} must be a dictionary or a prompt, not {row!r:.60}.")
+            if isinstance(row, str) and row.endswith(_DATA_SUFFIXES) and os.path.isfile(row):
+                raise ConfigError(f"{key} lists the file {row} as a prompt. For several files, use tasks.sources.")
             try:
                 file.write(json.dumps(_as_json({"prompt": row} if isinstance(row, str) else row)) + "\n")
             except TypeError as error:
@@ -61,9 +64,11 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 
 
 def _arrow_rows(batches: Iterable[Any]) -> Iterator[dict[str, object]]:
-    """Remove the nulls with which Arrow fills out nested fields. A null column stays, since a reward may take it."""
+    """Yield the rows as a Parquet file would give them: Arrow's nested nulls reach only a reward written for TRL."""
     for batch in batches:
-        yield from (dict.fromkeys(row) | ArrowRow(row) for row in batch.to_pylist())
+        for row in arrow_rows(batch):
+            nested = {name: cell for name, cell in row.with_nulls.items() if cell is not None}
+            yield dict.fromkeys(batch.schema.names) | row | ({WITH_NULLS_KEY: nested} if nested else {})
 
 
 def _as_json(value: object, is_media: bool = False) -> object:

@@ -9,10 +9,10 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import TYPE_CHECKING, Any, BinaryIO, TextIO
 
 from rollbook import plugins
 from rollbook.data import MAX_ROW_CHARACTERS, BadLine, Row, delimited
@@ -20,6 +20,12 @@ from rollbook.data.columns import STANDARD_NAMES, normalize_name
 from rollbook.errors import ConfigError, describe_failure, import_extra, suggest
 from rollbook.experience import as_json
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+WITH_NULLS_KEY = (
+    "__with_nulls__"  # Under this key, a row that `rollbook.train` has written holds `ArrowRow.with_nulls`.
+)
 MAX_GENERATED_ROWS = 100_000_000
 JSON_CHUNK_CHARACTERS = 2**16
 PROGRESS_BYTES = 2**23  # Reading a file of this size, or an eighth of it if compressed, shows a progress bar.
@@ -46,8 +52,8 @@ def read_rows(source: Source, configured_columns: Collection[str] = ()) -> Locat
         rows = read_csv(source, _header_names(configured_columns), strip_spaces=True)
         return ((location, {name: cell for name, cell in row.items() if name or cell}) for location, row in rows)
     if _format_suffix(source) == ".parquet":
-        return _limit_row_size(source, ((location, ArrowRow(row)) for location, row in read_parquet(source)))
-    return read_json(source)
+        return _limit_row_size(source, read_parquet(source, arrow_rows))
+    return ((location, ArrowRow.restore(row) if WITH_NULLS_KEY in row else row) for location, row in read_json(source))
 
 
 def source_name(source: Source) -> str:
@@ -88,7 +94,7 @@ def huggingface(path: str, subset: str | None = None, split: str = "train") -> I
             raise ConfigError(f"{path} has no split '{split}'. {suggest(split, dataset)} {how_to_choose}")
         dataset = dataset[split]
     for table in dataset.with_format("arrow").iter(256):  # The Arrow format leaves images as undecoded bytes.
-        yield from map(ArrowRow, table.to_pylist())
+        yield from arrow_rows(table)
 
 
 def read_csv(path: Path, header_names: Collection[str], strip_spaces: bool) -> LocatedRows:
@@ -97,7 +103,7 @@ def read_csv(path: Path, header_names: Collection[str], strip_spaces: bool) -> L
             yield f"line {line}", row
 
 
-def read_parquet(path: Path) -> LocatedRows:
+def read_parquet(path: Path, to_rows: Callable[["pa.RecordBatch"], Iterable[Row]] | None = None) -> LocatedRows:
     import pyarrow as pa  # PyArrow is slow to import.
     import pyarrow.parquet as pq
 
@@ -107,7 +113,7 @@ def read_parquet(path: Path) -> LocatedRows:
             for batch in file.iter_batches(batch_size=64, use_threads=False):
                 # Large rows are converted one at a time, because Python's lists take many times the memory of Arrow's.
                 for piece in pa.Table.from_batches([batch]).to_batches(1 if batch.nbytes > 2**20 else None):
-                    for row in piece.to_pylist():
+                    for row in to_rows(piece) if to_rows else piece.to_pylist():
                         number += 1
                         yield f"row {number}", row
     except (pa.ArrowException, OSError) as error:
@@ -234,6 +240,34 @@ class ArrowRow(Row):
         if self != columns:
             original = _from_arrow(columns, keep_nulls=True)
             self.with_nulls = {name: cell for name, cell in original.items() if name not in self or cell != self[name]}
+
+    @classmethod
+    def restore(cls, written: Row) -> "ArrowRow":
+        row = cls({})
+        row.update(written)
+        row.with_nulls = row.pop(WITH_NULLS_KEY)
+        return row
+
+
+def arrow_rows(table: "pa.Table | pa.RecordBatch") -> Iterator[ArrowRow]:
+    """Yield a table's rows. Values of Arrow's JSON type, which a Hugging Face `Json` feature has, are decoded."""
+    json_fields = [field for field in table.schema if "extension<arrow.json>" in str(field.type)]
+    for row in map(ArrowRow, table.to_pylist()):
+        for field in json_fields:  # This comes second, because a null inside JSON is not one that Arrow has filled in.
+            for columns in (row, row.with_nulls):
+                if field.name in columns:
+                    columns[field.name] = _decode_json(columns[field.name], field.type)
+        yield row
+
+
+def _decode_json(value: Any, arrow_type: "pa.DataType") -> Any:
+    if isinstance(value, str) and getattr(arrow_type, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    if isinstance(value, dict):
+        return {key: _decode_json(item, arrow_type.field(key).type) for key, item in value.items()}
+    if isinstance(value, list) and hasattr(arrow_type, "value_type"):
+        return [_decode_json(item, arrow_type.value_type) for item in value]
+    return value
 
 
 def _from_arrow(value: Any, keep_nulls: bool) -> Any:
