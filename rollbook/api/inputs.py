@@ -18,9 +18,9 @@ import numpy as np
 from rollbook import plugins
 from rollbook.api.objects import PLUGIN_FILE, ObjectTable
 from rollbook.api.rows import write_rows
-from rollbook.config import Config, run_folder
+from rollbook.config import Config, foreign_keys, run_folder
 from rollbook.config.schema import COMPONENTS
-from rollbook.errors import ConfigError
+from rollbook.errors import ConfigError, suggest
 from rollbook.plugins import Options
 
 FOLDER = "inputs"
@@ -60,12 +60,15 @@ class Inputs:
         plugin = self._write_folder(self._objects.write) / PLUGIN_FILE if self._objects else None
         return [(key, _with_plugin(value, plugin)) for key, value in converted]
 
-    def discard_if_unused(self) -> None:
-        """Delete the files that this call has added, unless the run has accepted them."""
+    def discard_if_unused(self, error_message: str) -> None:
+        """Delete the files that this call has added, unless the run has accepted them or the error names them.
+
+        An error may point to a row, or suggest a command that starts a new run from these files.
+        """
         config_file = self._run_dir / run_folder.CONFIG_FILE
         accepted = config_file.read_text("utf-8") if config_file.exists() else ""
         for folder in self._new_folders:
-            if folder.name not in accepted:
+            if folder.name not in accepted + error_message:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def _convert(self, key: str, value: object) -> object:
@@ -92,6 +95,10 @@ class Inputs:
                 f"The model must be a Hugging Face name or a folder, not a {type(value).__name__}, because other "
                 "processes load it. Write a loaded model and its tokenizer to a folder with `save_pretrained`."
             )
+        if (section := key.partition(".")[0]) not in Config.model_fields:
+            right_key = foreign_keys.our_key(section, None)
+            advice = f"Did you mean '{right_key}'?" if right_key else suggest(section, Config.model_fields)
+            raise ConfigError(f"Unknown key '{section}'. {advice}")
         if key not in COMPONENTS and key.rpartition(".")[2] not in _COMPONENT_OPTIONS:
             raise ConfigError(
                 f"{key} must be text, a number, a list or a dictionary, not {value!r:.60}. To give an object to a "

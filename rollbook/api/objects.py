@@ -4,33 +4,26 @@ The objects are pickled together, so that what they share stays shared. The pick
 importing the plugin file, which only a command that runs the components does.
 """
 
-import dis
 import functools
-import hashlib
-import io
 import pickle
 import re
-import types
-from collections.abc import Iterator
 from pathlib import Path
 
-import cloudpickle
-
 from rollbook import plugins
+from rollbook.api.pickling import Pickler, code_digest, unpicklable_variables
 from rollbook.api.process import user_import_path
 from rollbook.errors import ConfigError
+from rollbook.launcher.user_code import digest_file
 
 PLUGIN_FILE = "objects.py"
-_MAX_DEPTH = 4  # of the data that counts toward the digest
 
-# The digest is part of the file, so that a resume reports edited objects as it does an edited plugin.
-_PLUGIN_SOURCE = '''"""Written by rollbook.train. It loads the call's objects, whose code has digest {digest}."""
+_PLUGIN_SOURCE = f'''"""Written by rollbook.train. It loads the call's objects."""
 
 import os
 import pickle
 import sys
 
-with open(__file__.removeprefix(os.environ.get("{copies}", "")).removesuffix(".py") + ".pkl", "rb") as file:
+with open(__file__.removeprefix(os.environ.get("{plugins.COPIES}", "")).removesuffix(".py") + ".pkl", "rb") as file:
     sys.path[:0] = [folder for folder in pickle.load(file) if folder not in sys.path]
     globals().update(pickle.load(file))
 '''
@@ -60,79 +53,23 @@ class ObjectTable:
         return name
 
     def write(self, folder: Path) -> None:
-        with (folder / PLUGIN_FILE).with_suffix(".pkl").open("wb") as file:
-            pickle.dump(user_import_path(), file)
-            pickler = _DigestingPickler(file)
+        plugin = folder / PLUGIN_FILE
+        for name, value in self._objects.items():
             try:
-                pickler.dump(self._objects)
+                digest = code_digest(value)
             except Exception as error:  # An object's own `__reduce__` may raise anything.
-                raise ConfigError(self._explain(error)) from error
-        source = _PLUGIN_SOURCE.format(digest=pickler.digest(), copies=plugins.COPIES)
-        (folder / PLUGIN_FILE).write_text(source)
+                raise ConfigError(self._explain(name, error)) from error
+            digest_file(plugin, name).write_text(digest)
+        with plugin.with_suffix(".pkl").open("wb") as file:
+            pickle.dump(user_import_path(), file)
+            Pickler(file).dump(self._objects)
+        plugin.write_text(_PLUGIN_SOURCE)
 
-    def _explain(self, error: Exception) -> str:
-        name = next((name for name, value in self._objects.items() if not _can_pickle(value)), None)
-        subject = f"{name}, given for {self._keys[name]}," if name else "An object"
-        variables = _variables(self._objects[name]) if name else ()
-        culprits = [variable for variable, value in variables if not _can_pickle(value)]
-        cause = f" It uses `{culprits[0]}`." if culprits else ""
+    def _explain(self, name: str, error: Exception) -> str:
+        chain = ", which uses ".join(f"`{variable}`" for variable in unpicklable_variables(self._objects[name]))
+        cause = f" It uses {chain}." if chain else ""
         return (
-            f"{subject} cannot be sent to the run's processes: {error}.{cause} Create locks, files, clients and "
-            "connections where they are used, or in the `__init__` of a class, and pass the class itself."
+            f"{name}, given for {self._keys[name]}, cannot be sent to the run's processes: {error}.{cause} Create "
+            "locks, files, clients and connections where they are used, or in the `__init__` of a class, and pass the "
+            "class itself."
         )
-
-
-class _DigestingPickler(cloudpickle.Pickler):
-    """Also digests the code that it pickles. The pickle itself differs between two sessions that run the same code."""
-
-    def __init__(self, file: io.BufferedWriter) -> None:
-        super().__init__(file)
-        self._descriptions: set[str] = set()
-
-    def reducer_override(self, value: object) -> object:
-        if isinstance(value, types.CodeType):
-            constants = [constant for constant in value.co_consts if _is_constant(constant)]
-            self._descriptions.add(repr((value.co_name, value.co_code, value.co_names, constants)))
-        elif isinstance(value, types.FunctionType | functools.partial) or type(value).__module__ == "__main__":
-            self._descriptions.add(repr([variable for variable in _variables(value) if _is_constant(variable[1])]))
-        return super().reducer_override(value)
-
-    def digest(self) -> str:
-        return hashlib.sha256(ascii(sorted(self._descriptions)).encode()).hexdigest()[:12]
-
-
-def _variables(value: object) -> Iterator[tuple[str, object]]:
-    """Yield the names and the values of what an object carries: globals, closure, defaults, keywords or attributes."""
-    if isinstance(value, types.FunctionType):
-        code = value.__code__
-        yield from ((name, value.__globals__[name]) for name in _global_names(code) if name in value.__globals__)
-        for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
-            if cell != types.CellType():  # A cell is empty until its variable is assigned.
-                yield name, cell.cell_contents
-        yield from zip(reversed(code.co_varnames[: code.co_argcount]), reversed(value.__defaults__ or ()), strict=False)
-    elif isinstance(value, functools.partial):
-        yield from value.keywords.items()
-    elif not isinstance(value, type):
-        yield from getattr(value, "__dict__", {}).items()
-
-
-def _global_names(code: types.CodeType) -> list[str]:
-    nested = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    names = [instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == "LOAD_GLOBAL"]
-    return names + [name for inner in nested for name in _global_names(inner)]
-
-
-def _is_constant(value: object, depth: int = 0) -> bool:
-    """Return whether a value is plain data, whose `repr` is the same in every session."""
-    if isinstance(value, dict | list | tuple) and depth < _MAX_DEPTH:
-        items = value.items() if isinstance(value, dict) else value
-        return all(_is_constant(item, depth + 1) for item in items)
-    return value is None or isinstance(value, str | int | float)
-
-
-def _can_pickle(value: object) -> bool:
-    try:
-        cloudpickle.dumps(value)
-    except Exception:
-        return False
-    return True

@@ -20,7 +20,7 @@ from rollbook.config import Config, load_config
 _OUTPUT_FILE = "logs/output.log"
 _IDENTITY_FILE = "logs/.launcher"  # Through it, another process finds a launcher whose workers have not started yet.
 _ERROR = re.compile(r"^error: (.*?)(?=^\d\d:\d\d:\d\d |^error: |\Z)", re.MULTILINE | re.DOTALL)
-_FAILURE = re.compile(r"^\S+ launcher .*, so the run stops\.", re.MULTILINE)
+_FAILURE = re.compile(r"(?P<time>[\d:]{8}),\d+ \d+ ERROR (?P<message>.*, so the run stops\..*)")
 _TAIL_BYTES = 2**16
 _TAIL_LINES = 20
 
@@ -77,6 +77,15 @@ def launcher_pid(folder: Path) -> int | None:
     return pid if start and started and abs(start - started) <= 1.5 else None
 
 
+def launcher_failure(folder: Path) -> str | None:
+    """Return why the latest launcher has given up on a worker, whether `train` or `rollbook run` has started it."""
+    latest_launch = _tail(folder / "logs/launcher.log").rpartition("The run directory is")[2]
+    if not (failure := _FAILURE.search(latest_launch)):
+        return None
+    is_in_output = f"{failure['time']} launcher {failure['message']}" in _tail(folder / _OUTPUT_FILE)
+    return OutputReader(folder, from_start=True).cause_of_failure() if is_in_output else failure["message"]
+
+
 class OutputReader:
     """Reads the lines that the launcher and its workers print, as they appear."""
 
@@ -93,17 +102,17 @@ class OutputReader:
         self._position += len(whole_lines + line_end)
         return whole_lines.decode(errors="replace").split("\n") if line_end else []
 
-    def reports_failure(self) -> bool:
-        return bool(_FAILURE.search(self._tail()))
-
     def cause_of_failure(self) -> str:
         """Return the message of the error that ended the run, or else the last lines of its output."""
-        tail = self._tail()
+        tail = _tail(self._path)
         if errors := _ERROR.findall(tail):
             return "\n".join(dict.fromkeys(error.strip() for error in errors))
         return "\n".join([f"The run has failed. Its output, in {self._path}, ends:", *tail.splitlines()[-_TAIL_LINES:]])
 
-    def _tail(self) -> str:
-        with self._path.open("rb") as file:
-            file.seek(max(0, self._path.stat().st_size - _TAIL_BYTES))
-            return file.read().decode(errors="replace")
+
+def _tail(path: Path) -> str:
+    if not path.exists():
+        return ""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+        return file.read().decode(errors="replace")

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from rollbook.analysis.status import status
-from rollbook.api.process import OutputReader, launcher_pid
+from rollbook.api.process import OutputReader, launcher_failure, launcher_pid
 from rollbook.buffer.liveness import this_host
 from rollbook.coordinator import run_state
 from rollbook.errors import RollbookError, suggest
@@ -69,15 +69,14 @@ class Run:
 
     def wait(self) -> "Run":
         """Show the run's progress until it ends. If it fails, raise RollbookError. An interrupt ends only the wait."""
-        was_launched = launcher_pid(self.dir) is not None
         self._follow(until=lambda progress: False)
         if self._launcher:
             if self._launcher.wait() not in (0, *_STOPPED_CODES):
                 raise RollbookError(self._output.cause_of_failure())
         elif halted := watching.try_read(self.dir, run_state.get, run_state.HALTED):
             raise RollbookError(halted)
-        elif was_launched and self._output.reports_failure():
-            raise RollbookError(self._output.cause_of_failure())
+        elif (failure := launcher_failure(self.dir)) and self.status()["state"] != "finished":
+            raise RollbookError(failure)
         return self
 
     def stop(self) -> None:

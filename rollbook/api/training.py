@@ -1,7 +1,9 @@
 """`rollbook.train`: `rollbook run` as a function, which also takes datasets and components as Python objects."""
 
 import os
+import secrets
 import time
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,7 +12,10 @@ from rollbook.api.process import start_launcher
 from rollbook.api.run import Run
 from rollbook.config import run_folder
 from rollbook.config.loader import read_settings
+from rollbook.coordinator import run_state
 from rollbook.errors import RollbookError
+from rollbook.launcher import resuming, watching
+from rollbook.monitors.progress import read_progress
 
 PathLike = str | os.PathLike[str]
 
@@ -61,12 +66,31 @@ def train(
     if config_file is None or "run_dir" in dict(overrides) or "run_dir" not in read_settings(config_file):
         overrides.append(("run_dir", str(run.dir)))
     inputs = Inputs(run.dir)
+    earlier_steps = watching.try_read(run.dir, run_state.last_step)
     try:
         run._attach(start_launcher(run.dir, config_file, inputs.store(overrides), attached=wait), wait)
-    except RollbookError:
-        inputs.discard_if_unused()
+    except RollbookError as error:
+        inputs.discard_if_unused(str(error))
+        if resuming.NEW_RUN_ADVICE in str(error):
+            error.add_note(
+                f"In Python, pass a new run_dir. To start from this run's weights, pass '{run.dir}' as the model."
+            )
         raise
+    if earlier_steps:
+        _warn_if_nothing_is_trained(run, earlier_steps, has_ended=wait)
     return run
+
+
+def _warn_if_nothing_is_trained(run: Run, earlier_steps: int, has_ended: bool) -> None:
+    """Someone who edits the reward and runs the cell again would otherwise take the old model for a new one."""
+    progress = watching.try_read(run.dir, read_progress)
+    last_step = progress and (progress.step if has_ended else progress.total_steps)
+    if last_step and last_step <= earlier_steps:
+        warnings.warn(
+            f"This call trains nothing, because the run in {run.dir} had already finished, after {earlier_steps} "
+            "steps. To continue it, raise trainer.steps. To start over, pass a new run_dir.",
+            stacklevel=3,
+        )
 
 
 def _is_tasks_section(tasks: object) -> bool:
@@ -80,4 +104,5 @@ def _choose_run_dir(config_file: Path | None, overrides: list[Override]) -> str:
         return str(config_file.parent)
     if config_file and (folder := read_settings(config_file).get("run_dir")):
         return str(folder)
-    return time.strftime("runs/%Y-%m-%d-%H%M%S")
+    # The suffix keeps apart the runs of a sweep that start in the same second.
+    return f"{time.strftime('runs/%Y-%m-%d-%H%M%S')}-{secrets.token_hex(2)}"

@@ -20,6 +20,8 @@ from rollbook.launcher import run_dir, summary
 
 log = logging.getLogger("rollbook")
 
+NEW_RUN_ADVICE = "This starts one"  # Before the command in an error. `rollbook.train` adds what to do in Python.
+
 SettingsByRole = dict[str, dict[str, Any]]
 
 
@@ -96,7 +98,7 @@ def _new_run_advice(config: Config, saved: dict[str, Any]) -> str:
     arguments = [f"{key}={_as_override(value)}" for key, value in overrides.items()]
     command = summary.rollbook_command("run", summary.relative_to_cwd(folder) / run_folder.CONFIG_FILE)
     origin = "from this run's latest weights" if keeps_weights else "from the new model"
-    return f"This starts one {origin}:\n  {command} {shlex.join(arguments)}"
+    return f"{NEW_RUN_ADVICE} {origin}:\n  {command} {shlex.join(arguments)}"
 
 
 def _differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ def record_edits(config: Config, role: str, datasets: RunDatasets | None, storag
     """Store a hash of the code of each component that this worker runs, and warn about those that have changed."""
     digests: dict[str, str] = {}
     for kind, spec in _components(config, role, datasets):
-        if files := sorted({file for source in _source_files(spec) for file in _with_imports(source)}):
+        if files := sorted({file for source in _source_files(spec) for file in with_imports(source)}):
             plugins.check(kind, spec)  # This imports the code now, so the version that is hashed is the one that runs.
             function = plugins.split(kind, spec)[1].get("function")
             label = plugins.label("function", function) if isinstance(function, str) and ":" in function else None
@@ -34,6 +34,11 @@ def record_edits(config: Config, role: str, datasets: RunDatasets | None, storag
             f"The new code applies after step {step}; stored groups stay as they are. "
             f"The metric {code_edits.METRIC}{name} marks the first step that it affects."
         )
+
+
+def digest_file(plugin: Path, name: str) -> Path:
+    """Return the file that stands for the source code of an object that `rollbook.train` has pickled."""
+    return plugin.with_name(f"{plugin.stem}.{name}.digest")
 
 
 def _components(config: Config, role: str, datasets: RunDatasets | None) -> Iterator[tuple[str, plugins.Spec]]:
@@ -65,7 +70,8 @@ def _source_files(value: object) -> Iterator[Path]:
         if not name.isidentifier():
             return
         if source.endswith(".py"):
-            yield plugins.on_this_machine(source)
+            digest = digest_file(Path(source), name)
+            yield digest if digest.exists() else plugins.on_this_machine(source)
         elif all(map(str.isidentifier, source.split("."))) and source.partition(".")[0] != "rollbook":
             try:
                 module = importlib.util.find_spec(source)
@@ -75,7 +81,7 @@ def _source_files(value: object) -> Iterator[Path]:
                 yield Path(module.origin)
 
 
-def _with_imports(source: Path) -> set[Path]:
+def with_imports(source: Path) -> set[Path]:
     """Return a file and the project files that it imports, directly or not. Installed libraries are left out."""
     root = source.parent
     while (root / "__init__.py").is_file() and root != root.parent:

@@ -1,11 +1,13 @@
 """How `rollbook.train` stores rows and objects, without starting a run."""
 
 import functools
+import importlib
 import json
 import re
 import subprocess
 import sys
 import threading
+import types
 from pathlib import Path
 
 import datasets
@@ -19,8 +21,10 @@ import rollbook
 from rollbook import plugins
 from rollbook.api.inputs import Inputs, flatten
 from rollbook.config import load_config
+from rollbook.data.readers import read_rows
 from rollbook.data.task_sampler import RunDatasets
 from rollbook.errors import ConfigError
+from rollbook.launcher.user_code import digest_file, record_edits
 from rollbook.trainer.algorithms.grpo import GRPO
 
 ROWS = [{"question": "1+1", "answer": 2, "hint": None}, {"question": "é+1", "answer": 3, "hint": "x"}]
@@ -82,6 +86,7 @@ def test_images_are_found_in_memory_and_by_a_relative_path(tmp_path, monkeypatch
         ({"tasks": {"path": {"train": ROWS, "test": ROWS}}}, "Pass one split"),
         ({"model": {"path": object()}}, "save_pretrained"),
         ({"explorer": {"reward": {"name": len, "parser": str.split}}}, "functools.partial"),
+        ({"reward_funcs": [len]}, "Unknown key 'reward_funcs'. Did you mean 'explorer.reward'"),
         ({"buffer": {"storage": object()}}, "cannot be an object"),
         (
             {"explorer": {"reward": ["math", lambda response, task, lock=threading.Lock(): 0]}},  # noqa: B008
@@ -93,6 +98,12 @@ def test_a_bad_argument_is_named(tmp_path, settings, message):
     with pytest.raises(ConfigError, match=message):
         stored(tmp_path, **settings)
     assert not list(tmp_path.glob("inputs/*"))
+
+
+def test_a_list_of_files_is_not_taken_for_prompts(tmp_path):
+    (file := tmp_path / "train.jsonl").touch()
+    with pytest.raises(ConfigError, match="For several files"):
+        stored(tmp_path, tasks={"path": [str(file)]})
 
 
 def test_objects_keep_their_names_options_and_shared_state(tmp_path):
@@ -127,14 +138,80 @@ def test_objects_keep_their_names_options_and_shared_state(tmp_path):
     assert built_in == {"trainer.algorithm": {"name": "grpo", "kl_coef": 0.5}}
 
 
-def test_the_plugin_file_changes_with_the_code_and_not_with_the_session(tmp_path):
-    def plugin_text(source):
-        spec = stored(tmp_path, explorer={"reward": defined_in_a_cell(source)})["explorer.reward"]
-        return Path(spec.rpartition(":")[0]).read_text()
+CELL = """
+import functools, re
+LIMIT, PATTERN, WORDS = 5, re.compile("tag"), {"yes", "no"}
+class Scale:
+    factor = 2
+@functools.cache
+def depth(n): return n and depth(n - 1) + 1
+def reward(response, task, *, bonus=7):
+    is_good = len(response) < LIMIT or PATTERN.match(response) or response in WORDS or response in {"this", "that"}
+    return is_good * Scale.factor * depth(3) + bonus
+"""
 
-    source = "LIMIT = 5\ndef short(text): return len(text) < LIMIT\nreward = lambda response, task: short(response)"
-    assert plugin_text(source) == plugin_text(f"\n\n{source}")
-    assert len({plugin_text(source.replace(*edit)) for edit in [("", ""), ("5", "6"), ("<", ">")]}) == 3
+
+def digest_of(folder, reward):
+    plugin, _, name = stored(folder, explorer={"reward": reward})["explorer.reward"].rpartition(":")
+    return digest_file(Path(plugin), name).read_text()
+
+
+def test_the_digest_changes_with_the_code_and_not_with_the_session(tmp_path):
+    edits = [("5", "6"), ("<", ">"), ("tag", "gap"), ("yes", "ja"), ("that", "it"), ("= 2", "= 4"), ("=7", "=8")]
+    sources = [CELL, f"\n\n{CELL}", CELL.replace("+ 1", "- 1"), *(CELL.replace(*edit) for edit in edits)]
+    digests = [digest_of(tmp_path, defined_in_a_cell(source)) for source in sources]
+    assert digests[0] == digests[1] and len(set(digests)) == len(sources) - 1
+
+
+def test_an_edit_to_an_imported_module_is_reported_for_its_component_only(tmp_path, monkeypatch):
+    (source := tmp_path / "edited_rewards.py").write_text("def score(response, task): return 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    components = {"reward": importlib.import_module("edited_rewards").score, "workflow": lambda chat, task: None}
+    digests = []
+    storage = types.SimpleNamespace(write=lambda _, by_name: digests.append(by_name) or [])
+    for _ in range(2):
+        record_edits(config_for(tmp_path, tasks={"path": ROWS}, explorer=components), "explorer", None, storage)
+        source.write_text("def score(response, task): return 2")
+    assert {name for name, _ in digests[0].items() - digests[1].items()} == {"reward/score"}
+
+
+def test_a_cached_function_of_a_cell_is_sent_with_its_code(tmp_path):
+    config = config_for(tmp_path, explorer={"reward": defined_in_a_cell(CELL)})
+    assert plugins.build("reward", config.explorer.reward)("", None) == 13
+
+
+def test_an_unpicklable_variable_is_found_through_a_helper(tmp_path):
+    cell = "import threading\nclient = threading.Lock()\nask = lambda: client\nreward = lambda response, task: ask()"
+    with pytest.raises(ConfigError, match="It uses `ask`, which uses `client`"):
+        stored(tmp_path, explorer={"reward": defined_in_a_cell(cell)})
+
+
+def test_json_features_and_nested_nulls_are_read_alike_from_memory_and_from_disk(tmp_path):
+    parts = [{"type": "text", "text": "b"}]
+    rows = [
+        {"prompt": [{"role": "user", "content": "a"}], "answer": "x", "info": {"hint": None, "level": 1}},
+        {"prompt": [{"role": "user", "content": parts}], "answer": {"y": None}, "info": {"hint": "h"}},
+    ]
+    features = {
+        "prompt": datasets.List({"role": datasets.Value("string"), "content": datasets.Json()}),
+        "answer": datasets.Json(),
+        "info": {"hint": datasets.Value("string"), "level": datasets.Value("int64")},
+    }
+    dataset = datasets.Dataset.from_list(rows, datasets.Features(features))
+    dataset.to_parquet(tmp_path / "rows.parquet")
+    dataset.save_to_disk(tmp_path / "saved")
+    in_memory = Path(stored(tmp_path, tasks={"path": dataset})["tasks.path"])
+    for source in (in_memory, tmp_path / "rows.parquet", {"name": "huggingface", "path": str(tmp_path / "saved")}):
+        first, second = (row for _, row in read_rows(source))
+        assert [first, second] == [rows[0] | {"info": {"level": 1}}, rows[1]]
+        assert [first | first.with_nulls, second | second.with_nulls] == list(dataset)
+
+
+def test_a_refused_call_keeps_the_inputs_that_its_error_names(tmp_path):
+    inputs = Inputs(tmp_path)
+    paths = dict(inputs.store([("tasks.path", ROWS), ("tasks.eval_path", ROWS[:1])]))
+    inputs.discard_if_unused(f"This starts one: rollbook run config.yaml tasks.path={paths['tasks.path']}")
+    assert [Path(path).exists() for path in paths.values()] == [True, False]
 
 
 @pytest.mark.slow

@@ -4,6 +4,8 @@ import pyarrow as pa
 import pytest
 
 import rollbook
+from rollbook.api.process import launcher_failure
+from rollbook.api.training import _warn_if_nothing_is_trained
 from tests.project import until
 
 
@@ -20,6 +22,28 @@ def test_metrics_and_queries_are_arrow_tables(finished):
         run.metrics("rollout/reward's")
     with pytest.raises(rollbook.RollbookError, match="read-only"):
         run.sql("DELETE FROM groups")
+
+
+def test_a_call_that_trains_nothing_warns(finished):
+    run, steps = rollbook.open_run(finished.run_dir), finished.step()
+    for has_ended in (True, False):
+        _warn_if_nothing_is_trained(run, steps - 1, has_ended)
+        with pytest.warns(UserWarning, match="This call trains nothing"):
+            _warn_if_nothing_is_trained(run, steps, has_ended)
+
+
+def test_only_the_latest_launch_counts_as_a_failure(tmp_path):
+    (logs := tmp_path / "logs").mkdir()
+    start = "2026-01-01 09:00:00,000 7 INFO The run directory is run\n"
+    message = "The explorer ended with exit code 2, so the run stops. Its log is explorer.log"
+    failure = f"2026-01-01 09:00:05,000 7 ERROR {message}\n"
+    (logs / "launcher.log").write_text(start + failure)
+    (logs / "output.log").write_text(f"error: An older cause.\n08:00:05 launcher {message}\n")
+    assert launcher_failure(tmp_path) == message
+    (logs / "output.log").write_text(f"error: The cause.\n09:00:05 launcher {message}\n")
+    assert launcher_failure(tmp_path) == "The cause."
+    (logs / "launcher.log").write_text(start + failure + start)
+    assert launcher_failure(tmp_path) is None
 
 
 def test_a_folder_without_a_run_is_refused(tmp_path):
