@@ -69,8 +69,7 @@ class Database(Storage):
 
         Put, lease, ack and task claims use this, because SQLAlchemy's overhead would be much of their time.
         """
-        cursor = self.driver.execute(*self._bind(statement, parameters))
-        return cursor.fetchall() if cursor.description else []
+        return self._rows_of(self.driver.execute(*self._bind(statement, parameters)))
 
     def upsert(self, table: sa.Table, rows: Sequence[Row]) -> None:
         """Insert rows, replacing those with the same primary key."""
@@ -123,6 +122,9 @@ class Database(Storage):
     @abstractmethod
     def _is_transient(self, error: sa.exc.DBAPIError) -> bool:
         """Return whether the failed transaction may succeed if it is retried."""
+
+    def _rows_of(self, cursor: Any) -> list[tuple[Any, ...]]:
+        return cursor.fetchall()
 
     def _bind(self, statement: sa.ClauseElement, parameters: Row) -> tuple[str, object]:
         """Return a statement's SQL and its parameters, as the driver takes them."""

@@ -101,6 +101,9 @@ class PostgresStorage(Database):
         if not durable:
             self.driver.defer("SET LOCAL synchronous_commit = off")
 
+    def _rows_of(self, cursor: psycopg.Cursor[Any]) -> list[tuple[Any, ...]]:
+        return [] if cursor.rownumber is None else cursor.fetchall()  # `description` is slow to build.
+
     def _is_transient(self, error: sa.exc.DBAPIError) -> bool:
         code = getattr(error.orig, "sqlstate", None) or ""
         unreachable = isinstance(error.orig, psycopg.OperationalError) and not code
