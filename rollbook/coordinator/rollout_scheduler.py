@@ -15,8 +15,9 @@ from rollbook.utils.text import sanitize_text
 
 _EXPLORER_ID: sa.BindParameter[str] = sa.bindparam("explorer_id", "")
 _TASKS = sa.select(claims.c.task_number, claims.c.attempt)
-_CLAIM_AS_JSON = sa.literal_column("'[' || task_number || ',' || attempt || ',' || policy_version || ']'")
-_HELD = sa.select(sa.func.aggregate_strings(_CLAIM_AS_JSON, sa.literal_column("','")))
+_CLAIM_AS_JSON = sa.literal_column("'[' || task_number || ',' || attempt || ',' || policy_version || ']'", sa.Text)
+# SQLAlchemy would fill in a plain separator only at execution, which `fetch` bypasses.
+_HELD = sa.select(sa.func.aggregate_strings(_CLAIM_AS_JSON, sa.literal_column("','")))  # type: ignore[arg-type]
 _RERUNS = _TASKS.where(claims.c.worker.is_(None)).order_by(claims.c.worker, claims.c.task_number)
 _PUT_CLAIM = sa.text("""
     INSERT INTO claims (task_number, attempt, worker, policy_version) VALUES (:number, :attempt, :worker, :version)
