@@ -15,16 +15,15 @@ explorer:
     max_env_steps: 2
     system_prompt: &system_prompt Reply with one command.
   stop: ["\n", ".", ","]  # A valid command contains none of these.
-  temperature: 0.7
   truncated_reward: 0.0
 evaluation:
   temperature: 0
 trainer:
   expert:
     path: {name: textworld_walkthroughs, count: 32, first: 32, env: *env, system_prompt: *system_prompt}
-    warmup_steps: 16
-  steps: 48
+    warmup_steps: 8
+  steps: 40
   groups_per_step: 4
   learning_rate: 5.0e-5
   schedule: linear
-  decay_steps: 48
+  decay_steps: 40

@@ -27,10 +27,10 @@ class LanguagePolicyConfig(Options):
     freeze_vision: bool = False  # If true, only the text decoder and the output head train.
     processor: dict[str, Any] = {}  # noqa: RUF012  # settings for a vision-language model's processor
 
-    def load(self, model: "ModelConfig", device: "torch.device") -> Policy:
+    def load(self, model: "ModelConfig", device: "torch.device", sharded: bool = False) -> Policy:
         from rollbook.policy.pretrained import load_language_policy
 
-        return load_language_policy(model, self, device)
+        return load_language_policy(model, self, device, sharded)
 
 
 class GamePolicyConfig(Options):

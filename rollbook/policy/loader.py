@@ -23,11 +23,7 @@ def load_policy(config: Config, device: torch.device, sharded: bool = False) -> 
         torch.set_num_threads(max(1, _ALL_THREADS // _concurrent_processes(config)))
     torch.manual_seed(config.seed)  # Randomly initialised weights must be the same in the explorer and the trainer.
     options = plugins.build("policy", config.model.policy)
-    if sharded:
-        from rollbook.policy.pretrained import load_language_policy
-
-        return load_language_policy(config.model, options, device, sharded=True)
-    return options.load(config.model, device)
+    return options.load(config.model, device, sharded=True) if sharded else options.load(config.model, device)
 
 
 def load_teacher(config: Config, path: str, student: "LanguagePolicy", sharded: bool = False) -> "LanguagePolicy":

@@ -131,7 +131,10 @@ def test_a_changed_task_file_must_be_named(copy, rollbook, finished, tmp_path):
     [
         (f"explorer.reward={HERE}:broken", "The reward failed on group eval:0@0: KeyError: 'no score'"),
         ("operators=[drop_truncate]", "Did you mean 'drop_truncated'?"),
-        ("explorer.truncated_reward=low", "error: explorer.truncated_reward: Input should be a valid number"),
+        (
+            "explorer.truncated_reward=low",
+            "On the command line: explorer.truncated_reward: Input should be a valid number",
+        ),
         ("trainer.steps=3", "apply cannot set 'trainer.steps'"),
         ("drop_truncated", "is not an override"),
     ],

@@ -30,8 +30,8 @@ def buffer_dir(tmp_path):
 
 
 def test_the_public_api_is_small():
-    exported = ["Buffer", "Experience", "Group", "Lease", "LeaseLost", "RollbookError", "Task", "open_buffer"]
-    assert rollbook.__all__ == exported
+    exported = ["Buffer", "Experience", "Group", "Lease", "LeaseLost", "RollbookError", "Run", "Task"]
+    assert rollbook.__all__ == [*exported, "open_buffer", "open_run", "train"]
 
 
 def test_help_and_sql_import_nothing_heavy(buffer_dir):

@@ -1,5 +1,6 @@
 """Each guard of the sandbox, tried by a program that is bounded, and so is harmless even if the guard is missing."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -135,11 +136,16 @@ def test_time_is_limited(source):
 
 def test_waiting_for_a_core_does_not_count():
     pin = f"import os\nos.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}])\n"
-    with subprocess.Popen([sys.executable, "-S", "-c", pin + SPIN.format(5)]) as rival:
+    # Linux shares a core equally between sessions, whatever their niceness, so it takes several rivals to slow one.
+    command = [sys.executable, "-S", "-c", pin + "print(flush=True)\n" + SPIN.format(5)]
+    with contextlib.ExitStack() as rivals:
+        for _ in range(6):
+            rival = rivals.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True))
+            rivals.callback(rival.kill)
+            rival.stdout.readline()
         began = time.monotonic()
-        result = run(pin + "os.nice(10)\n" + SPIN.format(0.15), timeout=0.5)
+        result = run(pin + SPIN.format(0.15), timeout=0.5)
         seconds = time.monotonic() - began
-        rival.kill()
     assert result.exit_code == 0 and seconds > 0.5
 
 

@@ -21,7 +21,7 @@ from rollbook.policy.tokenizer import ChatTokenizer
 from rollbook.trainer import guards
 from rollbook.trainer.algorithms import GRPO
 from rollbook.trainer.learner import Learner
-from rollbook.trainer.resume import LogComparison
+from rollbook.trainer.redo import LogComparison
 from tests import tiny
 from tests.project import PLUGINS
 from tests.records import column, group, record

@@ -103,9 +103,9 @@ def test_the_probe_decides_alike_on_rounded_weights(architecture):
     assert [parameter.data_ptr() for parameter in model.parameters()] == addresses
 
 
-def test_a_run_in_bfloat16_resumes_exactly_and_saves_the_masters(project, tmp_path):
+def test_a_run_in_bfloat16_resumes_exactly_from_the_masters_and_saves_what_it_sampled(project, tmp_path):
     def weights(run_dir):
-        return safetensors.torch.load_file(run_dir / "model" / "model.safetensors")
+        return safetensors.torch.load_file(run_dir / "checkpoints/step-000004/weights-0.safetensors")
 
     project.run("model.dtype=bfloat16", "trainer.steps=2")
     project.run("model.dtype=bfloat16", "trainer.steps=4", "trainer.offload_optimizer=true")
@@ -113,3 +113,4 @@ def test_a_run_in_bfloat16_resumes_exactly_and_saves_the_masters(project, tmp_pa
     assert "redoing" not in project.output()
     torch.testing.assert_close(resumed := weights(project.run_dir), weights(tmp_path / "unbroken"), atol=0, rtol=0)
     assert all(not torch.equal(tensor, tensor.bfloat16().float()) for tensor in resumed.values())
+    assert {tensor.dtype for tensor in project.weights().values()} == {torch.bfloat16}

@@ -166,11 +166,12 @@ def test_a_sequence_that_does_not_fit_is_an_error_that_says_what_to_change():
     torch.testing.assert_close(learner.policy.module.state_dict(), tiny.model().state_dict(), atol=0, rtol=0)
 
 
-def test_one_of_several_ranks_names_the_size_to_restart_with():
+def test_one_of_several_ranks_names_the_size_to_restart_with(monkeypatch):
+    monkeypatch.setattr(DistContext, "scatter_objects", lambda _, shares: shares[0])  # No other rank is running.
     forward_backward = ForwardBackward(
-        with_memory_for(1, in_backward=False), None, None, 2048, DistContext(rank=1, world_size=2)
+        with_memory_for(1, in_backward=False), None, None, 2048, DistContext(rank=0, world_size=2)
     )
     with pytest.raises(torch.OutOfMemoryError):
         forward_backward.score(dict(enumerate(groups())))
-    with pytest.raises(OutOfMemory, match=r"rank 1 .* trainer.micro_batch_tokens=\d+"):
+    with pytest.raises(OutOfMemory, match=r"rank 0 .* trainer.micro_batch_tokens=\d+"):
         forward_backward.shrink_micro_batches("CUDA out of memory.")

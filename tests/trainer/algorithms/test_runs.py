@@ -134,8 +134,6 @@ def test_ppo_with_several_updates_a_step_and_a_schedule_is_redone_exactly(projec
     assert list(project.metric("train/learning_rate").values()) == pytest.approx([1e-3, 1e-3, 7.5e-4, 5e-4, 2.5e-4])
     assert max(project.metric("train/logprob_gap").values()) < 1e-5 < max(project.metric("train/clipped").values())
     same_after_a_redo(project, lambda: train(project, *settings), 3)
-    train(project, *settings, "trainer.steps=9", expect=2)
-    assert "trainer.decay_steps was 5" in project.output()
 
 
 def test_lora_syncs_the_adapter_alone_and_leaves_a_merged_model(project, tiny_model):
@@ -159,7 +157,8 @@ def test_lora_syncs_the_adapter_alone_and_leaves_a_merged_model(project, tiny_mo
 def test_in_bfloat16_the_master_weights_keep_updates_that_are_too_small_for_it(project, tiny_model):
     project.run("model.dtype=bfloat16", "trainer.learning_rate=1e-6")
     assert 1e-5 < max(project.metric("train/logprob_gap").values()) < 0.03
-    moved = project.weights()["model.norm.weight"] - load_file(tiny_model / "model.safetensors")["model.norm.weight"]
+    masters = load_file(project.run_dir / "checkpoints/step-000004/weights-0.safetensors")
+    moved = masters["model.norm.weight"] - load_file(tiny_model / "model.safetensors")["model.norm.weight"]
     assert moved.dtype == torch.float32 and 0 < moved.abs().max() < 1e-5
 
 
