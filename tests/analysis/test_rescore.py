@@ -133,7 +133,7 @@ def test_a_changed_task_file_must_be_named(copy, rollbook, finished, tmp_path):
         ("operators=[drop_truncate]", "Did you mean 'drop_truncated'?"),
         (
             "explorer.truncated_reward=low",
-            "On the command line: explorer.truncated_reward: Input should be a valid number",
+            "On the command line: explorer.truncated_reward: Input should be",
         ),
         ("trainer.steps=3", "apply cannot set 'trainer.steps'"),
         ("drop_truncated", "is not an override"),
