@@ -19,11 +19,13 @@ _ALL_THREADS = torch.get_num_threads()
 
 def load_policy(config: Config, device: torch.device, sharded: bool = False) -> "LanguagePolicy | GamePolicy":
     """Load the policy. `sharded` is for a language model that all the trainer's ranks load together, for FSDP."""
-    if "OMP_NUM_THREADS" not in os.environ:  # More threads than cores would slow every process many times over.
-        torch.set_num_threads(max(1, _ALL_THREADS // _concurrent_processes(config)))
     torch.manual_seed(config.seed)  # Randomly initialised weights must be the same in the explorer and the trainer.
     options = plugins.build("policy", config.model.policy)
-    return options.load(config.model, device, sharded=True) if sharded else options.load(config.model, device)
+    explorers, ranks = config.launcher.explorers if config.purpose == "rollouts" else 0, config.launcher.ranks
+    _share_cores(explorers + ranks)  # All workers load at once, even those that will take turns.
+    policy = options.load(config.model, device, sharded=True) if sharded else options.load(config.model, device)
+    _share_cores(max(explorers, ranks) if config.sync.lockstep else explorers + ranks)
+    return policy
 
 
 def load_teacher(config: Config, path: str, student: "LanguagePolicy", sharded: bool = False) -> "LanguagePolicy":
@@ -58,6 +60,7 @@ def compute_dtype(model: ModelConfig, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if has_bfloat16 else torch.float32
 
 
-def _concurrent_processes(config: Config) -> int:
-    explorers = config.launcher.explorers if config.purpose == "rollouts" else 0
-    return max(explorers, config.launcher.ranks) if config.sync.lockstep else explorers + config.launcher.ranks
+def _share_cores(processes: int) -> None:
+    """Divide the cores among the processes that work at once. More threads than cores slow each many times over."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, _ALL_THREADS // processes))
