@@ -107,6 +107,8 @@ def _can_fork(config: Config) -> bool:
     """An import may initialize a GPU's driver, which then fails in a fork. vLLM sets torch up in its own way."""
     if config.launcher.explorer.threads or config.launcher.trainer.threads:
         return False  # torch and NumPy read OMP_NUM_THREADS on import, so a fork would keep the server's count.
+    if config.launcher.ranks > 1:
+        return False  # Tools tell ranks apart by their initial environment, which in a fork would be the server's.
     uses_torch_engine = plugins.split("engine", config.explorer.engine)[0] == "torch"
     has_gpu = any(map(glob.glob, _GPU_DEVICES))
     is_local = sys.platform == "linux" and config.launcher.name == "local"

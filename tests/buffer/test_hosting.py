@@ -11,6 +11,7 @@ import pytest
 
 from rollbook import RollbookError, open_buffer
 from rollbook.buffer.storages import connect
+from rollbook.buffer.storages.sandboxed_sql import sandboxed_queries
 from rollbook.coordinator import run_state
 from tests.postgres import pgbouncer
 from tests.records import column, group
@@ -52,6 +53,19 @@ def test_buffers_that_share_a_session_leave_nothing_in_it(postgres, through_one_
             assert column(buffer, "SELECT count(*) FROM training_log") == [16 * (opening + 1)]
             column(buffer, "SELECT set_config('jit', 'off', false) || pg_advisory_lock(1)")
             assert session_state(url) == []
+
+
+@pytest.mark.slow
+def test_the_viewers_sql_leaves_nothing_in_a_shared_session(postgres, through_one_session):
+    url = through_one_session(postgres.new_database())
+    open_buffer(url).close()
+    before = session_state(url)
+    for _ in range(2):
+        with closing(connect(url, read_only=True)) as storage, sandboxed_queries(storage, 7, 100) as select:
+            assert [select(f"SELECT {number} FROM generate_series(1, 9)", 1)[1] for number in (1, 2)] == [[[1]], [[2]]]
+    assert session_state(url) == before
+    with psycopg.connect(url) as other_client:
+        assert other_client.execute("SHOW statement_timeout").fetchone() == ("0",)
 
 
 @pytest.mark.slow

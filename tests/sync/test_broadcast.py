@@ -195,6 +195,7 @@ def _trainer_on_a_gpu(folder, pipes, results):
 
     def noting(group, data, peers):
         threads.add(threading.current_thread().name)
+        nccl_transport.MAX_GATHER_SECONDS = 0.5  # A retry must not wait long for the worker that has failed.
         broadcast(group, data, peers)
 
     nccl_group.NcclGroup.broadcast = noting
@@ -206,7 +207,6 @@ def _trainer_on_a_gpu(folder, pipes, results):
             for name, pipe in pipes.items():
                 pipe.send((reference(sender, version, explorer_id=name), signal_number if name == victim else None))
             nccl_transport.MAX_GATHER_SECONDS = 60.0
-            threading.Timer(0.1, setattr, (nccl_transport, "MAX_GATHER_SECONDS", 0.5)).start()  # for the retries
             sender.broadcast()
             pipes.pop(victim, None)
             is_right = all(pipe.recv() == expected for pipe in pipes.values())

@@ -28,7 +28,7 @@ class Database(Storage):
     connection: sa.Connection
     driver: Any  # The sqlite3 or psycopg connection underneath `connection`.
     retrying = False  # Whether an earlier attempt at this transaction may have committed before its connection broke.
-    _overlay = ""  # The script that makes a buffer of an earlier format, open for reading, look like a current one.
+    overlay = ""  # The script that makes a buffer of an earlier format, open for reading, look like a current one.
 
     def __init__(self, engine: sa.Engine, name: str, read_only: bool) -> None:
         self.name, self.dialect = name, engine.dialect.name
@@ -114,7 +114,7 @@ class Database(Storage):
 
     def _use_overlay(self, script: str) -> None:
         """Make every later transaction and query see the temporary tables and views that `script` creates."""
-        self._overlay = script
+        self.overlay = script
 
     @abstractmethod
     def _begin(self, writes: bool, durable: bool) -> None: ...
@@ -171,7 +171,7 @@ class Database(Storage):
                 if is_closed := getattr(self.driver, "closed", False):
                     self.connection.invalidate()
                 raise sa.exc.DBAPIError(None, None, error, connection_invalidated=is_closed) from error
-            if self._overlay:  # The buffer is only being read, and an overlay made in this transaction must not stay.
+            if self.overlay:  # The buffer is only being read, and an overlay made in this transaction must not stay.
                 self.connection.rollback()
             return result
 

@@ -59,7 +59,7 @@ class PostgresStorage(Database):
         try:
             # The transaction never ends, so a pooler discards the session and whatever the query has done to it.
             with closing(psycopg.connect(**arguments, prepare_threshold=None)) as connection:
-                connection.execute(f"{self._overlay};SET TRANSACTION READ ONLY".encode())
+                connection.execute(f"{self.overlay};SET TRANSACTION READ ONLY".encode())
                 connection.adapters.register_loader("jsonb", TextLoader)  # `info` is text on every storage.
                 with connection.cursor("rollbook") as cursor:  # A named cursor streams, and accepts only one SELECT.
                     cursor.execute(sql.encode())
@@ -96,8 +96,8 @@ class PostgresStorage(Database):
     def _begin(self, writes: bool, durable: bool) -> None:
         self._holds_lock = False
         self.driver.begin()
-        if self._overlay:
-            self.driver.defer(self._overlay)
+        if self.overlay:
+            self.driver.defer(self.overlay)
         if not durable:
             self.driver.defer("SET LOCAL synchronous_commit = off")
 

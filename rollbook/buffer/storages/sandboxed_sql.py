@@ -6,9 +6,10 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
-from typing import Any
+from typing import Any, cast
 
 from rollbook.buffer.storages.base import Cursor, Storage
+from rollbook.buffer.storages.database import Database
 from rollbook.buffer.storages.sqlite import check_quoted_names
 from rollbook.errors import StorageError
 
@@ -70,7 +71,7 @@ def _sandbox(storage: Storage, seconds: float) -> Iterator[Callable[[str, int | 
         on_sqlite = isinstance(connection, sqlite3.Connection)
         if not on_sqlite:
             cursor.close()  # type: ignore[attr-defined]
-            _create_postgres_sandbox(connection, seconds)
+            _create_postgres_sandbox(connection, cast(Database, storage).overlay, seconds)
 
         @contextmanager
         def execute(sql: str, max_rows: int | None) -> Iterator[Cursor]:
@@ -108,15 +109,14 @@ def _select_on_sqlite(connection: sqlite3.Connection, sql: str, deadline: float)
     return [column[0] for column in cursor.description], cursor
 
 
-def _create_postgres_sandbox(connection: Any, seconds: float) -> None:
+def _create_postgres_sandbox(connection: Any, overlay: str, seconds: float) -> None:
+    """Begin the one transaction that all statements run in. It never commits, so a pooled session keeps nothing."""
     connection.rollback()
-    connection.read_only = False
-    connection.execute(_CREATE_SANDBOX)
+    connection.execute(f"{overlay};{_CREATE_SANDBOX}".encode())
     if connection.execute(_CAN_ACCESS_FILES).fetchone()[0]:
         connection.execute("ALTER FUNCTION pg_temp.sandboxed OWNER TO pg_read_all_data")
-    connection.execute(f"SET statement_timeout = {round(seconds * 1000)}; SET jit = off")
-    connection.commit()
-    connection.read_only = True
+    connection.execute(f"SET LOCAL statement_timeout = {round(seconds * 1000)}; SET LOCAL jit = off")
+    connection.execute("SET TRANSACTION READ ONLY; SAVEPOINT untouched")
 
 
 @contextmanager
@@ -129,4 +129,4 @@ def _select_on_postgres(connection: Any, sql: str, max_rows: int | None) -> Iter
             for _, texts in itertools.chain(first, results)
         )
         yield (first and first[0][0]) or [], rows
-    connection.rollback()
+    connection.execute("ROLLBACK TO untouched")

@@ -64,7 +64,7 @@ class SqliteStorage(Database):
     def _connect_read_only(self) -> sqlite3.Connection:
         uri = f"{self._path.as_uri()}?mode=ro"
         connection = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
-        connection.executescript(self._overlay)
+        connection.executescript(self.overlay)
         return connection
 
     def _connect(self) -> sqlite3.Connection:
