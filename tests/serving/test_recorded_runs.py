@@ -22,7 +22,7 @@ def recorded(url):
 def test_the_model_cannot_change_under_recorded_episodes(recorded):
     def join(**model):
         settings = {f"model.{name}": value for name, value in model.items()}
-        recorded.write(setting_changes.apply, {"explorer": settings}, ["explorer"], [])
+        recorded.write(setting_changes.apply, {"explorer": settings}, ["explorer"], [], 0)
 
     join(path="first", max_model_len=100)
     join(path="first", max_model_len=200)
