@@ -123,11 +123,11 @@ def _newest_sample(db: Database) -> Sample | None:
     newest = sa.select(groups.c.seq).where(groups.c.state + 0 < schema.EVAL).order_by(groups.c.seq.desc()).limit(1)
     rows = db.execute(sa.select(records).where(records.c.group_seq == newest.scalar_subquery()).order_by("id")).all()
     turns = [row for row in rows if row.episode_id == rows[0].episode_id]
-    if not turns or not turns[-1].response:
+    if not turns or not (turns[0].prompt or turns[-1].response):
         return None
     rewards = [turn.raw_reward for turn in turns if turn.raw_reward is not None]
     is_truncated = bool(turns[-1].truncate_status)
-    return Sample(turns[0].prompt or "", turns[-1].response, rewards[-1] if rewards else None, is_truncated)
+    return Sample(turns[0].prompt or "", turns[-1].response or "", rewards[-1] if rewards else None, is_truncated)
 
 
 def _excerpt(text: str) -> str:

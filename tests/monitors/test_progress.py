@@ -1,14 +1,18 @@
 """What the terminal and a notebook show of a run's progress."""
 
+import contextlib
 import dataclasses
 import os
 import pty
+import shutil
+import sqlite3
 import subprocess
 import sys
 from xml.etree import ElementTree
 
 import pytest
 
+from rollbook.buffer.schema import records
 from rollbook.launcher.watching import try_read
 from rollbook.monitors import notebook
 from rollbook.monitors.progress import Progress, Sample, read_progress
@@ -34,6 +38,14 @@ def test_progress_is_that_of_the_last_step(finished):
     stored = finished.query("SELECT prompt, response FROM experiences WHERE split = 'train'")
     assert {"prompt": progress.sample.prompt, "response": progress.sample.response} in stored
     assert dataclasses.replace(progress, total_steps=106, seconds_per_step=1.5).steps_text().endswith("0:02:30 left")
+
+
+def test_an_empty_response_is_shown_with_its_prompt(finished, tmp_path):
+    run_dir = shutil.copytree(finished.run_dir, tmp_path / "copy")
+    with contextlib.closing(sqlite3.connect(run_dir / "book.db", isolation_level=None)) as book:
+        book.execute(f"UPDATE {records.name} SET response = ''")
+    sample = try_read(finished.run_dir, read_progress).sample
+    assert try_read(run_dir, read_progress).sample == dataclasses.replace(sample, response="")
 
 
 def test_a_notebook_gets_a_short_curve_and_a_response_as_text():
