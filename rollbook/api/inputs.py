@@ -19,12 +19,12 @@ from rollbook import plugins
 from rollbook.api.objects import PLUGIN_FILE, ObjectTable
 from rollbook.api.rows import write_rows
 from rollbook.config import Config, foreign_keys, run_folder
+from rollbook.config.loader import DATA_KEYS
 from rollbook.config.schema import COMPONENTS
 from rollbook.errors import ConfigError, suggest
 from rollbook.plugins import Options
 
 FOLDER = "inputs"
-_DATA_KEYS = ("tasks.path", "tasks.eval_path", "trainer.expert.path", "tasks.sources.path", "evaluation.sets.path")
 _COMPONENT_OPTIONS = ("name", "workflow", "reward", "tools", "env", "function", "network")  # These name components too.
 
 Override = tuple[str, object]
@@ -78,7 +78,7 @@ class Inputs:
             return value
         if isinstance(value, os.PathLike):
             return os.path.abspath(Path(value).expanduser())
-        if key in _DATA_KEYS and not (isinstance(value, Mapping) and "name" in value):
+        if key in DATA_KEYS and not (isinstance(value, Mapping) and "name" in value):
             return {"name": self._convert(f"{key}.name", value)} if callable(value) else self._store_rows(key, value)
         if isinstance(value, Mapping):
             return {name: self._convert(f"{key}.{name}", item) for name, item in value.items()}

@@ -14,7 +14,7 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from rollbook.buffer.liveness import process_start, this_host
+from rollbook.buffer.liveness import is_same_process, process_start, this_host
 from rollbook.config import Config, load_config
 
 _OUTPUT_FILE = "logs/output.log"
@@ -73,8 +73,8 @@ def launcher_pid(folder: Path) -> int | None:
         launched_folder, host, pid, started = json.loads((folder / _IDENTITY_FILE).read_bytes())
     except (OSError, ValueError):
         return None
-    start = process_start(pid) if (launched_folder, host) == (str(folder), this_host()) else None
-    return pid if start and started and abs(start - started) <= 1.5 else None
+    is_here = (launched_folder, host) == (str(folder), this_host())
+    return pid if is_here and started and is_same_process(pid, started) else None
 
 
 def launcher_failure(folder: Path) -> str | None:

@@ -37,7 +37,7 @@ def finds_dead_worker(db: "Database") -> bool:
     if any(is_silent or not _pid_exists(pid) for is_silent, pid, _ in suspects):
         return True
     sample = _RANDOM.sample(suspects, min(len(suspects), THOROUGH_CHECKS))
-    return not all(_is_same_process(pid, start) for _, pid, start in sample)
+    return not all(is_same_process(pid, start) for _, pid, start in sample)
 
 
 def live_workers(connection: sa.Connection) -> Sequence[sa.Row[Any]]:
@@ -48,10 +48,10 @@ def is_alive(worker: sa.Row[Any]) -> bool:
     """Return whether a worker's process still exists. On another host, only its heartbeat can show that."""
     if worker.host != this_host():
         return bool(worker.silence <= HEARTBEAT_TIMEOUT)
-    return _is_same_process(worker.pid, worker.process_start)
+    return is_same_process(worker.pid, worker.process_start)
 
 
-def _is_same_process(pid: int, recorded_start: float) -> bool:
+def is_same_process(pid: int, recorded_start: float) -> bool:
     start = process_start(pid)
     return start is not None and abs(start - recorded_start) <= 1.5
 

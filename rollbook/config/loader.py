@@ -25,13 +25,13 @@ MAX_DEPTH = 32
 # Paths are resolved by key, before validation. Typed path fields cannot do it: a path from the file and a path from an
 # override have different base folders, and the options of components have no schema.
 _DATASET_LISTS = ("tasks.sources", "evaluation.sets")
-_DATA_KEYS = ("tasks.path", "tasks.eval_path", "trainer.expert.path", "tasks.sources.path", "evaluation.sets.path")
+DATA_KEYS = ("tasks.path", "tasks.eval_path", "trainer.expert.path", "tasks.sources.path", "evaluation.sets.path")
 _HELD_OUT_KEYS = ("tasks.eval_path", "evaluation.sets.path")
 # These hold either a Hugging Face name or a local path.
-_NAME_OR_PATH_KEYS = ("model.path", "trainer.algorithm.teacher", *(f"{key}.path" for key in _DATA_KEYS))
+_NAME_OR_PATH_KEYS = ("model.path", "trainer.algorithm.teacher", *(f"{key}.path" for key in DATA_KEYS))
 # Overrides of these keys are not parsed as YAML, so that quotes and colons in them need no escapes.
 _VERBATIM_KEYS = {"run_dir", "model.path", "model.chat_template", "buffer.url", "buffer.where", "launcher.address"}
-_VERBATIM_KEYS |= {"sync.host", *_DATA_KEYS, *(f"tasks.{name}" for name in Columns.model_fields)}
+_VERBATIM_KEYS |= {"sync.host", *DATA_KEYS, *(f"tasks.{name}" for name in Columns.model_fields)}
 
 _HUB_NAME = re.compile(r"(?i)\w[\w-]*/[\w-]+(\.(?!(json|jsonl|ndjson|csv|tsv|parquet|gz|txt)$)[\w-]+)*")
 _BRACED_VARIABLE = re.compile(r"(?<!\\)\$\{[A-Za-z_.][^{}]*\}")  # as in a shell, OmegaConf and Hydra
@@ -172,7 +172,7 @@ def _parse_override(override: Override) -> tuple[str, object]:
     key, equals, text = override.partition("=")
     if not equals or not key or ":" in key:
         raise ConfigError(f"'{hide_passwords(override)}' is not an override. Write key=value, as in trainer.steps=10.")
-    is_verbatim = key in _VERBATIM_KEYS and text not in ("", "null") and not (key in _DATA_KEYS and text[0] == "{")
+    is_verbatim = key in _VERBATIM_KEYS and text not in ("", "null") and not (key in DATA_KEYS and text[0] == "{")
     return key, text if is_verbatim else _parse_yaml(text, f"The value of {key}")
 
 
@@ -216,7 +216,7 @@ def _resolve_paths(key: str, value: Any, base: Path, reject_variables: bool) -> 
         _reject_variable(key, value, base)
     if not value or "\0" in value:
         return value
-    if key in _DATA_KEYS and _is_hugging_face_dataset(value, base):
+    if key in DATA_KEYS and _is_hugging_face_dataset(value, base):
         split = "test" if key in _HELD_OUT_KEYS else "train"
         return {"name": "huggingface", "path": _resolve_path(f"{key}.path", value, base), "split": split}
     return _resolve_path(key, value, base)
@@ -237,12 +237,12 @@ def _resolve_path(key: str, text: str, base: Path) -> str:
             if text.startswith(scheme) and ":memory:" not in text:
                 return scheme + _absolute(text.removeprefix(scheme), Path.cwd())
         return text
-    if key in _DATA_KEYS or (key == "model.chat_template" and "{" not in text):
+    if key in DATA_KEYS or (key == "model.chat_template" and "{" not in text):
         return _absolute(text, base)
     if key in _NAME_OR_PATH_KEYS and (text[0] in "./~" or os.path.isdir(base / text)):
         return _absolute(text, base)
     file, _, name = text.rpartition(":")
-    in_component = any(f"{key}.".startswith(f"{parent}.") for parent in (*COMPONENTS, *_DATA_KEYS, *_DATASET_LISTS))
+    in_component = any(f"{key}.".startswith(f"{parent}.") for parent in (*COMPONENTS, *DATA_KEYS, *_DATASET_LISTS))
     if in_component and file.endswith(".py") and name.isidentifier():
         return f"{_absolute(file, base)}:{name}"
     if in_component and key.endswith((".command", ".args")) and os.path.isfile(base / text):
@@ -260,7 +260,7 @@ def _reject_variable(key: str, text: str, base: Path) -> None:
     Prompts, templates, SQL and other prose may contain `${...}`, and so may the name of a file that exists.
     """
     is_path = (
-        key in ("run_dir", *_DATA_KEYS, *_NAME_OR_PATH_KEYS)
+        key in ("run_dir", *DATA_KEYS, *_NAME_OR_PATH_KEYS)
         or (key == "buffer.url" and text.startswith(("sqlite:", "file:", "$")))
         or (key == "model.chat_template" and "{{" not in text and "{%" not in text)
     )

@@ -118,6 +118,13 @@ class Conversion:
         elif warmup_ratio:
             self.drop("the warm-up ratio", warmup_ratio, "Set trainer.warmup_steps to that share of the run's steps.")
 
+    def set_schedule_from_optimizer(self, section: str) -> None:
+        """Read the schedule from an optimizer section, whose keys are the same in verl and Trinity-RFT."""
+        schedule_key = "warmup_style" if self.has(f"{section}.warmup_style") else "lr_scheduler_type"
+        warmup_steps = self.take(f"{section}.lr_warmup_steps", 0)
+        warmup_ratio = self.take(f"{section}.lr_warmup_steps_ratio", 0)
+        self.set_schedule(f"{section}.{schedule_key}", warmup_steps, warmup_ratio)
+
     def set_algorithm(self, name: str | None, options: Mapping[str, object]) -> None:
         chosen = {option: value for option, value in options.items() if value is not None}
         self.set("trainer.algorithm", {"name": name, **chosen} if name else TODO)

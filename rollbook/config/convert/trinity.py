@@ -74,10 +74,7 @@ def convert(config: Conversion) -> None:
     config.set("trainer.steps", config.take("trainer.total_steps") or config.take("buffer.total_steps"))
     epochs = config.take("buffer.total_epochs")
     config.set("tasks.epochs", None if config.get("trainer.steps") else epochs)
-    optimizer = "algorithm.optimizer"
-    schedule_key = "warmup_style" if config.has(f"{optimizer}.warmup_style") else "lr_scheduler_type"
-    warmup = config.take(f"{optimizer}.lr_warmup_steps", 0), config.take(f"{optimizer}.lr_warmup_steps_ratio", 0)
-    config.set_schedule(f"{optimizer}.{schedule_key}", *warmup)
+    config.set_schedule_from_optimizer("algorithm.optimizer")
     config.set("trainer.save_every", positive(config.take("trainer.save_interval")))
     config.set("trainer.keep_checkpoints", positive(config.take("trainer.max_checkpoints_to_keep")))
     config.set_monitors(config.take("monitor.monitor_type"))

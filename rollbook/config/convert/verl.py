@@ -93,9 +93,7 @@ def convert(config: Conversion) -> None:
     _convert_reward(config)
     updates = config.get("trainer.groups_per_step") / config.take(f"{ACTOR}.ppo_mini_batch_size")
     config.set("trainer.mini_batches", max(1, round(updates)))
-    schedule_key = "warmup_style" if config.has(f"{ACTOR}.optim.warmup_style") else "lr_scheduler_type"
-    warmup = config.take(f"{ACTOR}.optim.lr_warmup_steps", 0), config.take(f"{ACTOR}.optim.lr_warmup_steps_ratio", 0)
-    config.set_schedule(f"{ACTOR}.optim.{schedule_key}", *warmup)
+    config.set_schedule_from_optimizer(f"{ACTOR}.optim")
     config.set("trainer.save_every", positive(config.take("trainer.save_freq")))
     config.set("evaluation.every", positive(config.take("trainer.test_freq")))
     config.set_monitors(config.take("trainer.logger"))
