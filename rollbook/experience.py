@@ -42,10 +42,10 @@ class Task:
     prompt, images or videos, `prompt` is a list of messages that includes them.
     """
 
-    id: str = ""
-    prompt: Any = None
-    answer: Any = None
-    row: Mapping[str, Any] = field(default_factory=dict)
+    id: str = ""  # The dataset and the row, such as "train:3".
+    prompt: Any = None  # Text, or a list of messages.
+    answer: Any = None  # What a reward compares the response with.
+    row: Mapping[str, Any] = field(default_factory=dict)  # Every column of the dataset's row.
     tools: Sequence[Mapping[str, Any]] = ()  # The OpenAI tool schemas in the row's `tools` column.
     workflow: str | None = None  # The workflow for this row, if it overrides the config's.
     # The columns that are null or contain a null field, with None in those places. `row` may omit them, but rewards
@@ -66,7 +66,7 @@ class Experience:
 
     A record is immutable, and its fields are validated and copied on construction. The per-token arrays all have the
     same length T, and `logprobs[t]` is the logprob of `tokens[t]` given the tokens before it. The turns of an episode
-    share one copy of their context in memory, so the arrays are properties that expand it (see the end of this file).
+    share one copy of their context in memory, so the arrays are properties that expand it.
 
     `finish_reason` is the API's word for the ending, `stop_reason` is its exact cause, and `truncate_status` says
     whether the prompt or the response hit a token limit. docs/records.md has the full reference.
@@ -74,7 +74,7 @@ class Experience:
 
     tokens: np.ndarray  # [T] The context, followed by the sampled tokens.
     action_mask: np.ndarray  # [T] True for the tokens that the policy sampled in this call.
-    finish_reason: FinishReason
+    finish_reason: FinishReason  # One of "stop", "length", "abort" and "error".
     logprobs: np.ndarray | None = None  # [T] The sampler's logprobs, or None for offline data.
     truncate_status: TruncateStatus | None = None  # It is always set when `finish_reason` is "length".
     stop_reason: str | None = None  # The exact cause of the ending, such as "eos" or "max_model_len".
@@ -84,13 +84,13 @@ class Experience:
     token_versions: np.ndarray | None = None  # [T] The version of the weights that sampled each token.
     step_rewards: np.ndarray | None = None  # [T] The reward for each step of the episode, at the step's last token.
     temperature: float = 1.0  # The trainer computes logprobs with the same temperature, top_p and top_k.
-    top_p: float = 1.0
-    top_k: int = 0
+    top_p: float = 1.0  # The sampler's top-p. 1 disables it.
+    top_k: int = 0  # The sampler's top-k. 0 disables it.
     prompt: str = ""  # The context as text. From the second turn on, it holds only the new text.
-    response: str = ""
-    task_id: str | None = None
+    response: str = ""  # The sampled text, with its stop string but without an EOS token.
+    task_id: str | None = None  # The `id` of the task.
     episode_id: str | None = None  # A record without one is an episode by itself.
-    turn: int = 0
+    turn: int = 0  # The call's position in its episode, counted from 0.
     inputs: Mapping[str, np.ndarray] = field(default_factory=dict)  # Other policy inputs, such as images.
     info: dict[str, Any] = field(default_factory=dict)  # Any JSON.
     # The roles and order of the call's messages, as conversation.py encodes them. Only `replace` sets it. It is no
@@ -122,9 +122,9 @@ FIELDS = (*_ARGUMENTS, "message_layout")
 class Group:
     """The records that share an advantage baseline. A group is always stored, filtered and read as a whole."""
 
-    id: str
-    experiences: Sequence[Experience]
-    priority: float = 0.0
+    id: str  # It is unique in a buffer, and has 1 to 512 printable characters.
+    experiences: Sequence[Experience]  # The records of all the group's episodes.
+    priority: float = 0.0  # The `priority` read strategy favours groups with a higher one.
 
     def __post_init__(self) -> None:
         if not isinstance(self.id, str) or not 0 < len(self.id) <= 512 or not self.id.isprintable():

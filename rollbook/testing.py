@@ -32,7 +32,7 @@ class OperatorResult:
 
     kept: list[Experience]  # The records that would be trained on, with the operators' changes.
     dropped_by: list[str | None]  # For each record of the group, why it was dropped.
-    metrics: dict[str, float]
+    metrics: dict[str, float]  # The `operator/` metrics, by name.
     added: list[Experience]  # One record for each added group. Its `response` has the assistant's messages.
 
 

@@ -33,7 +33,7 @@ class Run:
     """A training run. `rollbook.train` and `rollbook.open_run` return one."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.dir = Path(os.path.abspath(Path(folder).expanduser()))
+        self.dir = Path(os.path.abspath(Path(folder).expanduser()))  # The run's folder, as an absolute path.
         self._launcher: subprocess.Popen[bytes] | None = None  # set if this process has started the run
         self._output = OutputReader(self.dir, from_start=False)
 

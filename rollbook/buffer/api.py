@@ -107,6 +107,7 @@ class Buffer:
             return [dict(zip(columns, row, strict=True)) for row in rows]
 
     def close(self) -> None:
+        """Close the connection to the storage. Leaving a `with` block does the same."""
         self._storage.close()
 
     def __enter__(self) -> Self:
@@ -142,7 +143,7 @@ class Lease:
     """A batch of groups that no other reader can get until the lease is acked, is released or expires."""
 
     def __init__(self, buffer: Buffer, token: str, max_uses: int, batch: read.LoadedBatch) -> None:
-        self.groups: list[Group] = list(batch.groups)
+        self.groups: list[Group] = list(batch.groups)  # The leased groups. There may be none.
         self._buffer, self._token, self._max_uses, self._batch = buffer, token, max_uses, batch
         self._ended = False
 

@@ -34,8 +34,8 @@ class Chat(EpisodeSession):
         self, engine: LanguageEngine, sampling: SamplingConfig, task_id: str, group_id: str, member: int
     ) -> None:
         super().__init__(sampling, task_id, group_id, member)
-        self.messages: list[Message] = []
-        self.tools: list[Mapping[str, Any]] = []
+        self.messages: list[Message] = []  # The conversation so far.
+        self.tools: list[Mapping[str, Any]] = []  # The OpenAI schemas of the tools that the model may call.
         self.stop_reason: str | None = None  # If set, it replaces the last response's own, unless that was truncated.
         self._engine = engine
         self._calls = CallTree(engine, sampling, task_id, self.episode_id)
@@ -84,7 +84,10 @@ class Chat(EpisodeSession):
 
     @contextlib.asynccontextmanager
     async def endpoint(self) -> AsyncIterator[Endpoint]:
-        """Serve this episode over OpenAI's and Anthropic's APIs until the block ends. Every call is recorded."""
+        """Serve this episode over OpenAI's and Anthropic's APIs for an `async with` block. Every call is recorded.
+
+        The block gets an object with the base `url`, the API `key`, and `env`, the variables that either SDK reads.
+        """
         served = _ServedChat(self)
         try:
             async with open_endpoint(served, self._sampling, self._engine_loop) as endpoint:

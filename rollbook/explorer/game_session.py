@@ -26,6 +26,7 @@ class Table(EpisodeSession):
         self._seats: dict[str, Seat] = {}
 
     def seat(self, name: object) -> "Seat":
+        """Return the seat with this name. The first call with a name creates the seat."""
         if str(name) not in self._seats:
             self._seats[str(name)] = Seat(self, str(name))
         return self._seats[str(name)]

@@ -102,10 +102,10 @@ class EpisodeSession(ABC):
     """One run of a workflow. `member` is its index in the group, and `info` is stored with each of its records."""
 
     def __init__(self, sampling: SamplingConfig, task_id: str, group_id: str, member: int) -> None:
-        self.info: dict[str, Any] = {}
-        self.member = member
-        self.episode_id = f"{group_id}/{member}"
-        self.evaluating = sampling.evaluating
+        self.info: dict[str, Any] = {}  # JSON that is stored with each record of the episode.
+        self.member = member  # The index of this run of the workflow in its group.
+        self.episode_id = f"{group_id}/{member}"  # The group's id and `member`, joined by a slash.
+        self.evaluating = sampling.evaluating  # Whether the task is a held-out one.
         self._sampling, self._task_id = sampling, task_id
         self._engine_loop = asyncio.get_running_loop()
         self._engine_error: Exception | None = None  # It ends the explorer, whatever the workflow catches.

@@ -46,8 +46,8 @@ class DropTruncated(Options):
 class RewardRange(Options):
     """Drops episodes whose reward is below `min` or above `max`. Episodes without a reward are kept."""
 
-    min: float = -np.inf
-    max: float = np.inf
+    min: float = -np.inf  # The lowest reward to keep.
+    max: float = np.inf  # The highest reward to keep.
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:
@@ -66,7 +66,7 @@ class RewardRange(Options):
 class DropEqualRewards(Options):
     """Drops a group whose scored episodes all have the same reward, because all its advantages would be zero."""
 
-    tolerance: float = Field(0.0, ge=0)
+    tolerance: float = Field(0.0, ge=0)  # Rewards that differ by at most this much count as equal.
 
     def __call__(self, experiences: Records) -> Records:
         rewards = _episode_rewards(experiences)
@@ -91,7 +91,7 @@ class LengthPenalty(Options):
 
     rescales_rewards: ClassVar[bool] = False  # Otherwise the pipeline would rescale step rewards to match.
 
-    per_token: float = Field(0.001, ge=0)
+    per_token: float = Field(0.001, ge=0)  # The penalty for one token.
 
     def __call__(self, experiences: Records) -> Records:
         return _rescore(experiences, lambda reward, episode: reward - self.per_token * _length(episode))
@@ -100,11 +100,11 @@ class LengthPenalty(Options):
 class OverlongPenalty(Options):
     """Subtracts DAPO's soft length penalty, which rises to `penalty` over the `buffer_tokens` before `max_tokens`."""
 
-    rescales_rewards: ClassVar[bool] = False
+    rescales_rewards: ClassVar[bool] = False  # Otherwise the pipeline would rescale step rewards to match.
 
-    max_tokens: int = Field(ge=1)
-    buffer_tokens: int = Field(ge=1)
-    penalty: float = Field(1.0, ge=0)
+    max_tokens: int = Field(ge=1)  # The length from which the whole penalty applies.
+    buffer_tokens: int = Field(ge=1)  # The number of tokens over which the penalty rises.
+    penalty: float = Field(1.0, ge=0)  # The largest penalty.
 
     def __call__(self, experiences: Records) -> Records:
         return _rescore(experiences, lambda reward, episode: reward - self._penalty_at(_length(episode)))
@@ -116,7 +116,7 @@ class OverlongPenalty(Options):
 class NormalizeRewards(Options):
     """Normalizes a group's rewards to mean 0 and, with `scale`, standard deviation 1. Step rewards are scaled too."""
 
-    scale: bool = True
+    scale: bool = True  # If false, only the mean is subtracted.
 
     def __call__(self, experiences: Records) -> Records:
         rewards = _episode_rewards(experiences)

@@ -32,8 +32,8 @@ _MULTIPLIERS, _OFFSETS = np.frombuffer(hashlib.shake_128(b"minhash").digest(16 *
 class DropNearDuplicates(Options):
     """Drops an episode whose text is nearly the same as that of one that it kept earlier in the run."""
 
-    threshold: float = Field(0.8, ge=0.5, le=1)
-    text: Literal["response", "prompt"] = "response"
+    threshold: float = Field(0.8, ge=0.5, le=1)  # The Jaccard similarity from which two texts are duplicates.
+    text: Literal["response", "prompt"] = "response"  # With "prompt", it compares prompts and drops whole groups.
     # A shorter response, such as "42", is a duplicate only under the same prompt.
     min_characters: int = Field(64, ge=0)
 

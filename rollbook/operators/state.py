@@ -46,6 +46,7 @@ class State:
     __iter__ = None  # Keys cannot be listed. Python would otherwise iterate by trying the keys 0, 1, 2 and so on.
 
     def get(self, key: Key, default: object = None) -> Any:
+        """Return the value that was last assigned to a key, or `default` if there is none."""
         values = self.history(key, last=1)
         return values[0] if values else default
 

@@ -10,10 +10,12 @@ class SandboxError(RuntimeError):
 
 
 class Usage(NamedTuple):
-    cpu_seconds: float  # of all the sandbox's processes so far
-    queued_seconds: float  # the time for which its threads have waited for a core
-    is_runnable: bool  # whether any thread is running, or is waiting for a core or a disk
-    is_over_memory: bool
+    """A measurement of a running sandbox, against which its limits are enforced."""
+
+    cpu_seconds: float  # The CPU time of all the sandbox's processes so far.
+    queued_seconds: float  # The time for which its threads have waited for a core.
+    is_runnable: bool  # Whether any thread is running, or is waiting for a core or a disk.
+    is_over_memory: bool  # Whether it has exceeded its memory limit.
 
 
 class Sandbox(abc.ABC):

@@ -45,10 +45,12 @@ class ProgramEnded(Exception):
 
 @dataclass(frozen=True)
 class Result:
-    stdout: str
-    stderr: str
+    """What a program printed in the sandbox, and how it ended."""
+
+    stdout: str  # The program's standard output.
+    stderr: str  # The program's standard error.
     exit_code: int | None  # It is None if the program was stopped at a limit.
-    limit: str | None = None  # "time", "memory" or "output"
+    limit: str | None = None  # The limit that stopped the program: "time", "memory" or "output".
 
 
 class Interpreter:

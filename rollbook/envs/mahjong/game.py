@@ -15,7 +15,8 @@ _NO_OTHER_ACTION = bytes(ACTIONS - KINDS)
 class Game:
     """One deal of Mahjong. `seat` is the seat that acts next, until the game is `over`. Seat 0 is the dealer.
 
-    Only a seat that can claim a discard is asked. Flowers count towards `fan`, but not towards `min_fan`.
+    Only a seat that can claim a discard is asked. At the end, `winner` is the winning seat, or None after a draw, and
+    `fan` is the score of its hand. Flowers count towards `fan`, but not towards `min_fan`.
     """
 
     def __init__(self, seed: int | str = 0, min_fan: int = 0) -> None:
@@ -56,6 +57,7 @@ class Game:
         return np.frombuffer(b"".join((*tiles, *discards, bytes(flowers + meld_counts + table))), np.uint8)
 
     def play(self, action: int) -> None:
+        """Play an action for `seat`. Raise ValueError if the action is not legal."""
         if not (0 <= action < ACTIONS and self._legal[action]):
             raise ValueError(f"seat {self.seat} may not play action {action} now")
         self.moves[self.seat].append(encoding.describe(action, self.pending))

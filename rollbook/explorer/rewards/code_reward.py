@@ -39,10 +39,10 @@ _slots = threading.Semaphore(_CORES)  # This bounds the memory of all programs, 
 
 
 class Code:
-    """The reward that a config names. It tries its sandbox when an explorer starts, before any rollout."""
+    """The `code` reward as a class, which `reward: code` selects. It tests its sandbox before the first rollout."""
 
     own_timeout: ClassVar[bool] = True  # `explorer.reward_timeout` would leave a slow program unscored.
-    concurrency: ClassVar[int] = _CORES
+    concurrency: ClassVar[int] = _CORES  # Each core scores one response at a time.
 
     def __init__(
         self, partial: bool = False, timeout: float = 5.0, sandbox: plugins.Spec | Sandbox = "bubblewrap"

@@ -61,19 +61,22 @@ _JSON_OBJECT = re.compile(r'\{\s*"')
 
 
 class LlmJudge(Options):
-    """Returns the judge's score scaled to [0, 1]. A truncated, filtered or scoreless answer is a failure, not a 0."""
+    """Asks a model behind an OpenAI-compatible endpoint to score the response, and scales that score to [0, 1].
+
+    If the judge's answer is truncated, is filtered or has no score, the reward fails instead of returning 0.
+    """
 
     own_timeout: ClassVar[bool] = True  # `explorer.reward_timeout` would cut short the pause that an endpoint asks for.
 
-    url: str  # the base URL, up to and including /v1
-    model: str
-    template: str = TEMPLATE
-    max_score: float = Field(10.0, gt=0)
+    url: str  # The API's base URL, up to and including /v1.
+    model: str  # The name of the judge model.
+    template: str = TEMPLATE  # The judge's prompt.
+    max_score: float = Field(10.0, gt=0)  # The scale to assume when the judge's score does not state one.
     max_tokens: int | None = Field(None, ge=1)  # Thinking counts too, so the default is the endpoint's own limit.
     api_key_env: str | None = None  # The key is read from this variable, so that it stays out of the run's config.
-    concurrency: int = Field(16, ge=1)
-    timeout: float = Field(300.0, gt=0)  # seconds for one request
-    retries: int = Field(6, ge=0, le=100)  # retries after a rate limit, a server error or a lost connection
+    concurrency: int = Field(16, ge=1)  # The number of concurrent requests from each explorer.
+    timeout: float = Field(300.0, gt=0)  # The time limit in seconds for one request.
+    retries: int = Field(6, ge=0, le=100)  # Retries after a rate limit, a server error or a lost connection.
     _client: JudgeClient = PrivateAttr()
 
     def model_post_init(self, _: object) -> None:

@@ -24,9 +24,9 @@ _build_lock = threading.Lock()
 class Trl(Options):
     """Calls `function(prompts, completions, completion_ids, **columns)` once for a group's finished episodes."""
 
-    batch: ClassVar[bool] = True
+    batch: ClassVar[bool] = True  # It receives all the responses of a group in one call.
 
-    function: Any
+    function: Any  # The TRL reward function, such as "mine.py:reward".
     conversational: bool | None = None  # If true, the function gets messages, not text. By default this is detected.
     _function: Callable[..., object] | None = PrivateAttr(None)
 

@@ -42,13 +42,16 @@ EnvSpec = Annotated[Any, AfterValidator(_check_env)]  # the type of an option th
 
 
 class Environment(Options):
-    """Each episode creates its own environment, and its reward is the sum of the step rewards."""
+    """Lets the model act in an environment, turn by turn.
 
-    env: EnvSpec
-    max_env_steps: int = Field(30, ge=1)
+    Each episode creates its own environment, and its reward is the sum of the step rewards.
+    """
+
+    env: EnvSpec  # The environment, named like any other component.
+    max_env_steps: int = Field(30, ge=1)  # An episode that reaches this many steps ends normally.
     history: bool = True  # If false, the model sees only the latest observation.
-    system_prompt: str | None = None
-    action_pattern: re.Pattern[str] = re.compile(r"(?s)<action>(.*?)</action>")
+    system_prompt: str | None = None  # A system message to put before the first observation.
+    action_pattern: re.Pattern[str] = re.compile(r"(?s)<action>(.*?)</action>")  # Its last match is the action.
     judged: bool = False  # If true, the score from `explorer.reward` is added.
 
     async def __call__(self, task: Task, chat: Chat) -> dict[str, float] | None:

@@ -46,12 +46,12 @@ class _Outcome(NamedTuple):
 class ToolAgent(Options):
     """Sends the task's prompt, and answers the model's tool calls until it makes none. The last response is scored."""
 
-    tools: list[Any] = Field(min_length=1)
-    system_prompt: str | None = None
-    max_turns: int = Field(8, ge=1)  # responses of the model
-    max_parallel_calls: int = Field(4, ge=1)  # tool calls in one response
-    tool_timeout: float = Field(30.0, gt=0)
-    max_output_chars: int = Field(4000, ge=1)
+    tools: list[Any] = Field(min_length=1)  # The tools that the model may call.
+    system_prompt: str | None = None  # A system message to put before the task's prompt.
+    max_turns: int = Field(8, ge=1)  # The maximum number of responses in an episode.
+    max_parallel_calls: int = Field(4, ge=1)  # The maximum number of tool calls in one response.
+    tool_timeout: float = Field(30.0, gt=0)  # The time limit in seconds for one call.
+    max_output_chars: int = Field(4000, ge=1)  # A tool's output is shortened to this many characters.
     _providers: list[ToolProvider] = PrivateAttr()
 
     def model_post_init(self, _: object) -> None:

@@ -21,8 +21,8 @@ from rollbook.utils.concurrency import SerialExecutor
 class ToolResult:
     """A tool returns this to give a step reward along with its output."""
 
-    content: Any
-    reward: float | None = None
+    content: Any  # The output that the model reads.
+    reward: float | None = None  # The step reward for the response that made the call.
 
 
 class ToolError(Exception):
@@ -30,7 +30,7 @@ class ToolError(Exception):
 
 
 class ToolUnavailable(Exception):
-    """A call failed through no fault of the model's, so the episode fails instead of being scored."""
+    """A tool raises this if it fails through no fault of the model's. The episode fails instead of being scored."""
 
 
 @dataclass(frozen=True)

@@ -29,19 +29,19 @@ _UNSET = cast("Tensor", None)
 class Tokens:
     """The input of a loss. Every tensor except `rewards` has one entry per trained token."""
 
-    logprobs: "Tensor"  # under the current weights, with gradients
-    sampled: "Tensor"  # the sampler's logprobs, or `old_logprobs` for offline data
-    advantages: "Tensor"
-    reference: "Tensor | None" = None  # logprobs under the reference weights, if the algorithm `needs_reference`
-    exact_kl: "Tensor | None" = None  # the KL to the reference over all legal actions, for a game policy only
-    entropy: "Tensor | None" = None  # if `entropy_coef` is above 0
-    values: "Tensor | None" = None  # if the algorithm `needs_values`
-    extras: Mapping[str, "Tensor"] = field(default_factory=dict)  # the results of `credit` other than the advantages
+    logprobs: "Tensor"  # The logprobs under the current weights, with gradients.
+    sampled: "Tensor"  # The sampler's logprobs, or `old_logprobs` for offline data.
+    advantages: "Tensor"  # The results of `Algorithm.advantages`.
+    reference: "Tensor | None" = None  # The logprobs under the reference weights, if the algorithm `needs_reference`.
+    exact_kl: "Tensor | None" = None  # The KL to the reference over all legal actions, for a game policy only.
+    entropy: "Tensor | None" = None  # The policy's entropy, if `entropy_coef` is above 0.
+    values: "Tensor | None" = None  # The value head's estimates, if the algorithm `needs_values`.
+    extras: Mapping[str, "Tensor"] = field(default_factory=dict)  # The results of `credit` other than the advantages.
     # The trainer always sets the remaining fields. Their defaults let a test of a loss leave them out.
-    episodes: "Tensor" = _UNSET  # each token's index into the update's episodes
-    rewards: "Tensor" = _UNSET  # one per episode, including fully masked episodes
-    group_sizes: Sequence[int] = ()  # the number of episodes in each group
-    old_logprobs: "Tensor" = _UNSET  # the trainer's logprobs at the start of the step; by default, `logprobs` detached
+    episodes: "Tensor" = _UNSET  # Each token's index into the update's episodes.
+    rewards: "Tensor" = _UNSET  # The reward of each episode, including fully masked episodes.
+    group_sizes: Sequence[int] = ()  # The number of episodes in each group.
+    old_logprobs: "Tensor" = _UNSET  # The trainer's logprobs at the step's start. The default is `logprobs`, detached.
 
     def __post_init__(self) -> None:
         if self.old_logprobs is None:
@@ -65,19 +65,20 @@ class Tokens:
 class Algorithm(Options):
     """The base class of algorithms. A subclass defines `advantages` and `loss`, and its fields are its options."""
 
-    purpose: ClassVar[DataKind] = "rollouts"  # the kind of data in `tasks.path`
-    needs_reward: ClassVar[bool] = True
-    needs_values: ClassVar[bool] = False
+    purpose: ClassVar[DataKind] = "rollouts"  # The kind of data in `tasks.path`.
+    needs_reward: ClassVar[bool] = True  # If true, an episode without a reward is dropped.
+    needs_values: ClassVar[bool] = False  # If true, the model gets a value head.
     needs_old_logprobs: ClassVar[bool] = True  # False saves a forward pass in a step of several updates.
-    coupled: ClassVar[bool] = False  # whether `loss` must see all the tokens of an update at once
+    coupled: ClassVar[bool] = False  # Whether `loss` must see all the tokens of an update at once.
 
-    aggregate: Aggregate = "episode_mean"
-    kl_coef: float = Field(0.0, ge=0)
-    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
-    entropy_coef: float = Field(0.0, ge=0)
+    aggregate: Aggregate = "episode_mean"  # How the tokens' losses are combined into one.
+    kl_coef: float = Field(0.0, ge=0)  # The weight of the KL penalty. Above 0, the trainer holds reference weights.
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"  # The estimator of each token's KL to the reference.
+    entropy_coef: float = Field(0.0, ge=0)  # The weight of the entropy bonus.
 
     @property
     def needs_reference(self) -> bool:
+        """Whether the loss needs `Tokens.reference`. By default, it does if `kl_coef` is above 0."""
         return self.kl_coef > 0
 
     @property

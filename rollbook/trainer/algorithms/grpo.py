@@ -21,14 +21,15 @@ class PPOClipLoss(Algorithm):
     the sampler, whether it comes from staleness or from rounding.
     """
 
-    clip_low: float = Field(0.2, ge=0, le=1)
-    clip_high: float = Field(0.2, ge=0)
-    importance_cap: float = Field(2.0, ge=1)
+    clip_low: float = Field(0.2, ge=0, le=1)  # The probability ratio is clipped at 1 minus this.
+    clip_high: float = Field(0.2, ge=0)  # The probability ratio is clipped at 1 plus this.
+    importance_cap: float = Field(2.0, ge=1)  # The largest importance weight.
 
     def _log_ratio(self, tokens: Tokens) -> "Tensor":
         return tokens.logprobs.detach() - tokens.old_logprobs
 
     def loss(self, tokens: Tokens) -> "tuple[Tensor, Metrics]":
+        """Return each token's clipped loss times its importance weight, and metrics."""
         ratio = self._log_ratio(tokens).exp()
         bounded = ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
         clipped = ((tokens.advantages > 0) & (ratio > bounded)) | ((tokens.advantages < 0) & (ratio < bounded))
@@ -41,11 +42,12 @@ class PPOClipLoss(Algorithm):
 class GroupRelative(Algorithm):
     """Computes advantages by normalizing the rewards within each group, without a value function."""
 
-    normalize_std: bool = True
+    normalize_std: bool = True  # If true, advantages are divided by the standard deviation of the group's rewards.
     step_weight: float = Field(0.0, ge=0)  # Above 0, a step reward credits only the tokens before it.
-    step_discount: float = Field(1.0, ge=0, le=1)
+    step_discount: float = Field(1.0, ge=0, le=1)  # The discount per token on later step rewards.
 
     def advantages(self, group: Group) -> Advantages:
+        """Return each episode's reward minus the group's mean, with `normalize_std` in standard deviations."""
         outcomes = by_episode(group, self._normalize, without_steps=self.step_weight > 0)
         if not self.step_weight:
             return outcomes
