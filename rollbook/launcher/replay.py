@@ -118,8 +118,8 @@ def _write_new_run(
         for role in SECTIONS_BY_ROLE:
             target.write(setting_changes.amend, role, invariants[role])
     if planner.start_step:
-        checkpoint = run_folder.checkpoint_path(source_dir, planner.start_step)
-        shutil.copytree(checkpoint, run_folder.checkpoint_path(config.run_dir, planner.start_step))
+        with atomic_path(run_folder.checkpoint_path(config.run_dir, planner.start_step)) as partial:
+            shutil.copytree(run_folder.checkpoint_path(source_dir, planner.start_step), partial)
     trainer = config.trainer.model_copy(update={"steps": planner.log_summary.step})
     run_dir.write_config(config.model_copy(update={"trainer": trainer}))
 

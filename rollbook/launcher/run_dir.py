@@ -141,7 +141,7 @@ def make_folder(config: Config) -> None:
                     "into that one. Copy the run with `cp -rL`."
                 )
     try:
-        (folder / "logs").mkdir(parents=True, exist_ok=True)
+        atomic_io.make_folder(folder / "logs")
     except OSError as error:
         raise ConfigError(f"Cannot make run_dir {folder}: {error.strerror}.") from error
 

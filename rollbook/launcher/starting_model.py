@@ -37,7 +37,7 @@ def pinned(config: Config) -> Config:
         )
     run_dir.make_folder(config)
     copies = config.run_dir / COPIES
-    copies.mkdir(exist_ok=True)
+    atomic_io.make_folder(copies)
     with FileLock(copies / ".lock"):  # An explorer and the trainer may be started at the same time.
         if not (folder := _existing_copy(config, source)):
             names = (f"{source.name}-{number}" if number > 1 else source.name for number in itertools.count(1))

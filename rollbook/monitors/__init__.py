@@ -9,6 +9,7 @@ from pydantic import PrivateAttr
 
 from rollbook.errors import require_extra
 from rollbook.plugins import Options
+from rollbook.utils.atomic_io import atomic_path
 
 
 class _Monitor(Options):
@@ -47,7 +48,8 @@ class Wandb(_Monitor):
         wandb = importlib.import_module("wandb")
         id_file = run_dir / ".wandb-id"  # With the same id, a resumed run continues its curves.
         if not id_file.exists():
-            id_file.write_text(uuid.uuid4().hex[:12])
+            with atomic_path(id_file) as partial:
+                partial.write_text(uuid.uuid4().hex[:12])
         options = {"id": id_file.read_text(), "resume": "allow" if self.mode == "online" else None}
         self._client = wandb.init(dir=run_dir, name=run_dir.name, config=settings, **self.model_dump(), **options)
         self._client.define_metric("*", step_metric="step")  # An evaluation may arrive after later steps.

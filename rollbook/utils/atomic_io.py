@@ -20,7 +20,8 @@ def atomic_path(path: Path, *, durable: bool = True, overwrite: bool = True) -> 
     appeared at `path` in the meantime stays, unless it is an empty folder, and ConfigError is raised.
     With `durable`, the result also survives a power cut.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.parent.is_dir():  # A later, durable write may rely on the folder, so it is synced in any case.
+        make_folder(path.parent)
     with _unused_partial(path) as partial:
         try:
             yield partial
@@ -35,10 +36,23 @@ def atomic_path(path: Path, *, durable: bool = True, overwrite: bool = True) -> 
         _fsync(path.parent)
 
 
+def make_folder(path: Path) -> None:
+    """Create a folder with its parents, and sync their names, without which a power cut could lose all that it holds.
+
+    Folders that exist are synced too, because whoever has just created them may not have done so.
+    """
+    path.mkdir(parents=True, exist_ok=True)
+    folder = path.resolve()
+    while not folder.is_mount() and os.access(folder.parent, os.R_OK | os.W_OK):  # Those above are not new.
+        folder = folder.parent
+        _fsync(folder)
+
+
 def remove(path: Path) -> None:
-    """Delete a file or a folder so that a kill never leaves part of it under its name."""
+    """Delete a file or a folder so that neither a kill nor a power cut leaves part of it under its name."""
     with _unused_partial(path, "removed") as hidden:
         path.replace(hidden)
+        _fsync(path.parent)
         _erase(hidden)
 
 

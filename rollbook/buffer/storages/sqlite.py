@@ -13,6 +13,7 @@ from rollbook.buffer.storages.base import Cursor
 from rollbook.buffer.storages.database import RETRY_SECONDS, Database
 from rollbook.buffer.storages.file_systems import require_local
 from rollbook.errors import StorageError
+from rollbook.utils import atomic_io
 from rollbook.utils.polling import Poller
 
 _READ_ACTIONS = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
@@ -70,7 +71,7 @@ class SqliteStorage(Database):
     def _connect(self) -> sqlite3.Connection:
         require_local(self._path)
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
+            atomic_io.make_folder(self._path.parent)
         except OSError as error:
             raise StorageError(f"Cannot make a folder for the buffer {self._path}: {error.strerror}") from error
         connection = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
@@ -86,6 +87,8 @@ class SqliteStorage(Database):
                 poller.sleep(f"{self._path}: {error}")
         # Some builds zero every page that they free, which doubles the writes of retention.
         connection.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = OFF")
+        # A killed process may have left a commit that is visible but not synced. A retry of it would write nothing.
+        connection.executescript("PRAGMA wal_checkpoint(PASSIVE)")
         return connection
 
 
