@@ -3,6 +3,7 @@
 import os
 import random
 import socket
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -48,6 +49,8 @@ def is_alive(worker: sa.Row[Any]) -> bool:
     """Return whether a worker's process still exists. On another host, only its heartbeat can show that."""
     if worker.host != this_host():
         return bool(worker.silence <= HEARTBEAT_TIMEOUT)
+    if worker.silence > time.time() - psutil.boot_time():  # After a reboot, its pid and start time may both recur.
+        return False
     return is_same_process(worker.pid, worker.process_start)
 
 
