@@ -136,7 +136,7 @@ def trl_seconds(config: Path, *flags: str) -> float:
     process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     if process.returncode:
         raise SystemExit(f"{process.stderr[-4000:]}\nTRL failed.")
-    return median(step["seconds"] for step in json.loads(results.read_text())[WARM_UP:])
+    return median(step["seconds"] for step in json.loads(results.read_text())["steps"][WARM_UP:])
 
 
 def peak_flop_rate() -> float:

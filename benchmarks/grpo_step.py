@@ -47,7 +47,7 @@ class Workload(NamedTuple):
     memory: tuple[float, ...] = ()
 
 
-WORKLOADS = {"sums": Workload(4, 16, 7, (5, 8), (0.7, 0.5)), "gsm8k": Workload(2, 128, 2, (2, 3))}
+WORKLOADS = {"sums": Workload(4, 16, 7, (6, 8), (0.7, 0.5)), "gsm8k": Workload(2, 128, 2, (2.5, 3))}
 
 
 def settings(folder: Path, name: str, steps: int) -> dict[str, Any]:
@@ -128,7 +128,7 @@ def compare(name: str, count: int, alone: bool) -> None:
         config.write_text(yaml.safe_dump(settings(folder, name, WARM_UP + count)))
         if not alone:
             trl_memory = run(folder, "benchmarks.systems.trl_grpo", config, folder / "trl.json")
-            trl_steps = json.loads((folder / "trl.json").read_text())[WARM_UP:]
+            trl_steps = json.loads((folder / "trl.json").read_text())["steps"][WARM_UP:]
         rate, began = flop_rate(), time.time()
         rollbook_memory = run(folder, "rollbook.cli", "run", config)
         rate, (first, *rollbook_steps) = max(rate, flop_rate()), read_steps(folder / "run")

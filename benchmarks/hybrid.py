@@ -88,7 +88,7 @@ def compare_steps(folder: Path, model: Path, steps: int) -> Ratio:
     settings["model"]["path"] = str(model)
     config.write_text(yaml.safe_dump(settings))
     trl_memory = grpo_step.run(folder, "benchmarks.systems.trl_grpo", config, folder / "trl.json")
-    trl_steps = json.loads((folder / "trl.json").read_text())[grpo_step.WARM_UP :]
+    trl_steps = json.loads((folder / "trl.json").read_text())["steps"][grpo_step.WARM_UP :]
     memory = grpo_step.run(folder, "rollbook.cli", "run", config)
     rollbook_steps = grpo_step.read_steps(folder / "run")[grpo_step.WARM_UP :]
     rows = [
