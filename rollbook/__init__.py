@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from rollbook.api.run import Run, open_run
     from rollbook.api.training import train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Buffer",
     "Experience",
