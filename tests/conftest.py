@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import uuid
@@ -72,6 +73,17 @@ def samples():
     if not os.environ.get("ROLLBOOK_SAMPLES"):
         pytest.skip("ROLLBOOK_SAMPLES does not name a folder with GSM8K's files")
     return Path(os.environ["ROLLBOOK_SAMPLES"])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collection imports torch and much else. Those objects stay, so they are never scanned for garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

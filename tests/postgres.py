@@ -10,8 +10,6 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psycopg
-
 
 def programs():
     """Debian keeps the server's programs off PATH."""
@@ -49,6 +47,8 @@ class Server:
         return f"postgresql://rollbook@{self._host}:{self.port}/{database}"
 
     def execute(self, statement):
+        import psycopg  # Not every environment has it, and tests/conftest.py imports this module.
+
         with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
             connection.execute(statement)
 

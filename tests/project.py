@@ -3,7 +3,6 @@
 Workers fork from a server that has imported torch, so they start in a fraction of a second and can still be killed.
 """
 
-import gc
 import json
 import multiprocessing
 import os
@@ -20,30 +19,14 @@ from rollbook.launcher import run_dir
 from rollbook.launcher.local import free_port, torchrun_variables
 
 PLUGINS = Path(__file__).with_name("plugins.py")
-PRELOADED = [
-    "rollbook.launcher.worker_main",
-    "rollbook.explorer.loop",
-    "rollbook.explorer.server",
-    "rollbook.engines.torch.engine",
-    "rollbook.trainer.loop",
-    "rollbook.buffer.storages.file",
-    "rollbook.buffer.storages.postgres",
-    "alembic.command",
-    "rollbook.trainer.fsdp",
-    "torch._dynamo",
-    "transformers.models.llama.modeling_llama",
-    "transformers.models.auto.tokenization_auto",
-    "transformers.models.auto.modeling_auto",
-]
 
 forks = multiprocessing.get_context("forkserver")
-forks.set_forkserver_preload(PRELOADED)
+forks.set_forkserver_preload(["tests.preloaded"])
 
 
 def _command(arguments, output, variables=()):
     import torch
 
-    gc.freeze()  # Otherwise each collection would touch, and so copy, everything that the fork server has imported.
     os.environ.update(variables, OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
     descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)

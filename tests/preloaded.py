@@ -1,0 +1,39 @@
+"""The fork server of tests/project.py imports this module. Whatever is done here, no forked process has to do again.
+
+Nothing here may compute with torch or start a thread, because a fork would inherit neither the threads nor a GPU.
+"""
+
+import contextlib
+import gc
+import importlib
+
+MODULES = [
+    "tests.project",
+    "rollbook.launcher.worker_main",
+    "rollbook.explorer.loop",
+    "rollbook.explorer.server",
+    "rollbook.engines.torch.engine",
+    "rollbook.policy.pretrained",
+    "rollbook.trainer.loop",
+    "rollbook.trainer.fsdp",
+    "rollbook.buffer.storages.file",
+    "rollbook.buffer.storages.postgres",
+    "alembic.command",
+    "alembic.config",
+    "pytest",
+    "torch._dynamo",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.auto.modeling_auto",
+]
+
+gc.disable()
+for module in MODULES:
+    with contextlib.suppress(ModuleNotFoundError):  # Not every environment has the extras.
+        importlib.import_module(module)
+
+# The first model that transformers loads makes it compile the patterns for the weights of every architecture.
+importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
+
+gc.freeze()  # Otherwise each collection in a fork would touch, and so copy, everything that has been imported.
+gc.enable()
