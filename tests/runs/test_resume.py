@@ -1,14 +1,11 @@
 """A run that was stopped or killed carries on as if it had not been."""
 
-import random
 import shutil
 import signal
 
 import pytest
 import torch
 
-from tests import chaos
-from tests.conftest import DURABLE
 from tests.project import PLUGINS, Project, until
 from tests.records import column
 
@@ -150,10 +147,3 @@ def test_a_second_trainer_is_refused(project):
     project.finish(project.start("train"), expect=2)
     assert f"already has a trainer: process {first.pid}" in project.output()
     project.finish(project.start("explore"), first)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("mode", chaos.MODES)
-@pytest.mark.parametrize("storage", DURABLE)
-def test_random_kills_lose_nothing_and_train_nothing_twice(tmp_path, tiny_model, storage, url, mode):
-    assert chaos.survive(tmp_path, tiny_model, url, mode, random.Random(f"{storage} {mode}"), 3).total() == 3

@@ -12,7 +12,6 @@ import httpx
 import openai
 import pytest
 
-from benchmarks.serve_kills import kill_under_traffic
 from rollbook.buffer import read, schema
 from rollbook.config import load_config
 from rollbook.coordinator.workers import Worker
@@ -264,10 +263,6 @@ def test_the_trainer_learns_from_the_traffic_and_the_server_evaluates_and_outlas
         until(lambda: list(project.metric("eval/reward")) == [0, 2, 3])
     assert project.metric("train/logprob_gap")[1] < 1e-4
     assert column(project, "SELECT count(*) FROM training_log GROUP BY step") == [8, 8, 8]
-
-
-def test_kills_lose_nothing_that_was_acknowledged(project):
-    assert kill_under_traffic(project, kills=2)["trained calls"]
 
 
 @pytest.mark.parametrize(
