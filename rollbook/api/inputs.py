@@ -23,6 +23,7 @@ from rollbook.config.loader import DATA_KEYS
 from rollbook.config.schema import COMPONENTS
 from rollbook.errors import ConfigError, suggest
 from rollbook.plugins import Options
+from rollbook.utils import atomic_io
 
 FOLDER = "inputs"
 _COMPONENT_OPTIONS = ("name", "workflow", "reward", "tools", "env", "function", "network")  # These name components too.
@@ -115,7 +116,7 @@ class Inputs:
         return str(self._write_folder(lambda folder: write_rows(key, tasks, folder / name)) / name)
 
     def _write_folder(self, write: Callable[[Path], None]) -> Path:
-        (self._run_dir / FOLDER).mkdir(parents=True, exist_ok=True)
+        atomic_io.make_folder(self._run_dir / FOLDER)
         with tempfile.TemporaryDirectory(prefix=".", dir=self._run_dir / FOLDER) as scratch:
             (partial := Path(scratch, "partial")).mkdir()
             write(partial)
@@ -123,10 +124,11 @@ class Inputs:
             for path in sorted(partial.iterdir()):
                 with path.open("rb") as file:
                     digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
-                    os.fsync(file.fileno())
             folder = self._run_dir / FOLDER / digest.hexdigest()[:16]
             if not folder.exists():
-                self._new_folders.append(partial.rename(folder))
+                with atomic_io.atomic_path(folder) as target:
+                    partial.rename(target)
+                self._new_folders.append(folder)
         return folder
 
 
