@@ -25,6 +25,7 @@ T = TypeVar("T")
 EXPERT = "expert"  # The name of the dataset in `trainer.expert`. The ids of its groups start with it.
 MAX_GROUP_RECORDS = 100_000
 MAX_INFO_DEPTH = 64
+MAX_INTEGER_DIGITS = 4300  # By default, Python converts no longer integer to text or back.
 TOKEN_ARRAYS = {  # The fields of `Experience` that have one entry per token, and their dtypes.
     "tokens": np.int32,
     "action_mask": np.bool_,
@@ -293,6 +294,8 @@ def as_json(name: str, value: object, depth: int = 0) -> Any:
         raise ValueError(f"{name.partition('.')[0]} is nested more than {MAX_INFO_DEPTH} deep")
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
+    if isinstance(value, int) and abs(value) >= _INTEGER_LIMIT:
+        raise ValueError(f"{name} holds an integer of more than {MAX_INTEGER_DIGITS:,} digits")
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
@@ -305,6 +308,7 @@ def as_json(name: str, value: object, depth: int = 0) -> Any:
     raise ValueError(f"{name} must be JSON, but holds a {type(value).__name__}")
 
 
+_INTEGER_LIMIT = 10**MAX_INTEGER_DIGITS
 _NUMERIC_KINDS = "biuf"  # NumPy's codes for bool, int, unsigned int and float.
 _OPTIONAL_FIELDS = {spec.name for spec in fields(Experience) if spec.default is None} | {"message_layout"}
 _CHOICES = {"finish_reason": get_args(FinishReason), "truncate_status": get_args(TruncateStatus)}

@@ -132,9 +132,9 @@ def read_stored(db: Database, group_pks: list[int]) -> list[StoredGroup]:
         packed = row.pop("verdict")
         group = generated.get(row["seq"])
         try:
-            result = (
-                _unpack_filter_result(row, group, packed, dropped_records[row["seq"]]) if group and packed else None
-            )
+            result = None
+            if group and packed is not None:
+                result = _unpack_filter_result(row, group, packed, dropped_records[row["seq"]])
             stored.append(StoredGroup(row, group, result, batch.corrupt.get(row["seq"])))
         except CorruptPayload as error:
             stored.append(StoredGroup(row, corruption=f"group {row['id']} is corrupt: {error}"))

@@ -73,7 +73,10 @@ def decode_frame(blob: bytes) -> tuple[Any, int]:
         raise CorruptPayload("its checksum does not match")
     length = int.from_bytes(blob[4:8], "little", signed=True)
     text = blob[8 : 8 + abs(length)]
-    return json.loads((zlib.decompress(text) if length < 0 else text).decode()), 8 + abs(length)
+    try:
+        return json.loads((zlib.decompress(text) if length < 0 else text).decode()), 8 + abs(length)
+    except (ValueError, zlib.error) as error:  # A checksum can match by accident, as that of four 0xff bytes does.
+        raise CorruptPayload("its header cannot be read") from error
 
 
 class _Windows:
