@@ -109,7 +109,10 @@ def read_parquet(path: Path, to_rows: Callable[["pa.RecordBatch"], Iterable[Row]
 
     number = 0
     try:
-        with _open_bytes(path) as stream, pq.ParquetFile(stream, pre_buffer=False) as file:
+        with (
+            _open_bytes(path) as stream,
+            pq.ParquetFile(stream, pre_buffer=False, page_checksum_verification=True) as file,
+        ):
             for batch in file.iter_batches(batch_size=64, use_threads=False):
                 # Large rows are converted one at a time, because Python's lists take many times the memory of Arrow's.
                 for piece in pa.Table.from_batches([batch]).to_batches(1 if batch.nbytes > 2**20 else None):

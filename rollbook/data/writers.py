@@ -50,7 +50,7 @@ def _write_parquet(path: Path, columns: Columns, rows: Iterable[Row]) -> None:
     types = {name: _ARROW_TYPES.get(kind) or pa.list_(pa.from_numpy_dtype(kind)) for name, kind in columns.items()}
     schema = pa.schema(types)
     json_columns = [name for name, kind in columns.items() if kind == "json"]
-    with pq.ParquetWriter(path, schema, compression="zstd") as writer:
+    with pq.ParquetWriter(path, schema, compression="zstd", write_page_checksum=True) as writer:
         batch: list[Row] = []
         batch_bytes = 0
         for row in rows:
