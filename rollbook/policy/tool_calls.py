@@ -7,9 +7,10 @@ response if one call is malformed. A policy in training writes many such calls, 
 # ruff: noqa: RUF001  (DeepSeek writes its markers with full-width bars.)
 
 import ast
+import functools
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +21,7 @@ from rollbook.policy.messages import Tools
 # A closing marker inside a JSON string does not end the call.
 _JSON_BODY = r'(?P<body>(?>"(?:[^"\\\n]|\\.)*+"|\\"|.)*?)'
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
-_PARSE_ERRORS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+_PARSE_ERRORS = (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError)
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,8 @@ class ToolSyntax:
                 return match[0]
             try:
                 calls.extend(self.read(match, tools))
-            except _PARSE_ERRORS as error:
-                calls.append(ToolCall(match.groupdict().get("name"), error=str(error)))
+            except _PARSE_ERRORS as error:  # The MemoryError of Python's parser has no message.
+                calls.append(ToolCall(match.groupdict().get("name"), error=str(error) or "the call is too complex"))
             return ""
 
         remainder = re.sub(f"{self.pattern}|{thinking.ANY_BLOCK}", take_call, response, flags=re.DOTALL)
@@ -200,11 +201,10 @@ def _all_of(pattern: str, text: str, usage: str) -> Iterator[re.Match[str]]:
 def _typed_call(name: str, texts: Mapping[str, str], tools: Tools) -> ToolCall:
     """Build a call from unquoted values. Only the tool's schema can tell the text `7` from the number."""
     functions = (tool.get("function", tool) for tool in tools)
-    schema = next((function.get("parameters") for function in functions if function["name"] == name), None) or {}
+    parameters = next((function.get("parameters") for function in functions if function["name"] == name), None)
     arguments: dict[str, object] = dict(texts)
     for key, text in texts.items():
-        types = _types_of(schema.get("properties", {}).get(key, {}), schema.get("$defs", {}))
-        if "string" not in types or ("null" in types and text in ("null", "None")):
+        if not _is_text(text, list(_subschemas(parameters, key))):
             try:
                 arguments[key] = as_json(key, _literal(text), depth=5)
             except _PARSE_ERRORS:
@@ -212,12 +212,34 @@ def _typed_call(name: str, texts: Mapping[str, str], tools: Tools) -> ToolCall:
     return _call(name, arguments)
 
 
-def _types_of(schema: Mapping[str, Any], definitions: Mapping[str, Any]) -> set[str]:
-    """Return the JSON types that a parameter's schema allows."""
-    schema = definitions.get(schema.get("$ref", "").rpartition("/")[2], schema)
-    declared = schema.get("type", [])
-    choices = (_types_of(choice, definitions) for choice in schema.get("anyOf", ()))
-    return set([declared] if isinstance(declared, str) else declared).union(*choices)
+def _is_text(text: str, schemas: Sequence[Mapping[str, Any]]) -> bool:
+    """Return whether the schemas of a parameter make an unquoted value a string."""
+    types = [kind for schema in schemas for kind in _listed(schema, "type")]
+    if "null" in types and text in ("null", "None"):
+        return False
+    return "string" in types or any(text in _listed(schema, "enum", "const") for schema in schemas)
+
+
+def _subschemas(parameters: object, key: str) -> Iterator[Mapping[str, Any]]:
+    """Yield a parameter's schema, and those that it combines or refers to. A client may send any JSON as a schema."""
+    pending, seen = [_at_path(parameters, ["properties", key])], set()
+    while pending:
+        if isinstance(schema := pending.pop(), Mapping) and id(schema) not in seen:
+            seen.add(id(schema))
+            yield schema
+            pending += _listed(schema, "anyOf", "oneOf", "allOf")
+            if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#/"):
+                pending.append(_at_path(parameters, reference.split("/")[1:]))
+
+
+def _at_path(schema: object, keys: Sequence[str]) -> object:
+    return functools.reduce(lambda value, key: value.get(key) if isinstance(value, Mapping) else None, keys, schema)
+
+
+def _listed(schema: Mapping[str, Any], *keywords: str) -> list[object]:
+    """Return the values of some keywords in a schema, each of which may hold one value or a list."""
+    values = (schema[keyword] for keyword in keywords if keyword in schema)
+    return [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
 
 
 def _literal(text: str) -> object:
@@ -275,7 +297,8 @@ SYNTAXES = (  # A template's syntax is the first that fits, so the more specific
     ToolSyntax(
         "MiniCPM XML",
         "<function name=",
-        r'<function name="(?P<name>[^"<>]+)">(?P<body>(?><!\[CDATA\[.*?\]\]>|.)*?)(?:</function>|\Z)',
+        r'<function name="(?P<name>[^"<>]+)">'
+        r"(?P<body>(?><!\[CDATA\[(?:(?!<!\[CDATA\[).)*?\]\]>|.)*?)(?:</function>|\Z)",
         _read_minicpm,
     ),
     ToolSyntax(
