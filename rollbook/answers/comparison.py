@@ -134,7 +134,7 @@ class Comparison:
     def _proportional(self, expected: str, actual: str, operator: str) -> bool:
         """Return whether one relation is the other, rearranged and scaled. An inequality needs a positive scale."""
         pairs = self._value_pairs(expected, actual)
-        if len(pairs) < 2 or not all(first and second for first, second in pairs):
+        if len(pairs) < 2 or not all(value and _mp.isfinite(value) for pair in pairs for value in pair):
             return False
         ratios = [first / second for first, second in pairs]
         keeps_direction = operator not in ("<", r"\le") or ratios[0].real > 0

@@ -281,7 +281,7 @@ def _labelled(text: str, question: Question) -> Iterator[Marked]:
         elif question.kind == "number" and _BULLET_WITH_WORDS.match(line) and (rest := _BULLETS.match(text, end)):
             marked = Marked(match.start(), rest.end(), line + rest[0])  # a breakdown, which ends in the total
         elif question.kind in ("words", "choice") and _COMMENT_ON_THE_ANSWER.fullmatch(line.rstrip(".!")[:200]):
-            if normalize(line).casefold() != question.reference.casefold():
+            if normalize(line[:MAX_ANSWER_LENGTH]).casefold() != question.reference.casefold():
                 continue
             marked = Marked(match.start(), end, line)
         else:

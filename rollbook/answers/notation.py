@@ -1,5 +1,6 @@
 """Rewrite an answer in one notation, whether it came as LaTeX, Markdown, Unicode or a spreadsheet cell."""
 
+import functools
 import itertools
 import re
 import unicodedata
@@ -81,8 +82,8 @@ _REWRITES = [
         (r"\\neq(?![a-z])", r"\\ne "),
         (r"\\[lr]?vert(?![a-z])", "|"),
         (r"\\(?:varnothing|emptyset)|\\\{\s*\\\}", r"\\emptyset"),
-        (r"\s*(?:\^\s*\\circ|\^\s*\{\s*\\circ\s*\}|\\degree)", "°"),
-        (r"\s*(?:\\?%|\bper ?cent\b)", "%"),
+        (r"(?<!\s)\s*+(?:\^\s*\\circ|\^\s*\{\s*\\circ\s*\}|\\degree)", "°"),
+        (r"(?<!\s)\s*+(?:\\?%|\bper ?cent\b)", "%"),
         (r"\bnp\.|\bmath\.(?=[a-z])", ""),
         (rf"(?<![\\A-Za-z])({FUNCTIONS})(?= ?[({{_^]| \w(?![a-z]))", r"\\\1"),
         (r"(?<![\\A-Za-z])pi\b", r"\\pi"),
@@ -102,6 +103,7 @@ _REWRITES = [
 _SEPARATED_DIGITS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:(?:,\d\d)*(?:,\d{3})+|(?: \d{3})+)(?!,?\d)")
 
 
+@functools.lru_cache(256)  # Each of a response's markers may lead to the same closing sentences.
 def normalize(text: str) -> str:
     """Return the text without fonts, delimiters, currency signs, thousands separators and closing punctuation."""
     text = _from_decimal_comma(_from_unicode(text)).replace(r"\text{,}", ",")
@@ -179,7 +181,10 @@ def _without_font(match: re.Match[str]) -> str:
 
 
 def _without_separators(match: re.Match[str]) -> str:
-    """Remove a number's thousands separators, unless it is in brackets, where `(12,102)` is a pair."""
+    """Remove a number's thousands separators, unless it is a pair like `(12,102)` or begins a mixed number."""
+    mixed = re.compile(r"\d+ ([1-9]\d\d)/(\d{3,9})").match(match.string, match.start())
+    if mixed and int(mixed[1]) < int(mixed[2]):  # 3 127/128
+        return match[0]
     before = match.string[: match.start()]
     is_in_brackets = len(re.findall(r"[(\[]|\\\{", before)) > len(re.findall(r"[)\]]|\\\}", before))
     # A space after the commas between its items, or a word after the number, shows what the other commas are.

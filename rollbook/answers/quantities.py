@@ -3,9 +3,9 @@
 import re
 from fractions import Fraction
 
-from rollbook.answers.notation import FUNCTIONS, WORD
+from rollbook.answers.notation import FUNCTIONS, MAX_ANSWER_LENGTH, WORD
 
-_DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
+_DECIMAL = r"(?:\d++\.?\d*|\.\d+)"
 _SCIENTIFIC = re.compile(
     rf"({_DECIMAL})(?:[eE]([-+]?\d{{1,3}})| ?(?:\\times|\\cdot|\*|x) ?10 ?\^ ?\{{ ?([-+]?\d{{1,3}}) ?\}})?"
 )
@@ -52,6 +52,9 @@ _CHANGES_THE_VALUE = re.compile(
 
 def read_number(text: str) -> Fraction | None:
     """Parse an integer, a decimal, a number in scientific notation, a fraction or a number in English words."""
+    # Normalizing can make an answer too long for Python's integers. A dotless i would pass for an i in a number's name.
+    if len(text) > MAX_ANSWER_LENGTH or not text.isascii():
+        return None
     sign = -1 if text.startswith("-") else 1
     text = re.sub(r"^[-+] ?", "", text)
     if match := _SCIENTIFIC.fullmatch(text):
