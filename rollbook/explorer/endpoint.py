@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 import importlib
 import os
 import secrets
@@ -10,6 +9,7 @@ from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 
 from rollbook.explorer.session import SamplingConfig
+from rollbook.serving.access import hash_key
 from rollbook.serving.backend import Refusal, ServedEpisode
 from rollbook.utils.concurrency import in_thread
 
@@ -45,12 +45,12 @@ class LoopbackServer:
     def __init__(self, sampling: SamplingConfig) -> None:
         self.model_name = sampling.model_name
         self._max_calls = CALLS_PER_EPISODE * sampling.concurrency
-        self.episodes: dict[bytes, ServedEpisode] = {}  # by the hash of their key, so a lookup's time reveals nothing
+        self.episodes: dict[str, ServedEpisode] = {}  # by the hash of their key, so a lookup's time reveals nothing
         self._port: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._serving = asyncio.ensure_future(self._serve())
 
     async def episode(self, key: str, headers: Mapping[str, str]) -> ServedEpisode:
-        if episode := self.episodes.get(_hash(key)):
+        if episode := self.episodes.get(hash_key(key)):
             return episode
         raise Refusal("The API key belongs to no running episode.", 401, "invalid_api_key")
 
@@ -86,12 +86,8 @@ async def open_endpoint(
 
     server, url = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(start(), engine_loop))
     key = f"rollbook-{secrets.token_hex(24)}"
-    server.episodes[_hash(key)] = episode
+    server.episodes[hash_key(key)] = episode
     try:
         yield Endpoint(url, key, sampling.server_key_variable)
     finally:
-        del server.episodes[_hash(key)]
-
-
-def _hash(key: str) -> bytes:
-    return hashlib.sha256(key.encode()).digest()
+        del server.episodes[hash_key(key)]

@@ -82,15 +82,14 @@ class EpisodeBackend:
         self._recent: OrderedDict[str, DurableEpisode] = OrderedDict()
 
     async def episode(self, key: str, headers: Mapping[str, str]) -> "DurableEpisode":
-        read, named = self._worker.storage.read, headers.get(EPISODE_HEADER)
+        read = self._worker.storage.read
         if self._server_key.accepts(key, headers):
-            if named is None:
+            if (episode_id := _named_episode(headers)) is None:
                 return self._new(new_episode_id(), None)
-            episode_id = check_name(named.encode("latin-1").decode(errors="replace"))  # Starlette reads Latin-1.
             return self._cached(episode_id, await asyncio.to_thread(read, episodes.find, episode_id))
         if not (stored := await asyncio.to_thread(read, episodes.find_by_key, hash_key(key))):
             raise Refusal("The API key is neither the server's nor an episode's.", 401, "invalid_api_key")
-        if named not in (None, stored.id):
+        if _named_episode(headers) not in (None, stored.id):
             raise Refusal("An episode's key cannot name another episode.", 403, "permission_denied")
         return self._cached(stored.id, stored)
 
@@ -187,6 +186,16 @@ class DurableEpisode:
                 rows = list(map(_as_row, new_calls))
                 await self._worker.write(episodes.put_calls, self._id, rows, self._tree.is_truncated, self._timeout)
                 self._stored_ids.update(call.id for call in new_calls)
+
+
+def _named_episode(headers: Mapping[str, str]) -> str | None:
+    """Return the id of the episode that a request's header names, if it has that header."""
+    if EPISODE_HEADER not in headers:
+        return None
+    try:
+        return check_name(headers[EPISODE_HEADER].encode("latin-1").decode())  # Starlette reads headers as Latin-1.
+    except UnicodeError:
+        raise Refusal("The header Rollbook-Episode must be UTF-8 text.") from None
 
 
 def unpack_calls(rows: Sequence[StoredCall]) -> list[RecordedCall]:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 import logging
+import math
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,6 +23,7 @@ from rollbook.serving.dialect import Body, Event, parse
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 32 * 2**20
+MAX_BODY_DEPTH = 128  # This is above the depth of any tool call that a client is given and may send back.
 MAX_CALLS = 1024  # the calls that may be waiting or generating at once
 _MIN_SECRET_LENGTH = 20  # A shorter key may be a placeholder that is also an ordinary word.
 _UNSUPPORTED_CODES = ("unknown_parameter", "unsupported_parameter", "invalid_value")
@@ -65,12 +67,29 @@ async def read_json(request: Request) -> dict[str, Any]:
     if len(key := api_key(request)) >= _MIN_SECRET_LENGTH:  # An agent that lists its environment would record its key.
         data = data.replace(key.encode(), MASK.encode())
     try:
-        body = json.loads(data)
+        body = json.loads(data.decode("utf-8-sig"), parse_float=_finite_number, parse_constant=_finite_number)
     except (ValueError, RecursionError) as error:
         raise Refusal(f"The request is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise Refusal("The request must be a JSON object.")
+    if _is_too_nested(body):
+        raise Refusal(f"The request is nested more than {MAX_BODY_DEPTH} deep.")
     return body
+
+
+def _finite_number(text: str) -> float:
+    """Parse a number. Python's parser would also accept NaN and infinity, which could not be sent back or stored."""
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.80} is not a finite number.")
+    return number
+
+
+def _is_too_nested(body: object) -> bool:
+    level: list[Any] = [body]
+    for _ in range(MAX_BODY_DEPTH):
+        items = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
+        level = [item for item in items if isinstance(item, dict | list)]
+    return bool(level)
 
 
 class _Routes:
