@@ -15,7 +15,7 @@ from rollbook.config.schema import DataKind, TaskSet
 from rollbook.data import Row, readers
 from rollbook.data.chat_formats import template_features, to_tool_schemas
 from rollbook.data.columns import STANDARD_NAMES, ColumnMapping, normalize_keys, normalize_name
-from rollbook.data.delimited import DecimalCommas
+from rollbook.data.delimited import DecimalCommas, check_sign
 from rollbook.data.multimodal import with_media
 from rollbook.data.prompt_template import template_columns
 from rollbook.data.row_shapes import Location, RowShapes, cell_at, locate
@@ -129,7 +129,7 @@ class TaskDataset(Sequence[Task]):
                     if shape is not None and answer_cells is not None and len(checked) < MAX_SHAPES:
                         checked[shape] = answer_cells
                 for answer_cell in answer_cells or ():
-                    check_reference(self._convert_answer(cell_at(row, answer_cell)))
+                    self._check_answer(self._convert_answer(cell_at(row, answer_cell)))
                 self._rows.append(row, getattr(row, "with_nulls", None))
             except (ValueError, TypeError, RecursionError) as error:
                 raise ConfigError(f"{self.source_name}, {location}: {str(error).removesuffix('.')}.") from error
@@ -143,11 +143,16 @@ class TaskDataset(Sequence[Task]):
             self.row_workflows.add(task.workflow)
         if not self._uses_math_reward or (task.workflow or self._default_workflow) not in WORKFLOWS_WITH_PROMPT:
             return []  # Other workflows may return their own reward, and need no answer.
-        check_reference(task.answer)
+        self._check_answer(task.answer)
         locations = locate(row, self._answer_column)
         if len(locations) == 1 and self._convert_answer(cell_at(row, locations[0])) == task.answer:
             return locations
         return None  # The answer is not simply a cell. It may be the conversation's last message.
+
+    def _check_answer(self, answer: object) -> None:
+        if self._delimiter:
+            check_sign(answer)
+        check_reference(answer)
 
     def _convert_answer(self, answer: object) -> object:
         return self._decimal_commas.convert(answer) if self._decimal_commas else answer

@@ -25,6 +25,8 @@ _NUMBER = re.compile(
     """,
     re.VERBOSE,
 )
+# `(1,500)` is not among these, since it is far more often a pair.
+_ACCOUNTING_NEGATIVE = re.compile(r"\((\d+(?:\.\d+)?|[1-9]\d{0,2}(?:,\d{3})+\.\d\d)\)|(\d+(?:[.,]\d+)*)-")
 
 
 @dataclass(frozen=True)
@@ -206,6 +208,15 @@ def _describe_wrong_width(count: int, width: int, dialect: Dialect) -> str:
     if count < width:
         return cause
     return f"{cause}. Put quotes around a cell that holds {dialect.delimiter!r}, and delete any title above the header"
+
+
+def check_sign(answer: object) -> None:
+    """Raise ValueError for `(7)` or `7-`. A spreadsheet means -7 by them, but they may be an option or a charge."""
+    if isinstance(answer, str) and (match := _ACCOUNTING_NEGATIVE.fullmatch(answer.strip())):
+        raise ValueError(
+            f"the answer {match[0]!r:.80} may be a negative number in an accounting format. "
+            f"Write -{match[1] or match[2]:.80} if it is, and \\boxed{{{match[0]:.80}}} if it is not"
+        )
 
 
 @dataclass(frozen=True)
