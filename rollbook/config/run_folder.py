@@ -4,6 +4,8 @@ That file holds absolute paths, and its `run_dir` records where the folder was w
 is now somewhere else, the paths are assumed to have moved along with it.
 """
 
+import copy
+import functools
 import os
 import re
 from dataclasses import dataclass
@@ -141,8 +143,14 @@ def _read_saved_settings(folder: Path) -> dict[str, Any] | None:
         return None
     content = path.read_bytes()
     try:
-        return dict(yaml.load(content, loader_for(content)))
+        return copy.deepcopy(_parse_settings(content))
     except (yaml.YAMLError, TypeError, ValueError):  # The cause quotes a line, which may hold a password.
         raise ConfigError(
             f"{path} was edited and cannot be read. Name the buffer's URL instead of the folder."
         ) from None
+
+
+@functools.lru_cache(maxsize=16)
+def _parse_settings(content: bytes) -> dict[str, Any]:
+    """Parsing takes longer than opening the buffer, and whatever watches a run reads its settings at every poll."""
+    return dict(yaml.load(content, loader_for(content)))
