@@ -9,6 +9,7 @@ import importlib
 
 MODULES = [
     "tests.project",
+    "rollbook.launcher.replay",
     "rollbook.launcher.worker_main",
     "rollbook.explorer.loop",
     "rollbook.explorer.server",
@@ -20,6 +21,9 @@ MODULES = [
     "rollbook.buffer.storages.postgres",
     "alembic.command",
     "alembic.config",
+    "hypothesis",
+    "pandas",  # PyArrow imports it when the `file` storage first writes.
+    "peft",
     "pytest",
     "torch._dynamo",
     "transformers.models.llama.modeling_llama",
@@ -29,7 +33,7 @@ MODULES = [
 
 gc.disable()
 for module in MODULES:
-    with contextlib.suppress(ModuleNotFoundError):  # Not every environment has the extras.
+    with contextlib.suppress(ImportError):  # Not every environment has the extras.
         importlib.import_module(module)
 
 # The first model that transformers loads makes it compile the patterns for the weights of every architecture.

@@ -204,7 +204,8 @@ def test_retention_keeps_the_disk_bounded(url, tmp_path):
     sizes = []
     with open_buffer(url, keep_steps=2) as buffer:
         for step in range(120):
-            buffer.put([group(step, response_tokens=np.random.default_rng(step).integers(50_000, size=20_000))])
+            tokens = np.random.default_rng(step).integers(50_000, size=20_000).tolist()
+            buffer.put([group(step, response_tokens=tokens)])
             buffer.lease(1).ack(step=step)
             sizes.append(sum(p.stat().st_size for p in tmp_path.rglob("*") if p.is_file() and "-wal" not in p.name))
     assert max(sizes) < 120 * 200_000 / 10

@@ -1,5 +1,6 @@
 """Each loss and its gradient, in micro-batches on the prefix tree, must equal the formula on a padded batch."""
 
+import functools
 import itertools
 import math
 
@@ -20,14 +21,17 @@ from tests.trainer.test_learner import backward
 SIZES = (6, 6, 6)  # episodes in each group; the first has two turns
 
 
+@functools.cache
+def exact_logprobs():
+    model = tiny.model()
+    return [reference(model, [sample]).detach().numpy() for sample in batch()]
+
+
 def groups(drift=0.3):
-    rng, model = np.random.default_rng(1), tiny.model()
-    records = []
-    for sample in batch():
+    rng, records = np.random.default_rng(1), []
+    for sample, exact in zip(batch(), exact_logprobs(), strict=True):
         logprobs = np.zeros(len(sample.tokens))
-        logprobs[sample.action_mask] = reference(model, [sample]).detach().numpy() + rng.normal(
-            0, drift, sample.action_mask.sum()
-        )
+        logprobs[sample.action_mask] = exact + rng.normal(0, drift, len(exact))
         records.append(sample.replace(reward=rng.normal(), logprobs=logprobs))
     records[:2] = [r.replace(episode_id="e", turn=turn, reward=2.0) for turn, r in enumerate(records[:2])]
     return [Group(id=str(n), experiences=records[a:b]) for n, (a, b) in enumerate([(0, 7), (7, 13), (13, 19)])]
