@@ -19,6 +19,11 @@ POSTGRESQL = pytest.param("postgresql", marks=pytest.mark.slow)
 DURABLE = ["sqlite", "file", POSTGRESQL]
 
 
+def as_slow(*values):
+    """Return parameters for the slow suite, such as the variants of a whole run of which the quick suite has one."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 @pytest.fixture(scope="session")
 def postgres():
     with postgres_server.server() as server:
@@ -84,6 +89,14 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def survivors_frozen():
+    """What outlives a file's tests is mostly imports and pytest's reports, so later collections skip that too."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

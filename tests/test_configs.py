@@ -69,8 +69,8 @@ TABLE = {
 
 CONFIG_PATHS = [path for folder in ("configs", "examples") for path in sorted((ROOT / folder).rglob("*.y*ml"))]
 CONFIGS = {name: TABLE.get(name, With()) for name in (path.relative_to(ROOT).as_posix() for path in CONFIG_PATHS)}
-RUN_HERE = [
-    pytest.param(name, marks=[pytest.mark.slow] * coverage.slow)
+RUN_HERE = [  # The quick suite has runs of the algorithms in tests/trainer/algorithms.
+    pytest.param(name, marks=[pytest.mark.slow] * (coverage.slow or name.startswith("configs/algorithms/")))
     for name, coverage in CONFIGS.items()
     if isinstance(coverage, With)
 ]

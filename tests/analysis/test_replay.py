@@ -7,7 +7,6 @@ import torch
 
 from tests.analysis.stories import fingerprint
 from tests.cli.test_cli import cli
-from tests.conftest import POSTGRESQL
 from tests.project import PLUGINS, Project, _command, forks, until
 
 SETTINGS = ("trainer.steps=6", "trainer.save_every=2", "trainer.keep_checkpoints=3")
@@ -132,6 +131,7 @@ def test_a_run_cut_back_and_continued_repeats_the_original(finished, new):
     torch.testing.assert_close(new.weights(), finished.weights())
 
 
+@pytest.mark.slow
 def test_a_step_that_is_emptied_is_skipped_also_by_a_resume_and_by_another_replay(finished, new, other):
     new.of(finished.run_dir, "--exclude", "id IN (SELECT experience_id FROM training_log WHERE step IN (1, 5))")
     assert list(new.metric("replay/skipped")) == [1, 5]
@@ -158,7 +158,8 @@ def test_a_killed_replay_is_finished_by_train(finished, new, other):
     assert new.history() == other.history()
 
 
-@pytest.mark.parametrize("storage", ["file", POSTGRESQL])
+@pytest.mark.slow
+@pytest.mark.parametrize("storage", ["file", "postgresql"])
 def test_an_asynchronous_run_with_reuse_on_another_storage(project, new, other, new_url):
     settings = ("sync.max_staleness=2", "buffer.max_uses=2", "buffer.strategy=random")
     project.run(*SETTINGS, *settings, f"buffer.url={new_url()}")
@@ -198,6 +199,7 @@ def test_a_run_cannot_be_replayed_into_its_own_buffer(copy, rollbook, tmp_path):
     assert fingerprint(copy) == before
 
 
+@pytest.mark.slow
 def test_pruned_steps_are_refused_and_later_ones_are_not(project, new, rollbook, tmp_path):
     project.run(*SETTINGS, "trainer.keep_checkpoints=2", "buffer.keep_steps=0")
     for change in (["trainer.learning_rate=0.1"], ["operators=[]"], ["--exclude", "task_id = 'train:0'"]):

@@ -13,7 +13,7 @@ from rollbook.coordinator.workers import Worker
 from rollbook.launcher import run_dir
 from rollbook.sync.publisher import Publisher
 from rollbook.sync.subscriber import Subscriber, unpin
-from tests.conftest import DURABLE
+from tests.conftest import as_slow
 from tests.project import PLUGINS, until
 from tests.records import column
 
@@ -50,7 +50,7 @@ def test_a_slow_task_goes_stale_is_counted_and_is_run_again(project):
     project.check_accounts(1)
 
 
-@pytest.mark.parametrize("storage", DURABLE)
+@pytest.mark.parametrize("storage", ["sqlite", *as_slow("file", "postgresql")])
 def test_explorers_join_and_leave_and_share_the_tasks(project, url):
     settings = (f"buffer.url={url}", SLOW_ROWS, "sync.max_staleness=4", "trainer.steps=24")
     project.write_tasks([{"seconds": 0.7}] * 40)

@@ -131,6 +131,15 @@ def test_a_config_that_is_copied_out_alone_keeps_its_run_dir(project):
     assert load_config(project.folder / "next/config.yaml").run_dir == project.run_dir
 
 
+def test_saved_settings_follow_the_file_and_not_what_a_reader_did_to_them(project):
+    for steps in (3, 5):
+        config = load_config(project.config, [f"trainer.steps={steps}"])
+        run_dir.make_folder(config)
+        run_dir.write_config(config)
+        run_folder.read_run_settings(project.run_dir)["trainer"].clear()
+        assert run_folder.read_run_settings(project.run_dir)["trainer"]["steps"] == steps
+
+
 def test_a_copied_project_uses_its_own_model_tasks_and_code_and_records_an_edit(home, tmp_path):
     original, before = home.folder, contents(home.folder)
     home.folder = shutil.copytree(original, tmp_path / "copy")
@@ -147,6 +156,7 @@ def test_a_copied_project_uses_its_own_model_tasks_and_code_and_records_an_edit(
     assert {row["step"] for row in home.history() if row["reward"] < -1} == {3, 4}
 
 
+@pytest.mark.slow
 def test_an_edit_is_recorded_at_the_first_step_that_trains_on_its_results(home):
     unbounded = ["sync.max_staleness=null", "buffer.capacity=2"]
     explorer = home.start("explore", *unbounded)
@@ -159,6 +169,7 @@ def test_an_edit_is_recorded_at_the_first_step_that_trains_on_its_results(home):
     assert {row["step"] for row in home.history() if row["reward"] < -1} == {4}
 
 
+@pytest.mark.slow
 def test_replaced_base_weights_are_refused_until_they_are_restored(home, tmp_path, tiny_model):
     shutil.rmtree(home.folder / "base")
     home.finish(home.start("train"), expect=2)  # a start without weights must not forget their fingerprint

@@ -27,6 +27,7 @@ class Crashing(Lines):
 """
 
 
+@pytest.mark.slow
 def test_a_monitor_gets_each_metric_once_across_a_resume_and_a_failing_one_stops_nothing(project):
     (project.folder / "mine.py").write_text(USER_MONITORS)
     lines, crashing = (f"{project.folder}/mine.py:{name}" for name in ("Lines", "Crashing"))

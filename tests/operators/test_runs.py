@@ -35,6 +35,7 @@ def unbroken(tmp_path_factory, tiny_model):
         yield project
 
 
+@pytest.mark.slow
 def test_a_killed_run_gives_the_results_of_an_unbroken_one(project, unbroken):
     (project.folder / "kill").write_text("8")
     trainer, explorer = (project.start(command, *settings(project)) for command in ("train", "explore"))

@@ -3,6 +3,7 @@
 import signal
 from pathlib import Path
 
+import pytest
 import torch
 
 from rollbook.config import load_config
@@ -22,6 +23,7 @@ def prepare(project):
     return "trainer.steps=6", f"trainer.algorithm={PLUGINS}:SlowGRPO", f"tasks.sampler={{{sampler}}}", operators
 
 
+@pytest.mark.slow
 def test_killed_and_unbroken_runs_draw_the_same_tasks(project, tiny_model):
     settings = prepare(project)
     (project.folder / "trigger").touch()

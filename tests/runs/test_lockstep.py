@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from rollbook import Experience, Group, open_buffer
-from tests.conftest import DURABLE
+from tests.conftest import DURABLE, as_slow
 from tests.project import PLUGINS, Project, until
 from tests.records import column
 
@@ -97,7 +97,7 @@ def test_groups_outside_where_do_not_count_toward_capacity(project):
     assert set(column(project, "SELECT status FROM experiences WHERE task_id = 'train:2'")) == {"ready"}
 
 
-@pytest.mark.parametrize("strategy", ["fifo", "random", "lru", "lfu", "{name: priority, update: advantage}"])
+@pytest.mark.parametrize("strategy", ["{name: priority, update: advantage}", *as_slow("fifo", "random", "lru", "lfu")])
 def test_replay_still_admits_new_groups_every_step(project, strategy):
     project.run(f"buffer.strategy={strategy}", "buffer.max_uses=2", "trainer.groups_per_step=4", "trainer.steps=5")
     seen = set()

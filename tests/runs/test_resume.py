@@ -94,6 +94,7 @@ def test_the_log_alone_rebuilds_the_weights_whatever_the_operators_now_say(proje
     assert_same(project, unbroken)
 
 
+@pytest.mark.slow
 def test_retention_keeps_what_a_resume_needs(project, unbroken):
     retention = ("buffer.keep_steps=0", "trainer.keep_checkpoints=1")
     interrupt(project, 4, signal.SIGKILL, *retention)
@@ -119,6 +120,7 @@ def test_a_change_that_would_make_a_resume_wrong_is_refused_by_name(project):
     assert "Traceback" not in project.output()
 
 
+@pytest.mark.slow
 def test_a_folder_and_a_buffer_stay_together(project):
     url, elsewhere = f"buffer.url=sqlite:///{project.folder}/outside.db", f"run_dir={project.folder}/elsewhere"
     project.run(url, "trainer.steps=1")
@@ -132,6 +134,7 @@ def test_a_folder_and_a_buffer_stay_together(project):
     assert project.step() == 2
 
 
+@pytest.mark.slow
 def test_an_explorer_that_starts_first_waits_for_a_run_that_will_continue(project):
     project.finish(project.start("explore", "tasks.epochs=1", "sync.max_staleness=null"))
     project.finish(project.start("train", "tasks.epochs=1", "sync.max_staleness=null", "trainer.steps=2"))

@@ -12,6 +12,7 @@ from rollbook.launcher.local import LocalBackend
 from rollbook.policy.checksum import checksum
 from rollbook.policy.state_dict import read_tensors
 from rollbook.sync import colocation, connections
+from tests.conftest import as_slow
 from tests.project import PLUGINS, Project, until
 
 NCCL, IPC, COLOCATED = "sync.method=nccl", "sync.method=cuda_ipc", "sync.take_turns=true"
@@ -36,7 +37,9 @@ def versions_on_disk(project):
     return [int(path.stem) for path in project.run_dir.glob("weights/[!.]*.safetensors")]
 
 
-@pytest.mark.parametrize("method", [(NCCL,), (IPC, COLOCATED), (IPC,)], ids=["broadcast", "shared in place", "staged"])
+@pytest.mark.parametrize(
+    "method", [(NCCL,), *as_slow((IPC, COLOCATED), (IPC,))], ids=["broadcast", "shared in place", "staged"]
+)
 def test_a_run_without_files_is_the_run_by_files_whichever_worker_is_killed(project, by_files, method):
     settings = (*method, "trainer.steps=12", pausing_after(project, 9))  # The last version is always a file.
     workers = {command: project.start(command, *settings) for command in ("train", "explore")}
@@ -83,6 +86,7 @@ def test_a_sharded_lora_trainer_shares_its_weights_at_an_interval(project):
     assert max(gaps[1], gaps[3]) < 1e-5 < min(gaps[2], gaps[4]) and "by files" not in project.output()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [NCCL, IPC])
 def test_an_explorer_that_joins_late_gets_the_current_weights(project, method):
     settings = (

@@ -172,7 +172,7 @@ def folders(tiny_model, tmp_path_factory):
     }
 
 
-@pytest.fixture(scope="module", params=[2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=[2, 3])
 def on_ranks(request, folders):
     size, results, master = request.param, forks.Queue(), ("127.0.0.1", free_port("127.0.0.1"))
     arguments = [(torchrun_variables(rank, size, rank, master), folders, results) for rank in range(size)]
@@ -184,6 +184,7 @@ def on_ranks(request, folders):
         process.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_several_ranks_make_the_update_of_one(name, on_ranks, folders):
     expected = two_steps(CASES[name], folders, DistContext())
@@ -202,6 +203,7 @@ def test_several_ranks_make_the_update_of_one(name, on_ranks, folders):
             assert error <= 0.05 * np.linalg.norm(change) + 1e-9, parameter
 
 
+@pytest.mark.slow
 def test_a_rank_receives_little_more_than_its_share_of_a_batch(on_ranks):
     for _, _, received in on_ranks[1:]:
         assert 0.5 / len(on_ranks) < received < 1.4 / len(on_ranks)  # Twelve records may split as 3, 5 and 4.

@@ -154,6 +154,7 @@ def test_pettingzoos_own_games_play():
     assert sum(r.reward for r in records) == 0 < max(r.reward for r in records)
 
 
+@pytest.mark.slow
 def test_the_example_game_is_short_and_is_learned(tmp_path):
     example = [Path(f"examples/nim.{ending}").read_text() for ending in ("py", "yaml")]
     assert example == [blocks("docs/games.md", "python")[1], blocks("docs/games.md", "yaml")[0]]

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from rollbook import open_buffer
 from tests import tiny
+from tests.conftest import as_slow
 from tests.records import column, group
 from tests.trainer.algorithms.test_formulas import gradient, groups, learner_of
 from tests.trainer.test_learner import backward
@@ -32,25 +33,18 @@ def same_after_a_redo(project, run, step):
     torch.testing.assert_close(project.weights(), before, atol=1e-6, rtol=0)
 
 
-@pytest.mark.parametrize(
-    "algorithm",
-    [
-        "{name: grpo, normalize_std: false, aggregate: episode_sum}",
-        "rloo",
-        "dapo",
-        "gspo",
-        "cispo",
-        "opmd",
-        "pairwise_opmd",
-        "ppo",
-    ],
-)
+DR_GRPO = "{name: grpo, normalize_std: false, aggregate: episode_sum}"
+WITHOUT_A_CRITIC = [DR_GRPO, "rloo", "dapo", "gspo", "cispo", "opmd", "pairwise_opmd"]
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", *as_slow(*WITHOUT_A_CRITIC)])
 def test_the_reward_rises(project, algorithm):
     project.run(f"trainer.algorithm={algorithm}", *QUICKLY)
     before, after = project.metric("eval/reward").values()
     assert after > before + 0.5
 
 
+@pytest.mark.slow
 def test_a_student_takes_after_its_teacher_with_no_reward(project, tmp_path):
     teacher = tiny.model()
     teacher.model.norm.weight.data *= 3  # sharper than the student
