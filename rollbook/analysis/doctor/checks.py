@@ -39,17 +39,19 @@ _GROUP_MOMENTS = f"""SELECT group_id, min(version) AS version,
 def truncated_episodes(stats: RunStats) -> Finding | None:
     truncated = stats.summarize(
         f"""SELECT group_id, policy_version AS version, stop_reason, use_count * trainable_tokens AS trained_tokens,
-        response AS reply FROM experiences WHERE {IS_ROLLOUT} AND truncate_status IS NOT NULL
+        reward, response AS reply FROM experiences WHERE {IS_ROLLOUT} AND truncate_status IS NOT NULL
         ORDER BY id DESC""",
         lambda row: {
             _LIMIT_SETTINGS.get(row["stop_reason"], "model.max_response_tokens"): 1,
             "trained": row["trained_tokens"] > 0,
+            "scored": row["reward"] is not None,
         },
     )
     rates = stats.rates(truncated, stats.episodes)
     if rates.worst < 0.05:
         return None
     trained = int(truncated.sums.pop("trained"))
+    penalty = "" if truncated.sums.pop("scored") else ", or penalize truncated responses with explorer.truncated_reward"
     [(setting, _)] = truncated.sums.most_common(1)
     rising, falling = rates.recent >= rates.early + 0.2, rates.recent <= rates.early - 0.2
     trend = " The rate is rising." if rising else " The rate is falling." if falling else ""
@@ -58,7 +60,7 @@ def truncated_episodes(stats: RunStats) -> Finding | None:
         "cut_offs",
         rising or (rates.recent >= 0.5 and not falling),
         f"{truncated.count:,} episodes were truncated ({rates}), and {trained:,} of them were trained on.{trend}",
-        f"Raise {setting}, or penalize truncated responses with explorer.truncated_reward.{masking}",
+        f"Raise {setting}{penalty}.{masking}",
     )
 
 
