@@ -317,6 +317,8 @@ def replay_command(
     if exit_code := run_worker("trainer", config_path, [], launched=False):
         print(f"To finish the replay: {rollbook_command('train', config_path)}")
         raise typer.Exit(exit_code)
+    if config.purpose == "rollouts" and config.eval_sets():  # Evaluation needs an explorer, and a replay starts none.
+        print(f"To evaluate it: {rollbook_command('run', config_path)}")
     # The suggested command runs for at least ten more steps.
     steps = max(config.step_limit, planner.log_summary.step + 10) if config.step_limit else "null"
     print(f"To continue the run: {rollbook_command('run', config_path)} trainer.steps={steps}")
