@@ -16,7 +16,8 @@ from rollbook.config import load_config
 from tests.project import PLUGINS, Project, _command, forks
 
 ROOT = Path(__file__).parent.parent
-PAGES = ["README.md", *sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/**/*.md"))]
+PAGES = ["README.md", "CONTRIBUTING.md"]
+PAGES += sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/**/*.md"))
 FENCE = re.compile(r"^ *(`{3,}|~{3,}) *(\w*)[^\n]*\n(.*?)^ *\1", re.DOTALL | re.MULTILINE)
 SHELLS = ("", "sh", "bash", "shell", "console")
 STEPS = 2
@@ -77,7 +78,8 @@ def examples(page, text=None):
             yield Example(page, line, language, body)
             continue
         prompt = r"\$ " if body.startswith("$ ") else ""  # A transcript's other lines are output.
-        for line_match in re.finditer(rf"^{prompt} *([^#\s](?:\\\n|.)*)", body, re.MULTILINE):
+        # A command continues on the next line after a backslash, or inside double quotes.
+        for line_match in re.finditer(rf'^{prompt} *([^#\s](?:\\\n|"[^"]*"|.)*)', body, re.MULTILINE):
             for command in line_match[1].replace("\\\n", " ").split(" && "):
                 yield Example(page, line + body.count("\n", 0, line_match.start()), "shell", command.strip())
 

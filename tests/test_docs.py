@@ -17,6 +17,7 @@ import pytest
 import typer.main
 import yaml
 
+from docs import python_reference
 from rollbook import open_buffer
 from rollbook.cli.main import app
 from rollbook.config import load_config
@@ -36,6 +37,7 @@ OPERATOR_ARGUMENTS = RunBy("tests/operators/test_calls.py::test_the_docs_example
 AGENT_TESTS = "tests/explorer/workflows/test_agent.py::"
 CONFIG_TEST = "tests/test_configs.py::test_a_config_runs"
 PYTHON_EXAMPLE = RunBy(THIS_FILE + "test_the_python_example_runs")
+TUTORIAL = RunBy("tests/test_tutorial.py::test_the_tutorial_runs_and_its_operator_removes_the_hacks_reward")
 NIM = RunBy(GAME_TESTS + "test_the_example_game_is_short_and_is_learned")
 
 # A key is a page and some text. It matches every block or command of that page that contains the text.
@@ -75,6 +77,9 @@ COVERAGE = {
     ),
     ("docs/games.md", "class Nim"): NIM,
     ("docs/games.md", "nim.py:Nim"): NIM,
+    ("docs/gpu.md", "configs/gsm8k.yaml"): Needs(
+        "a GPU", "tests/data/test_samples.py::test_the_gsm8k_config_runs_with_a_small_model_and_local_files"
+    ),
     ("docs/inspecting.md", "trainer.steps=40"): With("trainer.steps=5"),
     ("docs/math_reward.md", "assert math("): RunBy(THIS_FILE + "test_the_math_example_runs"),
     ("docs/math_reward.md", "benchmarks.math_agreement"): Needs("the public sets"),
@@ -102,6 +107,7 @@ COVERAGE = {
         "vLLM", "tests/engines/test_vllm_server.py::test_the_docs_command_is_the_one_tested"
     ),
     ("docs/sql.md", "-- Truncation"): RunBy(THIS_FILE + "test_the_sql_examples_run"),
+    ("docs/tutorial.md", ""): TUTORIAL,
     ("docs/vision.md", "cat.png"): RunBy(THIS_FILE + "test_the_rows_with_images_are_read"),
     ("docs/workflows.md", "def think_again"): COMPONENTS,
     ("docs/workflows.md", "class Guess"): COMPONENTS,
@@ -269,6 +275,45 @@ def test_the_config_reference_is_current():
     assert Path("docs/config.md").read_text() == runpy.run_path("docs/config_reference.py")["page"]()
 
 
+def test_the_python_reference_is_current_and_has_every_public_name():
+    page = python_reference.page()
+    assert Path("docs/python_api.md").read_text() == page
+    sections = dict(re.findall(r"^## `(\S+)`\n(.*?)(?=^## |\Z)", page, re.MULTILINE | re.DOTALL))
+    pinned = Path("tests/surface/public.txt").read_text()
+    for path in set(re.findall(r"^python ([\w.]+)", pinned, re.MULTILINE)):
+        module = max((name for name in sections if path.startswith(f"{name}.")), key=len)
+        name, _, member = path.removeprefix(f"{module}.").partition(".")
+        assert f"### `{name}`" in sections[module], path
+        assert member in ("", "__call__") or re.search(rf"[`.]{member}`", sections[module]), path
+
+
+def test_a_public_name_without_a_docstring_fails_the_python_reference():
+    with pytest.raises(ValueError, match=r"Reader\.command is public, so it needs a docstring"):
+        python_reference.docstring(Reader.command, "Reader.command")
+
+
+@pytest.mark.slow
+def test_the_table_of_gpu_memory_agrees_with_the_trainers_plan():
+    from docs import memory_table
+
+    page = memory_table.page()
+    assert Path("docs/gpu.md").read_text() == page
+    assert all(page.count(f"| {name} |") == 2 for name in memory_table.MODELS)
+
+
+def test_the_messages_that_troubleshooting_quotes_are_in_the_source():
+    source = "".join(path.read_text() for path in ROOT.glob("rollbook/**/*.py"))
+    source = re.sub(r'"\n +f?"', "", source)  # This joins the pieces of a long string.
+    prose = re.sub(r"`[^`]*`", "", Path("docs/troubleshooting.md").read_text()).replace("\n", " ")
+    quotes = re.findall(r'"([^"]+)"', prose)
+    assert quotes and [quote for quote in quotes if quote not in source] == []
+
+
+def test_the_readme_links_to_every_page():
+    readme = Path("README.md").read_text()
+    assert [page for page in PAGES if page != "README.md" and f"]({page})" not in readme] == []
+
+
 @pytest.mark.parametrize("page", [Path(page) for page in PAGES], ids=str)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
@@ -297,9 +342,8 @@ def test_each_line_of_the_table_has_its_example_and_its_test():
         assert any(text in example.text for example in examples(page)), (page, text)
         if getattr(coverage, "test", None):
             source = source_of(coverage.test)
-            assert f'blocks("{page}"' in source or not isinstance(coverage, RunBy), (
-                f"{coverage.test} does not read {page}"
-            )
+            reads_page = f'blocks("{page}"' in source or f'examples("{page}"' in source
+            assert reads_page or not isinstance(coverage, RunBy), f"{coverage.test} does not read {page}"
 
 
 def test_a_new_example_is_found_and_counts_as_uncovered():
@@ -343,7 +387,9 @@ def test_a_pages_commands_run_in_order(page, reader, quickstart):
 
 
 @pytest.mark.parametrize(
-    "example", [example for example in examples_with(RunBy, Needs) if example.language == "yaml"], ids=str
+    "example",
+    [item for item in examples_with(RunBy, Needs) if item.language == "yaml" and EXAMPLES[item] != TUTORIAL],
+    ids=str,
 )
 def test_a_yaml_block_that_does_not_train_here_is_valid(example, reader):
     config = load_config(merge_into_config(example, reader.config))
@@ -361,8 +407,8 @@ def test_a_command_that_does_not_run_here_is_valid(example, reader):
         assert {"demo": "run configs/quickstart.yaml", "test": "pytest"}[example.words[1]] in recipe
         return
     _, arguments = arguments_of(example)
-    config = load_config(Path(arguments["config"]), arguments["overrides"]).model_dump(mode="json")
-    for override in arguments["overrides"]:
+    config = load_config(Path(arguments["config"]), arguments["overrides"] or ()).model_dump(mode="json")
+    for override in arguments["overrides"] or ():
         key, _, value = override.partition("=")
         setting = config
         for part in key.split("."):
