@@ -1,6 +1,6 @@
 """The fork server of tests/project.py imports this module. Whatever is done here, no forked process has to do again.
 
-Nothing here may compute with torch or start a thread, because a fork would inherit neither the threads nor a GPU.
+Nothing here may compute with torch, because a fork can use neither its parent's OpenMP threads nor its CUDA context.
 """
 
 import contextlib

@@ -29,6 +29,7 @@ def command(project, config, name, *arguments, expect=0):
     return (project.folder / f"{name}.out").read_text()
 
 
+@pytest.mark.slow
 def test_a_replay_leaves_the_examples_alone_and_a_short_one_continues_with_the_next(run, project):
     arguments = ["--into", project.run_dir, "operators=[]", f"explorer.reward={PLUGINS}:constant", "trainer.steps=2"]
     command(project, run.run_dir, "replay", *arguments)

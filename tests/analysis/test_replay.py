@@ -146,6 +146,7 @@ def test_a_step_that_is_emptied_is_skipped_also_by_a_resume_and_by_another_repla
     assert [len(batch) for batch in new.batches()] == [2] * 6
 
 
+@pytest.mark.slow
 def test_a_killed_replay_is_finished_by_train(finished, new, other):
     change = ("trainer.learning_rate=0.002", f"trainer.algorithm={PLUGINS}:SlowGRPO")
     process = new.begin(finished.run_dir, *change)

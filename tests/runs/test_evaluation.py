@@ -55,6 +55,7 @@ def test_each_source_and_each_held_out_set_has_its_own_workflow_reward_and_metri
     assert project.query("SELECT 1 FROM training_log WHERE group_id LIKE '%@%'") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "metric"), [("grpo", "eval/reward"), ("sft", "eval/loss")])
 def test_eval_scores_the_base_model_or_a_checkpoint_as_the_run_did(project, algorithm, metric):
     settings = [f"trainer.algorithm={algorithm}", "trainer.learning_rate=0.01", "evaluation.samples=8"]

@@ -34,6 +34,7 @@ def test_the_reward_rises(project):
     assert after > before + 0.8
 
 
+@pytest.mark.slow
 def test_the_workers_may_start_in_either_order(project, tmp_path, tiny_model):
     explorer = project.start("explore")
     until(lambda: "held-out reward" in project.output())

@@ -63,6 +63,7 @@ def test_sigterm_saves_and_exits(project, unbroken):
     assert_same(project, unbroken)
 
 
+@pytest.mark.slow
 def test_more_steps_continue_a_finished_run_and_no_evaluation_is_repeated(project, unbroken):
     project.run(*SETTINGS, "trainer.steps=5")
     project.run(*SETTINGS, "trainer.steps=5")
@@ -86,6 +87,7 @@ def test_damaged_checkpoints_and_weights_are_rebuilt_from_the_log(project, unbro
     assert_same(project, unbroken)
 
 
+@pytest.mark.slow
 def test_the_log_alone_rebuilds_the_weights_whatever_the_operators_now_say(project, unbroken):
     project.run(*SETTINGS)
     for name in ("checkpoints", "weights", "model"):
