@@ -49,9 +49,15 @@ def is_alive(worker: sa.Row[Any]) -> bool:
     """Return whether a worker's process still exists. On another host, only its heartbeat can show that."""
     if worker.host != this_host():
         return bool(worker.silence <= HEARTBEAT_TIMEOUT)
-    if worker.silence > time.time() - psutil.boot_time():  # After a reboot, its pid and start time may both recur.
-        return False
     return is_same_process(worker.pid, worker.process_start)
+
+
+def predates_boot(worker: sa.Row[Any]) -> bool:
+    """Return whether a worker on this host has been silent since before the last boot.
+
+    A live worker also looks like that until its next heartbeat, if the clock has jumped ahead by more than the uptime.
+    """
+    return bool(worker.host == this_host() and worker.silence > time.time() - psutil.boot_time())
 
 
 def is_same_process(pid: int, recorded_start: float) -> bool:

@@ -16,7 +16,7 @@ from typing import Any, Self
 
 import sqlalchemy as sa
 
-from rollbook.buffer.liveness import HEARTBEAT_TIMEOUT, WORKERS, is_alive, process_start, this_host
+from rollbook.buffer.liveness import HEARTBEAT_TIMEOUT, WORKERS, is_alive, predates_boot, process_start, this_host
 from rollbook.buffer.schema import ADDED, NO_LEASE, NOW, READY, UNFILTERED, claims, groups, workers
 from rollbook.buffer.storages.base import Storage, T
 from rollbook.buffer.storages.database import Database
@@ -120,6 +120,8 @@ def register(
     `settings_by_role` has the worker's own settings, and also the other role's if its config describes both.
     """
     db.lock_exclusively()
+    if worker.role == "trainer":
+        _remove_workers_of_earlier_boots(db)
     others = [row for row in remove_dead(db) if row.id != worker.id]
     for other in others:
         if worker.role == other.role == "trainer":
@@ -138,6 +140,8 @@ def change_settings(
 ) -> list[str]:
     """Change the run's settings as `register` would, for the workers that a launcher is about to start."""
     db.lock_exclusively()
+    if "trainer" in roles:
+        _remove_workers_of_earlier_boots(db)
     return setting_changes.apply(db, settings_by_role, roles, _joined_roles(remove_dead(db)), max_outdated)
 
 
@@ -210,6 +214,15 @@ def remove_dead(db: Database) -> list[sa.Row[Any]]:
         else:
             unregister(db, row.id)
     return remaining
+
+
+def _remove_workers_of_earlier_boots(db: Database) -> None:
+    """Unregister the workers from before a reboot, whose pids and start times may both have recurred.
+
+    Only a new trainer does this. In the routine checks, a jump of the clock would remove the running trainer for good.
+    """
+    for row in filter(predates_boot, list_workers(db)):
+        unregister(db, row.id)
 
 
 def _describe_workers(db: Database, role: str) -> str:
