@@ -29,7 +29,7 @@ def run_command(words):
 
 def first_step(folder):
     return open_run(folder).sql(
-        "SELECT e.response, e.raw_reward, e.reward, l.advantage, t.data ->> 'origin' AS origin "
+        "SELECT e.response, e.raw_reward, e.reward, l.advantage, json_extract(t.data, '$.origin') AS origin "
         "FROM experiences e JOIN tasks t ON t.id = e.task_id JOIN training_log l ON l.experience_id = e.id "
         "WHERE l.step = 1 ORDER BY e.episode_id"
     )
