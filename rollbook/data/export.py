@@ -84,8 +84,8 @@ def _usable_episodes(
         episode = [stored.filtered[position] for position in positions]
         first, transcripts = episode[0], transcripts_of(episode)
         is_written = len(episode) == 1 or first.logprobs is None
-        turn_count = first.info.get("num_turns")  # A workflow may put any JSON there.
-        joins_turns = is_written and isinstance(turn_count, int) and turn_count > 2  # One record may hold several.
+        turn_count = first.info.get("num_turns")  # One record may hold several turns. A workflow may put any JSON here.
+        joins_turns = is_written and isinstance(turn_count, int | float) and turn_count > 2
         keys = {key for transcript in transcripts for message in transcript.messages for key in message}
         reasons_to_skip = {
             "held-out episodes": stored.evaluation,
