@@ -38,8 +38,8 @@ def run_rollbook(config: Path) -> Curve:
     run = rollbook.open_run(config.with_name("run"))
     for name in ("checkpoints", "weights", "model"):  # They take 3 GB, and only the buffer is read.
         shutil.rmtree(run.dir / name)
-    return run.sql(
-        "SELECT step, value AS reward, (SELECT CAST(strftime('%s', max(created_at)) AS REAL) FROM experiences "
+    return run.sql(  # The view has whole seconds, so the time is rounded up.
+        "SELECT step, value AS reward, (SELECT strftime('%s', max(created_at)) + 1 FROM experiences "
         "WHERE split = 'eval' AND policy_version = step) AS end FROM metrics WHERE name = 'eval/reward' ORDER BY step"
     ).to_pylist()
 

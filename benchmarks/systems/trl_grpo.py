@@ -97,6 +97,8 @@ def arguments(config: Config) -> GRPOConfig:
         generation_kwargs=None if WITH_VLLM else {"use_cache": True},
         shuffle_dataset=False,
         learning_rate=config.trainer.learning_rate,
+        weight_decay=config.trainer.weight_decay,
+        max_grad_norm=config.trainer.max_grad_norm,
         lr_scheduler_type="constant",
         loss_type="grpo",
         beta=0.0,
