@@ -60,7 +60,8 @@ class Grouper:
                 await on_stored()
                 continue
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._has_news.wait(), CHECK_SECONDS)
+                async with asyncio.timeout(CHECK_SECONDS):
+                    await self._has_news.wait()
 
     async def close_due(self) -> bool:
         """Close a named group, a step's worth of other episodes and some expired ones. Return whether any were due."""

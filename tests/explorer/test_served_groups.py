@@ -1,6 +1,8 @@
 import asyncio
 from contextlib import closing
 
+import pytest
+
 from rollbook.buffer.storages import connect
 from rollbook.config import Config
 from rollbook.coordinator.flow_control import RunLimits
@@ -35,3 +37,23 @@ def test_the_tool_calls_view_has_a_served_episodes_results(tmp_path):
             asyncio.run(serve_one_episode(worker))
         with storage.query("SELECT name, result FROM tool_calls ORDER BY position") as (_, rows):
             assert list(map(tuple, rows)) == [("add", "3"), ("add", "30")]
+
+
+@pytest.mark.parametrize("loop_turns", range(4))
+def test_the_grouper_stops_when_it_is_cancelled_just_after_a_reward(tmp_path, loop_turns):
+    async def nothing():
+        return False
+
+    async def wake_and_cancel():
+        grouper = Grouper(Config(run_dir=tmp_path, model={"path": "org/tiny"}), None, None)
+        grouper.close_due = nothing
+        running = asyncio.create_task(grouper.run(nothing))
+        await asyncio.sleep(0.01)
+        grouper.wake()
+        for _ in range(loop_turns):
+            await asyncio.sleep(0)
+        running.cancel()
+        await asyncio.wait([running], timeout=5)
+        assert running.cancelled()
+
+    asyncio.run(wake_and_cancel())
