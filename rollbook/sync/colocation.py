@@ -53,14 +53,25 @@ def share_a_gpu(config: Config) -> bool:
     return overlaps and torch.cuda.device_count() > 0
 
 
+def default_vllm_share(config: Config) -> float | None:
+    """Return the fraction of a shared GPU's memory that one vLLM engine may take, or None if it shares no GPU."""
+    launcher = config.launcher
+    if 0 < launcher.explorer.gpus < 1:
+        return 0.9 * launcher.explorer.gpus
+    engines = 1 if launcher.explorer.gpus else launcher.explorers
+    if share_a_gpu(config) or is_colocated(config):
+        return VLLM_SHARE / engines
+    return 0.9 / engines if engines > 1 else None
+
+
 def vllm_share_beside_trainer(config: Config) -> float:
     """Return the fraction of the trainer's GPU that the explorers' vLLM engines take together while they are awake."""
     name, options = plugins.split("engine", config.explorer.engine)
     if name != "vllm" or config.purpose != "rollouts" or not share_a_gpu(config):
         return 0.0
-    launcher = config.launcher
-    share = options.get("gpu_memory_utilization") or 0.9 * launcher.explorer.gpus
-    return float(share) * launcher.explorers if share else VLLM_SHARE
+    share = options.get("gpu_memory_utilization") or default_vllm_share(config)
+    assert share
+    return float(share) * config.launcher.explorers
 
 
 def changing_gpu_memory(config: Config) -> AbstractContextManager[object]:

@@ -135,17 +135,6 @@ def _engine_arguments(config: Config, options: "VllmEngineConfig", max_model_len
     if not on_gpu:
         # The CPU build would compile for minutes, take most of the memory, and crash when it chunks a seeded prompt.
         arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": 2**30, "enable_chunked_prefill": False}
-    if share := options.gpu_memory_utilization or (_memory_share(config) if on_gpu else None):
+    if share := options.gpu_memory_utilization or (colocation.default_vllm_share(config) if on_gpu else None):
         arguments["gpu_memory_utilization"] = share
     return arguments | options.arguments
-
-
-def _memory_share(config: Config) -> float | None:
-    """Return the fraction of a shared GPU's memory that this engine may take, or None if it shares no GPU."""
-    launcher = config.launcher
-    if 0 < launcher.explorer.gpus < 1:
-        return 0.9 * launcher.explorer.gpus
-    engines = 1 if launcher.explorer.gpus else launcher.explorers
-    if colocation.share_a_gpu(config) or colocation.is_colocated(config):
-        return colocation.VLLM_SHARE / engines
-    return 0.9 / engines if engines > 1 else None
