@@ -1,13 +1,13 @@
 """A reference to one version of the weights, through which an engine reads them from any transport."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
-from rollbook.policy.state_dict import Tensors, copy_into, read_tensors
+from rollbook.policy.state_dict import copy_into, read_tensors
 from rollbook.sync import ipc_transport, nccl_receiver
 
 CPU = torch.device("cpu")
@@ -44,8 +44,9 @@ class WeightsRef:
             )
         elif self.shared_in:
             yield from ipc_transport.read(Path(self.shared_in), self.offer_id, self.checksum, device)
-        else:
-            yield from merge_shards([read_tensors(Path(path), checksum) for path, checksum in self.files.items()])
+        elif self.files:
+            for name, pieces in read_shards(self.files):
+                yield name, torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
     def fetch(self, device: torch.device = CPU) -> Callable[[torch.nn.Module], None]:
         """Do the slow part of a load, and return the quick part: a function that copies the weights into a module.
@@ -58,8 +59,11 @@ class WeightsRef:
         return functools.partial(copy_into, tensors=dict(self.read(device)))
 
 
-def merge_shards(shards: Sequence[Tensors]) -> NamedTensors:
-    """Yield unsharded tensors one at a time. The first shard has every name, and later shards add rows to some."""
-    for name in shards[0] if shards else ():
-        pieces = [shard[name] for shard in shards if name in shard]
-        yield name, torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+def read_shards(files: Mapping[str, str | int | None]) -> Iterator[tuple[str, list[torch.Tensor]]]:
+    """Yield each tensor's memory-mapped shards in rank order. A file is verified unless its checksum is None.
+
+    The first file has every name, and later files add rows to some tensors.
+    """
+    shards = [read_tensors(Path(path), checksum) for path, checksum in files.items()]
+    for name in shards[0]:
+        yield name, [shard[name] for shard in shards if name in shard]

@@ -10,7 +10,7 @@ import json
 import logging
 import os
 import socket
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Self
@@ -23,7 +23,7 @@ from rollbook.coordinator.workers import Worker
 from rollbook.errors import StorageError
 from rollbook.policy import sharded_loading
 from rollbook.policy.state_dict import Tensors, WeightLoadError, check_shapes, read_tensors, write_tensors
-from rollbook.sync.weights import CPU, WeightsRef
+from rollbook.sync.weights import CPU, WeightsRef, read_shards
 from rollbook.trainer.checkpoint_pruning import prune_checkpoints
 from rollbook.trainer.dist_context import DistContext
 from rollbook.trainer.distributed import DistributedLearner
@@ -236,13 +236,13 @@ def _find_damage(learner: Learner, checksums: FileChecksums) -> str | None:
 @torch.no_grad()
 def _load_shards(learner: Learner, weight_files: list[str], optimizer_files: list[str]) -> None:
     targets, shapes = learner.full_precision_weights(), {}
-    for name, pieces in _stored_pieces(weight_files):
+    for name, pieces in read_shards(dict.fromkeys(weight_files)):
         shapes[name] = _joined_shape(pieces)
         if name in targets and targets[name].shape == shapes[name]:
             targets[name].copy_(_shard_for(targets[name], pieces, learner.dist))
     check_shapes(targets, shapes)
     learner.round_masters()
-    for stored_name, pieces in _stored_pieces(optimizer_files):
+    for stored_name, pieces in read_shards(dict.fromkeys(optimizer_files)):
         name, _, key = stored_name.rpartition(":")
         parameter = learner.parameters[name]
         saved = pieces[0] if key == "step" else _shard_for(parameter, pieces, learner.dist)
@@ -250,13 +250,6 @@ def _load_shards(learner: Learner, weight_files: list[str], optimizer_files: lis
             parameter.copy_(saved)
         else:
             learner.optimizer.restore(parameter, key, saved)
-
-
-def _stored_pieces(files: Sequence[str]) -> Iterator[tuple[str, list[torch.Tensor]]]:
-    """Yield each tensor's shards in order. They are memory-mapped, so only the rows that are used get read."""
-    shards = [read_tensors(Path(path)) for path in files]
-    for name in shards[0]:
-        yield name, [shard[name] for shard in shards if name in shard]
 
 
 def _joined_shape(pieces: Sequence[torch.Tensor]) -> torch.Size:
