@@ -5,6 +5,7 @@ import contextlib
 import importlib
 import os
 import secrets
+import socket
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 
@@ -62,7 +63,8 @@ class LoopbackServer:
             app = await in_thread(lambda: importlib.import_module("rollbook.serving.app"))  # The SDKs take seconds.
             from rollbook.serving.server import listening
 
-            async with listening(app.create_app(self, max(self._max_calls, app.MAX_CALLS)), HOST) as port:
+            application = app.create_app(self, max(self._max_calls, app.MAX_CALLS))
+            async with listening(application, socket.create_server((HOST, 0))) as port:
                 self._port.set_result(port)
                 await asyncio.Event().wait()
         except Exception as error:

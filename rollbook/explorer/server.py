@@ -11,7 +11,7 @@ from rollbook.coordinator import run_state, workers
 from rollbook.coordinator.workers import Worker
 from rollbook.data.dataset import TaskDataset
 from rollbook.data.sft import tokenize_messages
-from rollbook.errors import ConfigError, RollbookError
+from rollbook.errors import RollbookError
 from rollbook.explorer.engine_manager import EngineManager, manage_engine
 from rollbook.explorer.evaluator import Evaluator
 from rollbook.explorer.rollout import RolloutRunner
@@ -21,7 +21,7 @@ from rollbook.explorer.turns import EpisodeEngine
 from rollbook.serving.access import ServerKey
 from rollbook.serving.app import create_app
 from rollbook.serving.episode_routes import episode_router
-from rollbook.serving.servable import check_servable
+from rollbook.serving.servable import check_servable, open_listener
 from rollbook.serving.server import listening
 from rollbook.sync.colocation import ExplorerGpuLock
 
@@ -44,11 +44,7 @@ async def serve(config: Config, worker: Worker, eval_sets: Sequence[TaskDataset]
         grouper = Grouper(config, worker, tokenize)
         app = create_app(EpisodeBackend(config, worker, engine, gate, server_key))
         app.include_router(episode_router(worker, server_key, config.serve.episode_timeout, grouper.wake))
-        host, port = config.serve.host, config.serve.port
-        try:
-            port = await stack.enter_async_context(listening(app, host, port))
-        except OSError as error:
-            raise ConfigError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from error
+        host, port = config.serve.host, await stack.enter_async_context(listening(app, open_listener(config)))
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         log.info("Serving at %s for Anthropic's clients, and at %s/v1 for OpenAI's.", url, url)
 

@@ -1,15 +1,13 @@
 """`rollbook serve`: check that the config can be served, and launch a serving explorer with the trainer."""
 
 import logging
-import socket
 
 from rollbook.buffer import liveness, served
 from rollbook.buffer.storages.database import Database
 from rollbook.config import Config
-from rollbook.errors import ConfigError
 from rollbook.launcher.supervisor import launch
 from rollbook.launcher.watching import try_read
-from rollbook.serving.servable import check_servable
+from rollbook.serving.servable import check_servable, open_listener
 
 log = logging.getLogger("rollbook")
 
@@ -21,8 +19,10 @@ def serve(config: Config, record_only: bool) -> int:
         log.warning("The training tasks are not used. A server trains on the episodes that agents bring.")
     if not config.serve.api_key_env:
         log.warning("serve.api_key_env is not set, so any program on this machine can call the model and give rewards.")
+    with open_listener(config) as probe:  # A taken port is reported now, and not after the model has loaded.
+        port = probe.getsockname()[1]
     # The port is fixed here, so that a restarted explorer listens where its clients expect it.
-    config = config.model_copy(update={"serve": config.serve.model_copy(update={"port": _free_port(config)})})
+    config = config.model_copy(update={"serve": config.serve.model_copy(update={"port": port})})
     return launch(config, ["explorer"] if record_only else ["explorer", "trainer"])
 
 
@@ -40,13 +40,3 @@ def implied_for_trainer(config: Config) -> list[str]:
 
 def _has_live_explorer(db: Database) -> bool:
     return any(worker.role == "explorer" for worker in liveness.live_workers(db.connection))
-
-
-def _free_port(config: Config) -> int:
-    """Return `serve.port`, or any free port for 0. A taken port is reported now, and not after the model has loaded."""
-    host, port = config.serve.host, config.serve.port
-    try:
-        with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            return int(probe.getsockname()[1])
-    except OSError as error:
-        raise ConfigError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from error

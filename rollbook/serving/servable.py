@@ -1,5 +1,7 @@
 """Reject a config that `rollbook serve` cannot honour, before any model loads."""
 
+import socket
+
 from rollbook import plugins
 from rollbook.config import Config
 from rollbook.errors import ConfigError
@@ -18,3 +20,12 @@ def check_servable(config: Config) -> None:
     if config.launcher.explorers > 1:
         raise ConfigError("A server has one explorer. Set launcher.explorers to 1.")
     ServerKey(config.serve)
+
+
+def open_listener(config: Config) -> socket.socket:
+    """Listen on `serve.host` and `serve.port`, or on any free port if that is 0."""
+    host, port = config.serve.host, config.serve.port
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise ConfigError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from error

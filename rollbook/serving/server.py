@@ -12,8 +12,8 @@ KEEP_ALIVE_SECONDS = 75  # The SDKs drop an idle connection sooner, so they neve
 
 
 @contextlib.asynccontextmanager
-async def listening(app: FastAPI, host: str = "127.0.0.1", port: int = 0) -> AsyncIterator[int]:
-    """Serve the app, and yield its port. Raise OSError if the address is taken. The process keeps its signals."""
+async def listening(app: FastAPI, listener: socket.socket) -> AsyncIterator[int]:
+    """Serve the app on a socket, and yield its port. The socket is closed afterwards. The process keeps its signals."""
     config = uvicorn.Config(
         app,
         log_config=None,
@@ -27,8 +27,7 @@ async def listening(app: FastAPI, host: str = "127.0.0.1", port: int = 0) -> Asy
     )
     server = uvicorn.Server(config)
     server.capture_signals = contextlib.nullcontext  # type: ignore[assignment, method-assign]
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with socket.create_server((host, port), family=family, backlog=config.backlog) as listener:
+    with listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # A body would else wait 40 ms for its headers.
         serving = asyncio.ensure_future(server.serve([listener]))
         try:
