@@ -24,7 +24,7 @@ from rollbook.policy.messages import Message, Tools
 from rollbook.policy.tool_calls import ToolCall
 from rollbook.policy.vision import media_io
 from rollbook.serving.backend import CONTEXT_FULL, Call, Completion, Refusal
-from rollbook.utils.concurrency import in_thread
+from rollbook.utils.concurrency import in_thread, on_loop
 
 
 class Chat(EpisodeSession):
@@ -93,7 +93,7 @@ class Chat(EpisodeSession):
             async with open_endpoint(served, self._sampling, self._engine_loop) as endpoint:
                 yield endpoint
         finally:
-            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(served.close(), self._engine_loop))
+            await on_loop(self._engine_loop, served.close())
 
     def reward_step(self, reward: float) -> None:
         """Give the last response a step reward, which is added to the episode's reward."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from rollbook.explorer.session import SamplingConfig
 from rollbook.serving.access import hash_key
 from rollbook.serving.backend import Refusal, ServedEpisode
-from rollbook.utils.concurrency import in_thread
+from rollbook.utils.concurrency import in_thread, on_loop
 
 HOST = "127.0.0.1"
 CALLS_PER_EPISODE = 4  # The queue has places for this many calls of every episode that may run at once.
@@ -86,7 +86,7 @@ async def open_endpoint(
         server = _servers[engine_loop] = _servers.get(engine_loop) or LoopbackServer(sampling)
         return server, await server.url()
 
-    server, url = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(start(), engine_loop))
+    server, url = await on_loop(engine_loop, start())
     key = f"rollbook-{secrets.token_hex(24)}"
     server.episodes[hash_key(key)] = episode
     try:
