@@ -23,7 +23,7 @@ import numpy as np
 from rollbook import plugins
 from rollbook.config import Config
 from rollbook.launcher import preloading
-from rollbook.launcher.local import LocalProcess, WorkerProcess, worker_command, worker_environment
+from rollbook.launcher.local import LocalProcess, WorkerProcess, worker_command, worker_environment, worker_input
 
 _GPU_DEVICES = ("/dev/nvidia*", "/dev/kfd", "/dev/dxg")
 _PR_SET_CHILD_SUBREAPER = 36
@@ -43,11 +43,10 @@ class ForkServer:
 
     def __init__(self, config: Config, counts: Mapping[str, int]) -> None:
         """`counts` has the number of workers of each role."""
-        process_count = counts.get("explorer", 0) + counts.get("trainer", 0) * config.launcher.ranks
         self._server: subprocess.Popen[bytes] | None = None
         self._socket, server_end = socket.socketpair()
         with server_end:
-            if process_count > 1 and _can_fork(config) and _adopt_orphans(True):
+            if sum(counts.values()) > 1 and _can_fork(config) and _adopt_orphans(True):
                 # A forked worker's command line can be no longer than the server's, so the server's is padded.
                 command = [sys.executable, "-m", __name__, str(config.run_dir), " " * 32]
                 env = worker_environment({})
@@ -81,7 +80,7 @@ class ForkedProcess:
             socket.send_fds(server, [b"\1"], [read_end, 1, 2])
             connection.send_bytes(json.dumps([worker_command(role, config), dict(variables)]).encode())
             self.pid = int(connection.recv_bytes())
-        self._stdin.write(f"{worker_id}\n{config.model_dump_json()}\n".encode())
+        self._stdin.write(worker_input(worker_id, config))
         self._stdin.flush()
 
     def poll(self) -> int | None:

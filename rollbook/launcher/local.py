@@ -58,7 +58,7 @@ class WorkerProcess:
         )
         self.pid = self.child.pid
         assert self.child.stdin
-        self.child.stdin.write(f"{worker_id}\n{config.model_dump_json()}\n".encode())
+        self.child.stdin.write(worker_input(worker_id, config))
         self.child.stdin.flush()
 
     def poll(self) -> int | None:
@@ -104,6 +104,10 @@ class LocalBackend:
 
 def worker_command(role: str, config: Config) -> list[str]:
     return [sys.executable, "-m", "rollbook.cli", COMMANDS[role], "--launched", "--", str(config.run_dir)]
+
+
+def worker_input(worker_id: str, config: Config) -> bytes:
+    return f"{worker_id}\n{config.model_dump_json()}\n".encode()
 
 
 def worker_environment(variables: Mapping[str, str]) -> dict[str, str]:
