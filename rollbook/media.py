@@ -3,7 +3,9 @@
 They are stored there as `image/N` and `video/N`, where N counts through the conversation. A video also has `fps/N`.
 """
 
+import base64
 import hashlib
+import io
 import re
 import weakref
 from collections.abc import Mapping, Sequence
@@ -62,6 +64,17 @@ def digest(array: np.ndarray) -> bytes:
         _digests[id(array)] = sha256.digest()
         weakref.finalize(array, _digests.pop, id(array), None)
     return _digests[id(array)]
+
+
+def data_url(data: bytes, mime_type: str = "") -> str:
+    return f"data:{mime_type};base64,{base64.b64encode(data).decode()}"
+
+
+def png_data_url(pixels: np.ndarray, compress_level: int) -> str:
+    from PIL import Image
+
+    Image.fromarray(pixels).save(png := io.BytesIO(), "PNG", compress_level=compress_level)
+    return data_url(png.getvalue(), "image/png")
 
 
 def _is_rgb(item: MediaItem) -> bool:

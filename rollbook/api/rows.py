@@ -1,6 +1,5 @@
 """Write tasks that are held in memory, such as a list, a Dataset or a DataFrame, to a JSON Lines file."""
 
-import base64
 import datetime
 import decimal
 import io
@@ -18,6 +17,7 @@ from PIL import Image
 
 from rollbook.data.readers import WITH_NULLS_KEY, arrow_rows
 from rollbook.errors import ConfigError
+from rollbook.media import data_url
 
 # A file's path under one of these keys is made absolute, since the reader would resolve it from the file's folder.
 _MEDIA_KEYS = ("image", "images", "video", "videos")
@@ -93,7 +93,7 @@ def _as_json(value: object, is_media: bool = False) -> object:
             (value.convert("RGB") if value.mode == "CMYK" else value).save(png := io.BytesIO(), "PNG")
             return _as_json(png.getvalue())
         case bytes():
-            return f"data:;base64,{base64.b64encode(value).decode()}"
+            return data_url(value)
         case Path() | decimal.Decimal() | uuid.UUID() | datetime.date() | datetime.time():
             return _as_json(str(value), is_media)
     raise TypeError(f"it holds a {type(value).__name__}, which JSON cannot represent.")

@@ -1,6 +1,5 @@
 """Reads rows from wherever `tasks.path` points: a JSON, CSV or Parquet file, a Hugging Face dataset or a function."""
 
-import base64
 import functools
 import gzip
 import io
@@ -19,6 +18,7 @@ from rollbook.data import MAX_ROW_CHARACTERS, BadLine, Row, delimited
 from rollbook.data.columns import STANDARD_NAMES, normalize_name
 from rollbook.errors import ConfigError, describe_failure, import_extra, suggest
 from rollbook.experience import as_json
+from rollbook.media import data_url
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -34,7 +34,7 @@ Source = Path | plugins.Spec  # a file, or a function that yields rows
 LocatedRows = Generator[tuple[str, Row], None, None]  # each row with its location for errors, such as "line 3"
 
 _HEADER_NAMES = {"seed", *(name for tiers in STANDARD_NAMES.values() for tier in tiers for name in tier)}
-_BYTES_PREFIX = "data:;base64,"
+_BYTES_PREFIX = data_url(b"")
 _PLAIN_TYPES = {str, int, bool}
 _DECODER = json.JSONDecoder()
 _NON_SPACE = re.compile(r"\S")
@@ -285,7 +285,7 @@ def _from_arrow(value: Any, keep_nulls: bool) -> Any:
     if isinstance(value, list | tuple):
         return [_from_arrow(item, keep_nulls) for item in value]
     if isinstance(value, bytes):
-        return f"{_BYTES_PREFIX}{base64.b64encode(value).decode()}"
+        return data_url(value)
     return value if value is None or isinstance(value, str | int | float) else str(value)
 
 

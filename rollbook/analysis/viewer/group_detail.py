@@ -1,8 +1,6 @@
 """What the viewer's group page adds to `rollbook show`: each token with its logprob and mask, and the images."""
 
-import base64
 import contextlib
-import io
 import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +14,7 @@ from tokenizers.decoders import DecodeStream
 
 from rollbook.analysis.show import GroupHistory, describe_group
 from rollbook.experience import Experience
+from rollbook.media import png_data_url
 from rollbook.policy import thinking
 from rollbook.utils.token_arrays import shared_prefix
 
@@ -136,8 +135,7 @@ def _thumbnails(array: np.ndarray) -> list[str]:
     frames = array if array.ndim == 4 else array[None]
     urls = []
     for index in np.linspace(0, len(frames) - 1, min(VIDEO_FRAMES, len(frames))).round().astype(int):
-        image, png = Image.fromarray(frames[index]), io.BytesIO()
+        image = Image.fromarray(frames[index])
         image.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
-        image.save(png, "PNG", compress_level=1)
-        urls.append(f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}")
+        urls.append(png_data_url(np.asarray(image), compress_level=1))
     return urls

@@ -1,8 +1,6 @@
 """Drive a vLLM server through its token-in, token-out route and its weight-update routes."""
 
 import asyncio
-import base64
-import io
 import json
 import os
 import shlex
@@ -13,7 +11,6 @@ from typing import Any
 
 import aiohttp
 import numpy as np
-from PIL import Image
 
 from rollbook import plugins
 from rollbook.config import Config
@@ -26,6 +23,7 @@ from rollbook.engines.vllm.engine import (
     raise_worker_error,
 )
 from rollbook.errors import ConfigError, EngineLost
+from rollbook.media import png_data_url
 from rollbook.sync import VLLM_BACKEND, VLLM_EXTENSION, colocation
 from rollbook.utils.concurrency import in_thread
 from rollbook.utils.polling import Poller
@@ -168,9 +166,7 @@ def server_command(config: Config, max_model_len: int) -> str:
 
 
 def _image_part(pixels: np.ndarray) -> dict[str, str]:
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, "PNG", compress_level=1)
-    return {"type": "image_url", "url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
+    return {"type": "image_url", "url": png_data_url(pixels, compress_level=1)}
 
 
 def _request_error(status: int | None, message: str, has_images: bool) -> Exception:

@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import contextlib
-import io
 import json
 import os
 import re
@@ -21,7 +20,7 @@ from rollbook.experience import Task
 from rollbook.explorer.chat import Chat, prompts_of, responses_of
 from rollbook.explorer.episode import FINAL_RESPONSE
 from rollbook.explorer.workflows.one_turn import initial_messages
-from rollbook.media import MediaItem
+from rollbook.media import MediaItem, png_data_url
 from rollbook.plugins import Options
 from rollbook.policy.messages import Message, Part
 from rollbook.policy.vision import media_io
@@ -159,13 +158,9 @@ def _with_data_urls(message: Message) -> Message:
 
 
 def _image_url(item: MediaItem) -> Part:
-    from PIL import Image
-
     if item.kind == "video":
         raise ConfigError("The agent workflow cannot pass on a task's video, because the APIs take only images.")
-    Image.fromarray(item.pixels).save(png := io.BytesIO(), "PNG")
-    url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
-    return {"type": "image_url", "image_url": {"url": url}}
+    return {"type": "image_url", "image_url": {"url": png_data_url(item.pixels, compress_level=6)}}
 
 
 def _as_json(value: object) -> object:
