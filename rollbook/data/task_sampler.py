@@ -33,7 +33,7 @@ class TaskSampler:
         # Each dataset's draws are spread evenly over the cycle. An entry is (dataset index, number of its draw).
         self._cycle = [(index, draw) for index, quota in enumerate(self._quotas) for draw in range(quota)]
         self._cycle.sort(key=lambda entry: (entry[1] + 0.5) / self._quotas[entry[0]])
-        self._cached_permutation = functools.lru_cache(2 * len(datasets))(self._permutation)
+        self._cached_permutation = functools.lru_cache(2 * len(datasets))(_permutation)
 
     def __len__(self) -> int:
         """Return the number of tasks in one epoch."""
@@ -43,8 +43,11 @@ class TaskSampler:
         """Return the task with this number, and the id of the group that its rollouts form."""
         cycles, position = divmod(number, len(self._cycle))
         index, draw = self._cycle[position]
-        epoch, row = divmod(cycles * self._quotas[index] + draw, len(self.datasets[index]))
-        task = self.datasets[index][self._cached_permutation(index, epoch)[row] if self._shuffle else row]
+        dataset = self.datasets[index]
+        epoch, row = divmod(cycles * self._quotas[index] + draw, len(dataset))
+        if self._shuffle:
+            row = self._cached_permutation(self._seed, dataset.settings.name, epoch, len(dataset))[row]
+        task = dataset[row]
         return task, f"{task.id}:{epoch}"
 
     def candidates(self, number: int, count: int, rng: np.random.Generator) -> list[Task]:
@@ -57,9 +60,9 @@ class TaskSampler:
         task: Task = next(dataset for dataset in self.datasets if dataset.settings.name == name)[int(row)]
         return task
 
-    def _permutation(self, index: int, epoch: int) -> np.ndarray:
-        name_hash = zlib.crc32(self.datasets[index].settings.name.encode())
-        return np.random.default_rng([self._seed, name_hash, epoch]).permutation(len(self.datasets[index]))
+
+def _permutation(seed: int, dataset_name: str, epoch: int, size: int) -> np.ndarray:
+    return np.random.default_rng([seed, zlib.crc32(dataset_name.encode()), epoch]).permutation(size)
 
 
 class DatasetLoader:

@@ -103,6 +103,7 @@ def launch(config: Config, roles: Sequence[str] = ("explorer", "trainer")) -> in
         with run_dir.open_for_run(config) as storage:
             run_dir.check_buffer_owner(config, storage)
             resuming.apply_settings(config, storage, datasets)
+        del datasets  # This frees their temporary files, which would otherwise last as long as the run.
         log.info("The run directory is %s", config.run_dir)
         stopping = threading.Event()
         signals = stop_on_signals(stopping)
