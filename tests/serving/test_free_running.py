@@ -279,3 +279,11 @@ def test_the_trainer_learns_from_the_traffic_and_the_server_evaluates_and_outlas
 def test_a_config_that_cannot_be_served_is_refused(project, rollbook, override, message):
     assert message in rollbook("serve", project.config, "serve.port=0", override, expect=2).err
     assert not project.run_dir.exists()
+
+
+def test_a_taken_port_is_reported_before_the_run_starts(project, rollbook):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        error = rollbook("serve", project.config, f"serve.port={port}", expect=2).err
+    assert f"Cannot listen on 127.0.0.1, port {port}" in error
+    assert not project.run_dir.exists()
