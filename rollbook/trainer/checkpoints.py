@@ -96,16 +96,9 @@ class Checkpoints:
 
     def restore(self) -> int:
         """Load the newest intact checkpoint and return its step. Without one, keep the base model and return 0."""
-        for step in reversed(run_folder.checkpoint_steps(self._config.run_dir)):
-            try:
-                files = _verify_on_all_ranks(self._learner, run_folder.checkpoint_path(self._config.run_dir, step))
-            except CHECKPOINT_ERRORS as error:
-                log.warning("An earlier state is used, since the checkpoint of step %d is damaged: %s", step, error)
-                continue
-            self._learner.call_on_gpu(_load_shards, *files)
-            self._saved_step = step
-            return step
-        return 0
+        run = self._config.run_dir
+        self._saved_step = load_newest_checkpoint(self._learner, run, run_folder.checkpoint_steps(run))
+        return self._saved_step
 
     def _complete(
         self,
@@ -127,9 +120,23 @@ class Checkpoints:
         then()
 
 
-def load_checkpoint(learner: DistributedLearner, folder: Path) -> None:
-    """Verify a checkpoint, and load its weights and optimizer state. Damage raises one of `CHECKPOINT_ERRORS`."""
-    learner.call_on_gpu(_load_shards, *_verify_on_all_ranks(learner, folder))
+def load_newest_checkpoint(learner: DistributedLearner, run: Path, steps: Sequence[int]) -> int:
+    """Load the weights and optimizer state of the last of `steps` that is intact, and return that step, or else 0.
+
+    Only a checkpoint that fails its verification is skipped. After a later failure, the learner may hold a part of it.
+    """
+    for step in reversed(steps):
+        try:
+            files = _verify_on_all_ranks(learner, run_folder.checkpoint_path(run, step))
+        except CHECKPOINT_ERRORS as error:
+            log.warning("An earlier state is used, since the checkpoint of step %d is damaged: %s", step, error)
+            continue
+        try:
+            learner.call_on_gpu(_load_shards, *files)
+        except WeightLoadError as error:  # A run in progress deletes its older checkpoints.
+            raise StorageError(f"The checkpoint of step {step} vanished while it was loading. Try again.") from error
+        return step
+    return 0
 
 
 def checkpoint_weights(folder: Path) -> WeightsRef:

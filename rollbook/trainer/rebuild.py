@@ -8,7 +8,7 @@ from rollbook.config import Config, run_folder
 from rollbook.coordinator import step_log
 from rollbook.errors import RollbookError
 from rollbook.policy.state_dict import Tensors
-from rollbook.trainer.checkpoints import CHECKPOINT_ERRORS, checkpoint_weights, load_checkpoint
+from rollbook.trainer.checkpoints import CHECKPOINT_ERRORS, checkpoint_weights, load_newest_checkpoint
 from rollbook.trainer.distributed import DistributedLearner
 from rollbook.trainer.redo import LoggedSteps
 
@@ -41,23 +41,11 @@ def redone_weights(config: Config, run: Path, storage: Storage, step: int) -> Te
     """Return the weights after `step`, on the CPU, by redoing the log from the newest checkpoint before it."""
     logged_steps = LoggedSteps(config, storage)
     with DistributedLearner(logged_steps.learner_config()) as learner:
-        start = _restore(learner, run, step)
+        earlier_steps = [saved_step for saved_step in run_folder.checkpoint_steps(run) if saved_step < step]
+        start = load_newest_checkpoint(learner, run, earlier_steps)
         if reason := logged_steps.reason_to_differ(start + 1):
             log.warning("The redone weights will differ from those that the run had, because %s.", reason)
         for redone_step in range(start + 1, step + 1):
             log.info("Redoing step %d/%d from the log.", redone_step, step)
             logged_steps.redo(learner, redone_step)
         return {name: tensor.cpu() for name, tensor in learner.weights().items()}
-
-
-def _restore(learner: DistributedLearner, run: Path, step: int) -> int:
-    """Load the newest intact checkpoint before `step`, and return its step. The base model is step 0."""
-    for saved_step in reversed([saved_step for saved_step in run_folder.checkpoint_steps(run) if saved_step < step]):
-        try:
-            load_checkpoint(learner, run_folder.checkpoint_path(run, saved_step))
-            return saved_step
-        except CHECKPOINT_ERRORS as error:  # A run in progress may have deleted it just now.
-            log.warning(
-                "An earlier state is used, since the checkpoint of step %d cannot be read: %s", saved_step, error
-            )
-    return 0

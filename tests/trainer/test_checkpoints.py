@@ -1,6 +1,7 @@
 """Checkpoints that are written in the background, by one rank or several."""
 
 import os
+import shutil
 import threading
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ from rollbook.config import load_config, run_folder
 from rollbook.errors import StorageError
 from rollbook.launcher import run_dir
 from rollbook.policy.checksum import checksum
-from rollbook.trainer import checkpoints
+from rollbook.trainer import checkpoints, rebuild
 from rollbook.trainer.checkpoints import Checkpoints
 from rollbook.trainer.distributed import DistributedLearner
 from rollbook.utils import host_memory
@@ -51,6 +52,23 @@ def test_steps_during_a_save_do_not_change_it_and_a_resume_repeats_them_exactly(
         assert restorer.restore() == 1
         resumed.step(groups(), 2)
     assert checksum(resumed.weights()) == checksum(learner.weights())
+
+
+def test_a_checkpoint_that_is_pruned_while_it_loads_is_not_taken_for_the_base_model(config, monkeypatch):
+    check_shapes = checkpoints.check_shapes
+
+    def prune_after_the_weights_have_loaded(*args):
+        check_shapes(*args)
+        shutil.rmtree(run_folder.checkpoint_path(config.run_dir, 1))
+
+    with run_dir.open_for_run(config) as storage:
+        learner, saver = trainer(config, storage)
+        learner.step(groups(), 1)
+        with saver:
+            saver.start_saving(1)
+        monkeypatch.setattr(checkpoints, "check_shapes", prune_after_the_weights_have_loaded)
+        with pytest.raises(StorageError, match="step 1 vanished while it was loading"):
+            rebuild.redone_weights(config, config.run_dir, storage, 2)
 
 
 def test_without_memory_for_a_copy_training_waits_for_the_files(config, monkeypatch):
