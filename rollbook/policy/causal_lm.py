@@ -41,6 +41,8 @@ class LanguagePolicy:
         adapter: LoraAdapter | None = None,
     ) -> None:
         """Wrap a model that computes in `dtype`. Its weights must be in that dtype or in float32."""
+        # NVIDIA's containers turn TF32 on. Its rounding would fail the probe below, and so turn off every fast path.
+        torch.set_float32_matmul_precision("highest")
         self.module = model.eval()  # Dropout stays off, or the trainer's logprobs would differ from the sampler's.
         self.tokenizer, self.dtype, self._adapter = tokenizer, dtype, adapter
         self.vocab_size: int = len(model.get_input_embeddings().weight)

@@ -11,6 +11,7 @@ from rollbook.config.schema import ModelConfig
 from rollbook.engines.torch.engine import TorchEngine
 from rollbook.errors import ConfigError
 from rollbook.policy import LanguagePolicyConfig, pretrained, vocabulary
+from rollbook.policy.causal_lm import LanguagePolicy
 from rollbook.policy.state_dict import TOKEN_ROWS, copy_into, trainable_state_dict
 from rollbook.policy.tokenizer import ChatTokenizer
 from rollbook.sync.lora_merge import AdapterMerger
@@ -33,6 +34,17 @@ def perturb(policy):
 
 def assert_scores_like(policy_logprobs, model):
     torch.testing.assert_close(policy_logprobs, reference(model, batch()), atol=1e-4, rtol=0)
+
+
+def test_the_prefix_tree_is_probed_without_tf32_even_if_the_environment_turns_it_on():
+    model, precisions = tiny.model(), set()
+    model.lm_head.register_forward_hook(lambda *_: precisions.add(torch.backends.cuda.matmul.fp32_precision))
+    torch.set_float32_matmul_precision("high")  # TORCH_ALLOW_TF32_CUBLAS_OVERRIDE=1 does the same.
+    try:
+        LanguagePolicy(model, ChatTokenizer(tiny.tokenizer()))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert precisions == {"ieee"}
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}, {"rank": 2, "merge": False}])
