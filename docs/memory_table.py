@@ -73,7 +73,7 @@ def page() -> str:
     header = ["model", "training", "trainer's state", *(f"{size} GB" for size in GPU_GIGABYTES)]
     with (  # The plan is for a machine with one GPU, whichever machine this runs on.
         mock.patch("rollbook.sync.colocation.share_a_gpu", return_value=True),
-        mock.patch("psutil.virtual_memory", return_value=SimpleNamespace(total=HOST_BYTES)),
+        mock.patch("rollbook.utils.host_memory.total_bytes", return_value=HOST_BYTES),
     ):
         rows = [header, ["---"] * len(header), *(row(name, lora) for lora in (None, {}) for name in MODELS)]
     table = "".join(f"| {' | '.join(cells)} |\n" for cells in rows)

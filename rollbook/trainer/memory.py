@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
-import psutil
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -25,6 +24,7 @@ from rollbook.policy.loader import compute_dtype
 from rollbook.sync import colocation, methods
 from rollbook.trainer.algorithms.opd import OPD
 from rollbook.trainer.dist_context import DistContext
+from rollbook.utils import host_memory
 
 if TYPE_CHECKING:
     from rollbook.policy.causal_lm import LanguagePolicy
@@ -80,7 +80,7 @@ class Budget:
     available: int  # the part that is left for the trainer's tensors
     longest_response: int
     longest_sequence: int = 0  # including the prompt, if the config limits its length
-    host: float = math.inf  # the host's memory
+    host: float = math.inf  # the host's memory, or the limit of the container or the Slurm job
     between_steps: float = math.inf  # what a colocated vLLM engine, which takes a fixed share, leaves when it is awake
     starts_beside_explorer: bool = False  # whether the trainer is small enough to load while the explorer works
     reference_size: int = 0  # the number of parameters that a reference model or a teacher adds
@@ -151,7 +151,7 @@ def budget_within(config: Config, dtype: torch.dtype, total: int) -> Budget:
         available=total - reserved - staging,
         longest_response=longest_response,
         longest_sequence=config.model.max_model_len or longest_response + (config.model.max_prompt_tokens or 0),
-        host=psutil.virtual_memory().total,
+        host=host_memory.total_bytes(),
         between_steps=total - reserved - staging - vllm_bytes if colocation.is_colocated(config) else math.inf,
         # A starting vLLM engine would count the trainer's allocations as its own.
         starts_beside_explorer=methods.runs_torch_engine(config) and starting_bytes < (total - reserved) / 5,

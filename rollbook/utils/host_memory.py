@@ -1,4 +1,4 @@
-"""Measure the host memory that this process may still use. Slurm and containers limit it below the machine's."""
+"""Measure the host memory that this process may use. Slurm and containers limit it below the machine's."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,12 +15,16 @@ _CONTROLLERS = {
 }
 
 
+def total_bytes() -> int:
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_limits())])
+
+
 def available_bytes() -> int:
-    return min([psutil.virtual_memory().available, *_cgroup_headrooms()])
+    return min([psutil.virtual_memory().available, *(limit - used for limit, used in _cgroup_limits())])
 
 
-def _cgroup_headrooms() -> Iterator[int]:
-    """Yield the bytes that remain below each memory limit, of this process's cgroup and of its ancestors."""
+def _cgroup_limits() -> Iterator[tuple[int, int]]:
+    """Yield each memory limit of this process's cgroup and of its ancestors, with the bytes that are used under it."""
     for line in _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else ():
         _, controller, path = line.split(":", 2)
         if controller not in _CONTROLLERS:
@@ -31,4 +35,4 @@ def _cgroup_headrooms() -> Iterator[int]:
             folder = _CGROUPS / controller / ancestor
             with contextlib.suppress(OSError, ValueError):  # A cgroup without a limit has no such file, or says "max".
                 statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                yield int((folder / limit_file).read_text()) - sum(int(statistics.get(name, 0)) for name in used_names)
+                yield int((folder / limit_file).read_text()), sum(int(statistics.get(name, 0)) for name in used_names)

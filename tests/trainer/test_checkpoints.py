@@ -141,4 +141,4 @@ def test_available_memory_respects_the_limit_of_a_job(tmp_path, monkeypatch, mem
     (tmp_path / "cgroup").write_text(f"1:cpu:/\n{membership}\n")
     monkeypatch.setattr(host_memory, "_MEMBERSHIPS", tmp_path / "cgroup")
     monkeypatch.setattr(host_memory, "_CGROUPS", tmp_path)
-    assert host_memory.available_bytes() == 600
+    assert (host_memory.total_bytes(), host_memory.available_bytes()) == (1000, 600)

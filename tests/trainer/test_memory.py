@@ -1,7 +1,6 @@
 """What the trainer plans for real models' shapes on real GPUs' sizes. The models are built without weights."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -26,7 +25,7 @@ def plan(tmp_path, monkeypatch):
     monkeypatch.setattr(colocation, "share_a_gpu", lambda _: True)
 
     def make(shape, total, dtype=torch.bfloat16, lora=None, response=512, host=128e9, **sections):
-        monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=host))
+        monkeypatch.setattr("rollbook.utils.host_memory.total_bytes", lambda: host)
         (text := transformers.AutoConfig.for_model(**SHAPES[shape])).save_pretrained(tmp_path)
         model = {"path": str(tmp_path), "lora": lora, "max_response_tokens": response}
         config = Config(run_dir="unused", model=model, **sections)
