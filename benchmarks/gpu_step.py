@@ -123,7 +123,8 @@ def run_rollbook(config: Path, work: Workload) -> list[Step]:
         finally:
             launcher.kill()  # Its workers end with it.
     time.sleep(2)
-    markers = ("Decoding ", "Training ", "Micro-batches ", "out of memory", "cuda_ipc")
+    markers = ["Decoding ", "Training ", "Micro-batches ", "out of memory"]
+    markers += [" is off: ", "masked blocks", "padded batches", "by files"]  # These lines report a slower fallback.
     print(*(line for line in log.read_text().splitlines() if any(marker in line for marker in markers)), sep="\n")
     first, *timed = steps[: WARM_UP + work.steps]
     start_up = first["ended"] - began - first["time/train"] - first.get("time/generate", 0)
