@@ -13,6 +13,9 @@ from typing import Any
 import torch
 from torch.optim.adamw import adamw
 
+from rollbook.policy.sharded_loading import rows_of_rank
+from rollbook.trainer.dist_context import DistContext
+
 _ALIGNMENT = 128  # in elements, so that each working weight is aligned as a separate allocation would be
 
 
@@ -31,6 +34,25 @@ def split_masters(parameters: Mapping[str, torch.nn.Parameter], dtype: torch.dty
         parameter.data = flat[start : start + parameter.numel()].view(parameter.shape).copy_(parameter.data)
         parameter.register_post_accumulate_grad_hook(functools.partial(_move_gradient, masters[name]))
     return masters
+
+
+@torch.no_grad()
+def dither(masters: Mapping[str, torch.Tensor], dist: DistContext) -> None:
+    """Move each master weight that is a bfloat16 number to a random point among those that round to that number.
+
+    Otherwise every weight of a bfloat16 model would start as far as possible from rounding to another value, and no
+    update would reach the model until it added up to 0.2% to 0.4% of the weight. Most of an RL run's updates never do.
+    From a random start, rounding to the nearest keeps any update on average, wherever it is done: here, in FSDP, in an
+    engine or in a saved model. The offsets do not depend on the number of ranks.
+    """
+    generator = torch.Generator(device := next(iter(masters.values())).device).manual_seed(0)
+    for master in masters.values():
+        # A bfloat16 is the upper half of a float32, so these offsets to the bits leave its rounded value as it is.
+        offsets = torch.randint(1 - 2**15, 2**15, master.shape, generator=generator, dtype=torch.int16, device=device)
+        weights = master
+        if hasattr(master, "to_local"):
+            weights, offsets = master.to_local(), offsets[rows_of_rank(len(master), dist.rank, dist.world_size)]
+        weights.view(torch.int32).add_(offsets.masked_fill_((weights == 0) | (weights != weights.bfloat16()), 0))
 
 
 def _move_gradient(master: torch.Tensor, parameter: torch.Tensor) -> None:

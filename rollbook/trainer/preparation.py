@@ -11,7 +11,7 @@ from rollbook.errors import ConfigError
 from rollbook.policy.base import Policy, is_language_model
 from rollbook.trainer.dist_context import DistContext
 from rollbook.trainer.memory import Budget, Footprint, MemoryPlan, plan_memory, with_activations
-from rollbook.trainer.optimizer import split_masters
+from rollbook.trainer.optimizer import dither, split_masters
 
 if TYPE_CHECKING:
     from rollbook.policy.causal_lm import LanguagePolicy
@@ -38,6 +38,8 @@ def prepare(
             parameter.data = parameter.data.float()
         for model in models:
             fsdp.shard_policy(model, dist)
+        if policy.dtype != torch.float32:
+            dither(trained_parameters(policy), dist)
         return trained_parameters(policy), memory_plan
     masters = trained_parameters(policy)
     if not is_language_model(policy):
@@ -47,6 +49,7 @@ def prepare(
         if reference:
             reference.cast_weights()
         masters = split_masters(masters, policy.dtype)
+        dither(masters, dist)
         policy.cast_weights()
     if budget:
         return masters, _fit_to_gpu(policy, reference, config, budget)

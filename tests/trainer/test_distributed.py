@@ -96,6 +96,7 @@ CASES = {
     },
     "a file of 16 bits, computed in 32": {"folder": "half"},
     "bfloat16": {"model": {"dtype": "bfloat16"}},
+    "a file of bfloat16, computed in it": {"folder": "half", "model": {"dtype": "bfloat16"}},
     "bfloat16 with lora": {"algorithm": {"name": "grpo", "kl_coef": 0.1}, "model": {"dtype": "bfloat16", "lora": {}}},
     "a loss that is not finite": {"algorithm": {"name": f"{PLUGINS}:PoisonedGRPO", "poisoned": ["2"]}},
 }

@@ -8,6 +8,7 @@ from rollbook.config.schema import ModelConfig, TrainerConfig
 from rollbook.policy import LanguagePolicyConfig
 from rollbook.trainer import optimizer
 from rollbook.trainer.algorithms.grpo import GRPO
+from rollbook.trainer.dist_context import DistContext
 from rollbook.trainer.learner import Learner
 from tests import tiny
 from tests.trainer.test_learner import gradient, groups
@@ -24,7 +25,32 @@ def test_the_model_and_its_reference_are_rounded_and_the_masters_are_not():
     models = learner.policy.module, learner._forward_backward._reference.module
     assert {parameter.dtype for model in models for parameter in model.parameters()} == {torch.bfloat16}
     assert len({parameter.untyped_storage().data_ptr() for parameter in models[0].parameters()}) == 1
-    torch.testing.assert_close(learner.parameters, dict(tiny.model().named_parameters()), atol=0, rtol=0)
+    for name, stored in tiny.model().named_parameters():
+        assert ((learner.parameters[name] == stored) | (stored == stored.bfloat16())).all()
+        assert torch.equal(learner.parameters[name].bfloat16(), stored.bfloat16())
+
+
+def test_dithering_changes_no_rounded_weight_and_leaves_zeros_alone():
+    every_value = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
+    stored = every_value[every_value.isfinite()].repeat(4)
+    optimizer.dither({"weight": (master := stored.float())}, DistContext())
+    assert torch.equal(master.bfloat16(), stored)
+    assert not master[stored == 0].any()
+
+
+def test_the_first_small_update_of_a_bfloat16_model_reaches_its_rounded_weights_on_average():
+    model = tiny.model().bfloat16().float()
+    policy = tiny.LanguagePolicy(model, tiny.ChatTokenizer(tiny.tokenizer()), dtype=torch.bfloat16)
+    learner = Learner(policy, GRPO(), TrainerConfig(learning_rate=1e-5))
+
+    def flattened():
+        return [torch.cat([weight.detach().flatten().float() for weight in weights]) for weights in both]
+
+    both = learner.parameters.values(), list(model.parameters())
+    before = flattened()
+    learner.step(groups(), 1)
+    update, rounded_update = (new - old for new, old in zip(flattened(), before, strict=True))
+    assert float(update @ rounded_update / (update @ update)) == pytest.approx(1, abs=0.1)
 
 
 def test_the_gradient_is_that_of_float32_to_rounding():
@@ -65,10 +91,10 @@ def test_steps_too_small_for_bfloat16_add_up_in_the_masters():
     learner = make_learner(learning_rate=3e-4)
     name = "model.norm.weight"  # It starts at 1, where bfloat16's next values are 0.004 and 0.008 away.
     working = learner.policy.module.get_parameter(name)
-    learner.step(groups(), 1)
-    assert (working == 1).all()
-    for step in range(2, 13):
+    start = learner.parameters[name].detach().clone()
+    for step in range(1, 13):
         learner.step(groups(), step)
+    assert (learner.parameters[name] - start).abs().max() > 10 * 3e-4
     assert (working != 1).any()
     assert torch.equal(working, learner.parameters[name].bfloat16())
 
