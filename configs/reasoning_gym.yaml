@@ -1,4 +1,5 @@
 # Two Reasoning Gym datasets, from whose levels the curriculum chooses. This config needs the `reasoning-gym` extra.
+# It shows the settings. The model is too small for these tasks and learns nothing, so name a larger one to train.
 run_dir: runs/reasoning_gym
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -10,6 +10,7 @@ tasks:
   eval_path: {name: calculator.py:products, count: 32}
 explorer:
   reward: {name: reward_model, path: cross-encoder/ms-marco-MiniLM-L6-v2}
+  truncated_reward: -12.0  # This is below the usual scores. Without it, nothing teaches the model to finish.
 trainer:
   steps: 10
   learning_rate: 3.0e-6
