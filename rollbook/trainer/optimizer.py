@@ -43,16 +43,20 @@ def dither(masters: Mapping[str, torch.Tensor], dist: DistContext) -> None:
     Otherwise every weight of a bfloat16 model would start as far as possible from rounding to another value, and no
     update would reach the model until it added up to 0.2% to 0.4% of the weight. Most of an RL run's updates never do.
     From a random start, rounding to the nearest keeps any update on average, wherever it is done: here, in FSDP, in an
-    engine or in a saved model. The offsets do not depend on the number of ranks.
+    engine or in a saved model. The weights take their offsets in turn from one shuffled table, so that a step is redone
+    alike on any device and with any number of ranks.
     """
-    generator = torch.Generator(device := next(iter(masters.values())).device).manual_seed(0)
+    # A bfloat16 is the upper half of a float32, so adding these to the bits leaves the rounded value as it is.
+    table = (torch.randperm(2**16 - 1, generator=torch.Generator().manual_seed(0)) - (2**15 - 1)).short()
     for master in masters.values():
-        # A bfloat16 is the upper half of a float32, so these offsets to the bits leave its rounded value as it is.
-        offsets = torch.randint(1 - 2**15, 2**15, master.shape, generator=generator, dtype=torch.int16, device=device)
-        weights = master
+        weights, first = master, 0
         if hasattr(master, "to_local"):
-            weights, offsets = master.to_local(), offsets[rows_of_rank(len(master), dist.rank, dist.world_size)]
-        weights.view(torch.int32).add_(offsets.masked_fill_((weights == 0) | (weights != weights.bfloat16()), 0))
+            weights = master.to_local()
+            first = rows_of_rank(len(master), dist.rank, dist.world_size).start * master.shape[1:].numel()
+        offsets = table.roll(-first).to(weights.device).repeat(weights.numel() // len(table) + 1)[: weights.numel()]
+        is_exempt = (weights == 0) | weights.isinf() | (weights != weights.bfloat16())
+        weights.view(torch.int32).add_(offsets.view(weights.shape).masked_fill_(is_exempt, 0))
+        table = table.roll(-master.numel())
 
 
 def _move_gradient(master: torch.Tensor, parameter: torch.Tensor) -> None:

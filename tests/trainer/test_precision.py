@@ -32,7 +32,7 @@ def test_the_model_and_its_reference_are_rounded_and_the_masters_are_not():
 
 def test_dithering_changes_no_rounded_weight_and_leaves_zeros_alone():
     every_value = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
-    stored = every_value[every_value.isfinite()].repeat(4)
+    stored = every_value[~every_value.isnan()].repeat(4)
     optimizer.dither({"weight": (master := stored.float())}, DistContext())
     assert torch.equal(master.bfloat16(), stored)
     assert not master[stored == 0].any()

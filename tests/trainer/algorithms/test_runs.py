@@ -148,11 +148,11 @@ def test_lora_syncs_the_adapter_alone_and_leaves_a_merged_model(project, tiny_mo
     same_after_a_redo(project, lambda: train(project, *settings), 10)
 
 
-def test_in_bfloat16_the_master_weights_keep_updates_that_are_too_small_for_it(project, tiny_model):
-    project.run("model.dtype=bfloat16", "trainer.learning_rate=1e-6")
+def test_in_bfloat16_the_master_weights_keep_updates_that_are_too_small_for_it(project):
+    project.run("model.dtype=bfloat16", "trainer.learning_rate=1e-6", "trainer.save_every=2")
     assert 1e-5 < max(project.metric("train/logprob_gap").values()) < 0.03
-    masters = load_file(project.run_dir / "checkpoints/step-000004/weights-0.safetensors")
-    moved = masters["model.norm.weight"] - load_file(tiny_model / "model.safetensors")["model.norm.weight"]
+    earlier, later = map(load_file, sorted(project.run_dir.glob("checkpoints/step-*/weights-0.safetensors")))
+    moved = later["model.norm.weight"] - earlier["model.norm.weight"]
     assert moved.dtype == torch.float32 and 0 < moved.abs().max() < 1e-5
 
 
