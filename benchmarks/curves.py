@@ -44,6 +44,8 @@ def draw(axes: Axes, name: str, quantity: str, training: Series, held_out: Serie
     axes.plot(list(training), list(training.values()), color=plots.COLORS[0], linewidth=1, label="training batch")
     axes.plot(list(held_out), list(held_out.values()), "o", color=plots.COLORS[1], label="held-out")
     axes.set(title=name, xlabel="step", ylabel=quantity)
+    if quantity == "reward" and all(0 <= value <= 1 for value in (*training.values(), *held_out.values())):
+        axes.set_ylim(-0.05, 1.05)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
 
 
@@ -62,7 +64,7 @@ def main() -> None:
     with plots.panels(folder / "curves.png", len(curves), columns=3) as panels:
         for axes, (name, curve) in zip(panels, curves.items(), strict=True):
             draw(axes, name, *curve)
-        panels[0].legend(frameon=False)
+        panels[0].figure.legend(handles=panels[0].lines, loc="outside upper center", ncols=2, frameon=False)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
 # Two Reasoning Gym datasets, from whose levels the curriculum chooses. This config needs the `reasoning-gym` extra.
-# It shows the settings. The model is too small for these tasks and learns nothing, so name a larger one to train.
+# It shows the settings. This model hardly ever solves these tasks, so name a larger one to see it learn.
 run_dir: runs/reasoning_gym
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
